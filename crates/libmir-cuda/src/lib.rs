@@ -1,0 +1,1 @@
+//! A complete CUDA back end for Rust LLM engines.

@@ -1,0 +1,1 @@
+//! Runs a decoder on the CPU in f32.

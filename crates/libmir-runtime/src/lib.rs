@@ -1,0 +1,1 @@
+//! Paged KV bookkeeping and the executor trait, with no CUDA.

@@ -1,0 +1,1 @@
+//! Safe CUDA device primitives.
