@@ -1,0 +1,28 @@
+use super::{Limits, Step, StepOutput};
+
+/// The most steps that may be enqueued and not yet read.
+pub const MAX_STEPS_IN_FLIGHT: usize = 2;
+
+/// A model with a KV pool, which runs steps in order.
+///
+/// Enqueueing and reading are separate, so that a device runs step n + 1 while the host looks at
+/// step n. [`Input::Sampled`](super::Input::Sampled) continues from a token not yet read.
+pub trait Executor {
+    /// The back end's error.
+    type Error: std::error::Error + From<crate::Error> + Send + Sync + 'static;
+
+    /// What a step may hold.
+    fn limits(&self) -> &Limits;
+
+    /// Checks a step and starts it. A step that is refused changes nothing.
+    ///
+    /// Fails with [`TooManySteps`](crate::Error::TooManySteps) while [`MAX_STEPS_IN_FLIGHT`] steps
+    /// are unread.
+    fn enqueue(&mut self, step: &Step) -> Result<(), Self::Error>;
+
+    /// Waits for the oldest unread step and returns its output. That step leaves the queue even
+    /// if it failed.
+    ///
+    /// Fails with [`NothingToRead`](crate::Error::NothingToRead) if no step is in flight.
+    fn read(&mut self) -> Result<StepOutput, Self::Error>;
+}

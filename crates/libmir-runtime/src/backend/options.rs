@@ -1,0 +1,93 @@
+use crate::error::{Result, check_positive};
+use crate::kv::check_pages;
+
+/// The sizes that a session allocates for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct SessionOptions {
+    /// Tokens in a KV page: a power of two up to 256. Default: 16.
+    pub page_size: usize,
+    /// Pages in the KV pool. Default: 256.
+    pub page_count: usize,
+    /// The most sequences in a step. Default: 1.
+    pub max_sequences: usize,
+    /// The most new tokens in a step, and so the prefill chunk. Default: 2,048.
+    pub max_rows: usize,
+    /// The longest sequence. The model's own context also limits it. Default: 4,096.
+    pub max_context: usize,
+    /// Ids from here on are never sampled: they pad a head that is wider than its tokenizer.
+    pub sampled_vocabulary: Option<usize>,
+}
+
+impl Default for SessionOptions {
+    fn default() -> Self {
+        Self {
+            page_size: 16,
+            page_count: 256,
+            max_sequences: 1,
+            max_rows: 2048,
+            max_context: 4096,
+            sampled_vocabulary: None,
+        }
+    }
+}
+
+impl SessionOptions {
+    /// The default options: one sequence of 4,096 tokens.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the sequences, the context and the page count, for `sequences` of `tokens` each at
+    /// the current page size.
+    #[must_use]
+    pub fn with_capacity(self, sequences: usize, tokens: usize) -> Self {
+        let page_count = tokens.div_ceil(self.page_size.max(1)).saturating_mul(sequences);
+        Self { page_count, max_sequences: sequences, max_context: tokens, ..self }
+    }
+
+    /// Sets [`page_size`](Self::page_size).
+    #[must_use]
+    pub fn with_page_size(self, page_size: usize) -> Self {
+        Self { page_size, ..self }
+    }
+
+    /// Sets [`page_count`](Self::page_count).
+    #[must_use]
+    pub fn with_page_count(self, page_count: usize) -> Self {
+        Self { page_count, ..self }
+    }
+
+    /// Sets [`max_sequences`](Self::max_sequences).
+    #[must_use]
+    pub fn with_max_sequences(self, max_sequences: usize) -> Self {
+        Self { max_sequences, ..self }
+    }
+
+    /// Sets [`max_rows`](Self::max_rows).
+    #[must_use]
+    pub fn with_max_rows(self, max_rows: usize) -> Self {
+        Self { max_rows, ..self }
+    }
+
+    /// Sets [`max_context`](Self::max_context).
+    #[must_use]
+    pub fn with_max_context(self, max_context: usize) -> Self {
+        Self { max_context, ..self }
+    }
+
+    /// Sets [`sampled_vocabulary`](Self::sampled_vocabulary).
+    #[must_use]
+    pub fn with_sampled_vocabulary(self, sampled_vocabulary: usize) -> Self {
+        Self { sampled_vocabulary: Some(sampled_vocabulary), ..self }
+    }
+
+    /// Refuses a count of zero, and pages that kernels cannot address.
+    pub fn check(&self) -> Result<()> {
+        check_positive("max_sequences", self.max_sequences)?;
+        check_positive("max_rows", self.max_rows)?;
+        check_positive("max_context", self.max_context)?;
+        check_pages(self.page_size, self.page_count)?;
+        self.sampled_vocabulary.map_or(Ok(()), |ids| check_positive("sampled_vocabulary", ids))
+    }
+}

@@ -1,0 +1,152 @@
+use uuid::Uuid;
+
+use crate::backend::MAX_STEPS_IN_FLIGHT;
+
+/// The result of this crate's functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// A setting, table or step that cannot be run.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is outside its range.
+    #[error("{name} is {value}, but must be {expected}")]
+    InvalidSetting {
+        /// The setting.
+        name: &'static str,
+        /// What it was given.
+        value: String,
+        /// What it accepts.
+        expected: &'static str,
+    },
+    /// The size of a KV cache overflows.
+    #[error("{page_count} KV pages of {page_size} tokens need more bytes than can be addressed")]
+    StorageTooLarge {
+        /// Tokens in a page.
+        page_size: usize,
+        /// Pages asked for.
+        page_count: usize,
+    },
+    /// A block table has no room for its own token count.
+    #[error(
+        "the block table is too short: {tokens} tokens need {needed} pages, but it has {pages}"
+    )]
+    TableTooShort {
+        /// The table's token count.
+        tokens: usize,
+        /// Pages that those tokens fill.
+        needed: usize,
+        /// Pages in the table.
+        pages: usize,
+    },
+    /// A block table names a page that the pool does not have.
+    #[error("page {page} of the block table is out of range: the KV pool has {page_count} pages")]
+    PageOutOfRange {
+        /// The page named.
+        page: u32,
+        /// Pages in the pool.
+        page_count: usize,
+    },
+    /// A block table's token count leaves out the step's new tokens.
+    #[error("the block table counts {tokens} tokens, but must include the {rows} new ones")]
+    TokensNotCounted {
+        /// The table's token count.
+        tokens: usize,
+        /// New tokens in the step.
+        rows: usize,
+    },
+    /// The pool has too few free pages.
+    #[error("the KV pool is full: {needed} more pages are needed, but {free} are free")]
+    OutOfPages {
+        /// Pages asked for.
+        needed: usize,
+        /// Pages left.
+        free: usize,
+    },
+    /// A page was given back that was not handed out.
+    #[error("page {page} cannot be freed: it is not allocated")]
+    PageNotAllocated {
+        /// The page given back.
+        page: u32,
+    },
+    /// A step has no sequence.
+    #[error("the step has no sequences")]
+    EmptyStep,
+    /// A prompt, or a sequence of a step, has no token.
+    #[error("the input has no tokens")]
+    EmptyInput,
+    /// A step names a sequence more than once.
+    #[error("sequence {id} appears twice in one step")]
+    DuplicateSequence {
+        /// The sequence.
+        id: Uuid,
+    },
+    /// A token id has no embedding.
+    #[error("token {token} is outside the vocabulary of {vocabulary} tokens")]
+    TokenOutOfRange {
+        /// The id.
+        token: u32,
+        /// Ids that the model has.
+        vocabulary: usize,
+    },
+    /// A sequence is longer than the context.
+    #[error("{tokens} tokens do not fit in the context of {max_context}")]
+    ContextExceeded {
+        /// The sequence's length.
+        tokens: usize,
+        /// The longest that the session takes.
+        max_context: usize,
+    },
+    /// A step has more new tokens than the session was built for.
+    #[error("the step has {rows} tokens, but the session takes at most {max_rows} a step")]
+    TooManyRows {
+        /// New tokens in the step.
+        rows: usize,
+        /// The session's limit.
+        max_rows: usize,
+    },
+    /// A step has more sequences than the session was built for.
+    #[error("the step has {sequences} sequences, but the session takes at most {max_sequences}")]
+    TooManySequences {
+        /// Sequences in the step.
+        sequences: usize,
+        /// The session's limit.
+        max_sequences: usize,
+    },
+    /// A sequence continues from a sampled token that is not there.
+    #[error("the previous step sampled no token for sequence {id}")]
+    NotSampled {
+        /// The sequence.
+        id: Uuid,
+    },
+    /// A step was enqueued while the queue was full.
+    #[error("{MAX_STEPS_IN_FLIGHT} steps are already in flight: read one before enqueueing more")]
+    TooManySteps,
+    /// A result was asked for while no step was in flight.
+    #[error("there is nothing to read: no step is in flight")]
+    NothingToRead,
+    /// The model's output cannot be sampled.
+    #[error("the logits after {tokens} tokens hold NaN or no finite value")]
+    InvalidLogits {
+        /// The sequence's length.
+        tokens: usize,
+    },
+}
+
+/// Refuses the setting `name` unless it is `valid`.
+pub(crate) fn check_setting(
+    name: &'static str,
+    value: impl ToString,
+    valid: bool,
+    expected: &'static str,
+) -> Result<()> {
+    if valid {
+        return Ok(());
+    }
+    Err(Error::InvalidSetting { name, value: value.to_string(), expected })
+}
+
+/// Refuses the count `name` if it is zero.
+pub(crate) fn check_positive(name: &'static str, value: usize) -> Result<()> {
+    check_setting(name, value, value > 0, "at least 1")
+}
