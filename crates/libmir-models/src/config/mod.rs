@@ -1,0 +1,110 @@
+//! Typed, range-checked access to `config.json`.
+
+mod rope;
+
+use std::path::Path;
+
+use serde_json::{Map, Value};
+
+pub(crate) use self::rope::read_rope;
+use crate::{Error, Result, file};
+
+/// The largest context or window, in tokens.
+pub(crate) const MAX_CONTEXT: usize = 1 << 30;
+/// How many characters of a refused value an error shows.
+const SHOWN_CHARACTERS: usize = 80;
+
+/// A JSON object of settings. A null setting counts as unset.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Config(Map<String, Value>);
+
+impl Config {
+    pub(crate) fn read(folder: &Path) -> Result<Self> {
+        file::read_json(&folder.join("config.json")).map(Self)
+    }
+
+    /// Fills in absent settings. An explicit null stays, since it turns a feature off.
+    pub(crate) fn with_defaults(mut self, defaults: Value) -> Self {
+        if let Value::Object(defaults) = defaults {
+            for (key, value) in defaults {
+                self.0.entry(key).or_insert(value);
+            }
+        }
+        self
+    }
+
+    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+        self.0.get(key).filter(|value| !value.is_null())
+    }
+
+    pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
+        self.typed(key, "an object", |value| value.as_object().cloned().map(Self))
+    }
+
+    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+        self.typed(key, "a list of strings", |value| {
+            value.as_array()?.iter().map(Value::as_str).collect()
+        })
+    }
+
+    /// A whole number in `least..=most`. Some tools write these as `4096.0`.
+    pub(crate) fn whole(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
+        self.typed(key, &format!("a whole number from {least} to {most}"), |value| {
+            let number = value.as_f64().filter(|number| number.fract() == 0.0)?;
+            (least as f64..=most as f64).contains(&number).then_some(number as usize)
+        })
+    }
+
+    /// A whole number in `1..=most`.
+    pub(crate) fn size(&self, key: &str, most: usize) -> Result<Option<usize>> {
+        self.whole(key, 1, most)
+    }
+
+    pub(crate) fn positive(&self, key: &str) -> Result<Option<f32>> {
+        self.typed(key, "a positive number", |value| {
+            Some(value.as_f64()? as f32).filter(|number| number.is_normal() && *number > 0.0)
+        })
+    }
+
+    pub(crate) fn required_size(&self, key: &str, most: usize) -> Result<usize> {
+        self.size(key, most)?.ok_or_else(|| self.invalid(key, "a positive whole number"))
+    }
+
+    pub(crate) fn required_positive(&self, key: &str) -> Result<f32> {
+        self.positive(key)?.ok_or_else(|| self.invalid(key, "a positive number"))
+    }
+
+    pub(crate) fn invalid(&self, key: &str, expected: impl Into<String>) -> Error {
+        Error::InvalidSetting { key: key.into(), expected: expected.into(), actual: self.show(key) }
+    }
+
+    pub(crate) fn unsupported(&self, key: &str, supported: impl Into<String>) -> Error {
+        Error::Unsupported { key: key.into(), value: self.show(key), supported: supported.into() }
+    }
+
+    fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let convert = |value| convert(value).ok_or_else(|| self.invalid(key, expected));
+        self.get(key).map(convert).transpose()
+    }
+
+    fn show(&self, key: &str) -> String {
+        let text = self.get(key).map_or_else(|| "missing".into(), Value::to_string);
+        match text.char_indices().nth(SHOWN_CHARACTERS) {
+            Some((end, _)) => format!("{}...", &text[..end]),
+            None => text,
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! RoPE settings, in the spellings of transformers 4 and 5.
+
+use super::{Config, MAX_CONTEXT};
+use crate::{Result, RopeScaling, RopeSpec};
+
+/// The rotation of one kind of layer.
+///
+/// `local_theta` names the older setting that gives these layers an unscaled rotation of their
+/// own, in the families that have one.
+pub(crate) fn read_rope(
+    config: &Config,
+    layer_type: &str,
+    local_theta: Option<&str>,
+    head_size: usize,
+) -> Result<RopeSpec> {
+    let mut rope = Config::default();
+    if let Some(parameters) = config.section("rope_parameters")? {
+        if parameters.0.values().any(|value| value.is_object()) {
+            rope = parameters.section(layer_type)?.unwrap_or_default();
+        } else if local_theta.is_none() {
+            rope = parameters;
+        }
+    }
+    // As in transformers, the older spelling wins: users add it to a config to stretch a model.
+    if let (Some(scaling), None) = (config.section("rope_scaling")?, local_theta) {
+        if scaling.get("type").is_some() {
+            rope.0.remove("rope_type");
+        }
+        rope.0.extend(scaling.0);
+    }
+    let theta = match rope.positive("rope_theta")? {
+        Some(theta) => theta,
+        None => config.required_positive(local_theta.unwrap_or("rope_theta"))?,
+    };
+    Ok(RopeSpec::new(rotary_size(config, &rope, head_size)?, theta, scaling(config, &rope)?))
+}
+
+fn rotary_size(config: &Config, rope: &Config, head_size: usize) -> Result<usize> {
+    const KEY: &str = "partial_rotary_factor";
+    let owner = if rope.get(KEY).is_some() { rope } else { config };
+    let size = (head_size as f32 * owner.positive(KEY)?.unwrap_or(1.0)) as usize;
+    if size == 0 || size > head_size || !size.is_multiple_of(2) {
+        let expected = format!("a share of the head size {head_size} that is an even number");
+        return Err(owner.invalid(KEY, expected));
+    }
+    Ok(size)
+}
+
+fn scaling(config: &Config, rope: &Config) -> Result<RopeScaling> {
+    let key = if rope.get("rope_type").is_some() { "rope_type" } else { "type" };
+    match rope.text(key)? {
+        None if rope.get("factor").is_some() => {
+            Err(rope.invalid("rope_type", "given beside a scaling `factor`"))
+        }
+        None | Some("default") => Ok(RopeScaling::None),
+        Some("linear") => Ok(RopeScaling::Linear { factor: rope.required_positive("factor")? }),
+        Some("llama3") => llama3(config, rope),
+        Some("yarn") => yarn(config, rope),
+        Some(_) => Err(rope.unsupported(key, "RoPE types: default, linear, llama3, yarn")),
+    }
+}
+
+fn llama3(config: &Config, rope: &Config) -> Result<RopeScaling> {
+    let low = rope.required_positive("low_freq_factor")?;
+    let high = rope.required_positive("high_freq_factor")?;
+    if high < low {
+        return Err(rope.invalid("high_freq_factor", format!("at least `low_freq_factor`, {low}")));
+    }
+    Ok(RopeScaling::Llama3 {
+        factor: rope.required_positive("factor")?,
+        low_frequency_factor: low,
+        high_frequency_factor: high,
+        original_context: original_context(config, rope)?,
+    })
+}
+
+fn yarn(config: &Config, rope: &Config) -> Result<RopeScaling> {
+    let original_context = original_context(config, rope)?;
+    let context = config.required_size("max_position_embeddings", MAX_CONTEXT)?;
+    let factor = rope.positive("factor")?.unwrap_or(context as f32 / original_context as f32);
+    let gain = |mscale: f32| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
+    // transformers reads a zero in these settings as unset.
+    let nonzero = |key| match rope.get(key).and_then(|value| value.as_f64()) {
+        Some(0.0) => Ok(None),
+        _ => rope.positive(key),
+    };
+    let amplitude = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
+        (Some(mscale), Some(all)) => gain(mscale) / gain(all),
+        _ => gain(1.0),
+    };
+    Ok(RopeScaling::Yarn {
+        factor,
+        original_context,
+        beta_fast: nonzero("beta_fast")?.unwrap_or(32.0),
+        beta_slow: nonzero("beta_slow")?.unwrap_or(1.0),
+        truncate: rope.flag("truncate")?.unwrap_or(true),
+        amplitude: rope.positive("attention_factor")?.unwrap_or(amplitude),
+    })
+}
+
+fn original_context(config: &Config, rope: &Config) -> Result<usize> {
+    const KEY: &str = "original_max_position_embeddings";
+    match config.size(KEY, MAX_CONTEXT)?.or(rope.size(KEY, MAX_CONTEXT)?) {
+        Some(context) => Ok(context),
+        None => config.required_size("max_position_embeddings", MAX_CONTEXT),
+    }
+}

@@ -1,0 +1,72 @@
+use std::{io, ops::Range, path::PathBuf};
+
+/// The result of reading a checkpoint.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a checkpoint cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A file is missing or unreadable.
+    #[error("cannot read {}: {cause}", path.display())]
+    Io { path: PathBuf, cause: io::Error },
+
+    /// The folder holds no safetensors weights.
+    #[error(
+        "{} holds neither model.safetensors nor model.safetensors.index.json",
+        folder.display()
+    )]
+    NoWeights { folder: PathBuf },
+
+    /// A file was cloned without its content.
+    #[error("{} is a Git LFS pointer: fetch its content with `git lfs pull`", path.display())]
+    LfsPointer { path: PathBuf },
+
+    /// A safetensors file ends early.
+    #[error(
+        "{} is truncated: it has {actual} bytes and needs at least {expected}",
+        path.display()
+    )]
+    Truncated { path: PathBuf, expected: u64, actual: u64 },
+
+    /// A file does not follow its format.
+    #[error("{} is malformed: {reason}", path.display())]
+    Malformed { path: PathBuf, reason: String },
+
+    /// The index of a sharded checkpoint points outside its folder.
+    #[error("{} names `{file}`, which is outside the model's folder", index.display())]
+    OutsideFolder { index: PathBuf, file: String },
+
+    /// A setting is missing, out of range or at odds with another.
+    #[error("config.json: `{key}` must be {expected}, but is {actual}")]
+    InvalidSetting { key: String, expected: String, actual: String },
+
+    /// A setting would change the result, and is not implemented.
+    #[error("config.json: `{key}` = {value} is not supported ({supported})")]
+    Unsupported { key: String, value: String, supported: String },
+
+    /// The model needs a tensor that the checkpoint lacks.
+    #[error("tensor `{name}` is missing from the checkpoint")]
+    MissingTensor { name: String },
+
+    /// A tensor's shape is not the one that the configuration implies.
+    #[error("tensor `{name}` has shape {actual:?}, but config.json implies {expected:?}")]
+    TensorShape { name: String, expected: Vec<usize>, actual: Vec<usize> },
+
+    /// A tensor is neither a vector nor a matrix.
+    #[error("tensor `{name}` has shape {actual:?}, but only one or two dimensions can be read")]
+    TensorRank { name: String, actual: Vec<usize> },
+
+    /// A tensor is not stored in one of the floating-point types.
+    #[error("tensor `{name}` has type {actual}, but BF16, F16 or F32 is needed")]
+    TensorType { name: String, actual: String },
+
+    /// A read reaches outside its tensor.
+    #[error("rows {rows:?} and columns {columns:?} are outside tensor `{name}` of shape {shape:?}")]
+    OutOfRange { name: String, rows: Range<usize>, columns: Range<usize>, shape: [usize; 2] },
+
+    /// The destination of a read has the wrong length.
+    #[error("the read of tensor `{name}` gives {expected} elements, but its output holds {actual}")]
+    OutputLength { name: String, expected: usize, actual: usize },
+}

@@ -1,0 +1,46 @@
+use serde_json::json;
+
+use super::{Family, Norms, SlidingLayers, Switch};
+
+pub(super) const GEMMA3: Family = Family {
+    model_type: "gemma3_text",
+    multimodal_type: Some("gemma3"),
+    defaults: || {
+        json!({
+            "vocab_size": 262208,
+            "hidden_size": 2304,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 26,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 131072,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 1000000,
+            "rope_local_base_freq": 10000,
+            "query_pre_attn_scalar": 256,
+            "sliding_window": 4096,
+            "sliding_window_pattern": 6,
+            "tie_word_embeddings": true,
+        })
+    },
+    activation: "hidden_activation",
+    query_key_value_bias: Switch::Setting("attention_bias"),
+    output_bias: Switch::Setting("attention_bias"),
+    mlp_bias: Switch::Off,
+    norms: Norms {
+        attention: "input_layernorm",
+        attention_output: Some("post_attention_layernorm"),
+        feed_forward: "pre_feedforward_layernorm",
+        feed_forward_output: Some("post_feedforward_layernorm"),
+        query: Some("self_attn.q_norm"),
+        key: Some("self_attn.k_norm"),
+        offset: 1.0,
+    },
+    sliding: Some((Switch::On, SlidingLayers::ExceptEvery("sliding_window_pattern"))),
+    local_theta: Some("rope_local_base_freq"),
+    score_divisor: Some("query_pre_attn_scalar"),
+    scales_embedding: true,
+    logit_softcap: Some("final_logit_softcapping"),
+};

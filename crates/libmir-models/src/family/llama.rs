@@ -1,0 +1,39 @@
+use serde_json::json;
+
+use super::{Family, Norms, Switch};
+
+pub(super) const LLAMA: Family = Family {
+    model_type: "llama",
+    multimodal_type: None,
+    defaults: || {
+        json!({
+            "vocab_size": 32000,
+            "hidden_size": 4096,
+            "intermediate_size": 11008,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "max_position_embeddings": 2048,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10000,
+        })
+    },
+    activation: "hidden_act",
+    query_key_value_bias: Switch::Setting("attention_bias"),
+    output_bias: Switch::Setting("attention_bias"),
+    mlp_bias: Switch::Setting("mlp_bias"),
+    norms: Norms {
+        attention: "input_layernorm",
+        attention_output: None,
+        feed_forward: "post_attention_layernorm",
+        feed_forward_output: None,
+        query: None,
+        key: None,
+        offset: 0.0,
+    },
+    sliding: None,
+    local_theta: None,
+    score_divisor: None,
+    scales_embedding: false,
+    logit_softcap: None,
+};

@@ -1,0 +1,14 @@
+use super::{Family, Norms, Switch, qwen2::QWEN2};
+
+pub(super) const QWEN3: Family = Family {
+    model_type: "qwen3",
+    defaults: || {
+        let mut defaults = (QWEN2.defaults)();
+        defaults["head_dim"] = 128.into();
+        defaults
+    },
+    query_key_value_bias: Switch::Setting("attention_bias"),
+    output_bias: Switch::Setting("attention_bias"),
+    norms: Norms { query: Some("self_attn.q_norm"), key: Some("self_attn.k_norm"), ..QWEN2.norms },
+    ..QWEN2
+};

@@ -1,0 +1,88 @@
+//! Picks a config's family, and refuses what no family implements.
+
+use serde_json::Value;
+
+use super::{FAMILIES, Family, Switch};
+use crate::{Result, config::Config};
+
+/// Settings that change the result when they are set to anything but false, and why we stop.
+const REFUSED: [(&str, &str); 6] = [
+    ("quantization_config", "weights must be BF16, F16 or F32"),
+    ("quantization", "weights must be BF16, F16 or F32"),
+    ("attn_logit_softcapping", "only the final logits can be capped"),
+    ("use_bidirectional_attention", "attention must be causal"),
+    ("rope_interleaved", "RoPE pairs the two halves of a head"),
+    ("per_layer_config", "all layers must have the same sizes"),
+];
+const GENERATING_CLASSES: [&str; 2] = ["ForCausalLM", "ForConditionalGeneration"];
+const TIE: &str = "tie_word_embeddings";
+
+/// A family with the settings of one model.
+pub(crate) struct Architecture {
+    pub(super) family: &'static Family,
+    /// The decoder's settings, with the family's defaults filled in.
+    pub(super) config: Config,
+    pub(super) multimodal: bool,
+    pub(super) tied: bool,
+}
+
+impl Architecture {
+    pub(crate) fn select(root: Config) -> Result<Self> {
+        let (family, multimodal) = find_family(&root)?;
+        refuse_unimplemented(&root)?;
+        let mut config = root.clone();
+        if multimodal {
+            config = root.section("text_config")?.unwrap_or_default();
+            if config.text("model_type")?.is_some_and(|name| name != family.model_type) {
+                return Err(config.unsupported("model_type", format!("only {}", family.model_type)));
+            }
+            refuse_unimplemented(&config)?;
+        }
+        // The flag matters only when no head is stored, so either level may tie it.
+        let tied = root.flag(TIE)?.max(config.flag(TIE)?);
+        let config = config.with_defaults((family.defaults)());
+        let tied = tied.or(config.flag(TIE)?).unwrap_or(false);
+        Ok(Self { family, config, multimodal, tied })
+    }
+
+    pub(super) fn is_on(&self, switch: Switch) -> Result<bool> {
+        Ok(match switch {
+            Switch::Off => false,
+            Switch::On => true,
+            Switch::Setting(key) => self.config.flag(key)?.unwrap_or(false),
+        })
+    }
+}
+
+/// The family, and whether it is nested in a multimodal checkpoint.
+fn find_family(config: &Config) -> Result<(&'static Family, bool)> {
+    let Some(name) = config.text("model_type")? else {
+        return Err(config.invalid("model_type", "the name of an architecture"));
+    };
+    let names = |family: &Family| [family.model_type].into_iter().chain(family.multimodal_type);
+    match FAMILIES.into_iter().find(|family| names(family).any(|known| known == name)) {
+        Some(family) => Ok((family, name != family.model_type)),
+        None => {
+            let known: Vec<_> = FAMILIES.into_iter().flat_map(names).collect();
+            Err(config.unsupported("model_type", format!("architectures: {}", known.join(", "))))
+        }
+    }
+}
+
+fn refuse_unimplemented(config: &Config) -> Result<()> {
+    for (key, supported) in REFUSED {
+        let is_off =
+            |value: &Value| value == false || value.as_object().is_some_and(|o| o.is_empty());
+        if !config.get(key).is_none_or(is_off) {
+            return Err(config.unsupported(key, supported));
+        }
+    }
+    if config.flag("is_causal")? == Some(false) {
+        return Err(config.unsupported("is_causal", "attention must be causal"));
+    }
+    let generates = |class: &&str| GENERATING_CLASSES.iter().any(|end| class.ends_with(end));
+    if !config.texts("architectures")?.unwrap_or_default().iter().all(generates) {
+        return Err(config.unsupported("architectures", "the model must generate text"));
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! Opens the files of a model's folder.
+
+use std::{
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use memmap2::Mmap;
+use serde::de::DeserializeOwned;
+
+use crate::{Error, Result};
+
+const MAX_JSON_BYTES: u64 = 64 << 20;
+const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
+
+pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_JSON_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| unreadable(path, cause))?;
+    if bytes.len() as u64 > MAX_JSON_BYTES {
+        return Err(malformed(path, format!("it is over the limit of {MAX_JSON_BYTES} bytes")));
+    }
+    let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
+    refuse_lfs_pointer(path, text)?;
+    serde_json::from_slice(text).map_err(|error| malformed(path, error))
+}
+
+#[allow(unsafe_code, reason = "a mapping spares the host a copy of the model")]
+pub(crate) fn map(path: &Path) -> Result<Mmap> {
+    let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
+    // SAFETY: the mapping is read-only and is read as plain bytes. `Checkpoint::open` requires
+    // that nobody changes the file while it is mapped.
+    let bytes = unsafe { Mmap::map(&file) }.map_err(|cause| unreadable(path, cause))?;
+    refuse_lfs_pointer(path, &bytes)?;
+    Ok(bytes)
+}
+
+pub(crate) fn malformed(path: &Path, reason: impl ToString) -> Error {
+    Error::Malformed { path: path.to_owned(), reason: reason.to_string() }
+}
+
+fn unreadable(path: &Path, cause: io::Error) -> Error {
+    Error::Io { path: path.to_owned(), cause }
+}
+
+fn refuse_lfs_pointer(path: &Path, bytes: &[u8]) -> Result<()> {
+    if bytes.starts_with(LFS_SIGNATURE) {
+        return Err(Error::LfsPointer { path: path.to_owned() });
+    }
+    Ok(())
+}

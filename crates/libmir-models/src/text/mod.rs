@@ -1,0 +1,1 @@
+//! The tokenizer, chat template and generation settings of a checkpoint.
