@@ -1,1 +1,35 @@
 //! Runs a decoder on the CPU in f32.
+//!
+//! This is the oracle for the GPU kernels, and the back end of a machine without a GPU. It follows
+//! a [`DecoderSpec`](libmir_models::DecoderSpec) step by step. Every sum runs in a fixed order, so
+//! a row's result is the same to the bit in prefill, in decode and in any batch.
+//!
+//! ```
+//! use libmir_models::Checkpoint;
+//! use libmir_reference::{ReferenceModel, ReferenceSession};
+//! use libmir_runtime::backend::{Executor, Input, SamplingLogits, SequenceStep, Step};
+//! use libmir_runtime::{SessionOptions, Uuid, kv::BlockTable};
+//!
+//! let checkpoint = Checkpoint::open("../../fixtures/models/llama")?;
+//! let model = ReferenceModel::load(&checkpoint, |_, _| {})?;
+//! let mut session = ReferenceSession::new(&model, SessionOptions::new())?;
+//!
+//! let table = BlockTable::from_pages(vec![0], 3);
+//! let prompt = Input::Tokens(&[5, 8, 13]);
+//! let sequence = SequenceStep::new(Uuid::new_v4(), prompt, &table, SamplingLogits::None);
+//! session.enqueue(&Step::new(&[sequence]))?;
+//! println!("the next token is {}", session.read()?.tokens[0]);
+//! # Ok::<(), libmir_reference::Error>(())
+//! ```
+
+mod attention;
+mod error;
+mod math;
+mod model;
+mod sampler;
+mod session;
+
+pub use error::{Error, Result};
+pub use model::ReferenceModel;
+pub use sampler::{best_candidates, choose_token};
+pub use session::ReferenceSession;

@@ -1,0 +1,90 @@
+//! The arithmetic of a layer, on row-major slices.
+
+use std::f32::consts::FRAC_2_PI;
+
+use libmir_models::{Matrix, RopeSpec};
+use rayon::prelude::*;
+
+use crate::Result;
+
+/// Independent partial sums of a dot product, which let the compiler vectorize it.
+const LANES: usize = 16;
+/// Weight rows widened to f32 at a time: few enough to stay in the nearest cache.
+const TILE_ROWS: usize = 8;
+
+pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
+    let (left, left_rest) = left.as_chunks::<LANES>();
+    let (right, right_rest) = right.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for (left, right) in left.iter().zip(right) {
+        for lane in 0..LANES {
+            sums[lane] += left[lane] * right[lane];
+        }
+    }
+    let rest = left_rest.iter().zip(right_rest).map(|(left, right)| left * right);
+    sums.into_iter().chain(rest).sum()
+}
+
+/// Multiplies each row of `input` by `weight`, which stays in its stored type.
+pub(crate) fn linear(input: &[f32], weight: Matrix) -> Result<Vec<f32>> {
+    let (features, width) = (weight.rows(), weight.columns());
+    let rows = input.len() / width;
+    // Each task owns some output features, so the result starts out feature-major.
+    let mut transposed = vec![0.0; features * rows];
+    transposed.par_chunks_mut(TILE_ROWS * rows).enumerate().try_for_each_init(
+        || vec![0.0; TILE_ROWS * width],
+        |tile, (index, output)| {
+            let (first, count) = (index * TILE_ROWS, output.len() / rows);
+            let tile = &mut tile[..count * width];
+            weight.read_f32(first..first + count, 0..width, tile)?;
+            for (row, input) in input.chunks(width).enumerate() {
+                for (feature, weights) in tile.chunks(width).enumerate() {
+                    output[feature * rows + row] = dot(input, weights);
+                }
+            }
+            Ok::<_, libmir_models::Error>(())
+        },
+    )?;
+    Ok((0..rows).flat_map(|row| transposed[row..].iter().step_by(rows).copied()).collect())
+}
+
+/// Adds `addend` to `values`, repeating it for each row if it is one row.
+pub(crate) fn add(values: &mut [f32], addend: &[f32]) {
+    for (value, addend) in values.iter_mut().zip(addend.iter().cycle()) {
+        *value += addend;
+    }
+}
+
+/// Normalizes each run of `weights.len()` values.
+pub(crate) fn rms_norm(values: &mut [f32], weights: &[f32], epsilon: f32) {
+    for row in values.chunks_mut(weights.len()) {
+        let scale = (dot(row, row) / row.len() as f32 + epsilon).sqrt().recip();
+        for (value, weight) in row.iter_mut().zip(weights) {
+            *value = *value * scale * weight;
+        }
+    }
+}
+
+/// Rotates every head of each row by that row's position.
+pub(crate) fn rotate(values: &mut [f32], positions: &[usize], head_size: usize, rope: &RopeSpec) {
+    let (frequencies, amplitude) = (rope.frequencies(), rope.amplitude());
+    let width = values.len() / positions.len();
+    for (row, &position) in values.chunks_mut(width).zip(positions) {
+        for (first, frequency) in frequencies.iter().enumerate() {
+            let second = first + frequencies.len();
+            let (sin, cos) = (position as f32 * frequency).sin_cos();
+            for head in row.chunks_mut(head_size) {
+                let (x, y) = (head[first] * amplitude, head[second] * amplitude);
+                (head[first], head[second]) = (x * cos - y * sin, y * cos + x * sin);
+            }
+        }
+    }
+}
+
+pub(crate) fn silu(x: f32) -> f32 {
+    x / (1.0 + (-x).exp())
+}
+
+pub(crate) fn gelu_tanh(x: f32) -> f32 {
+    0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh())
+}

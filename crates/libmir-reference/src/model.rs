@@ -1,0 +1,140 @@
+//! The forward pass.
+
+use libmir_models::{
+    Activation, AttentionSpec, Checkpoint, DecoderSpec, FeedForwardSpec, LayerSpec, NormSpec,
+    ProjectionSpec,
+};
+use libmir_runtime::backend::NO_TOKEN;
+
+use crate::{
+    Error, Result,
+    attention::{KvCache, Place},
+    math,
+};
+
+/// A decoder on the CPU. Clones share the weights.
+#[derive(Clone, Debug)]
+pub struct ReferenceModel {
+    checkpoint: Checkpoint,
+}
+
+impl ReferenceModel {
+    /// Takes a share of the checkpoint's weights, which stay mapped in their stored type.
+    ///
+    /// `progress` is told the bytes done and their total. Nothing is copied, so that happens once.
+    pub fn load(checkpoint: &Checkpoint, mut progress: impl FnMut(u64, u64)) -> Result<Self> {
+        let bytes = checkpoint.stored_bytes();
+        progress(bytes, bytes);
+        Ok(Self { checkpoint: checkpoint.clone() })
+    }
+
+    /// What the model computes.
+    pub fn spec(&self) -> &DecoderSpec {
+        self.checkpoint.spec()
+    }
+
+    /// Runs each token at its place, and gives the hidden states after the final norm.
+    pub(crate) fn forward(
+        &self,
+        tokens: &[u32],
+        places: &[Place],
+        caches: &mut [KvCache],
+    ) -> Result<Vec<f32>> {
+        let mut residual = self.embed(tokens)?;
+        for (layer, cache) in self.spec().layers.iter().zip(caches) {
+            self.layer(layer, &mut residual, places, cache)?;
+        }
+        self.norm(residual, &self.spec().final_norm)
+    }
+
+    pub(crate) fn logits(&self, hidden: &[f32]) -> Result<Vec<f32>> {
+        let mut logits = math::linear(hidden, self.checkpoint.matrix(&self.spec().head)?)?;
+        if let Some(cap) = self.spec().logit_softcap {
+            logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
+        }
+        Ok(logits)
+    }
+
+    /// A sequence that continues from `NO_TOKEN` gets NaN, so that it never yields a token again.
+    fn embed(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+        let DecoderSpec { embedding, embedding_scale, hidden_size, .. } = self.spec();
+        let table = self.checkpoint.matrix(embedding)?;
+        let mut rows = vec![f32::NAN; tokens.len() * hidden_size];
+        for (&token, row) in tokens.iter().zip(rows.chunks_mut(*hidden_size)) {
+            if token != NO_TOKEN {
+                table.read_f32(token as usize..token as usize + 1, 0..*hidden_size, row)?;
+            }
+        }
+        rows.iter_mut().for_each(|value| *value *= embedding_scale);
+        Ok(rows)
+    }
+
+    fn layer(
+        &self,
+        spec: &LayerSpec,
+        residual: &mut [f32],
+        places: &[Place],
+        cache: &mut KvCache,
+    ) -> Result<()> {
+        let input = self.norm(residual.to_vec(), &spec.attention_norm)?;
+        let branch = self.attention(&spec.attention, &input, places, cache)?;
+        math::add(residual, &self.norm(branch, &spec.attention_output_norm)?);
+
+        let input = self.norm(residual.to_vec(), &spec.feed_forward_norm)?;
+        let branch = self.feed_forward(&spec.feed_forward, &input)?;
+        math::add(residual, &self.norm(branch, &spec.feed_forward_output_norm)?);
+        Ok(())
+    }
+
+    fn attention(
+        &self,
+        spec: &AttentionSpec,
+        input: &[f32],
+        places: &[Place],
+        cache: &mut KvCache,
+    ) -> Result<Vec<f32>> {
+        let positions: Vec<_> = places.iter().map(|place| place.position).collect();
+        let mut queries = self.norm(self.project(input, &spec.query)?, &spec.query_norm)?;
+        let mut keys = self.norm(self.project(input, &spec.key)?, &spec.key_norm)?;
+        math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
+        math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
+        cache.write(places, &keys, &self.project(input, &spec.value)?);
+        let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
+        self.project(&cache.attend(spec, places, &queries, sinks.as_deref()), &spec.output)
+    }
+
+    fn feed_forward(&self, spec: &FeedForwardSpec, input: &[f32]) -> Result<Vec<f32>> {
+        let FeedForwardSpec::Dense(mlp) = spec else {
+            return Err(Error::Unsupported("this kind of feed-forward layer".into()));
+        };
+        let activate = match mlp.activation {
+            Activation::Silu => math::silu,
+            Activation::GeluTanh => math::gelu_tanh,
+            other => return Err(Error::Unsupported(format!("the activation {other:?}"))),
+        };
+        let (gate, up) = (self.project(input, &mlp.gate)?, self.project(input, &mlp.up)?);
+        let gated: Vec<_> =
+            gate.into_iter().zip(up).map(|(gate, up)| activate(gate) * up).collect();
+        self.project(&gated, &mlp.down)
+    }
+
+    fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {
+        let mut output = math::linear(input, self.checkpoint.matrix(&spec.weight)?)?;
+        if let Some(bias) = &spec.bias {
+            math::add(&mut output, &self.checkpoint.vector(bias)?);
+        }
+        Ok(output)
+    }
+
+    /// An absent norm leaves the values as they are.
+    fn norm<'a>(
+        &self,
+        mut values: Vec<f32>,
+        spec: impl Into<Option<&'a NormSpec>>,
+    ) -> Result<Vec<f32>> {
+        if let Some(spec) = spec.into() {
+            math::rms_norm(&mut values, &self.checkpoint.norm_weights(spec)?, spec.epsilon);
+        }
+        Ok(values)
+    }
+}

@@ -1,0 +1,136 @@
+use std::{
+    collections::{HashMap, VecDeque},
+    fmt,
+};
+
+use libmir_runtime::{
+    Error as RuntimeError, SessionOptions, Uuid,
+    backend::{
+        Executor, Input, Limits, MAX_STEPS_IN_FLIGHT, Positions, Readback, SamplingLogits, Step,
+        StepOutput,
+    },
+};
+
+use crate::{
+    Error, ReferenceModel, Result,
+    attention::{KvCache, Place},
+    sampler::{best_candidates, choose_token},
+};
+
+/// A model with a KV pool. A step runs when it is enqueued, and its output waits to be read.
+pub struct ReferenceSession {
+    model: ReferenceModel,
+    limits: Limits,
+    caches: Vec<KvCache>,
+    /// What the previous step sampled.
+    sampled: HashMap<Uuid, u32>,
+    unread: VecDeque<StepOutput>,
+}
+
+impl ReferenceSession {
+    /// Starts a session. Its KV pool takes memory only as tokens are written to it.
+    pub fn new(model: &ReferenceModel, options: SessionOptions) -> Result<Self> {
+        let spec = model.spec();
+        let limits = Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
+        Ok(Self {
+            model: model.clone(),
+            limits,
+            caches: spec.layers.iter().map(|_| KvCache::new(limits.page_size)).collect(),
+            sampled: HashMap::new(),
+            unread: VecDeque::new(),
+        })
+    }
+
+    fn run(&mut self, step: &Step) -> Result<StepOutput> {
+        let (tokens, places) = self.gather(step)?;
+        let hidden = self.model.forward(&tokens, &places, &mut self.caches)?;
+        let last_hidden = last_rows(step, &hidden, self.limits.hidden_size);
+        let last_logits = self.model.logits(&last_hidden)?;
+
+        let mut output = self.sample(step, &last_logits);
+        output.values = match step.readback {
+            Readback::Nothing => Vec::new(),
+            Readback::Logits(Positions::Last) => last_logits,
+            Readback::Logits(Positions::All) => self.model.logits(&hidden)?,
+            Readback::Hidden(Positions::Last) => last_hidden,
+            Readback::Hidden(Positions::All) => hidden,
+        };
+        Ok(output)
+    }
+
+    /// The step's new tokens and their places, sequence after sequence.
+    fn gather<'a>(&self, step: &Step<'a>) -> Result<(Vec<u32>, Vec<Place<'a>>)> {
+        let (mut tokens, mut places) = (Vec::new(), Vec::new());
+        for sequence in step.sequences {
+            let (id, table) = (sequence.id, sequence.table);
+            match sequence.input {
+                Input::Tokens(new) => tokens.extend(new),
+                Input::Sampled => {
+                    tokens.push(*self.sampled.get(&id).ok_or(RuntimeError::NotSampled { id })?);
+                }
+            }
+            let positions = sequence.first_position()..table.token_count();
+            places.extend(positions.map(|position| Place { table, position }));
+        }
+        Ok((tokens, places))
+    }
+
+    fn sample(&self, step: &Step, logits: &[f32]) -> StepOutput {
+        let mut output = StepOutput::default();
+        for (sequence, logits) in step.sequences.iter().zip(logits.chunks(self.limits.vocabulary)) {
+            let logits = &logits[..self.limits.sampled_vocabulary];
+            output.tokens.push(choose_token(
+                logits,
+                sequence.sampling,
+                sequence.table.token_count(),
+            ));
+            output.candidates.push(match sequence.sampling {
+                SamplingLogits::TopK { k } => best_candidates(logits, k),
+                _ => Vec::new(),
+            });
+        }
+        output
+    }
+}
+
+impl Executor for ReferenceSession {
+    type Error = Error;
+
+    fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    fn enqueue(&mut self, step: &Step) -> Result<()> {
+        if self.unread.len() == MAX_STEPS_IN_FLIGHT {
+            return Err(RuntimeError::TooManySteps.into());
+        }
+        self.limits.check_step(step)?;
+        // Entering the thread pool once spares each of the step's many products a hand-over.
+        let output = rayon::scope(|_| self.run(step))?;
+        let ids = step.sequences.iter().map(|sequence| sequence.id);
+        self.sampled = ids.zip(output.tokens.iter().copied()).collect();
+        self.unread.push_back(output);
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<StepOutput> {
+        Ok(self.unread.pop_front().ok_or(RuntimeError::NothingToRead)?)
+    }
+}
+
+impl fmt::Debug for ReferenceSession {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("ReferenceSession")
+            .field("model", &self.model)
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The last row of each sequence.
+fn last_rows(step: &Step, values: &[f32], width: usize) -> Vec<f32> {
+    let mut rows = values.chunks(width);
+    let last = step.sequences.iter().filter_map(|sequence| rows.nth(sequence.rows() - 1));
+    last.flatten().copied().collect()
+}
