@@ -1,0 +1,27 @@
+// Copies from device memory to shared memory that bypass registers and complete in groups.
+#pragma once
+
+#include "device.cuh"
+
+// Copies 16 bytes, or writes zeros and reads nothing if `is_valid` is false.
+MIR_DEVICE void copy_async(u32 target, const void* source, bool is_valid = true) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(is_valid ? 16 : 0)
+               : "memory");
+}
+
+MIR_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Returns when at most kPending of this thread's newest groups are still in flight.
+template <int kPending>
+MIR_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+MIR_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+MIR_DEVICE void store_shared(u32 target, const Chunk& chunk) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(target), "r"(chunk.words[0]), "r"(chunk.words[1]),
+               "r"(chunk.words[2]), "r"(chunk.words[3])
+               : "memory");
+}

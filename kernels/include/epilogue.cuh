@@ -1,0 +1,94 @@
+// What every product does with its sums: bias, gate, softcap, scale, and the output's old value.
+#pragma once
+
+#include "mma.cuh"
+
+// Unlike fminf and fmaxf, these keep a NaN.
+MIR_DEVICE float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+MIR_DEVICE float at_least(float value, float limit) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+
+MIR_DEVICE float apply_gate(const Gate& gate, float g, float u) {
+  g = at_most(g, gate.limit);
+  u = at_least(at_most(u, gate.limit), -gate.limit);
+  const float slope = gate.linear + gate.cubic * g * g;
+  return (u + gate.up_offset) * __fdividef(g, 1 + fast_exp2(-kLog2e * slope * g));
+}
+
+MIR_DEVICE float apply_softcap(float cap, float value) {
+  return cap - __fdividef(2 * cap, 1 + fast_exp2(2 * kLog2e * __fdividef(value, cap)));
+}
+
+// Finishes the weight rows `16 * tile + row` and 8 further on, which an MMA leaves in one thread.
+// They are two outputs, or the gate and up values of one.
+class FeaturePair {
+ public:
+  MIR_DEVICE FeaturePair(const Product& product, u32 tile, u32 row)
+      : epilogue_(product.epilogue), column_(tile * (epilogue_.is_gated ? 8 : 16) + row) {
+    const u32 feature = tile * 16 + row;
+    if (epilogue_.bias == nullptr) return;
+    if (feature < product.features) bias_.x = float(epilogue_.bias[feature]);
+    if (feature + 8 < product.features) bias_.y = float(epilogue_.bias[feature + 8]);
+  }
+
+  MIR_DEVICE float2 biased(float low, float high) const { return {low + bias_.x, high + bias_.y}; }
+
+  MIR_DEVICE float gated(float low, float high) const {
+    return apply_gate(epilogue_.gate, low + bias_.x, high + bias_.y);
+  }
+
+  // The outputs' old values. A separate step, so that a kernel can start the loads early.
+  MIR_DEVICE float2 load(u32 token) const {
+    float2 old = {0, 0};
+    if (epilogue_.keep == 0) return old;
+    if (has_low(token)) old.x = load_one(index(token));
+    if (has_high(token)) old.y = load_one(index(token) + 8);
+    return old;
+  }
+
+  MIR_DEVICE void store(u32 token, float low, float high, float2 old) const {
+    const float2 values = epilogue_.is_gated ? float2{gated(low, high), 0} : biased(low, high);
+    if (has_low(token)) store_one(index(token), values.x, old.x);
+    if (has_high(token)) store_one(index(token) + 8, values.y, old.y);
+  }
+
+  // Stores an MMA's sums for the eight tokens from `first_token`.
+  MIR_DEVICE void store(u32 first_token, const Sums& sums) const {
+    const u32 token = first_token + lane_id() % 4 * 2;
+    const float2 old[2] = {load(token), load(token + 1)};
+    store(token, sums[0], sums[2], old[0]);
+    store(token + 1, sums[1], sums[3], old[1]);
+  }
+
+ private:
+  MIR_DEVICE u64 index(u32 token) const { return u64(token) * epilogue_.output_features + column_; }
+  MIR_DEVICE bool has_low(u32 token) const { return token < epilogue_.rows && column_ < epilogue_.output_features; }
+  MIR_DEVICE bool has_high(u32 token) const {
+    return token < epilogue_.rows && !epilogue_.is_gated && column_ + 8 < epilogue_.output_features;
+  }
+
+  MIR_DEVICE float load_one(u64 index) const {
+    return epilogue_.is_f32 ? static_cast<const float*>(epilogue_.output)[index]
+                            : float(static_cast<const bf16*>(epilogue_.output)[index]);
+  }
+
+  MIR_DEVICE void store_one(u64 index, float value, float old) const {
+    if (epilogue_.softcap != 0) value = apply_softcap(epilogue_.softcap, value);
+    value = epilogue_.scale * value + epilogue_.keep * old;
+    if (epilogue_.is_f32) {
+      static_cast<float*>(epilogue_.output)[index] = value;
+    } else {
+      static_cast<bf16*>(epilogue_.output)[index] = bf16(value);
+    }
+  }
+
+  const Epilogue& epilogue_;
+  u32 column_;
+  float2 bias_ = {0, 0};
+};

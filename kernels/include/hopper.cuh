@@ -1,0 +1,100 @@
+// Hopper's asynchronous machinery: transaction barriers, bulk tensor copies and clusters.
+#pragma once
+
+#include "mma.cuh"
+
+// A barrier in shared memory that counts arrivals and the bytes of bulk copies.
+struct Barrier {
+  u64 state;
+
+  MIR_DEVICE void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  MIR_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  MIR_DEVICE void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Returns when the phase of that parity has completed. A new barrier has completed parity 1.
+  MIR_DEVICE void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// A position in a ring of stages, with the parity of the lap.
+struct RingPosition {
+  u32 stage = 0, parity = 0;
+
+  MIR_DEVICE void advance(u32 stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
+// Makes this thread's shared-memory writes visible to bulk copies and warpgroup products.
+MIR_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+MIR_DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+MIR_DEVICE void load_box(u32 target, const TensorMap& map, u32 column, u32 row, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];" ::"r"(
+          target),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier))
+      : "memory");
+}
+
+// Stores a box, or adds it to what is there, as one group of bulk copies.
+MIR_DEVICE void store_box(const TensorMap& map, u32 column, u32 row, u32 source, bool adds) {
+  if (adds) {
+    asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+                 "r"(column), "r"(row), "r"(source)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
+                 "r"(column), "r"(row), "r"(source)
+                 : "memory");
+  }
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+// Returns when all but the newest kPending stores have read their shared memory.
+template <int kPending>
+MIR_DEVICE void wait_for_box_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// Each lane names one 16-byte row, as for load_matrices.
+MIR_DEVICE void store_matrices_transposed(u32 address, const Fragment& f) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
+               : "memory");
+}
+
+// A barrier among `threads` threads. Number 0 belongs to __syncthreads.
+MIR_DEVICE void sync_threads(u32 barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+MIR_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+// Reads the shared memory of block `rank` of this cluster.
+MIR_DEVICE float4 load_from_block(u32 address, u32 rank) {
+  float4 value;
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+      : "r"(address), "r"(rank)
+      : "memory");
+  return value;
+}

@@ -1,0 +1,57 @@
+// Where things lie in memory and how work is divided, for the host and the device.
+#pragma once
+
+#include "shared.h"
+
+// The positions from `begin` up to, but without, `end`.
+typedef struct Span {
+  uint32_t begin, end;
+} Span;
+
+typedef struct TileIndex {
+  uint32_t feature, token;
+} TileIndex;
+
+MIR_SHARED uint32_t ceil_div(uint32_t value, uint32_t divisor) { return (value + divisor - 1) / divisor; }
+
+// The byte offset of a row's 16-byte chunk in a shared-memory tile whose rows are a multiple of
+// 128 bytes. The same chunk of eight consecutive rows covers all 32 banks.
+MIR_SHARED uint32_t swizzled_offset(uint32_t row, uint32_t chunk, uint32_t row_bytes) {
+  return row * row_bytes + (chunk ^ (row & 7)) * 16;
+}
+
+// Where row `row` of a gate (half 0) or up (half 1) matrix lies in their fused weight. Halves
+// alternate every 8 rows, because an MMA gives one thread the rows r and r + 8.
+MIR_SHARED uint32_t gated_row(uint32_t row, uint32_t half) { return row / 8 * 16 + half * 8 + row % 8; }
+
+// The index of a token's vector in a cache laid out as [page][head][token in page].
+MIR_SHARED uint32_t kv_slot(uint32_t page, uint32_t head, uint32_t position, uint32_t heads, uint32_t page_shift) {
+  return ((page * heads + head) << page_shift) + (position & ((1u << page_shift) - 1));
+}
+
+// The first position that a query sees. A window of 0 is unlimited.
+MIR_SHARED uint32_t window_begin(uint32_t position, uint32_t window) {
+  return window != 0 && position >= window ? position + 1 - window : 0;
+}
+
+// How many of `count` positions each block of decode attention takes, so that at most `max_splits`
+// blocks cover them. Merging blocks costs about as much as reading 512 positions in one.
+MIR_SHARED uint32_t split_length(uint32_t count, uint32_t max_splits) {
+  return count <= 512 ? 512 : ceil_div(ceil_div(count, max_splits), 128) * 128;
+}
+
+// The first block of prefill attention that serves sequence `index`, whose first query is number
+// `first_query` of the batch. One spare block for each sequence covers its partly filled last one.
+MIR_SHARED uint32_t first_query_block(uint32_t index, uint32_t first_query, uint32_t block_queries) {
+  return first_query / block_queries + index;
+}
+
+// Orders the tiles of a product in bands of 8 token tiles. Blocks that run together then share
+// both operands through the L2 cache.
+MIR_SHARED TileIndex banded_tile(uint32_t tile, uint32_t feature_tiles, uint32_t token_tiles) {
+  const uint32_t first = tile / (8 * feature_tiles) * 8;
+  const uint32_t width = token_tiles - first < 8 ? token_tiles - first : 8;
+  const uint32_t within = tile - first * feature_tiles;
+  const TileIndex index = {within / width, first + within % width};
+  return index;
+}

@@ -1,0 +1,6 @@
+// The linear layer for many rows on the portable path, and for unaligned operands on both.
+#include "tiled_product.cuh"
+
+extern "C" __global__ void __launch_bounds__(tiled::kThreads, 2) tiled_bf16(const __grid_constant__ Product product) {
+  tiled::multiply(product);
+}
