@@ -130,8 +130,11 @@ impl<'a> Matrix<'a> {
         let width = columns.len();
         let task_rows = TASK_ELEMENTS.div_ceil(width);
         let run_task = |(task, out): (usize, &mut [T])| {
-            for (row, out) in (rows.start + task * task_rows..).zip(out.chunks_mut(width)) {
-                copy(self, row * self.columns + columns.start, out);
+            let first = (rows.start + task * task_rows) * self.columns + columns.start;
+            // Whole rows lie back to back, and so are one run.
+            let run = if width == self.columns { out.len() } else { width };
+            for (row, out) in out.chunks_mut(run).enumerate() {
+                copy(self, first + row * self.columns, out);
             }
         };
         if rows.len() <= task_rows {

@@ -1,0 +1,9 @@
+//! Checkpoints as users have them, and as they get damaged.
+
+mod files;
+mod random;
+mod reading;
+mod rope;
+mod settings;
+mod support;
+mod tensors;

@@ -1,0 +1,161 @@
+//! A fixture proves a feature only if it fails without it, even at the tolerance of BF16 kernels.
+
+use std::{fs, path::Path};
+
+use serde_json::{Value, json};
+
+use crate::support::{Fixture, logits_in_chunks};
+
+/// The multiple of a fixture's `bf16_error` that a GPU is allowed.
+const GPU_TOLERANCE: f32 = 2.5;
+
+fn assert_fails(fixture: &Fixture, changed: &Path, change: &str) {
+    let error = fixture.error(&logits_in_chunks(changed, &fixture.tokens, usize::MAX));
+    let (name, tolerance) = (fixture.folder.display(), GPU_TOLERANCE * fixture.bf16_error);
+    assert!(error > tolerance, "{name} hardly notices {change}: {error} is within {tolerance}");
+}
+
+/// Tries each `(JSON pointer, value)` on its own.
+fn knock_out_settings<const N: usize>(name: &str, changes: [(&str, Value); N]) {
+    let fixture = Fixture::open(name);
+    for (pointer, value) in changes {
+        let copy = fixture.copy();
+        let path = copy.path().join("config.json");
+        let mut config: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        let (parent, key) = pointer.rsplit_once('/').unwrap();
+        config.pointer_mut(parent).unwrap()[key] = value;
+        fs::write(path, config.to_string()).unwrap();
+        assert_fails(&fixture, copy.path(), pointer);
+    }
+}
+
+/// Sets all tensors with each suffix to one 16-bit pattern.
+fn knock_out_tensors(name: &str, suffixes: &[&str], neutral: u16) {
+    let fixture = Fixture::open(name);
+    for suffix in suffixes {
+        let copy = fixture
+            .with_tensors(suffix, |bytes| bytes.as_chunks_mut().0.fill(neutral.to_le_bytes()));
+        assert_fails(&fixture, copy.path(), suffix);
+    }
+}
+
+#[test]
+fn rope_theta() {
+    knock_out_settings("llama", [("/rope_parameters/rope_theta", json!(10000))]);
+    knock_out_settings("gemma3", [("/rope_parameters/sliding_attention/rope_theta", json!(5000))]);
+    knock_out_settings("gemma3-pattern", [("/rope_local_base_freq", json!(2000))]);
+}
+
+#[test]
+fn linear_and_partial_rope() {
+    knock_out_settings("llama-biases-f16", [("/rope_scaling", json!(null))]);
+    knock_out_settings("gemma3", [("/rope_parameters/full_attention/factor", json!(1))]);
+    knock_out_settings(
+        "llama-partial-rope",
+        [("/rope_parameters/partial_rotary_factor", json!(1))],
+    );
+}
+
+#[test]
+fn llama3_rope() {
+    knock_out_settings(
+        "llama-tied-llama3",
+        [
+            ("/rope_scaling", json!(null)),
+            ("/rope_scaling/rope_type", json!("linear")),
+            ("/rope_scaling/high_freq_factor", json!(1)),
+        ],
+    );
+}
+
+#[test]
+fn yarn_rope() {
+    knock_out_settings(
+        "qwen2-yarn",
+        [("/rope_scaling", json!(null)), ("/rope_scaling/attention_factor", json!(1))],
+    );
+    knock_out_settings(
+        "qwen3-yarn",
+        [
+            ("/rope_parameters/beta_fast", json!(null)),
+            ("/rope_parameters/beta_slow", json!(null)),
+            ("/rope_parameters/truncate", json!(true)),
+            ("/rope_parameters/attention_factor", json!(null)),
+        ],
+    );
+}
+
+#[test]
+fn a_window_that_is_off_by_one() {
+    knock_out_settings(
+        "mistral-sharded",
+        [("/sliding_window", json!(12)), ("/sliding_window", json!(14))],
+    );
+    knock_out_settings("gemma3", [("/sliding_window", json!(17))]);
+}
+
+#[test]
+fn the_choice_of_sliding_layers() {
+    knock_out_settings("qwen2-yarn", [("/use_sliding_window", json!(true))]);
+    knock_out_settings(
+        "qwen2-sliding-f32",
+        [("/use_sliding_window", json!(false)), ("/max_window_layers", json!(0))],
+    );
+    knock_out_settings("qwen3-sliding", [("/layer_types", json!(null))]);
+    knock_out_settings("gemma3-pattern", [("/sliding_window_pattern", json!(2))]);
+}
+
+#[test]
+fn the_defaults_of_a_sparse_text_config() {
+    knock_out_settings(
+        "gemma3-multimodal",
+        [
+            ("/text_config/sliding_window_pattern", json!(7)),
+            ("/text_config/rope_local_base_freq", json!(1e6)),
+        ],
+    );
+}
+
+#[test]
+fn softcap_and_score_scale() {
+    knock_out_settings(
+        "gemma3",
+        [("/final_logit_softcapping", json!(null)), ("/query_pre_attn_scalar", json!(256))],
+    );
+}
+
+#[test]
+fn activation_and_epsilon() {
+    knock_out_settings("gemma3", [("/hidden_activation", json!("silu"))]);
+    knock_out_settings("llama-biases-f16", [("/rms_norm_eps", json!(1e-6))]);
+}
+
+#[test]
+fn biases() {
+    let modules = ["q", "v", "o", "gate", "up", "down"].map(|name| format!(".{name}_proj.bias"));
+    knock_out_tensors("llama-biases-f16", &modules.each_ref().map(String::as_str), 0);
+    knock_out_tensors("qwen2-yarn", &["k_proj.bias"], 0);
+    knock_out_settings("qwen3-sliding", [("/attention_bias", json!(false))]);
+}
+
+#[test]
+fn plain_norms() {
+    let one = libmir_models::bf16::ONE.to_bits();
+    knock_out_tensors(
+        "llama",
+        &["input_layernorm.weight", "post_attention_layernorm.weight", "model.norm.weight"],
+        one,
+    );
+    knock_out_tensors("qwen3-sliding", &["q_norm.weight", "k_norm.weight"], one);
+}
+
+#[test]
+fn gemma_norms() {
+    let norms = [
+        "post_attention_layernorm.weight",
+        "pre_feedforward_layernorm.weight",
+        "post_feedforward_layernorm.weight",
+        "k_norm.weight",
+    ];
+    knock_out_tensors("gemma3", &norms, 0);
+}

@@ -1,0 +1,7 @@
+//! The reference against transformers, and its sessions and sampler against their contracts.
+
+mod fixtures;
+mod knock_outs;
+mod sampler;
+mod session;
+mod support;
