@@ -20,8 +20,8 @@ fn old_and_new_spellings_agree() {
     let expected = RopeSpec::new(64, 500.0, RopeScaling::Linear { factor: 2.0 });
     for settings in [
         json!({
-            "rope_theta": 500, "partial_rotary_factor": 0.5, "rope_scaling": {"type": "linear",
-            "factor": 2},
+            "rope_theta": 500, "partial_rotary_factor": 0.5,
+            "rope_scaling": {"type": "linear", "factor": 2},
         }),
         json!({"rope_parameters": {
             "rope_type": "linear", "factor": 2.0, "rope_theta": 500.0, "partial_rotary_factor": 0.5,
@@ -34,8 +34,8 @@ fn old_and_new_spellings_agree() {
 #[test]
 fn each_layer_type_has_its_own_rotation() {
     let old = json!({
-        "rope_theta": 900, "rope_local_base_freq": 50, "rope_scaling": {"rope_type": "linear",
-        "factor": 8},
+        "rope_theta": 900, "rope_local_base_freq": 50,
+        "rope_scaling": {"rope_type": "linear", "factor": 8},
     });
     let new = json!({"rope_parameters": {
         "full_attention": {"rope_type": "linear", "factor": 8, "rope_theta": 900},
