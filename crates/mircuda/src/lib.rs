@@ -1,1 +1,72 @@
-//! Safe CUDA device primitives.
+//! Safe CUDA device primitives: contexts, streams, memory, typed kernels, graphs and a dense
+//! matrix product. Building needs Rust alone, and running needs an NVIDIA driver (580 or later)
+//! and an Ampere or newer GPU.
+//!
+//! ```no_run
+//! use mircuda::{Context, DenseMatmulPlan, DenseMatmulSpec, MemoryPool, Stream, bf16};
+//!
+//! # fn main() -> mircuda::Result<()> {
+//! let context = Context::new(0)?;
+//! let stream = Stream::new(&context)?;
+//! let pool = MemoryPool::new(&context)?;
+//!
+//! // Prepare: allocate, and choose a kernel.
+//! let input = pool.upload(&stream, &[1.0, 2.0].map(bf16::from_f32))?;
+//! let weight = pool.upload(&stream, &[3.0, 4.0, 5.0, 6.0].map(bf16::from_f32))?;
+//! let mut output = pool.allocate::<f32>(&stream, 2)?;
+//! let plan = DenseMatmulPlan::<bf16, f32>::new(&context, &stream, DenseMatmulSpec::new(1, 2, 2)?)?;
+//!
+//! // Execute: this only enqueues, so it can be captured once and replayed.
+//! let graph = stream.capture(|stream| plan.execute(stream, &input, &weight, &mut output, 1.0, 0.0))?;
+//! graph.launch(&stream)?;
+//! assert_eq!(stream.read(&output)?, [11.0, 17.0]);
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! [`cuda_export!`] shows how to launch a kernel of your own.
+//!
+//! # What is ordered for you
+//!
+//! - Anything may be dropped at any time. Device memory is freed after its last use on any stream,
+//!   a [`PinnedBuffer`] waits for its copy, and a [`Graph`] keeps alive all that it recorded.
+//! - A buffer that was allocated or zeroed on one stream is ready on every other. Other work on two
+//!   streams is ordered by you, with an [`Event`].
+//!
+//! # Errors
+//!
+//! Every [`Error`] leaves the library usable, except [`Error::Poisoned`].
+
+#![allow(unsafe_code)]
+
+mod context;
+mod device;
+mod error;
+mod fault;
+mod kernel;
+mod matmul;
+mod memory;
+mod stream;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use context::{Context, KernelPath};
+pub use device::{
+    DeviceInfo, REQUIRED_CUDA, cublaslt_version, devices, driver_version, nvrtc_version,
+};
+pub use error::{Error, Result};
+pub use fault::FaultKind;
+pub use half::{bf16, f16};
+pub use kernel::{
+    CompileOptions, Compiler, Image, KernelArgument, KernelArguments, KernelSignature,
+    KernelSource, KernelValue, LaunchConfig, Module, TensorMap, TensorMapElement, TypedKernel,
+};
+pub use matmul::{DenseMatmulPlan, DenseMatmulSpec, MatmulOutput};
+pub use memory::{DeviceBuffer, MemoryPool, PinnedBuffer};
+pub use mircuda_sys::{Swizzle, Version};
+pub use stream::{Event, Graph, Stream};
+
+/// Locks without panicking, as `Drop` must. No lock here guards a change of more than one step.
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,123 @@
+use std::sync::Arc;
+
+use mircuda_sys as sys;
+
+use crate::fault::FaultFlag;
+use crate::{DeviceInfo, Error, Result};
+
+const HOPPER: (u32, u32) = (9, 0);
+
+/// Which build of the kernels runs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum KernelPath {
+    /// Machine code for Hopper (`sm_90a`). Any other GPU takes the portable path instead.
+    #[default]
+    Tuned,
+    /// PTX for Ampere and everything later, which the driver compiles when it is first loaded.
+    Portable,
+}
+
+impl KernelPath {
+    /// Both paths, for tests to loop over.
+    pub const ALL: [Self; 2] = [Self::Tuned, Self::Portable];
+
+    fn on(self, compute_capability: (u32, u32)) -> Self {
+        if compute_capability == HOPPER { self } else { Self::Portable }
+    }
+}
+
+/// One GPU, with a choice of kernels and a fault flag.
+///
+/// It is cheap to clone and works from any thread. Streams, buffers and kernels belong to the
+/// context that made them and its clones: another refuses them, even on the same GPU.
+#[derive(Clone, Debug)]
+pub struct Context(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    raw: &'static sys::Context,
+    device: DeviceInfo,
+    kernel_path: KernelPath,
+    fault: FaultFlag,
+}
+
+impl Context {
+    /// Opens GPU `ordinal` with the fastest kernels that it runs.
+    pub fn new(ordinal: usize) -> Result<Self> {
+        Self::with_kernels(ordinal, KernelPath::Tuned)
+    }
+
+    /// Opens GPU `ordinal` with the kernels of `path`, or the portable ones if it runs no others.
+    pub fn with_kernels(ordinal: usize, path: KernelPath) -> Result<Self> {
+        let device = DeviceInfo::supported(ordinal)?;
+        let raw = sys::Context::primary(ordinal)?;
+        let kernel_path = path.on(device.compute_capability);
+        tracing::debug!(ordinal, device.name, ?kernel_path, "opened a GPU");
+        Ok(Self(Arc::new(Inner { raw, device, kernel_path, fault: FaultFlag::new(raw)? })))
+    }
+
+    /// The kernels that really run: [`KernelPath::Tuned`] only on compute capability 9.0.
+    pub fn kernel_path(&self) -> KernelPath {
+        self.0.kernel_path
+    }
+
+    /// The GPU.
+    pub fn device(&self) -> &DeviceInfo {
+        &self.0.device
+    }
+
+    /// The bytes of device memory that no process holds. What a pool keeps for reuse is not free.
+    pub fn free_memory(&self) -> Result<usize> {
+        Ok(self.0.raw.free_memory()?)
+    }
+
+    /// The device address of a word where a kernel reports an index out of range, by storing
+    /// `kind << 32 | index` (see [`FaultKind`](crate::FaultKind)).
+    ///
+    /// The context's next synchronize or read-back, on any stream, returns it as [`Error::Fault`]
+    /// and clears it. The address is valid as long as the context or any of its streams.
+    pub fn fault_flag(&self) -> *mut u64 {
+        self.0.fault.device_pointer()
+    }
+
+    pub(crate) fn raw(&self) -> &'static sys::Context {
+        self.0.raw
+    }
+
+    pub(crate) fn take_fault(&self) -> Result<()> {
+        self.0.fault.take()
+    }
+
+    /// Keeps the fault flag allocated until the work now on `stream` has ended.
+    pub(crate) fn outlive(&self, stream: &sys::Stream) {
+        self.0.fault.outlive(stream);
+    }
+
+    /// Refuses `what`, unless its context `other` is this one.
+    pub(crate) fn check_owns(&self, what: &'static str, other: &Self) -> Result<()> {
+        if self == other { Ok(()) } else { Err(Error::WrongContext { what }) }
+    }
+}
+
+/// A context equals its clones alone.
+impl PartialEq for Context {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Context {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_hopper_takes_the_tuned_path() {
+        assert_eq!(KernelPath::Tuned.on(HOPPER), KernelPath::Tuned);
+        assert_eq!(KernelPath::Portable.on(HOPPER), KernelPath::Portable);
+        for other in [(8, 0), (8, 9), (10, 0), (12, 0)] {
+            assert_eq!(KernelPath::Tuned.on(other), KernelPath::Portable);
+        }
+    }
+}

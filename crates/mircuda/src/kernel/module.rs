@@ -1,0 +1,104 @@
+use std::ffi::CString;
+use std::sync::Arc;
+
+use mircuda_sys as sys;
+
+use super::launch::Limits;
+use super::{KernelArguments, KernelSignature, TypedKernel};
+use crate::{Context, Error, KernelPath, Result};
+
+/// The kernels of one source file, loaded on the device. It is cheap to clone.
+#[derive(Clone, Debug)]
+pub struct Module {
+    context: Context,
+    name: &'static str,
+    path: KernelPath,
+    raw: Arc<sys::Module>,
+}
+
+impl Module {
+    pub(super) fn new(
+        context: &Context,
+        name: &'static str,
+        path: KernelPath,
+        raw: Arc<sys::Module>,
+    ) -> Self {
+        Self { context: context.clone(), name, path, raw }
+    }
+
+    /// Finds the kernel that `S` declares, and checks the size of each declared parameter.
+    pub fn kernel<S: KernelSignature>(&self) -> Result<TypedKernel<S>> {
+        self.kernel_named(S::SYMBOL)
+    }
+
+    /// As [`kernel`](Self::kernel), for another symbol of the same signature, such as one instance
+    /// of a template.
+    pub fn kernel_named<S: KernelSignature>(&self, symbol: &str) -> Result<TypedKernel<S>> {
+        let raw = self.find(symbol)?;
+        let limits = self.raise_limits(&raw)?;
+        let (context, path) = (self.context.clone(), self.path);
+        let kernel = Kernel { raw, context, symbol: symbol.to_owned(), path, limits };
+        kernel.check_parameters(<S::Arguments<'_>>::SIZES)?;
+        Ok(TypedKernel::new(kernel))
+    }
+
+    fn find(&self, symbol: &str) -> Result<sys::Function> {
+        let absent = || Error::Kernel {
+            symbol: symbol.to_owned(),
+            reason: format!("{} has no extern \"C\" kernel of that name", self.name),
+        };
+        self.raw.function(&CString::new(symbol).map_err(|_| absent())?)?.ok_or_else(absent)
+    }
+
+    /// Opts in to all that the device offers. A launch still takes only what it asks for.
+    fn raise_limits(&self, function: &sys::Function) -> Result<Limits> {
+        let available = self.context.device().shared_memory_per_block as u32;
+        let shared_memory_bytes = available.saturating_sub(function.static_shared_memory()?);
+        function.allow_shared_memory(shared_memory_bytes)?;
+        if self.path == KernelPath::Tuned {
+            function.allow_large_clusters()?;
+        }
+        Ok(Limits { threads: function.max_threads_per_block()?, shared_memory_bytes })
+    }
+}
+
+/// A kernel, whatever its signature.
+#[derive(Debug)]
+pub(super) struct Kernel {
+    pub(super) raw: sys::Function,
+    pub(super) context: Context,
+    pub(super) symbol: String,
+    /// The path that its code was built for.
+    pub(super) path: KernelPath,
+    pub(super) limits: Limits,
+}
+
+impl Kernel {
+    pub(super) fn error(&self, reason: String) -> Error {
+        Error::Kernel { symbol: self.symbol.clone(), reason }
+    }
+
+    /// Adds the kernel's name to a call that the driver refused.
+    pub(super) fn blame(&self, error: Error) -> Error {
+        match error {
+            Error::Driver(error) => self.error(error.to_string()),
+            error => error,
+        }
+    }
+
+    /// An undeclared last parameter goes unnoticed: asking for one is a driver error in the good
+    /// case, which compute-sanitizer would report.
+    fn check_parameters(&self, declared: &[usize]) -> Result<()> {
+        for (index, &size) in declared.iter().enumerate() {
+            let reason = match self.raw.parameter_size(index)? {
+                Some(actual) if actual == size => continue,
+                Some(actual) => {
+                    format!("parameter {index} has {actual} bytes, but {size} are declared")
+                }
+                None => format!("it has {index} parameters, but {} are declared", declared.len()),
+            };
+            return Err(self.error(reason));
+        }
+        Ok(())
+    }
+}

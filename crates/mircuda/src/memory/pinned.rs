@@ -1,0 +1,72 @@
+use std::marker::PhantomData;
+use std::slice;
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use mircuda_sys as sys;
+
+use super::byte_size;
+use crate::error::check_length;
+use crate::stream::{Fenced, refuse_in_capture};
+use crate::{Context, Error, Result};
+
+/// Page-locked host memory, which a stream copies to and from without blocking the host.
+///
+/// Host access and dropping wait for the copy in flight, or for the last launch of a graph that
+/// copies it. So a loop that enqueues one step while it reads another takes two in turn.
+#[derive(Debug)]
+pub struct PinnedBuffer<T> {
+    fenced: Arc<Fenced<sys::HostMemory>>,
+    len: usize,
+    element: PhantomData<T>,
+}
+
+impl<T: Pod> PinnedBuffer<T> {
+    /// Allocates `len` zeroed elements. Pinning is slow, so keep the buffer and reuse it.
+    pub fn new(context: &Context, len: usize) -> Result<Self> {
+        const { assert!(align_of::<T>() <= 256, "pinned memory is aligned to 256 bytes") };
+        refuse_in_capture("allocating pinned memory")?;
+        let needed = byte_size::<T>(len)?;
+        let memory = sys::HostMemory::new(context.raw(), needed).map_err(|error| match error {
+            sys::Error::OutOfMemory { .. } => Error::OutOfPinnedMemory { needed },
+            error => error.into(),
+        })?;
+        Ok(Self { fenced: Arc::new(Fenced::new(context, memory)?), len, element: PhantomData })
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Waits for the copy in flight and lends the elements. As a read-back, it returns any fault
+    /// that a kernel raised.
+    pub fn as_slice(&self) -> Result<&[T]> {
+        self.fenced.last_use().synchronize()?;
+        // SAFETY: the memory holds `len` initialized elements, and the device is done with them.
+        Ok(unsafe { slice::from_raw_parts(self.fenced.memory().as_ptr().cast(), self.len) })
+    }
+
+    /// Waits for the copy in flight and lends the elements for writing.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        self.fenced.last_use().wait()?;
+        // SAFETY: as in `as_slice`, and the borrow is exclusive.
+        Ok(unsafe { slice::from_raw_parts_mut(self.fenced.memory().as_ptr().cast(), self.len) })
+    }
+
+    /// Waits for the copy in flight and fills the buffer from a slice of the same length.
+    pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
+        check_length("the slice", self.len, values.len())?;
+        self.as_mut_slice()?.copy_from_slice(values);
+        Ok(())
+    }
+
+    pub(crate) fn fenced(&self) -> &Arc<Fenced<sys::HostMemory>> {
+        &self.fenced
+    }
+}
