@@ -5,6 +5,7 @@ mod process;
 mod ptx;
 
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 use cargo_metadata::MetadataCommand;
@@ -43,8 +44,17 @@ enum Task {
     },
 }
 
-fn main() -> Result<()> {
-    let task = Task::parse();
+fn main() -> ExitCode {
+    match run(Task::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(task: Task) -> Result<()> {
     let workspace = MetadataCommand::new().no_deps().exec().context("cannot read the workspace")?;
     let root = workspace.workspace_root.as_std_path();
     match task {

@@ -1,0 +1,125 @@
+//! `layout.h`
+
+use std::collections::HashSet;
+
+use itertools::{Itertools, iproduct};
+
+use crate::program::Headers;
+
+#[test]
+fn ceil_div_rounds_up() {
+    let values = (0..1000).chain([1 << 31, u32::MAX - 256]);
+    let arguments = iproduct!(values, 1..=256).map(Into::into);
+    Headers::compile().check("ceil_div", arguments, |[value, divisor], quotient| {
+        quotient == value.div_ceil(divisor)
+    });
+}
+
+#[test]
+fn a_swizzle_permutes_each_row_and_spreads_a_column_over_all_banks() {
+    let headers = Headers::compile();
+    for row_bytes in (128..=1024).step_by(128) {
+        let chunks = row_bytes / 16;
+        let arguments = iproduct!(0..256, 0..chunks, [row_bytes]).map(Into::into).collect_vec();
+        let offsets = headers.call::<3>("swizzled_offset", &arguments);
+        let rows = offsets.chunks(chunks as usize).collect_vec();
+        for (row, start) in rows.iter().zip((0..).step_by(row_bytes as usize)) {
+            let in_order = (start..start + row_bytes).step_by(16);
+            itertools::assert_equal(row.iter().copied().sorted(), in_order);
+        }
+        for (eight_rows, chunk) in iproduct!(rows.windows(8), 0..chunks as usize) {
+            let banks: HashSet<_> = eight_rows.iter().map(|row| row[chunk] % 128).collect();
+            assert_eq!(banks.len(), 8, "chunk {chunk} of rows of {row_bytes} bytes");
+        }
+    }
+}
+
+#[test]
+fn a_swizzle_of_128_byte_rows_is_the_one_that_bulk_copies_write() {
+    let arguments = iproduct!(0..256, 0..8, [128]).map(Into::into);
+    Headers::compile().check("swizzled_offset", arguments, |[row, chunk, _], offset| {
+        // The hardware folds bits 7 to 9 of an address into bits 4 to 6.
+        let plain = row * 128 + chunk * 16;
+        offset == plain ^ ((plain >> 3) & 0x70)
+    });
+}
+
+#[test]
+fn gate_and_up_alternate_every_eight_rows() {
+    let in_fused_order = iproduct!((0..65_536).step_by(8), 0..2, 0..8)
+        .map(|(first, half, offset)| [first + offset, half]);
+    let mut fused_rows = 0..;
+    Headers::compile().check("gated_row", in_fused_order, |_, row| fused_rows.next() == Some(row));
+}
+
+#[test]
+fn kv_slots_run_through_pages_then_heads_then_tokens() {
+    let headers = Headers::compile();
+    for (heads, shift) in iproduct!(1..=8, 0..=8) {
+        // A page may hold any part of a sequence: here page p holds part 7 - p.
+        let in_memory_order = iproduct!(0..8, 0..heads, 0..1 << shift)
+            .map(|(page, head, token)| [page, head, ((7 - page) << shift) + token, heads, shift]);
+        let mut slots = 0..;
+        headers.check("kv_slot", in_memory_order, |_, slot| slots.next() == Some(slot));
+    }
+}
+
+#[test]
+fn kv_slots_use_all_32_bits() {
+    let last_of_everything = [(1 << 25) - 1, 7, 15, 8, 4];
+    assert_eq!(Headers::compile().call("kv_slot", &[last_of_everything]), [u32::MAX]);
+}
+
+#[test]
+fn a_window_counts_the_query_itself() {
+    let sizes = || (0..300).chain([4096, 1 << 31, u32::MAX - 1]);
+    let arguments = iproduct!(sizes(), sizes()).map(Into::into);
+    Headers::compile().check("window_begin", arguments, |[position, window], begin| {
+        let seen = if window == 0 { position + 1 } else { window.min(position + 1) };
+        begin == position + 1 - seen
+    });
+}
+
+#[test]
+fn splits_cover_the_context_in_the_fewest_whole_tiles() {
+    let counts = (0..5000).chain((5000..1 << 24).step_by(4093));
+    let arguments = iproduct!(counts, (1..=64).chain([132, 264])).map(Into::into);
+    Headers::compile().check("split_length", arguments, |[count, max_splits], length| {
+        let covers = |length: u32| length * max_splits >= count;
+        let is_right = if count <= 512 { length >= count } else { !covers(length - 128) };
+        length > 0 && length.is_multiple_of(128) && covers(length) && is_right
+    });
+}
+
+#[test]
+fn sequences_never_share_a_query_block() {
+    let headers = Headers::compile();
+    for block in [1, 2, 3, 8, 16, 21, 25, 64, 128] {
+        let first_blocks = |index: u32| {
+            let arguments = iproduct!([index], 0..300, [block]).map(Into::into).collect_vec();
+            headers.call::<3>("first_query_block", &arguments)
+        };
+        assert_eq!(first_blocks(0)[0], 0);
+        let (own, next) = (first_blocks(5), first_blocks(6));
+        for (start, end) in (0..own.len()).tuple_combinations() {
+            let needed = ((end - start) as u32).div_ceil(block);
+            let given = next[end] - own[start];
+            assert!(given == needed || given == needed + 1, "{start}..{end} in blocks of {block}");
+        }
+    }
+}
+
+#[test]
+fn banded_order_visits_every_tile_once_in_bands_of_eight() {
+    let (mut arguments, mut expected) = (Vec::new(), Vec::new());
+    for (features, tokens) in iproduct!(1..=24, 1..=40) {
+        arguments.extend((0..features * tokens).map(|tile| [tile, features, tokens]));
+        for band in (0..tokens).collect_vec().chunks(8) {
+            expected.extend(iproduct!(0..features, band.iter().copied()));
+        }
+    }
+    let headers = Headers::compile();
+    let features = headers.call("banded_tile.feature", &arguments);
+    let tokens = headers.call("banded_tile.token", &arguments);
+    itertools::assert_equal(features.into_iter().zip(tokens), expected);
+}
