@@ -1,9 +1,12 @@
 use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
 
 use crate::{
-    DecoderSpec, Error, Matrix, MatrixSpec, NormSpec, Result, StoredType, VectorSpec,
+    DecoderSpec, Encoding, Error, LayerSpec, Matrix, MatrixSpec, NormSpec, Quantization, Result,
+    StoredType, VectorSpec,
     config::Config,
+    dialect::{self, QuantizedMatrices},
     family::Architecture,
+    quantized::Quantized,
     weights::{Tensor, Tensors, map_tensors, random_tensors},
 };
 
@@ -12,6 +15,9 @@ use crate::{
 pub struct Checkpoint {
     spec: Arc<DecoderSpec>,
     tensors: Arc<Tensors>,
+    /// These take the place of the tensors of the same names.
+    quantized: Arc<QuantizedMatrices>,
+    notes: Vec<String>,
 }
 
 impl Checkpoint {
@@ -20,23 +26,73 @@ impl Checkpoint {
     ///
     /// The weights are mapped, not copied: their files must not change while a clone is alive.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let architecture = Architecture::select(Config::read(folder.as_ref())?)?;
+        let folder = folder.as_ref();
+        let config = Config::read(folder)?;
+        let dialect = dialect::select(folder, &config);
+        let architecture = Architecture::select(config)?;
         // An unsupported setting is worth knowing before the weights are downloaded.
         architecture.decoder(|_| false)?;
-        let tensors = map_tensors(folder.as_ref())?;
-        let spec = architecture.decoder(|name| tensors.contains_key(name))?;
-        let checkpoint = Self { spec: spec.into(), tensors: tensors.into() };
+        let tensors = match map_tensors(folder) {
+            Ok(tensors) => tensors,
+            Err(error) => return Err(dialect.err().unwrap_or(error)),
+        };
+        let spec = architecture.decoder(|name| dialect::is_stored(&tensors, name))?;
+        let quantized = match dialect {
+            Ok(Some(dialect)) => dialect::stored_matrices(&*dialect, &spec, &tensors)?,
+            Ok(None) => QuantizedMatrices::new(),
+            Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
+        };
+        let checkpoint = Self::new(spec, tensors, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
     }
 
-    /// Reads a folder's `config.json` alone, and gives the model random BF16 weights.
+    /// Reads a folder's `config.json` alone, and gives the model random weights: BF16, or
+    /// quantized as the configuration says.
     ///
     /// The weights are generated as they are read, take no memory and depend only on the
     /// configuration and `seed`. They are scaled so that activations stay near 1.
     pub fn random(folder: impl AsRef<Path>, seed: u64) -> Result<Self> {
-        let spec = Architecture::select(Config::read(folder.as_ref())?)?.decoder(|_| false)?;
-        Ok(Self { tensors: random_tensors(&spec, seed).into(), spec: spec.into() })
+        let config = Config::read(folder.as_ref())?;
+        let spec = Architecture::select(config.clone())?.decoder(|_| false)?;
+        let tensors = random_tensors(&spec, seed);
+        let quantized = match dialect::select(folder.as_ref(), &config)? {
+            Some(dialect) => dialect::random_matrices(&*dialect, &spec, &tensors)?,
+            None => QuantizedMatrices::new(),
+        };
+        Ok(Self::new(spec, tensors, quantized))
+    }
+
+    /// Quantizes the projections of a dense checkpoint. The embedding and the head stay as they are.
+    ///
+    /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
+    /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.
+    /// Random weights become random codes. Where the group does not divide a matrix's columns, see
+    /// [`quantization_notes`](Self::quantization_notes).
+    pub fn quantize(self, format: Quantization) -> Result<Self> {
+        for spec in self.spec.matrices() {
+            let encoding = self.matrix(spec)?.encoding();
+            if encoding != Encoding::Dense {
+                return Err(Error::AlreadyQuantized { name: spec.name.clone(), encoding });
+            }
+        }
+        let projections = self.spec.layers.iter().flat_map(LayerSpec::projections);
+        let matrices: Vec<_> = projections.map(|projection| &projection.weight).collect();
+        let mut quantized = QuantizedMatrices::new();
+        for spec in &matrices {
+            let encoding = format.encoding(spec.columns);
+            if encoding != Encoding::Dense {
+                let matrix = Quantized::from_dense(spec, encoding, self.find(&spec.name)?.1);
+                quantized.insert(spec.name.clone(), matrix);
+            }
+        }
+        Ok(Self { quantized: quantized.into(), notes: format.notes(&matrices), ..self })
+    }
+
+    /// A sentence for each width of matrix that [`quantize`](Self::quantize) gave a smaller group
+    /// than it was asked for, or left dense.
+    pub fn quantization_notes(&self) -> &[String] {
+        &self.notes
     }
 
     /// What the decoder computes.
@@ -62,8 +118,12 @@ impl Checkpoint {
         Ok(self.vector(&spec.weight)?.into_iter().map(|weight| weight + spec.offset).collect())
     }
 
-    /// A view of any stored matrix or vector. A vector is one row.
+    /// A view of any stored matrix or vector. A vector is one row. A quantized matrix goes by the
+    /// name in its [`MatrixSpec`], whatever its dialect calls the codes.
     pub fn tensor(&self, name: &str) -> Result<Matrix<'_>> {
+        if let Some((name, matrix)) = self.quantized.get_key_value(name) {
+            return Ok(Matrix::quantized(name, matrix));
+        }
         let (name, tensor) = self.find(name)?;
         Matrix::new(name, tensor)
     }
@@ -78,9 +138,14 @@ impl Checkpoint {
         counts
     }
 
-    /// The bytes that the decoder's parameters take in their stored types.
+    /// The bytes that the decoder's parameters take in their stored types, scales included.
     pub fn stored_bytes(&self) -> u64 {
-        self.stored_types().iter().map(|(stored, count)| count * stored.bits() as u64 / 8).sum()
+        self.used_tensors().flatten().map(|tensor| tensor.packed_bytes()).sum()
+    }
+
+    fn new(spec: DecoderSpec, tensors: Tensors, quantized: QuantizedMatrices) -> Self {
+        let (spec, tensors, quantized) = (spec.into(), tensors.into(), quantized.into());
+        Self { spec, tensors, quantized, notes: Vec::new() }
     }
 
     fn used_tensors(&self) -> impl Iterator<Item = Result<Matrix<'_>>> {
@@ -89,17 +154,21 @@ impl Checkpoint {
     }
 
     fn shaped(&self, name: &str, expected: &[usize]) -> Result<Matrix<'_>> {
-        let (name, tensor) = self.find(name)?;
-        match Matrix::new(name, tensor) {
+        let matrix = self.tensor(name);
+        let actual = match (self.quantized.get(name), &matrix) {
+            (Some(matrix), _) => vec![matrix.rows, matrix.layout.columns],
             // Packed weights have another shape too, but their type is the cause.
-            Err(error @ Error::TensorType { .. }) => Err(error),
-            matrix if tensor.shape == expected => matrix,
-            _ => Err(Error::TensorShape {
-                name: name.clone(),
-                expected: expected.to_vec(),
-                actual: tensor.shape.clone(),
-            }),
+            (None, Err(Error::TensorType { .. })) => return matrix,
+            (None, _) => self.find(name)?.1.shape.clone(),
+        };
+        if actual != expected {
+            return Err(Error::TensorShape {
+                name: name.into(),
+                expected: expected.into(),
+                actual,
+            });
         }
+        matrix
     }
 
     fn find(&self, name: &str) -> Result<(&String, &Tensor)> {

@@ -1,5 +1,7 @@
 use std::{io, ops::Range, path::PathBuf};
 
+use crate::Encoding;
+
 /// The result of reading a checkpoint.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -39,12 +41,12 @@ pub enum Error {
     OutsideFolder { index: PathBuf, file: String },
 
     /// A setting is missing, out of range or at odds with another.
-    #[error("config.json: `{key}` must be {expected}, but is {actual}")]
-    InvalidSetting { key: String, expected: String, actual: String },
+    #[error("{file}: `{key}` must be {expected}, but is {actual}")]
+    InvalidSetting { file: &'static str, key: String, expected: String, actual: String },
 
     /// A setting would change the result, and is not implemented.
-    #[error("config.json: `{key}` = {value} is not supported ({supported})")]
-    Unsupported { key: String, value: String, supported: String },
+    #[error("{file}: `{key}` = {value} is not supported ({supported})")]
+    Unsupported { file: &'static str, key: String, value: String, supported: String },
 
     /// The model needs a tensor that the checkpoint lacks.
     #[error("tensor `{name}` is missing from the checkpoint")]
@@ -58,9 +60,32 @@ pub enum Error {
     #[error("tensor `{name}` has shape {actual:?}, but only one or two dimensions can be read")]
     TensorRank { name: String, actual: Vec<usize> },
 
-    /// A tensor is not stored in one of the floating-point types.
-    #[error("tensor `{name}` has type {actual}, but BF16, F16 or F32 is needed")]
-    TensorType { name: String, actual: String },
+    /// A tensor is not stored in the type that its use or its encoding needs.
+    #[error("tensor `{name}` has type {actual}, but {expected} is needed")]
+    TensorType { name: String, expected: String, actual: String },
+
+    /// The settings that describe a quantized tensor are invalid or not supported.
+    #[error("cannot read tensor `{name}`: {cause}")]
+    TensorSettings { name: String, cause: Box<Error> },
+
+    /// A quantized tensor is at odds with its settings.
+    #[error("tensor `{name}` {reason}")]
+    Contradiction { name: String, reason: String },
+
+    /// Codes were asked of a dense matrix.
+    #[error("tensor `{name}` is not quantized")]
+    NotQuantized { name: String },
+
+    /// Only a dense checkpoint can be quantized.
+    #[error("the checkpoint is already quantized: tensor `{name}` is {encoding}")]
+    AlreadyQuantized { name: String, encoding: Encoding },
+
+    /// A name is not that of a [`Quantization`](crate::Quantization).
+    #[error(
+        "`{name}` is not a format: use affineB-g32, affineB-g64, affineB-g128 or affineB-row with \
+         B of 2, 3, 4, 5, 6 or 8, or nvfp4, mxfp4 or mxfp8"
+    )]
+    UnknownQuantization { name: String },
 
     /// A read reaches outside its tensor.
     #[error("rows {rows:?} and columns {columns:?} are outside tensor `{name}` of shape {shape:?}")]

@@ -2,7 +2,8 @@
 //!
 //! [`Checkpoint::open`] maps a folder's safetensors files and turns its `config.json` into a
 //! [`DecoderSpec`]: data that says what each layer computes and which tensors it uses. Model
-//! families and file dialects end here, so a back end knows neither.
+//! families and file dialects end here, so a back end knows neither: a quantized [`Matrix`] is
+//! read in one of a few canonical [`Encoding`]s, whichever tool wrote it.
 //!
 //! ```
 //! use libmir_models::{Checkpoint, bf16};
@@ -16,9 +17,11 @@
 
 mod checkpoint;
 mod config;
+mod dialect;
 mod error;
 mod family;
 mod file;
+mod quantized;
 mod rope;
 mod spec;
 #[cfg(feature = "text")]
@@ -28,6 +31,7 @@ mod weights;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use half::bf16;
+pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows};
 pub use rope::{RopeScaling, RopeSpec};
 pub use spec::{
     Activation, AttentionSpec, DecoderSpec, FeedForwardSpec, LayerSpec, MatrixSpec, MlpSpec,

@@ -9,36 +9,72 @@ use serde_json::{Map, Value};
 pub(crate) use self::rope::read_rope;
 use crate::{Error, Result, file};
 
+pub(crate) const MAIN_FILE: &str = "config.json";
 /// The largest context or window, in tokens.
 pub(crate) const MAX_CONTEXT: usize = 1 << 30;
 /// How many characters of a refused value an error shows.
 const SHOWN_CHARACTERS: usize = 80;
 
 /// A JSON object of settings. A null setting counts as unset.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Config(Map<String, Value>);
+#[derive(Clone, Debug)]
+pub(crate) struct Config {
+    file: &'static str,
+    settings: Map<String, Value>,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self { file: MAIN_FILE, settings: Map::new() }
+    }
+}
+
+impl From<Config> for Value {
+    fn from(config: Config) -> Self {
+        config.settings.into()
+    }
+}
 
 impl Config {
     pub(crate) fn read(folder: &Path) -> Result<Self> {
-        file::read_json(&folder.join("config.json")).map(Self)
+        Self::read_file(folder, MAIN_FILE)
+    }
+
+    pub(crate) fn read_file(folder: &Path, file: &'static str) -> Result<Self> {
+        Ok(Self { file, settings: file::read_json(&folder.join(file))? })
+    }
+
+    /// A copy of those of `keys` that are set.
+    pub(crate) fn only(&self, keys: &[&str]) -> Self {
+        let settings = keys.iter().filter_map(|&key| Some((key.into(), self.get(key)?.clone())));
+        Self { file: self.file, settings: settings.collect() }
+    }
+
+    pub(crate) fn keys(&self) -> impl Iterator<Item = &str> {
+        self.settings.keys().map(String::as_str)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.settings.is_empty()
     }
 
     /// Fills in absent settings. An explicit null stays, since it turns a feature off.
     pub(crate) fn with_defaults(mut self, defaults: Value) -> Self {
         if let Value::Object(defaults) = defaults {
             for (key, value) in defaults {
-                self.0.entry(key).or_insert(value);
+                self.settings.entry(key).or_insert(value);
             }
         }
         self
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
-        self.0.get(key).filter(|value| !value.is_null())
+        self.settings.get(key).filter(|value| !value.is_null())
     }
 
     pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
-        self.typed(key, "an object", |value| value.as_object().cloned().map(Self))
+        self.typed(key, "an object", |value| {
+            Some(Self { file: self.file, settings: value.as_object()?.clone() })
+        })
     }
 
     pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
@@ -83,11 +119,21 @@ impl Config {
     }
 
     pub(crate) fn invalid(&self, key: &str, expected: impl Into<String>) -> Error {
-        Error::InvalidSetting { key: key.into(), expected: expected.into(), actual: self.show(key) }
+        Error::InvalidSetting {
+            file: self.file,
+            key: key.into(),
+            expected: expected.into(),
+            actual: self.show(key),
+        }
     }
 
     pub(crate) fn unsupported(&self, key: &str, supported: impl Into<String>) -> Error {
-        Error::Unsupported { key: key.into(), value: self.show(key), supported: supported.into() }
+        Error::Unsupported {
+            file: self.file,
+            key: key.into(),
+            value: self.show(key),
+            supported: supported.into(),
+        }
     }
 
     fn typed<'a, T>(

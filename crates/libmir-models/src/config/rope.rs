@@ -15,7 +15,7 @@ pub(crate) fn read_rope(
 ) -> Result<RopeSpec> {
     let mut rope = Config::default();
     if let Some(parameters) = config.section("rope_parameters")? {
-        if parameters.0.values().any(|value| value.is_object()) {
+        if parameters.settings.values().any(|value| value.is_object()) {
             rope = parameters.section(layer_type)?.unwrap_or_default();
         } else if local_theta.is_none() {
             rope = parameters;
@@ -24,9 +24,9 @@ pub(crate) fn read_rope(
     // As in transformers, the older spelling wins: users add it to a config to stretch a model.
     if let (Some(scaling), None) = (config.section("rope_scaling")?, local_theta) {
         if scaling.get("type").is_some() {
-            rope.0.remove("rope_type");
+            rope.settings.remove("rope_type");
         }
-        rope.0.extend(scaling.0);
+        rope.settings.extend(scaling.settings);
     }
     let theta = match rope.positive("rope_theta")? {
         Some(theta) => theta,

@@ -4,7 +4,7 @@ use super::{Architecture, SlidingLayers, Switch};
 use crate::{
     Activation, AttentionSpec, DecoderSpec, Error, FeedForwardSpec, LayerSpec, MatrixSpec, MlpSpec,
     NormSpec, ProjectionSpec, Result, RopeScaling, VectorSpec,
-    config::{MAX_CONTEXT, read_rope},
+    config::{MAIN_FILE, MAX_CONTEXT, read_rope},
 };
 
 // Far above any published model, and low enough that no product of sizes overflows.
@@ -163,6 +163,7 @@ impl Architecture {
             config.size("head_dim", MAX_HEAD_SIZE)?.unwrap_or(self.hidden_size()? / query_heads);
         if !(2..=MAX_HEAD_SIZE).contains(&head_size) || !head_size.is_multiple_of(2) {
             return Err(Error::InvalidSetting {
+                file: MAIN_FILE,
                 key: "head_dim".into(),
                 expected: format!("an even number from 2 to {MAX_HEAD_SIZE}"),
                 actual: head_size.to_string(),

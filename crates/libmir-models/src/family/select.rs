@@ -6,9 +6,7 @@ use super::{FAMILIES, Family, Switch};
 use crate::{Result, config::Config};
 
 /// Settings that change the result when they are set to anything but false, and why we stop.
-const REFUSED: [(&str, &str); 6] = [
-    ("quantization_config", "weights must be BF16, F16 or F32"),
-    ("quantization", "weights must be BF16, F16 or F32"),
+const REFUSED: [(&str, &str); 4] = [
     ("attn_logit_softcapping", "only the final logits can be capped"),
     ("use_bidirectional_attention", "attention must be causal"),
     ("rope_interleaved", "RoPE pairs the two halves of a head"),

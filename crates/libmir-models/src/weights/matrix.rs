@@ -2,17 +2,15 @@
 
 use std::{fmt, ops::Range};
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
+use half::{bf16, slice::HalfFloatSliceExt};
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use super::{Data, Tensor};
-use crate::{Error, Result};
+use super::{FLOAT_TYPES, Tensor};
+use crate::{Encoding, Error, QuantizedRows, Result, quantized::Quantized};
 
 /// Elements for each parallel task. A smaller read stays on the calling thread.
 const TASK_ELEMENTS: usize = 1 << 17;
-/// Elements converted at a time through a buffer on the stack.
-const STAGED_ELEMENTS: usize = 256;
 
 /// The type in which a checkpoint holds a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,14 +22,17 @@ pub enum StoredType {
     F16,
     /// IEEE single precision.
     F32,
+    /// Codes with scales.
+    Quantized(Encoding),
 }
 
 impl StoredType {
-    /// Bits for each element.
+    /// Bits for each element, not counting scales.
     pub fn bits(self) -> usize {
         match self {
             Self::Bf16 | Self::F16 => 16,
             Self::F32 => 32,
+            Self::Quantized(encoding) => encoding.bits().unwrap_or(0),
         }
     }
 }
@@ -42,6 +43,7 @@ impl fmt::Display for StoredType {
             Self::Bf16 => "BF16",
             Self::F16 => "F16",
             Self::F32 => "F32",
+            Self::Quantized(encoding) => return encoding.fmt(formatter),
         })
     }
 }
@@ -52,26 +54,29 @@ pub struct Matrix<'a> {
     name: &'a str,
     rows: usize,
     columns: usize,
-    stored_type: StoredType,
-    data: &'a Data,
+    storage: Storage<'a>,
+}
+
+#[derive(Clone, Copy)]
+enum Storage<'a> {
+    Dense(&'a Tensor),
+    Quantized(&'a Quantized),
 }
 
 impl<'a> Matrix<'a> {
     pub(crate) fn new(name: &'a str, tensor: &'a Tensor) -> Result<Self> {
-        let stored_type = match tensor.dtype {
-            Dtype::BF16 => StoredType::Bf16,
-            Dtype::F16 => StoredType::F16,
-            Dtype::F32 => StoredType::F32,
-            other => {
-                return Err(Error::TensorType { name: name.into(), actual: other.to_string() });
-            }
-        };
+        tensor.check_type(name, &FLOAT_TYPES)?;
         let (rows, columns) = match tensor.shape[..] {
             [columns] => (1, columns),
             [rows, columns] => (rows, columns),
             _ => return Err(Error::TensorRank { name: name.into(), actual: tensor.shape.clone() }),
         };
-        Ok(Self { name, rows, columns, stored_type, data: &tensor.data })
+        Ok(Self { name, rows, columns, storage: Storage::Dense(tensor) })
+    }
+
+    pub(crate) fn quantized(name: &'a str, matrix: &'a Quantized) -> Self {
+        let (rows, columns) = (matrix.rows, matrix.layout.columns);
+        Self { name, rows, columns, storage: Storage::Quantized(matrix) }
     }
 
     /// The name in the checkpoint.
@@ -91,10 +96,50 @@ impl<'a> Matrix<'a> {
 
     /// The type in the checkpoint.
     pub fn stored_type(&self) -> StoredType {
-        self.stored_type
+        match self.storage {
+            Storage::Dense(Tensor { dtype: Dtype::F32, .. }) => StoredType::F32,
+            Storage::Dense(Tensor { dtype: Dtype::F16, .. }) => StoredType::F16,
+            Storage::Dense(_) => StoredType::Bf16,
+            Storage::Quantized(matrix) => StoredType::Quantized(matrix.layout.encoding),
+        }
     }
 
-    /// Fills `out` with a rectangle, row after row, rounded to the nearest BF16.
+    /// How the values are encoded.
+    pub fn encoding(&self) -> Encoding {
+        match self.storage {
+            Storage::Dense(_) => Encoding::Dense,
+            Storage::Quantized(matrix) => matrix.layout.encoding,
+        }
+    }
+
+    /// The size as stored, with scales and offsets.
+    pub fn packed_bytes(&self) -> u64 {
+        match self.storage {
+            Storage::Dense(_) => (self.rows * self.columns * self.stored_type().bits() / 8) as u64,
+            Storage::Quantized(matrix) => matrix.bytes(),
+        }
+    }
+
+    /// The input feature of each column of [`read_quantized`](Self::read_quantized), unless the
+    /// two are the same. GPTQ's `desc_act` scatters a group's features; this order gathers them.
+    pub fn column_order(&self) -> Option<&'a [u32]> {
+        match self.storage {
+            Storage::Dense(_) => None,
+            Storage::Quantized(matrix) => matrix.column_order(),
+        }
+    }
+
+    /// The codes and scales of some rows. A large read runs on rayon's threads.
+    pub fn read_quantized(&self, rows: Range<usize>) -> Result<QuantizedRows> {
+        self.check_range(&rows, &(0..self.columns))?;
+        match self.storage {
+            Storage::Dense(_) => Err(Error::NotQuantized { name: self.name.into() }),
+            Storage::Quantized(matrix) => Ok(matrix.read(rows)),
+        }
+    }
+
+    /// Fills `out` with a rectangle, row after row, rounded to the nearest BF16. A quantized
+    /// matrix gives its values, with the columns in the order of the input features.
     ///
     /// `out` must have exactly the rectangle's size. A large read runs on rayon's threads.
     pub fn read_bf16(
@@ -103,7 +148,9 @@ impl<'a> Matrix<'a> {
         columns: Range<usize>,
         out: &mut [bf16],
     ) -> Result<()> {
-        self.read(rows, columns, out, Self::copy_bf16)
+        self.read(rows, columns, out, Tensor::copy_bf16, |out, values| {
+            out.convert_from_f32_slice(values)
+        })
     }
 
     /// Like [`read_bf16`](Self::read_bf16), without rounding.
@@ -113,7 +160,7 @@ impl<'a> Matrix<'a> {
         columns: Range<usize>,
         out: &mut [f32],
     ) -> Result<()> {
-        self.read(rows, columns, out, Self::copy_f32)
+        self.read(rows, columns, out, Tensor::copy_f32, <[f32]>::copy_from_slice)
     }
 
     fn read<T: Send>(
@@ -121,20 +168,34 @@ impl<'a> Matrix<'a> {
         rows: Range<usize>,
         columns: Range<usize>,
         out: &mut [T],
-        copy: fn(&Self, usize, &mut [T]),
+        copy: fn(&Tensor, usize, &mut [T]),
+        convert: fn(&mut [T], &[f32]),
     ) -> Result<()> {
-        self.check(&rows, &columns, out.len())?;
+        self.check_range(&rows, &columns)?;
+        let (expected, actual) = (rows.len() * columns.len(), out.len());
+        if actual != expected {
+            return Err(Error::OutputLength { name: self.name.into(), expected, actual });
+        }
         if out.is_empty() {
             return Ok(());
         }
         let width = columns.len();
         let task_rows = TASK_ELEMENTS.div_ceil(width);
         let run_task = |(task, out): (usize, &mut [T])| {
-            let first = (rows.start + task * task_rows) * self.columns + columns.start;
-            // Whole rows lie back to back, and so are one run.
-            let run = if width == self.columns { out.len() } else { width };
-            for (row, out) in out.chunks_mut(run).enumerate() {
-                copy(self, first + row * self.columns, out);
+            let first = rows.start + task * task_rows;
+            match self.storage {
+                Storage::Dense(tensor) => {
+                    // Whole rows lie back to back, and so are one run.
+                    let run = if width == self.columns { out.len() } else { width };
+                    for (row, out) in (first..).zip(out.chunks_mut(run)) {
+                        copy(tensor, row * self.columns + columns.start, out);
+                    }
+                }
+                Storage::Quantized(matrix) => {
+                    matrix.dequantize(first..first + out.len() / width, |row, values| {
+                        convert(&mut out[row * width..][..width], &values[columns.clone()]);
+                    });
+                }
             }
         };
         if rows.len() <= task_rows {
@@ -145,7 +206,7 @@ impl<'a> Matrix<'a> {
         Ok(())
     }
 
-    fn check(&self, rows: &Range<usize>, columns: &Range<usize>, actual: usize) -> Result<()> {
+    fn check_range(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<()> {
         let fits = |range: &Range<usize>, size| range.start <= range.end && range.end <= size;
         if !fits(rows, self.rows) || !fits(columns, self.columns) {
             return Err(Error::OutOfRange {
@@ -155,61 +216,13 @@ impl<'a> Matrix<'a> {
                 shape: [self.rows, self.columns],
             });
         }
-        let expected = rows.len() * columns.len();
-        if actual != expected {
-            return Err(Error::OutputLength { name: self.name.into(), expected, actual });
-        }
         Ok(())
-    }
-
-    /// Copies the elements from index `first` on. The file's bytes may have any alignment.
-    fn copy_f32(&self, first: usize, out: &mut [f32]) {
-        let bytes = match self.data {
-            Data::Random(noise) => return noise.fill(first, out),
-            Data::Mapped { file, bytes } => self.elements(&file[bytes.clone()], first, out.len()),
-        };
-        match self.stored_type {
-            StoredType::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
-            // A shift vectorizes, which `bf16::to_f32` with its test for NaN does not.
-            StoredType::Bf16 => {
-                for (value, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
-                    *value = f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
-                }
-            }
-            StoredType::F16 => {
-                let mut staged = [f16::ZERO; STAGED_ELEMENTS];
-                let pieces = bytes.chunks(size_of_val(&staged));
-                for (out, bytes) in out.chunks_mut(STAGED_ELEMENTS).zip(pieces) {
-                    let staged = &mut staged[..out.len()];
-                    bytemuck::cast_slice_mut(staged).copy_from_slice(bytes);
-                    staged.convert_to_f32_slice(out);
-                }
-            }
-        }
-    }
-
-    fn copy_bf16(&self, first: usize, out: &mut [bf16]) {
-        if let (Data::Mapped { file, bytes }, StoredType::Bf16) = (self.data, self.stored_type) {
-            let bytes = self.elements(&file[bytes.clone()], first, out.len());
-            return bytemuck::cast_slice_mut(out).copy_from_slice(bytes);
-        }
-        let mut staged = [0.0; STAGED_ELEMENTS];
-        for (piece, out) in out.chunks_mut(STAGED_ELEMENTS).enumerate() {
-            let staged = &mut staged[..out.len()];
-            self.copy_f32(first + piece * STAGED_ELEMENTS, staged);
-            out.convert_from_f32_slice(staged);
-        }
-    }
-
-    fn elements<'b>(&self, tensor: &'b [u8], first: usize, count: usize) -> &'b [u8] {
-        let size = self.stored_type.bits() / 8;
-        &tensor[first * size..][..count * size]
     }
 }
 
 impl fmt::Debug for Matrix<'_> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { name, rows, columns, stored_type, .. } = self;
+        let (Self { name, rows, columns, .. }, stored_type) = (self, self.stored_type());
         write!(formatter, "Matrix({name}: {stored_type} [{rows}, {columns}])")
     }
 }

@@ -3,25 +3,17 @@
 mod matrix;
 mod noise;
 mod shards;
+mod tensor;
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
-
-use memmap2::Mmap;
-use safetensors::Dtype;
+use std::collections::HashMap;
 
 pub use self::matrix::{Matrix, StoredType};
-pub(crate) use self::{noise::random_tensors, shards::map_tensors};
+use self::tensor::Data;
+pub(crate) use self::{
+    noise::{random_tensors, split_mix},
+    shards::map_tensors,
+    tensor::{FLOAT_TYPES, Tensor},
+};
 
 /// Tensors by name.
 pub(crate) type Tensors = HashMap<String, Tensor>;
-
-pub(crate) struct Tensor {
-    pub(crate) shape: Vec<usize>,
-    dtype: Dtype,
-    data: Data,
-}
-
-enum Data {
-    Mapped { file: Arc<Mmap>, bytes: Range<usize> },
-    Random(noise::Noise),
-}

@@ -12,7 +12,7 @@ const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 /// Uniform BF16 values, each a pure function of its index, so any part can be read alone.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Noise {
-    key: u64,
+    pub(super) key: u64,
     centre: f32,
     spread: f32,
 }
@@ -50,7 +50,8 @@ pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
 }
 
 /// Output number `index` of the SplitMix64 generator that starts from `key`.
-fn split_mix(key: u64, index: u64) -> u64 {
+#[inline]
+pub(crate) fn split_mix(key: u64, index: u64) -> u64 {
     let mut bits = key.wrapping_add(index.wrapping_add(1).wrapping_mul(GOLDEN_RATIO));
     bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);

@@ -24,8 +24,6 @@ fn an_unknown_architecture_is_refused_with_the_known_ones() {
 #[test]
 fn settings_that_would_change_the_result_are_refused_by_name() {
     for (key, value) in [
-        ("quantization_config", json!({"quant_method": "awq"})),
-        ("quantization", json!({"bits": 4})),
         ("attn_logit_softcapping", json!(50.0)),
         ("use_bidirectional_attention", json!(true)),
         ("is_causal", json!(false)),

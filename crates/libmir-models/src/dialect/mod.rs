@@ -1,0 +1,180 @@
+//! The dialects of quantized checkpoints. Each turns its tool's settings into an `Encoding`, and
+//! its tool's tensors into a `Packed`.
+
+mod awq;
+mod compressed_tensors;
+mod fp8;
+mod gptq;
+mod mlx;
+mod modelopt;
+mod module;
+mod patterns;
+
+use std::{collections::HashMap, path::Path};
+
+use serde::Deserialize;
+
+pub(crate) use self::module::is_stored;
+use self::module::{Module, Role};
+use crate::{
+    AffineOffset, DecoderSpec, Encoding, Error, Result,
+    config::Config,
+    quantized::{Layout, Packed, Quantized, SUPPORTED_BITS},
+    weights::Tensors,
+};
+
+const METHODS: &str = "methods: awq, compressed-tensors, fp8, gptq, modelopt, and none for MLX";
+const MIN_GROUP_SIZE: usize = 32;
+const MAX_GROUP_SIZE: usize = 1 << 20;
+
+/// Quantized matrices by name.
+pub(crate) type QuantizedMatrices = HashMap<String, Quantized>;
+
+pub(crate) trait Dialect {
+    /// What the settings say of a module. It is `Dense` where they leave the module out.
+    fn encoding(&self, module: &Module) -> Result<Encoding>;
+
+    /// Finds and checks the tensors of a quantized module.
+    fn locate(&self, module: &Module, layout: Layout) -> Result<Packed>;
+
+    /// Whether the tool quantizes such a module unasked. Stored tensors speak for themselves, so
+    /// only random weights go by this.
+    fn covers(&self, module: &Module) -> bool {
+        module.role == Role::Projection
+    }
+}
+
+/// The dialect that a folder announces, if any.
+pub(crate) fn select(folder: &Path, root: &Config) -> Result<Option<Box<dyn Dialect>>> {
+    let text = root.section("text_config")?.unwrap_or_default();
+    // MLX's own section comes first: a conversion may keep the section of its source.
+    for (config, key) in [root, &text]
+        .into_iter()
+        .flat_map(|config| [(config, "quantization"), (config, "quantization_config")])
+    {
+        if let Some(settings) = config.section(key)?.filter(|settings| !settings.is_empty()) {
+            return by_method(settings).map(Some);
+        }
+    }
+    Ok(modelopt::ModelOpt::from_side_file(folder)?.map(|dialect| Box::new(dialect) as _))
+}
+
+fn by_method(settings: Config) -> Result<Box<dyn Dialect>> {
+    let method = settings.text("quant_method")?.map(str::to_ascii_lowercase);
+    Ok(match method.as_deref() {
+        None if settings.get("quant_algo").is_some() => {
+            Box::new(modelopt::ModelOpt::new(settings)?)
+        }
+        None if settings.get("bits").is_some() => Box::new(mlx::Mlx::new(settings)),
+        Some("awq") => Box::new(awq::Awq::new(settings)?),
+        Some("compressed-tensors") => {
+            Box::new(compressed_tensors::CompressedTensors::new(&settings)?)
+        }
+        Some("fp8") => Box::new(fp8::Fp8::new(&settings)?),
+        Some("gptq") => Box::new(gptq::Gptq::new(settings)?),
+        Some("modelopt") => Box::new(modelopt::ModelOpt::new(settings)?),
+        _ => return Err(settings.unsupported("quant_method", METHODS)),
+    })
+}
+
+/// Finds the matrices that are stored quantized. One with plain values and no scales is dense,
+/// whatever the settings say: ignore lists often omit modules, or spell their names another way.
+pub(crate) fn stored_matrices(
+    dialect: &dyn Dialect,
+    spec: &DecoderSpec,
+    tensors: &Tensors,
+) -> Result<QuantizedMatrices> {
+    let mut matrices = QuantizedMatrices::new();
+    for module in Module::all(spec, tensors).filter(|module| !module.is_plain()) {
+        let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
+        if encoding == Encoding::Dense {
+            module.refuse_codes()?;
+            continue;
+        }
+        if !fits(encoding, &module) {
+            let columns = module.spec.columns;
+            return Err(module.contradiction(format!(
+                "has {columns} columns, which are not whole groups of {encoding}"
+            )));
+        }
+        let packed = dialect.locate(&module, Layout::new(encoding, module.spec.columns))?;
+        matrices.insert(module.spec.name.clone(), Quantized::packed(module.spec, encoding, packed));
+    }
+    Ok(matrices)
+}
+
+/// Quantizes those of the random `tensors` that the dialect's tool would.
+pub(crate) fn random_matrices(
+    dialect: &dyn Dialect,
+    spec: &DecoderSpec,
+    tensors: &Tensors,
+) -> Result<QuantizedMatrices> {
+    let mut matrices = QuantizedMatrices::new();
+    for module in Module::all(spec, tensors).filter(|module| dialect.covers(module)) {
+        let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
+        if encoding != Encoding::Dense && fits(encoding, &module) {
+            let matrix = Quantized::from_dense(module.spec, encoding, module.required("weight")?);
+            matrices.insert(module.spec.name.clone(), matrix);
+        }
+    }
+    Ok(matrices)
+}
+
+/// Adds to a refusal of the settings the first tensor that cannot be read without them.
+pub(crate) fn blame_first_tensor(cause: Error, spec: &DecoderSpec, tensors: &Tensors) -> Error {
+    match Module::all(spec, tensors).find(|module| !module.is_plain()) {
+        Some(module) => module.blame(cause),
+        None => cause,
+    }
+}
+
+fn fits(encoding: Encoding, module: &Module) -> bool {
+    !encoding.has_scale_codes() || encoding.divides(module.spec.columns)
+}
+
+/// The affine encoding that `bits_key` and `group_size` describe.
+fn affine(
+    settings: &Config,
+    bits_key: &str,
+    module: &Module,
+    offset: AffineOffset,
+) -> Result<Encoding> {
+    let bits = settings.required_size(bits_key, 32)?;
+    if !SUPPORTED_BITS.contains(&bits) {
+        return Err(settings.unsupported(bits_key, "widths: 2, 3, 4, 5, 6, 8"));
+    }
+    let columns = module.spec.columns;
+    let group_size = match settings.get("group_size") {
+        Some(size) if size != -1 && size != columns => group_size(settings)?.min(columns),
+        _ => columns,
+    };
+    Ok(Encoding::Affine { bits, group_size, offset })
+}
+
+fn group_size(settings: &Config) -> Result<usize> {
+    let size = settings.required_size("group_size", MAX_GROUP_SIZE)?;
+    if !is_group_size(size) {
+        return Err(settings.unsupported("group_size", "a power of two from 32 up, or a whole row"));
+    }
+    Ok(size)
+}
+
+fn is_group_size(size: usize) -> bool {
+    size.is_power_of_two() && (MIN_GROUP_SIZE..=MAX_GROUP_SIZE).contains(&size)
+}
+
+/// The rows and columns of a block that shares a scale.
+fn block_size(settings: &Config, key: &str) -> Result<Option<[usize; 2]>> {
+    let parse = |value| match <[usize; 2]>::deserialize(value) {
+        Ok([rows, columns]) if rows > 0 && is_group_size(columns) => Ok([rows, columns]),
+        _ => {
+            Err(settings.unsupported(key, "[rows, columns], the columns a power of two from 32 up"))
+        }
+    };
+    settings.get(key).map(parse).transpose()
+}
+
+/// The offset of a dialect that says whether it is symmetric.
+fn offset(symmetric: bool) -> AffineOffset {
+    if symmetric { AffineOffset::Symmetric } else { AffineOffset::ZeroPoint }
+}

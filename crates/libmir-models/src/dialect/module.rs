@@ -1,0 +1,197 @@
+//! The tensors of one linear layer or embedding, each checked as it is asked for.
+
+use safetensors::Dtype;
+
+use crate::{
+    DecoderSpec, Error, MatrixSpec, Result,
+    quantized::{Floats, Layout, Scales},
+    weights::{FLOAT_TYPES, Tensor, Tensors},
+};
+
+/// What the dialects call a module's values or codes, and its scales.
+const WEIGHTS: [&str; 3] = ["weight", "weight_packed", "qweight"];
+const SCALES: [&str; 3] = ["scales", "weight_scale", "weight_scale_inv"];
+/// A multimodal decoder's prefix in the layouts of transformers 4 and 5. Tools write settings
+/// with one and tensors with the other.
+const RENAMED: [[&str; 2]; 2] =
+    [["language_model.model.", "model.language_model."], ["language_model.lm_head", "lm_head"]];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Embedding,
+    Projection,
+    Head,
+}
+
+pub(crate) struct Module<'a> {
+    pub(super) spec: &'a MatrixSpec,
+    pub(super) role: Role,
+    path: &'a str,
+    tensors: &'a Tensors,
+}
+
+/// Whether a tensor is stored, as it is or in the codes of any dialect.
+pub(crate) fn is_stored(tensors: &Tensors, name: &str) -> bool {
+    match name.strip_suffix("weight") {
+        Some(path) => WEIGHTS.iter().any(|part| tensors.contains_key(&format!("{path}{part}"))),
+        None => tensors.contains_key(name),
+    }
+}
+
+impl<'a> Module<'a> {
+    pub(super) fn all(
+        decoder: &'a DecoderSpec,
+        tensors: &'a Tensors,
+    ) -> impl Iterator<Item = Self> {
+        decoder.matrices().map(move |spec| {
+            let role = match spec {
+                _ if *spec == decoder.embedding => Role::Embedding,
+                _ if *spec == decoder.head => Role::Head,
+                _ => Role::Projection,
+            };
+            let path = spec.name.strip_suffix(".weight").unwrap_or(&spec.name);
+            Self { spec, role, path, tensors }
+        })
+    }
+
+    /// The names by which settings may know the module, the checkpoint's own first.
+    pub(super) fn names(&self) -> impl Iterator<Item = String> {
+        let pairs = RENAMED.into_iter().flat_map(|[old, new]| [(old, new), (new, old)]);
+        let renamed =
+            pairs.filter_map(|(from, to)| Some([to, self.path.strip_prefix(from)?].concat()));
+        [self.path.to_owned()].into_iter().chain(renamed)
+    }
+
+    /// Whether the module has floating-point values and no scales.
+    pub(super) fn is_plain(&self) -> bool {
+        self.has_values() && SCALES.iter().all(|part| self.get(part).is_none())
+    }
+
+    /// Checks a module that the settings leave unquantized.
+    pub(super) fn refuse_codes(&self) -> Result<()> {
+        match self.weights() {
+            Some((name, tensor)) if !self.has_values() => Err(Error::Contradiction {
+                name,
+                reason: format!(
+                    "holds {} codes, but the settings leave its module unquantized",
+                    tensor.dtype
+                ),
+            }),
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn get(&self, part: &str) -> Option<&'a Tensor> {
+        self.tensors.get(&self.name(part))
+    }
+
+    pub(super) fn required(&self, part: &str) -> Result<&'a Tensor> {
+        self.get(part).ok_or_else(|| Error::MissingTensor { name: self.name(part) })
+    }
+
+    /// A tensor of one of `types`. Its shape may lack dimensions of size 1, if it is no matrix.
+    pub(super) fn tensor(&self, part: &str, types: &[Dtype], shape: [usize; 2]) -> Result<Tensor> {
+        let (name, tensor) = (self.name(part), self.required(part)?);
+        tensor.check_type(&name, types)?;
+        let fits = match tensor.shape[..] {
+            [] => shape == [1, 1],
+            [len] => shape == [len, 1],
+            _ => tensor.shape == shape,
+        };
+        if !fits {
+            return Err(Error::TensorShape {
+                name,
+                expected: shape.into(),
+                actual: tensor.shape.clone(),
+            });
+        }
+        let mut tensor = tensor.clone();
+        tensor.shape = shape.into();
+        Ok(tensor)
+    }
+
+    /// A bit stream in 32-bit words.
+    pub(super) fn words(&self, part: &str, shape: [usize; 2]) -> Result<Tensor> {
+        self.tensor(part, &[Dtype::I32, Dtype::U32], shape)
+    }
+
+    /// One FP8 code for each weight.
+    pub(super) fn fp8_codes(&self) -> Result<Tensor> {
+        self.tensor("weight", &[Dtype::F8_E4M3], [self.spec.rows, self.spec.columns])
+    }
+
+    /// Two FP4 codes in each byte.
+    pub(super) fn fp4_codes(&self, part: &str) -> Result<Tensor> {
+        self.tensor(part, &[Dtype::U8], [self.spec.rows, self.spec.columns / 2])
+    }
+
+    /// `groups` numbers for each block of `block_rows` rows.
+    pub(super) fn floats(&self, part: &str, block_rows: usize, groups: usize) -> Result<Floats> {
+        let shape = [self.spec.rows.div_ceil(block_rows), groups];
+        Ok(Floats::ByRow { tensor: self.tensor(part, &FLOAT_TYPES, shape)?, block_rows })
+    }
+
+    /// The `[groups, rows]` scales of AWQ and GPTQ.
+    pub(super) fn transposed_scales(&self, layout: Layout) -> Result<Scales> {
+        let tensor = self.tensor("scales", &FLOAT_TYPES, [layout.groups, self.spec.rows])?;
+        Ok(Scales::Groups(Floats::ByGroup(tensor)))
+    }
+
+    /// One-byte scales, under a scale for the whole matrix.
+    pub(super) fn scale_codes(&self, part: &str, layout: Layout, global: f32) -> Result<Scales> {
+        let typed =
+            if layout.encoding == crate::Encoding::NvFp4 { Dtype::F8_E4M3 } else { Dtype::F8_E8M0 };
+        let tensor = self.tensor(part, &[typed, Dtype::U8], [self.spec.rows, layout.groups])?;
+        Ok(Scales::Codes { tensor, global })
+    }
+
+    /// The factor that `convert` makes of a stored number.
+    pub(super) fn scalar(&self, part: &str, convert: fn(f32) -> f32) -> Result<f32> {
+        let mut stored = [0.0];
+        self.tensor(part, &FLOAT_TYPES, [1, 1])?.copy_f32(0, &mut stored);
+        let [stored] = stored;
+        Some(convert(stored)).filter(|factor| factor.is_finite()).ok_or_else(|| {
+            let reason = format!("is {stored}, which leaves no weight finite");
+            Error::Contradiction { name: self.name(part), reason }
+        })
+    }
+
+    /// The input features sorted by the groups that `part` lists, unless they are in order.
+    pub(super) fn column_order(&self, part: &str, layout: Layout) -> Result<Option<Vec<u32>>> {
+        let tensor = self.words(part, [layout.columns, 1])?;
+        let group = |feature: u32| u32::from_le_bytes(tensor.words()[feature as usize]) as usize;
+        let mut order: Vec<u32> = (0..).take(layout.columns).collect();
+        order.sort_by_cached_key(|&feature| group(feature));
+        let size = layout.group_size;
+        if order.iter().enumerate().any(|(column, &feature)| group(feature) != column / size) {
+            let reason = format!("does not put {} columns in groups of {size}", layout.columns);
+            return Err(Error::Contradiction { name: self.name(part), reason });
+        }
+        Ok((!order.is_sorted()).then_some(order))
+    }
+
+    pub(super) fn contradiction(&self, reason: String) -> Error {
+        Error::Contradiction { name: self.stored_name(), reason }
+    }
+
+    /// Names the module's tensor in an error of its settings.
+    pub(super) fn blame(&self, cause: Error) -> Error {
+        Error::TensorSettings { name: self.stored_name(), cause: cause.into() }
+    }
+
+    fn has_values(&self) -> bool {
+        self.get("weight").is_some_and(|weight| FLOAT_TYPES.contains(&weight.dtype))
+    }
+
+    fn weights(&self) -> Option<(String, &'a Tensor)> {
+        WEIGHTS.iter().find_map(|part| Some((self.name(part), self.get(part)?)))
+    }
+
+    fn stored_name(&self) -> String {
+        self.weights().map_or_else(|| self.spec.name.clone(), |(name, _)| name)
+    }
+
+    fn name(&self, part: &str) -> String {
+        format!("{}.{part}", self.path)
+    }
+}

@@ -1,0 +1,111 @@
+//! Quantized matrices in their canonical encodings, whatever they are read from.
+
+mod bits;
+mod encoding;
+mod noise;
+mod numbers;
+mod packed;
+mod quantization;
+mod quantizer;
+mod rows;
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+pub use self::{
+    encoding::{AffineOffset, Encoding},
+    quantization::Quantization,
+    rows::QuantizedRows,
+};
+pub(crate) use self::{
+    encoding::{Layout, SUPPORTED_BITS},
+    numbers::{FP4_MAX, FP8_MAX},
+    packed::{Codes, Floats, Offsets, Packed, Scales, ZeroPoints},
+};
+use crate::{MatrixSpec, weights::Tensor};
+
+/// Rows for each parallel task: enough that transposed tensors are read in whole cache lines.
+const TASK_ROWS: usize = 64;
+
+/// A quantized matrix. Its rows are produced as they are read.
+pub(crate) struct Quantized {
+    pub(crate) rows: usize,
+    pub(crate) layout: Layout,
+    source: Source,
+}
+
+enum Source {
+    Packed(Box<Packed>),
+    /// Dense weights, which each read quantizes.
+    Dense(Tensor),
+    Random {
+        key: u64,
+    },
+}
+
+impl Quantized {
+    /// A matrix that a checkpoint stores quantized.
+    pub(crate) fn packed(spec: &MatrixSpec, encoding: Encoding, packed: Packed) -> Self {
+        let layout = Layout::new(encoding, spec.columns);
+        let encoding = packed.stored_encoding(spec.rows, layout);
+        Self::new(spec, encoding, Source::Packed(packed.into()))
+    }
+
+    /// The quantized form of a dense tensor. Random weights give way to random codes.
+    pub(crate) fn from_dense(spec: &MatrixSpec, encoding: Encoding, tensor: &Tensor) -> Self {
+        let source = match tensor.random_key() {
+            Some(key) => Source::Random { key },
+            None => Source::Dense(tensor.clone()),
+        };
+        Self::new(spec, encoding, source)
+    }
+
+    fn new(spec: &MatrixSpec, encoding: Encoding, source: Source) -> Self {
+        Self { rows: spec.rows, layout: Layout::new(encoding, spec.columns), source }
+    }
+
+    pub(crate) fn column_order(&self) -> Option<&[u32]> {
+        match &self.source {
+            Source::Packed(packed) => packed.column_order.as_deref(),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        match &self.source {
+            Source::Packed(packed) => packed.bytes(),
+            _ => self.layout.bytes(self.rows),
+        }
+    }
+
+    pub(crate) fn read(&self, rows: Range<usize>) -> QuantizedRows {
+        let mut out = QuantizedRows::zeroed(self.layout, rows.len());
+        let blocks: Vec<_> = out.block(self.layout, rows).split(TASK_ROWS).collect();
+        blocks.into_par_iter().for_each(|block| match &self.source {
+            Source::Packed(packed) => packed.fill(block),
+            Source::Dense(tensor) => quantizer::fill(tensor, block),
+            Source::Random { key } => noise::fill(*key, block),
+        });
+        out
+    }
+
+    /// Passes `visit` each row's index in `rows` and its values, in the order of the input features.
+    pub(crate) fn dequantize(&self, rows: Range<usize>, mut visit: impl FnMut(usize, &[f32])) {
+        let columns = self.layout.columns;
+        let (mut codes, mut values) = (vec![0; columns], vec![0.0; columns]);
+        let mut reordered = self.column_order().map(|order| (order, vec![0.0; columns]));
+        let mut quantized = self.read(rows.clone());
+        for (index, row) in quantized.block(self.layout, rows).split(1).enumerate() {
+            row.dequantize(&mut codes, &mut values);
+            let Some((order, features)) = &mut reordered else {
+                visit(index, &values);
+                continue;
+            };
+            for (&feature, &value) in order.iter().zip(&values) {
+                features[feature as usize] = value;
+            }
+            visit(index, features);
+        }
+    }
+}
