@@ -21,6 +21,9 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
+    /// The files beside `config.json` whose settings are read, if the folder has them.
+    pub const OPTIONAL_FILES: &[&str] = &[dialect::SIDE_FILE];
+
     /// Opens a Hugging Face model folder, and checks the shape and type of every tensor that the
     /// decoder uses. Other tensors, such as those of a vision tower, are left alone.
     ///

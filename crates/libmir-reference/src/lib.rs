@@ -2,7 +2,8 @@
 //!
 //! This is the oracle for the GPU kernels, and the back end of a machine without a GPU. It follows
 //! a [`DecoderSpec`](libmir_models::DecoderSpec) step by step. Every sum runs in a fixed order, so
-//! a row's result is the same to the bit in prefill, in decode and in any batch.
+//! a row's result is the same to the bit in prefill, in decode and in any batch. Quantized
+//! weights stay packed: each product widens a few rows at a time.
 //!
 //! ```
 //! use libmir_models::Checkpoint;

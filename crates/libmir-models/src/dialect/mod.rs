@@ -14,8 +14,8 @@ use std::{collections::HashMap, path::Path};
 
 use serde::Deserialize;
 
-pub(crate) use self::module::is_stored;
 use self::module::{Module, Role};
+pub(crate) use self::{modelopt::SIDE_FILE, module::is_stored};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, Result,
     config::Config,

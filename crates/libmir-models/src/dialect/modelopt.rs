@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// Where ModelOpt also writes its settings, and sometimes only there.
-const SIDE_FILE: &str = "hf_quant_config.json";
+pub(crate) const SIDE_FILE: &str = "hf_quant_config.json";
 const ALGORITHMS: &str =
     "algorithms: NVFP4, W4A16_NVFP4, MXFP8, FP8, FP8_PER_CHANNEL_PER_TOKEN, MIXED_PRECISION";
 const PER_CHANNEL: &str = "FP8_PER_CHANNEL_PER_TOKEN";

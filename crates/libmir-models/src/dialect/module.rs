@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 
 use crate::{
-    DecoderSpec, Error, MatrixSpec, Result,
+    DecoderSpec, Encoding, Error, MatrixSpec, Result,
     quantized::{Floats, Layout, Scales},
     weights::{FLOAT_TYPES, Tensor, Tensors},
 };
@@ -140,7 +140,7 @@ impl<'a> Module<'a> {
     /// One-byte scales, under a scale for the whole matrix.
     pub(super) fn scale_codes(&self, part: &str, layout: Layout, global: f32) -> Result<Scales> {
         let typed =
-            if layout.encoding == crate::Encoding::NvFp4 { Dtype::F8_E4M3 } else { Dtype::F8_E8M0 };
+            if layout.encoding == Encoding::NvFp4 { Dtype::F8_E4M3 } else { Dtype::F8_E8M0 };
         let tensor = self.tensor(part, &[typed, Dtype::U8], [self.spec.rows, layout.groups])?;
         Ok(Scales::Codes { tensor, global })
     }

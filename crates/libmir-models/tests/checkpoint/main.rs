@@ -1,6 +1,7 @@
 //! Checkpoints as users have them, and as they get damaged.
 
 mod files;
+mod quantized;
 mod random;
 mod reading;
 mod rope;

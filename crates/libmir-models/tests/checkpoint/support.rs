@@ -37,6 +37,15 @@ impl Folder {
         folder
     }
 
+    /// A folder with a configuration and a weight file without tensors.
+    pub fn with_config(config: &Value) -> Self {
+        let folder = Self(tempfile::tempdir().unwrap());
+        let no_tensors: [(&str, TensorView); 0] = [];
+        fs::write(folder.path(CONFIG), config.to_string()).unwrap();
+        fs::write(folder.path(WEIGHTS), safetensors::serialize(no_tensors, None).unwrap()).unwrap();
+        folder
+    }
+
     pub fn path(&self, file: impl AsRef<Path>) -> PathBuf {
         self.0.path().join(file)
     }

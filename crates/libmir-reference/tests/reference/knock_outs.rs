@@ -159,3 +159,21 @@ fn gemma_norms() {
     ];
     knock_out_tensors("gemma3", &norms, 0);
 }
+
+#[test]
+fn offsets_of_affine_codes() {
+    knock_out_tensors("mlx-affine4-f16", &["biases"], 0);
+    knock_out_tensors("awq-4bit", &["qzeros"], 0x8888);
+    knock_out_tensors("compressed-int4-asymmetric", &["weight_zero_point"], 0x8888);
+    let version = ("/quantization_config/checkpoint_format", json!("gptq_v2"));
+    knock_out_settings("gptq-4bit-desc-act", [version]);
+}
+
+#[test]
+fn scattered_groups() {
+    let fixture = Fixture::open("gptq-4bit-desc-act");
+    let copy = fixture.with_tensors("g_idx", |bytes| {
+        bytes.as_chunks_mut().0.sort_by_key(|group| u32::from_le_bytes(*group));
+    });
+    assert_fails(&fixture, copy.path(), "g_idx");
+}

@@ -2,6 +2,7 @@
 
 mod fixtures;
 mod knock_outs;
+mod quantized;
 mod sampler;
 mod session;
 mod support;
