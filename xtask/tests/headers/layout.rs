@@ -94,13 +94,13 @@ fn splits_cover_the_context_in_the_fewest_whole_tiles() {
 #[test]
 fn sequences_never_share_a_query_block() {
     let headers = Headers::compile();
-    for block in [1, 2, 3, 8, 16, 21, 25, 64, 128] {
+    for (block, index) in iproduct!([1, 2, 3, 8, 16, 21, 25, 64, 128], 0..4) {
         let first_blocks = |index: u32| {
             let arguments = iproduct!([index], 0..300, [block]).map(Into::into).collect_vec();
             headers.call::<3>("first_query_block", &arguments)
         };
-        assert_eq!(first_blocks(0)[0], 0);
-        let (own, next) = (first_blocks(5), first_blocks(6));
+        let (own, next) = (first_blocks(index), first_blocks(index + 1));
+        assert_eq!(own[0], index);
         for (start, end) in (0..own.len()).tuple_combinations() {
             let needed = ((end - start) as u32).div_ceil(block);
             let given = next[end] - own[start];

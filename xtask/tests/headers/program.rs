@@ -58,8 +58,9 @@ impl Headers {
 }
 
 fn run(command: &mut Command) -> Vec<u8> {
-    let output = command.output().unwrap_or_else(|error| panic!("{command:?}: {error}"));
+    let program = command.get_program().display().to_string();
+    let output = command.output().unwrap_or_else(|error| panic!("cannot start {program}: {error}"));
     let message = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success(), "{command:?}: {}\n{message}", output.status);
+    assert!(output.status.success(), "{program}: {}\n{message}", output.status);
     output.stdout
 }
