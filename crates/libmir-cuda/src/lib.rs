@@ -1,1 +1,54 @@
 //! A complete CUDA back end for Rust LLM engines.
+//!
+//! There are three levels, each built on the next:
+//!
+//! - [`CudaModel`] and [`CudaModelSession`] run a whole model, with one CUDA graph a decode step.
+//! - [`CudaBackend`]'s `prepare_…` methods give single operations on its stream.
+//! - [`kernels`] has the general operations, with their fused norms and epilogues.
+//!
+//! ```no_run
+//! use libmir_cuda::libmir_models::Checkpoint;
+//! use libmir_cuda::libmir_runtime::backend::SamplingLogits;
+//! use libmir_cuda::libmir_runtime::kv::{BlockTable, PageAllocator};
+//! use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
+//! use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
+//!
+//! let backend = CudaBackend::new(0)?;
+//! let model = CudaModel::load(&backend, &Checkpoint::open("path/to/model")?, |_, _| {})?;
+//! let options = SessionOptions::new();
+//! let mut session = CudaModelSession::new(&model, options)?;
+//! let mut pages = PageAllocator::new(options.page_size, options.page_count)?;
+//!
+//! let (id, prompt, mut table) = (Uuid::new_v4(), [1, 2, 3], BlockTable::new());
+//! pages.grow(&mut table, prompt.len())?;
+//! session.prefill(id, &prompt, &table, SamplingLogits::None)?;
+//! for length in 4..20 {
+//!     println!("{}", backend.stream().read(session.sampled())?[0]);
+//!     pages.grow(&mut table, length)?;
+//!     session.decode_sampled_for_sampling(id, &table, SamplingLogits::None)?;
+//! }
+//! # Ok::<(), libmir_cuda::Error>(())
+//! ```
+
+mod backend;
+mod error;
+mod model;
+mod prepared;
+mod sampling;
+mod session;
+mod tensor;
+
+pub use backend::CudaBackend;
+pub use error::{Error, Result};
+pub use mircuda_ops as kernels;
+pub use mircuda_ops::{AttentionSettings, GatedActivation};
+pub use model::CudaModel;
+pub use prepared::{
+    BatchedPagedAttentionBf16, Bf16Fp32Linear, Bf16Linear, Bf16LinearPack, Bf16LinearPackWeights,
+    Bf16Projection, Bf16VectorLinear, DenseLinear, DensePlanRequest, DenseRole, DeviceSamplerBf16,
+    ExecutionPhase, PagedAttentionBf16, PagedDecodeBatch, PagedKvCache, PagedPrefillBatch,
+    RmsNormBf16, RopeBf16,
+};
+pub use session::{CudaModelSession, CudaMoeModelSession};
+pub use tensor::{CudaTensor, TensorType};
+pub use {libmir_models, libmir_runtime, mircuda};

@@ -1,1 +1,52 @@
 //! CUDA kernels for language models, as checked operations.
+//!
+//! An operation is prepared once, which loads its kernels and allocates what it needs. Executing
+//! it checks the operands and enqueues on a stream. It neither allocates nor waits, so it can be
+//! captured in a graph. Matrices are row-major, and a count of rows is taken from the buffers.
+//!
+//! ```no_run
+//! use mircuda::{Compiler, Context, MemoryPool, Stream, bf16};
+//! use mircuda_ops::{Epilogue, Linear, Weight};
+//!
+//! let context = Context::new(0)?;
+//! let (stream, pool) = (Stream::new(&context)?, MemoryPool::new(&context)?);
+//! let values = pool.upload(&stream, &[bf16::ONE; 32 * 64])?;
+//! let weight = Weight::from_bf16(&stream, values, 32, 64)?;
+//! let linear = Linear::compile(&Compiler::new(&context)?, weight.layout(), Epilogue::new())?;
+//!
+//! let input = pool.upload(&stream, &[bf16::ONE; 3 * 64])?;
+//! let mut output = pool.allocate::<f32>(&stream, 3 * 32)?;
+//! linear.execute(&stream, &input, &weight, &mut output)?;
+//! assert_eq!(stream.read(&output)?, [64.0; 3 * 32]);
+//! # Ok::<(), mircuda_ops::Error>(())
+//! ```
+
+#![allow(unsafe_code)]
+
+mod attention;
+mod check;
+mod embedding;
+mod error;
+mod images;
+mod linear;
+mod norm;
+mod params;
+mod probe;
+mod rope;
+mod sampler;
+mod staged;
+mod weight;
+
+pub use attention::{
+    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
+    HeadTransform, KvLayout, KvPages, KvWrite,
+};
+pub use embedding::{Embedding, EmbeddingOperands};
+pub use error::{Error, Result};
+pub use linear::{Epilogue, GatedActivation, Linear, LinearOutput, NormedInput};
+pub use norm::{NormWeight, RmsNorm};
+pub use probe::read_bandwidth;
+pub use rope::{Rope, RopeSpec, RopeTable};
+pub use sampler::{Candidate, MAX_CANDIDATES, NO_TOKEN, Sampler, SamplerOperands, SamplerRow};
+pub use staged::StagedBuffer;
+pub use weight::{Weight, WeightBuilder, WeightLayout};

@@ -1,0 +1,69 @@
+/// The result of this crate's functions.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a model or an operation could not be prepared or run.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The device or its driver failed.
+    #[error(transparent)]
+    Cuda(#[from] mircuda::Error),
+
+    /// An operation refused its operands.
+    #[error(transparent)]
+    Operation(mircuda_ops::Error),
+
+    /// A setting, block table or step cannot be run.
+    #[error(transparent)]
+    Runtime(#[from] libmir_runtime::Error),
+
+    /// The checkpoint could not be read.
+    #[error(transparent)]
+    Checkpoint(#[from] libmir_models::Error),
+
+    /// A tensor has the wrong shape or type.
+    #[error("tensor `{name}` is {actual}, but must be {expected}")]
+    Tensor {
+        /// The tensor.
+        name: String,
+        /// What the operation needs.
+        expected: String,
+        /// What the tensor is.
+        actual: String,
+    },
+
+    /// An operation was given more rows than it was prepared for.
+    #[error("{operation} was prepared for {capacity} rows, but its input has {rows}")]
+    TooManyRows {
+        /// The operation.
+        operation: &'static str,
+        /// The rows that it was prepared for.
+        capacity: usize,
+        /// The rows that it was given.
+        rows: usize,
+    },
+
+    /// The kernels cannot compute something that the model needs.
+    #[error("the CUDA back end does not support {0}")]
+    Unsupported(String),
+
+    /// Logits were to be sampled before any step had produced them.
+    #[error("there are no logits to sample: run a prefill or decode step first")]
+    NoLogits,
+}
+
+/// A device error is the same variant, whichever layer met it.
+impl From<mircuda_ops::Error> for Error {
+    fn from(error: mircuda_ops::Error) -> Self {
+        match error {
+            mircuda_ops::Error::Cuda(error) => Self::Cuda(error),
+            error => Self::Operation(error),
+        }
+    }
+}
+
+impl Error {
+    pub(crate) fn unsupported(what: impl std::fmt::Debug) -> Self {
+        Self::Unsupported(format!("{what:?}"))
+    }
+}

@@ -1,0 +1,82 @@
+//! A decoder's weights on the device, fused as its kernels want them.
+
+mod layer;
+mod loader;
+mod lower;
+
+use std::sync::Arc;
+
+pub(crate) use layer::{Branch, Layer, Projection};
+use libmir_models::{Checkpoint, DecoderSpec};
+use loader::Loader;
+use mircuda_ops::{KvLayout, NormWeight, Weight};
+
+use crate::{CudaBackend, Error, Result};
+
+/// A model's weights on one GPU. Clones, and all sessions, share them.
+#[derive(Clone, Debug)]
+pub struct CudaModel {
+    backend: CudaBackend,
+    weights: Arc<Weights>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Weights {
+    pub spec: DecoderSpec,
+    pub embedding: Arc<Weight>,
+    pub layers: Vec<Layer>,
+    pub final_norm: NormWeight,
+    pub head: Projection,
+    bytes: usize,
+}
+
+impl CudaModel {
+    /// Copies a checkpoint to the device, a few megabytes at a time. `progress` is told the
+    /// parameters that are done, and their total.
+    ///
+    /// A model that cannot fit is refused before anything is copied.
+    pub fn load(
+        backend: &CudaBackend,
+        checkpoint: &Checkpoint,
+        mut progress: impl FnMut(u64, u64),
+    ) -> Result<Self> {
+        Self::check(checkpoint.spec())?;
+        let bytes = usize::try_from(checkpoint.spec().parameter_count() * 2).unwrap_or(usize::MAX);
+        backend.check_room(bytes)?;
+        let weights = lower::decoder(
+            &mut Loader::new(backend, checkpoint, &mut progress)?,
+            checkpoint.spec(),
+        )?;
+        Ok(Self { backend: backend.clone(), weights: Arc::new(weights) })
+    }
+
+    /// Refuses a decoder that the kernels cannot run. It needs no GPU.
+    pub fn check(spec: &DecoderSpec) -> Result<()> {
+        for layer in &spec.layers {
+            let size = layer.attention.head_size;
+            KvLayout::new(1, 1, layer.attention.kv_heads, size, size)
+                .map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))?;
+            lower::mlp(layer)?;
+        }
+        Ok(())
+    }
+
+    /// The GPU that holds it.
+    pub fn backend(&self) -> &CudaBackend {
+        &self.backend
+    }
+
+    /// What it computes.
+    pub fn spec(&self) -> &DecoderSpec {
+        &self.weights.spec
+    }
+
+    /// The device memory of its weights.
+    pub fn device_bytes(&self) -> usize {
+        self.weights.bytes
+    }
+
+    pub(crate) fn weights(&self) -> &Weights {
+        &self.weights
+    }
+}

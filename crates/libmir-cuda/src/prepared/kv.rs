@@ -1,0 +1,92 @@
+use libmir_runtime::kv::{KvElement, KvStorageSpec};
+use mircuda::{DeviceBuffer, Stream, bf16};
+use mircuda_ops::{Batch, KvLayout, KvPages, KvWrite};
+
+use crate::{CudaBackend, Error, Result};
+
+fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
+    if spec.element() != KvElement::Bf16 {
+        return Err(Error::unsupported(spec.element()));
+    }
+    Ok(KvLayout::new(
+        spec.page_size(),
+        spec.page_count(),
+        spec.kv_heads(),
+        spec.key_size(),
+        spec.value_size(),
+    )?)
+}
+
+/// One layer's KV pages. The caller hands out their numbers.
+///
+/// An exported page is its keys `[kv_heads, page_size, key_size]`, and then its values likewise.
+#[derive(Debug)]
+pub struct PagedKvCache {
+    stream: Stream,
+    layer: usize,
+    spec: KvStorageSpec,
+    pages: KvPages,
+    write: KvWrite,
+}
+
+impl PagedKvCache {
+    /// The layer that it was prepared for.
+    pub fn layer(&self) -> usize {
+        self.layer
+    }
+
+    /// Its geometry.
+    pub fn spec(&self) -> KvStorageSpec {
+        self.spec
+    }
+
+    /// Its pages, for the general operations.
+    pub fn pages(&self) -> &KvPages {
+        &self.pages
+    }
+
+    /// Its pages, for the general operations that write them.
+    pub fn pages_mut(&mut self) -> &mut KvPages {
+        &mut self.pages
+    }
+
+    /// Enqueues the write of a batch's new `keys` `[rows, kv_heads, key_size]`, and `values`.
+    pub fn write(
+        &mut self,
+        keys: &DeviceBuffer<bf16>,
+        values: &DeviceBuffer<bf16>,
+        batch: &impl AsRef<Batch>,
+    ) -> Result<()> {
+        Ok(self.write.execute(&self.stream, keys, values, batch.as_ref(), &mut self.pages)?)
+    }
+
+    /// Enqueues a copy of page `from` over page `to`.
+    pub fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        Ok(self.pages.copy_page(&self.stream, from, to)?)
+    }
+
+    /// Enqueues a copy of `page` into `target`.
+    pub fn export_page(&self, page: u32, target: &mut DeviceBuffer<bf16>) -> Result<()> {
+        Ok(self.pages.export_page(&self.stream, page, target)?)
+    }
+
+    /// Enqueues a copy of an exported page over `page`.
+    pub fn import_page(&mut self, page: u32, source: &DeviceBuffer<bf16>) -> Result<()> {
+        Ok(self.pages.import_page(&self.stream, page, source)?)
+    }
+}
+
+impl CudaBackend {
+    /// Allocates the KV pages of layer `layer`.
+    pub fn prepare_paged_kv(&self, layer: usize, spec: KvStorageSpec) -> Result<PagedKvCache> {
+        let layout = kv_layout(spec)?;
+        self.check_room(spec.bytes())?;
+        Ok(PagedKvCache {
+            stream: self.stream().clone(),
+            layer,
+            spec,
+            pages: KvPages::allocate(self.pool(), self.stream(), layout)?,
+            write: KvWrite::compile(self.compiler(), layout)?,
+        })
+    }
+}

@@ -1,0 +1,53 @@
+//! Single operations on a backend's stream: typed fronts on [`kernels`](crate::kernels).
+
+mod attention;
+mod batch;
+mod kv;
+mod linear;
+mod pack;
+mod rows;
+mod sampler;
+
+pub use attention::{BatchedPagedAttentionBf16, PagedAttentionBf16};
+pub use batch::{PagedDecodeBatch, PagedPrefillBatch};
+pub use kv::PagedKvCache;
+pub use linear::{
+    Bf16Fp32Linear, Bf16Linear, Bf16Projection, Bf16VectorLinear, DenseLinear, DensePlanRequest,
+    DenseRole, ExecutionPhase,
+};
+pub use pack::{Bf16LinearPack, Bf16LinearPackWeights};
+pub use rows::{RmsNormBf16, RopeBf16};
+pub use sampler::DeviceSamplerBf16;
+
+use crate::{Error, Result};
+
+/// The most rows that an operation was prepared for.
+#[derive(Clone, Copy, Debug)]
+struct Capacity {
+    operation: &'static str,
+    rows: usize,
+}
+
+impl Capacity {
+    /// Refuses zero for the number of rows, or for their width.
+    fn new(operation: &'static str, rows: usize, width: usize) -> Result<Self> {
+        for (name, value) in [("the number of rows", rows), ("the number of features", width)] {
+            if value == 0 {
+                let (value, expected) = (value.to_string(), "at least 1");
+                return Err(libmir_runtime::Error::InvalidSetting { name, value, expected }.into());
+            }
+        }
+        Ok(Self { operation, rows })
+    }
+
+    fn check(self, rows: usize) -> Result<()> {
+        if rows > self.rows {
+            return Err(Error::TooManyRows {
+                operation: self.operation,
+                capacity: self.rows,
+                rows,
+            });
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,33 @@
+//! Translates the runtime's sampling policies to the sampler kernel, and its results back.
+
+use libmir_runtime::backend::{Candidate, SamplingLogits};
+use mircuda_ops::SamplerRow;
+
+use crate::{Error, Result};
+
+/// The settings that sample the token after `position` tokens.
+pub(crate) fn sampler_row(policy: SamplingLogits, position: usize) -> Result<SamplerRow> {
+    policy.check()?;
+    Ok(match policy {
+        SamplingLogits::None | SamplingLogits::Full => SamplerRow::greedy(),
+        SamplingLogits::TopK { k } => SamplerRow::candidates(k),
+        SamplingLogits::Sample(settings) => SamplerRow::draw(
+            settings.temperature(),
+            settings.top_k(),
+            settings.top_p(),
+            settings.draw(position),
+        ),
+        other => return Err(Error::unsupported(other)),
+    })
+}
+
+/// How many candidates the kernel lists for a row of `vocabulary` logits.
+pub(crate) fn candidate_count(policy: SamplingLogits, vocabulary: usize) -> usize {
+    if let SamplingLogits::TopK { k } = policy { k.min(vocabulary) } else { 0 }
+}
+
+/// Leaves out the tokens that are masked with negative infinity.
+pub(crate) fn unmasked(listed: &[mircuda_ops::Candidate]) -> Vec<Candidate> {
+    let unmasked = listed.iter().filter(|candidate| candidate.logit > f32::NEG_INFINITY);
+    unmasked.map(|&mircuda_ops::Candidate { token, logit }| Candidate { token, logit }).collect()
+}

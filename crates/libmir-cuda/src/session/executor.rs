@@ -1,0 +1,79 @@
+//! The batched step, whose results go to the host.
+
+use libmir_runtime::Error as RuntimeError;
+use libmir_runtime::backend::{
+    Executor, Limits, MAX_STEPS_IN_FLIGHT, Positions, Readback, Step, StepOutput,
+};
+
+use super::CudaModelSession;
+use super::activations::first_rows;
+use super::readback::Mailbox;
+use crate::{Error, Result};
+
+impl Executor for CudaModelSession {
+    type Error = Error;
+
+    fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    fn enqueue(&mut self, step: &Step) -> Result<()> {
+        if self.unread.len() == MAX_STEPS_IN_FLIGHT {
+            return Err(RuntimeError::TooManySteps.into());
+        }
+        let mut mailbox = self.take_mailbox()?;
+        self.run(step)?;
+        mailbox.post_tokens(&self.stream, &self.decoder, &self.listed)?;
+        self.post_values(step, &mut mailbox)?;
+        self.unread.push_back(mailbox);
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<StepOutput> {
+        let mailbox = self.unread.pop_front().ok_or(RuntimeError::NothingToRead)?;
+        self.collect(mailbox)
+    }
+}
+
+impl CudaModelSession {
+    pub(super) fn take_mailbox(&mut self) -> Result<Mailbox> {
+        let spare = self.spare_mailboxes.pop();
+        spare.map_or_else(|| Mailbox::new(self.stream.context(), self.limits.max_sequences), Ok)
+    }
+
+    pub(super) fn collect(&mut self, mut mailbox: Mailbox) -> Result<StepOutput> {
+        let output = mailbox.collect();
+        self.spare_mailboxes.push(mailbox);
+        output
+    }
+
+    fn post_values(&mut self, step: &Step, mailbox: &mut Mailbox) -> Result<()> {
+        let (stream, weights, batch) = (&self.stream, self.model.weights(), self.inputs.batch());
+        let residual = |positions| self.decoder.residual(batch, positions, step.sequences.len());
+        match step.readback {
+            Readback::Nothing => Ok(()),
+            Readback::Hidden(positions) => {
+                let values = residual(positions)?;
+                mailbox.post_values(
+                    stream,
+                    &self.decoder.activations.hidden(stream, weights, &values)?,
+                )
+            }
+            Readback::Logits(Positions::All) if !batch.is_decode() => {
+                // The logits of a whole prompt pass through a buffer of a few rows.
+                let (values, Limits { hidden_size, vocabulary, .. }) =
+                    (residual(Positions::All)?, self.limits);
+                let chunk_rows = self.prompt_logits.len() / vocabulary;
+                for first in (0..batch.rows()).step_by(chunk_rows) {
+                    let rows = chunk_rows.min(batch.rows() - first);
+                    let chunk = values.view(first * hidden_size..(first + rows) * hidden_size)?;
+                    let mut logits = first_rows(&self.prompt_logits, rows, vocabulary)?;
+                    self.decoder.activations.logits(stream, weights, &chunk, &mut logits)?;
+                    mailbox.post_values(stream, &logits)?;
+                }
+                Ok(())
+            }
+            Readback::Logits(_) => mailbox.post_values(stream, &self.logits),
+        }
+    }
+}

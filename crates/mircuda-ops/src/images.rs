@@ -1,0 +1,43 @@
+//! The embedded kernel images, and the launch settings that all their kernels share.
+
+use mircuda::{Compiler, Image, KernelSignature, LaunchConfig, TypedKernel};
+
+use crate::Result;
+
+macro_rules! image {
+    ($name:literal) => {
+        Image::new($name, Some(image!($name, "portable")), Some(image!($name, "tuned")))
+    };
+    ($name:literal, $path:literal) => {
+        include_bytes!(concat!("../images/", $name, ".", $path, ".fatbin"))
+    };
+}
+
+pub(crate) static APPEND: Image = image!("append");
+pub(crate) static DECODE: Image = image!("decode");
+pub(crate) static PREFILL: Image = image!("prefill");
+pub(crate) static PROBE: Image = image!("probe");
+pub(crate) static ROWS: Image = image!("rows");
+pub(crate) static SAMPLER: Image = image!("sampler");
+pub(crate) static STREAMING: Image = image!("streaming");
+pub(crate) static TILED: Image = image!("tiled");
+pub(crate) static WARPGROUP: Image =
+    Image::new("warpgroup_sm90", None, Some(image!("warpgroup_sm90", "tuned")));
+
+/// Loads a kernel that calls `wait_for_previous_kernel`, and so may start early.
+///
+/// All such kernels divide the on-chip memory in the same way, because a multiprocessor must
+/// drain before it changes the division.
+pub(crate) fn load_dependent<K: KernelSignature>(
+    compiler: &Compiler,
+    image: &Image,
+    symbol: &str,
+) -> Result<TypedKernel<K>> {
+    let kernel = compiler.load(image)?.kernel_named::<K>(symbol)?;
+    Ok(kernel.prefer_shared_memory()?.with_dependent_launch())
+}
+
+/// A launch whose grid and blocks have one dimension.
+pub(crate) fn blocks(count: u32, threads: u32, shared_memory_bytes: u32) -> LaunchConfig {
+    LaunchConfig { grid: (count, 1, 1), block: (threads, 1, 1), shared_memory_bytes }
+}

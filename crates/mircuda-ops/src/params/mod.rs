@@ -1,0 +1,50 @@
+//! The kernels' parameter structs, derived from `kernels/include/params.h`.
+
+mod generated;
+
+use std::ptr;
+
+use bytemuck::{Pod, Zeroable};
+pub(crate) use generated::*;
+use mircuda::{DeviceBuffer, KernelValue, Stream};
+
+use crate::Result;
+
+macro_rules! kernel_values {
+    ($($params:ty),*) => {$(
+        // SAFETY: bindgen derived this struct from the declaration that the kernel compiles.
+        unsafe impl KernelValue for $params {}
+    )*};
+}
+
+kernel_values!(
+    AppendParams,
+    AttentionParams,
+    EmbeddingParams,
+    NormParams,
+    PlaceParams,
+    Product,
+    RopeParams,
+    SamplerParams,
+    StreamingParams,
+    WarpgroupParams
+);
+
+macro_rules! plain_words {
+    ($($params:ty),*) => {$(
+        // SAFETY: all its fields are `u32` or `f32`, for which zero is valid.
+        unsafe impl Zeroable for $params {}
+        // SAFETY: it is `repr(C)`, and its 32-bit fields take any bits and leave no padding.
+        unsafe impl Pod for $params {}
+    )*};
+}
+
+plain_words!(SamplerRow, Sequence);
+
+/// The device address of a buffer, or null.
+pub(crate) fn optional<T: Pod>(
+    stream: &Stream,
+    buffer: Option<&DeviceBuffer<T>>,
+) -> Result<*const T> {
+    Ok(buffer.map_or(Ok(ptr::null()), |buffer| stream.pointer(buffer))?)
+}
