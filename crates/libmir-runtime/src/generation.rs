@@ -170,7 +170,7 @@ impl<'a, E: Executor> Generation<'a, E> {
         let inside_prompt = chunk.len() < unseen.len();
         let sampling = if inside_prompt { SamplingLogits::None } else { self.options.sampling };
 
-        self.pages.grow(&mut self.table, chunk.len().max(1))?;
+        self.pages.grow(&mut self.table, input.rows())?;
         let sequence = SequenceStep::new(self.id, input, &self.table, sampling);
         self.executor.enqueue(&Step::new(&[sequence]))?;
         self.in_flight.push_back(self.table.token_count());

@@ -12,6 +12,16 @@ pub enum Input<'a> {
     Sampled,
 }
 
+impl Input<'_> {
+    /// The number of tokens.
+    pub fn rows(&self) -> usize {
+        match self {
+            Self::Tokens(tokens) => tokens.len(),
+            Self::Sampled => 1,
+        }
+    }
+}
+
 /// One sequence's part in a step.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -39,10 +49,7 @@ impl<'a> SequenceStep<'a> {
 
     /// The number of new tokens.
     pub fn rows(&self) -> usize {
-        match self.input {
-            Input::Tokens(tokens) => tokens.len(),
-            Input::Sampled => 1,
-        }
+        self.input.rows()
     }
 
     /// The position of the first new token: the number of tokens already in the cache.

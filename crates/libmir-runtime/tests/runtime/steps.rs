@@ -1,0 +1,76 @@
+use libmir_runtime::backend::{Input, Limits, SamplingLogits, SequenceStep, Step};
+use libmir_runtime::kv::BlockTable;
+use libmir_runtime::{Error, Result, SessionOptions, Uuid};
+
+fn options() -> SessionOptions {
+    SessionOptions::new().with_page_size(4).with_capacity(2, 12).with_max_rows(5)
+}
+
+fn check(sequences: &[SequenceStep]) -> Result<()> {
+    Limits::new(&options(), 100, 8, 1000)?.check_step(&Step::new(sequences))
+}
+
+fn sequence<'a>(tokens: &'a [u32], table: &'a BlockTable) -> SequenceStep<'a> {
+    SequenceStep::new(Uuid::new_v4(), Input::Tokens(tokens), table, SamplingLogits::None)
+}
+
+#[test]
+fn limits_are_narrowed_by_the_model() {
+    let limits = Limits::new(&options().with_sampled_vocabulary(200), 100, 8, 10).unwrap();
+    assert_eq!((limits.max_context, limits.sampled_vocabulary, limits.page_count), (10, 100, 6));
+    let limits = Limits::new(&options().with_sampled_vocabulary(90), 100, 8, 1000).unwrap();
+    assert_eq!((limits.max_context, limits.sampled_vocabulary), (12, 90));
+}
+
+#[test]
+fn an_option_of_zero_is_refused_by_name() {
+    for (options, name) in [
+        (options().with_page_size(0), "page_size"),
+        (options().with_page_count(0), "page_count"),
+        (options().with_max_sequences(0), "max_sequences"),
+        (options().with_max_rows(0), "max_rows"),
+        (options().with_max_context(0), "max_context"),
+        (options().with_sampled_vocabulary(0), "sampled_vocabulary"),
+    ] {
+        assert!(options.check().unwrap_err().to_string().starts_with(name));
+    }
+}
+
+#[test]
+fn a_step_at_every_limit_passes() {
+    let table = BlockTable::from_pages(vec![5, 0, 1], 12);
+    let top = SamplingLogits::TopK { k: 256 };
+    let decode = SequenceStep::new(Uuid::new_v4(), Input::Sampled, &table, top);
+    assert_eq!(check(&[sequence(&[0, 99, 1, 2], &table), decode]), Ok(()));
+    assert_eq!(decode.first_position(), 11);
+}
+
+#[test]
+fn a_bad_sequence_is_refused_with_its_numbers() {
+    let cases: [(&[u32], &[u32], usize, Error); 6] = [
+        (&[], &[0], 1, Error::EmptyInput),
+        (&[1, 100], &[0], 2, Error::TokenOutOfRange { token: 100, vocabulary: 100 }),
+        (&[1], &[0, 1, 2, 3], 13, Error::ContextExceeded { tokens: 13, max_context: 12 }),
+        (&[1, 2], &[0], 1, Error::TokensNotCounted { tokens: 1, rows: 2 }),
+        (&[1], &[0], 5, Error::TableTooShort { tokens: 5, needed: 2, pages: 1 }),
+        (&[1], &[0, 6], 5, Error::PageOutOfRange { page: 6, page_count: 6 }),
+    ];
+    for (tokens, pages, count, error) in cases {
+        let table = BlockTable::from_pages(pages.to_vec(), count);
+        assert_eq!(check(&[sequence(tokens, &table)]), Err(error));
+    }
+}
+
+#[test]
+fn a_bad_batch_is_refused_with_its_numbers() {
+    let table = BlockTable::from_pages(vec![0], 4);
+    let [a, b, c] = [(); 3].map(|()| sequence(&[1, 2, 3], &table));
+    assert_eq!(check(&[]), Err(Error::EmptyStep));
+    assert_eq!(check(&[a, a]), Err(Error::DuplicateSequence { id: a.id }));
+    assert_eq!(check(&[a, b]), Err(Error::TooManyRows { rows: 6, max_rows: 5 }));
+    assert_eq!(check(&[a, b, c]), Err(Error::TooManySequences { sequences: 3, max_sequences: 2 }));
+    for k in [0, 257] {
+        let top = SequenceStep::new(a.id, a.input, &table, SamplingLogits::TopK { k });
+        assert!(matches!(check(&[top]), Err(Error::InvalidSetting { name: "k", .. })));
+    }
+}
