@@ -1,1 +1,40 @@
 //! The tokenizer, chat template and generation settings of a checkpoint.
+//!
+//! ```
+//! use libmir_models::text::{Chat, TextModel};
+//!
+//! let text = TextModel::open("../../fixtures/text/byte-level")?;
+//! let prompt = text.encode_chat(&Chat::new().with_message("user", "Hello"))?;
+//!
+//! // These tokens would come from a model.
+//! let answer = text.tokenizer().encode_without_added_tokens("Hi 🦀")?;
+//! let mut detokenizer = text.tokenizer().detokenizer(&[])?;
+//! let mut shown = String::new();
+//! for token in answer {
+//!     shown += &detokenizer.push(token)?;
+//! }
+//! assert_eq!(shown + &detokenizer.finish()?, "Hi 🦀");
+//! # Ok::<(), libmir_models::text::Error>(())
+//! ```
+
+mod chat;
+mod detokenizer;
+mod dialect;
+mod disguise;
+mod error;
+mod files;
+mod generation;
+mod model;
+mod special_tokens;
+mod template;
+mod tojson;
+mod tokenizer;
+
+pub use chat::Chat;
+pub use detokenizer::Detokenizer;
+pub use error::{Error, Result};
+pub use files::{OPTIONAL_FILES, TOKENIZER_CONFIG_FILE, TOKENIZER_FILE};
+pub use generation::SamplingDefaults;
+pub use jiff::civil::DateTime;
+pub use model::TextModel;
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,79 @@
+use std::char::REPLACEMENT_CHARACTER;
+
+use super::{Result, Tokenizer};
+
+/// A character has at most four bytes, so at most three tokens hold an unfinished one.
+const MAX_UNFINISHED_TOKENS: usize = 3;
+
+/// Turns tokens into text as they arrive.
+///
+/// A token's text depends on its neighbours: it may hold part of a character, or a space that is
+/// dropped at the start of a text. So each is decoded behind the tokens before it, and text that
+/// ends inside a character is held back. Control tokens give no text.
+#[derive(Clone, Debug)]
+pub struct Detokenizer {
+    tokenizer: Tokenizer,
+    /// Tokens that have been shown, and then those that are held back.
+    window: Vec<u32>,
+    shown_tokens: usize,
+    shown_text: String,
+}
+
+impl Detokenizer {
+    pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Result<Self> {
+        let shown_text = tokenizer.decode(prompt)?;
+        Ok(Self { tokenizer, window: prompt.to_vec(), shown_tokens: prompt.len(), shown_text })
+    }
+
+    /// Takes the next token, and returns the text that is now complete, which may be empty.
+    pub fn push(&mut self, token: u32) -> Result<String> {
+        if !self.tokenizer.is_text(token) {
+            return Ok(String::new());
+        }
+        self.window.push(token);
+        let whole = self.tokenizer.decode(&self.window)?;
+        if whole.ends_with(REPLACEMENT_CHARACTER) {
+            return Ok(String::new());
+        }
+        let new = self.unshown(&whole)?;
+
+        // The window may only start at the start of a character.
+        let latest = self.tokenizer.decode(&self.window[self.shown_tokens..])?;
+        self.shown_text = if latest.starts_with(REPLACEMENT_CHARACTER) {
+            whole
+        } else {
+            self.window.drain(..self.shown_tokens);
+            latest
+        };
+        self.shown_tokens = self.window.len();
+        Ok(new)
+    }
+
+    /// Returns the text that was held back. An unfinished character becomes U+FFFD.
+    pub fn finish(self) -> Result<String> {
+        self.unshown(&self.tokenizer.decode(&self.window)?)
+    }
+
+    /// The part of the window's text that has not been shown.
+    fn unshown(&self, whole: &str) -> Result<String> {
+        if let Some(new) = whole.strip_prefix(&self.shown_text) {
+            return Ok(new.to_owned());
+        }
+        if self.shown_text.ends_with(REPLACEMENT_CHARACTER) {
+            return self.after_unfinished_prompt(whole);
+        }
+        // An invalid byte token spoils the whole run of byte tokens, those shown included.
+        self.tokenizer.decode(&self.window[self.shown_tokens..])
+    }
+
+    /// The text from the character that the prompt left unfinished.
+    fn after_unfinished_prompt(&self, whole: &str) -> Result<String> {
+        let mut new = whole;
+        for end in self.shown_tokens.saturating_sub(MAX_UNFINISHED_TOKENS)..=self.shown_tokens {
+            let prompt = self.tokenizer.decode(&self.window[..end])?;
+            let rest = whole.strip_prefix(prompt.trim_end_matches(REPLACEMENT_CHARACTER));
+            new = rest.filter(|rest| rest.len() < new.len()).unwrap_or(new);
+        }
+        Ok(new.to_owned())
+    }
+}

@@ -1,0 +1,63 @@
+//! Jinja as transformers sets it up for chat templates.
+
+use jiff::{ZonedDateTime, civil::DateTime, fmt::strtime};
+use minijinja::{
+    Environment, Error, ErrorKind, Value,
+    syntax::SyntaxConfig,
+    value::{Serde, ValueKind},
+};
+use serde_json::Map;
+
+use super::tojson::tojson;
+
+pub(super) fn render(
+    source: &str,
+    context: &Map<String, serde_json::Value>,
+    time: Option<DateTime>,
+) -> Result<String, Error> {
+    // Jinja reads every kind of line break as "\n", also inside string literals.
+    let source = replace_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+    environment(time)?.render_named_str("template", &source, Serde(context))
+}
+
+fn environment<'source>(time: Option<DateTime>) -> Result<Environment<'source>, Error> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", tojson);
+    environment.add_test("iterable", is_iterable);
+    environment.add_test("sequence", is_sequence);
+    environment.add_function("raise_exception", |message: String| Err::<(), _>(failure(message)));
+    environment.add_function("strftime_now", move |format: &str| {
+        strtime::format(format, time.unwrap_or_else(|| ZonedDateTime::now().datetime()))
+            .map_err(failure)
+    });
+    Ok(environment)
+}
+
+pub(super) fn failure(reason: impl ToString) -> Error {
+    Error::new(ErrorKind::InvalidOperation, reason.to_string())
+}
+
+/// Python cannot iterate over `None`, and templates use that to test for tools.
+fn is_iterable(value: &Value) -> bool {
+    !value.is_none() && value.try_iter().is_ok()
+}
+
+/// In Python, whatever has a length and items is a sequence.
+fn is_sequence(value: &Value) -> bool {
+    use ValueKind::{Map, Seq, String, Undefined};
+    matches!(value.kind(), Seq | Map | String | Undefined)
+}
+
+/// A `generation` block only marks the model's turns for training. It renders as a plain scope.
+fn replace_generation_tags(source: &str) -> String {
+    let replace = |piece: &str| {
+        let tag = piece.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
+        match tag {
+            Some("generation" | "endgeneration") => piece.replacen("generation", "with", 1),
+            _ => piece.to_owned(),
+        }
+    };
+    source.split("{%").map(replace).collect::<Vec<_>>().join("{%")
+}

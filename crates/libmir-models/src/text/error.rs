@@ -1,0 +1,42 @@
+/// The result of working with text.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why text cannot be turned into tokens, or back.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message explains its fields")]
+pub enum Error {
+    /// A file is missing, unreadable or malformed.
+    #[error(transparent)]
+    File(#[from] crate::Error),
+
+    /// The tokenizer cannot handle its input.
+    #[error("the tokenizer failed: {reason}")]
+    Tokenizer { reason: String },
+
+    /// The model has no chat template. No other is ever used in its place.
+    #[error("the model has no chat template")]
+    NoTemplate,
+
+    /// The model has several chat templates, but not the one needed.
+    #[error("the model has no chat template named `{name}`, only {available:?}")]
+    UnknownTemplate { name: String, available: Vec<String> },
+
+    /// The chat template is malformed, or refuses the conversation.
+    #[error("the chat template failed: {reason}")]
+    Template { reason: String },
+
+    /// The conversation leaves no character free to mark its control-token spellings with.
+    #[error("the conversation uses every private-use character of Unicode's plane 16")]
+    NoFreeCharacter,
+}
+
+impl Error {
+    pub(super) fn tokenizer(cause: tokenizers::Error) -> Self {
+        Self::Tokenizer { reason: cause.to_string() }
+    }
+
+    pub(super) fn template(cause: minijinja::Error) -> Self {
+        Self::Template { reason: cause.to_string() }
+    }
+}

@@ -1,0 +1,8 @@
+//! Tokenizers, templates and generation settings, against what transformers gives.
+
+mod control_tokens;
+mod settings;
+mod streaming;
+mod support;
+mod templates;
+mod tokenizing;
