@@ -1,0 +1,92 @@
+//! `mir inspect`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use indicatif::{DecimalBytes, HumanCount};
+use libmir_models::{Checkpoint, DecoderSpec, FeedForwardSpec, LayerSpec};
+
+use crate::backend::DeviceArgs;
+use crate::source::{Needs, locate};
+use crate::terminal::print_field;
+use crate::{cuda, footprint};
+
+#[derive(clap::Args)]
+#[command(mut_arg("device", |arg| arg.hide(true)), mut_arg("portable_kernels", |arg| arg.hide(true)))]
+pub struct Args {
+    /// A folder or a Hugging Face id, of which only config.json is downloaded
+    #[arg(long)]
+    model: PathBuf,
+    // Taken so that every command accepts the same flags. No device is started.
+    #[command(flatten)]
+    _device: DeviceArgs,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let folder = locate(&args.model, Needs::Config)?;
+    let (checkpoint, formats) = match Checkpoint::open(&folder) {
+        Err(libmir_models::Error::NoWeights { .. }) => {
+            (Checkpoint::random(&folder, 0)?, "no weight files here".into())
+        }
+        opened => {
+            let checkpoint = opened?;
+            let formats = formats(&checkpoint);
+            (checkpoint, formats)
+        }
+    };
+    let spec = checkpoint.spec();
+    print_architecture(spec)?;
+    print_field("stored as", formats)?;
+    print_memory(spec)?;
+    match cuda::check(spec) {
+        Ok(()) => print_field("unsupported", "nothing"),
+        Err(error) => print_field("unsupported", format_args!("on a GPU: {error:#}")),
+    }
+}
+
+fn print_architecture(spec: &DecoderSpec) -> Result<()> {
+    print_field("architecture", &spec.family)?;
+    print_field("parameters", HumanCount(spec.parameter_count()))?;
+    print_field("hidden size", spec.hidden_size)?;
+    let head = if spec.has_tied_head() { "tied" } else { "separate" };
+    print_field("vocabulary", format_args!("{}, with a {head} head", spec.vocabulary))?;
+    print_field("context", spec.max_context)?;
+    if let Some(cap) = spec.logit_softcap {
+        print_field("logit softcap", cap)?;
+    }
+
+    let mut kinds: Vec<(String, usize)> = Vec::new();
+    for description in spec.layers.iter().map(describe_layer) {
+        match kinds.iter_mut().find(|(kind, _)| *kind == description) {
+            Some((_, count)) => *count += 1,
+            None => kinds.push((description, 1)),
+        }
+    }
+    kinds.iter().try_for_each(|(kind, count)| print_field("layers", format!("{count} with {kind}")))
+}
+
+fn describe_layer(layer: &LayerSpec) -> String {
+    let attention = &layer.attention;
+    let (queries, keys, size) = (attention.query_heads, attention.kv_heads, attention.head_size);
+    let reach = attention.window.map_or("full attention".into(), |w| format!("a window of {w}"));
+    let feed_forward = match &layer.feed_forward {
+        FeedForwardSpec::Dense(mlp) => {
+            format!("a {:?} MLP of {}", mlp.activation, mlp.gate.weight.rows)
+        }
+        _ => "another kind of feed-forward branch".into(),
+    };
+    format!("{queries} query and {keys} KV heads of {size}, {reach}, {feed_forward}")
+}
+
+fn formats(checkpoint: &Checkpoint) -> String {
+    let types: Vec<_> = checkpoint.stored_types().keys().map(ToString::to_string).collect();
+    format!("{}, {}", types.join(" and "), DecimalBytes(checkpoint.stored_bytes()))
+}
+
+fn print_memory(spec: &DecoderSpec) -> Result<()> {
+    print_field("GPU weights", DecimalBytes(footprint::weight_bytes(spec)))?;
+    let token = footprint::kv_bytes_per_token(spec);
+    let context = DecimalBytes(token.saturating_mul(spec.max_context as u64));
+    let token = DecimalBytes(token);
+    print_field("GPU KV pages", format_args!("{token} a token, {context} for the whole context"))
+}

@@ -1,0 +1,70 @@
+//! `mir` runs, checks and times language models. It uses the libraries' public API alone.
+
+mod backend;
+mod bench;
+mod cuda;
+mod doctor;
+mod footprint;
+mod generate;
+mod inspect;
+mod logits;
+mod source;
+mod terminal;
+
+use std::process::ExitCode;
+
+use clap::{Parser, error::ErrorKind};
+
+use crate::terminal::{StdoutClosed, note};
+
+/// The status for a command line that cannot be parsed.
+const USAGE_ERROR: u8 = 2;
+
+/// Runs, checks and times language models on an NVIDIA GPU or the CPU.
+#[derive(Parser)]
+#[command(name = "mir", version)]
+enum Command {
+    /// Stream a model's answer to a prompt
+    Generate(generate::Args),
+    /// Write the logits of given tokens, to compare with another engine
+    Logits(logits::Args),
+    /// Time decode and prefill
+    Bench(bench::Args),
+    /// Show a model's architecture, formats and memory needs
+    Inspect(inspect::Args),
+    /// Check the driver, the GPU and the optional libraries
+    Doctor(doctor::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::try_parse() {
+        Ok(Command::Generate(args)) => generate::run(&args),
+        Ok(Command::Logits(args)) => logits::run(&args),
+        Ok(Command::Bench(args)) => bench::run(&args),
+        Ok(Command::Inspect(args)) => inspect::run(&args),
+        Ok(Command::Doctor(args)) => doctor::run(&args),
+        Err(error) => return refuse_usage(&error),
+    };
+    match outcome {
+        Err(error) if !error.is::<StdoutClosed>() => {
+            note(format_args!("error: {}", one_line(&format!("{error:#}"))));
+            ExitCode::FAILURE
+        }
+        _ => ExitCode::SUCCESS,
+    }
+}
+
+/// Shows help in full, and a mistake without the usage text that clap adds.
+fn refuse_usage(error: &clap::Error) -> ExitCode {
+    if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
+        error.exit();
+    }
+    let text = error.to_string();
+    let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
+    note(one_line(&text.lines().take_while(is_cause).collect::<Vec<_>>().join("\n")));
+    ExitCode::from(USAGE_ERROR)
+}
+
+fn one_line(text: &str) -> String {
+    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+}

@@ -1,0 +1,9 @@
+//! `mir` on the CPU, with no network.
+
+mod folder;
+mod generate;
+mod hub;
+mod reports;
+#[path = "../support/mod.rs"]
+mod support;
+mod usage;

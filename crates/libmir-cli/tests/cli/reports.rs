@@ -1,0 +1,59 @@
+//! `logits`, `bench`, `inspect` and `doctor`.
+
+use serde_json::json;
+
+use crate::folder::Folder;
+use crate::support::{LLAMA, Run, logits_error, mir};
+
+#[test]
+fn logits_match_transformers_wherever_prefill_ends() {
+    for prefill in ["", "--prefill 0", "--prefill 19"] {
+        let (error, _) = logits_error(LLAMA, &format!("--device cpu {prefill}"));
+        assert!(error < 1e-3, "{prefill}: {error}");
+    }
+}
+
+#[test]
+fn bench_writes_a_line_for_each_cell_from_a_config_alone() {
+    let model = Folder::copy(LLAMA).without("model.safetensors");
+    let cells = "--batch 1,3 --prompt 6 --generate 4 --prefill 9,20 --runs 1";
+    let rows = model.mir(&format!("bench --random-weights --json {cells}")).json_lines();
+
+    let cells: Vec<_> = rows.iter().map(|r| json!([r["phase"], r["batch"], r["prompt"]])).collect();
+    let expected =
+        json!([["decode", 1, 6], ["decode", 3, 6], ["prefill", 1, 9], ["prefill", 1, 20]]);
+    assert_eq!(json!(cells), expected);
+    for (row, tokens) in rows.iter().zip([4.0, 12.0, 9.0, 20.0]) {
+        let figure = |key: &str| row[key].as_f64().unwrap();
+        assert!((figure("tokens_per_second") * figure("seconds") - tokens).abs() < 1e-6);
+    }
+
+    let layer = 2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64 + 2 * 64;
+    let (weights, sequence) = (2 * layer + 64 + 128 * 64, 64 + 8 * 2 * 2 * 32);
+    assert_eq!(rows[1]["bytes_per_step"], 2 * (weights + 3 * sequence));
+}
+
+#[test]
+fn benchs_table_leaves_out_default_lengths_past_the_context() {
+    let line = format!("bench --model {LLAMA} --device cpu --batch 2 --prompt 3 --generate 2");
+    let (table, _) = mir(&line).succeeds();
+    assert!(table.starts_with("phase") && table.contains("\ndecode"), "{table}");
+    assert!(!table.contains("prefill"), "{table}");
+}
+
+#[test]
+fn inspect_describes_architecture_formats_and_memory() {
+    let (report, _) = mir(&format!("inspect --model {LLAMA}")).succeeds();
+    for fact in ["llama", "78,144", "2 with 4 query and 2 KV heads of 16", "BF16", "256 B a token"]
+    {
+        assert!(report.contains(fact), "{fact}: {report}");
+    }
+    let (report, _) = Folder::copy(LLAMA).without("model.safetensors").mir("inspect").succeeds();
+    assert!(report.contains("78,144") && report.contains("no weight files"), "{report}");
+}
+
+#[test]
+fn doctor_fails_without_a_gpu_unless_the_cpu_is_asked_for() {
+    mir("doctor").env("CUDA_VISIBLE_DEVICES", "").fails_with("");
+    assert!(mir("doctor --device cpu").succeeds().0.contains("threads"));
+}

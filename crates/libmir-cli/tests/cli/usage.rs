@@ -1,0 +1,58 @@
+//! Bad input ends with a one-line cause.
+
+use std::fs;
+
+use crate::folder::Folder;
+use crate::support::{LLAMA, Run, mir};
+
+#[test]
+fn bad_flags_are_named() {
+    for (line, cause) in [
+        ("genrate", "genrate"),
+        ("generate", "<PROMPT>"),
+        ("generate --device tpu Hi", "expected auto, cuda, cuda:N or cpu"),
+        ("generate --device cuda:x Hi", "expected auto, cuda, cuda:N or cpu"),
+        ("generate --max-tokens 0 Hi", "--max-tokens"),
+        ("generate --temperature -1 Hi", "temperature is -1"),
+        ("generate --top-p 1.5 Hi", "top-p is 1.5"),
+        ("generate --raw --system Hi Hi", "--raw"),
+        ("logits --tokens 1,x --out unused", "'x'"),
+        ("logits --tokens 1,128 --out unused", "token 128 is outside the vocabulary of 128"),
+        ("logits --tokens 1,2 --prefill 3 --out unused", "only 2 tokens"),
+        ("logits --device cpu --tokens 1 --out no/such/file", "cannot write no/such/file"),
+        ("bench --prefill 513", "513 tokens do not fit in the context of 512"),
+        ("bench --batch 0 --prefill 0", "nothing to time"),
+        ("bench --batch 9000", "at most 8192"),
+    ] {
+        mir(line).args(["--model", LLAMA]).fails_with(cause);
+    }
+}
+
+#[test]
+fn a_mistyped_folder_is_not_looked_up() {
+    for path in ["../../fixtures/models/lama", "./lama", "/no/lama", "lama"] {
+        mir("inspect --model").arg(path).fails_with(&format!("there is no folder {path}, and"));
+    }
+    mir(&format!("inspect --model {LLAMA}/config.json")).fails_with("is a file");
+}
+
+#[test]
+fn a_broken_model_is_explained() {
+    let (copy, file) = (|| Folder::copy(LLAMA), "model.safetensors");
+    let weights = fs::read(format!("{LLAMA}/{file}")).unwrap();
+    for (model, cause) in [
+        (copy().without("config.json"), "config.json"),
+        (copy().without(file), file),
+        (copy().with(file, &weights[..weights.len() / 2]), "truncated"),
+        (copy().with(file, "version https://git-lfs.github.com/spec/v1\n"), "Git LFS"),
+        (copy().edit("config.json", |config| config["model_type"] = "mamba".into()), "mamba"),
+        (copy().edit("config.json", |config| config["intermediate_size"] = 8.into()), "shape"),
+    ] {
+        model.mir("logits --tokens 1 --out unused").fails_with(cause);
+    }
+}
+
+#[test]
+fn help_goes_to_standard_output() {
+    assert!(mir("generate --help").succeeds().0.contains("SmolLM2-135M-Instruct"));
+}

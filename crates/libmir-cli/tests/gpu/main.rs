@@ -1,0 +1,61 @@
+//! `mir` on a GPU.
+
+#[path = "../support/mod.rs"]
+mod support;
+
+use support::{CHAT_MODEL, LLAMA, Run, logits_error, mir};
+
+const KERNEL_FLAGS: [&str; 2] = ["", "--portable-kernels"];
+
+#[test]
+#[ignore = "needs a GPU"]
+fn logits_match_transformers_through_prefill_and_decode() {
+    for kernels in KERNEL_FLAGS {
+        let (error, bf16_error) =
+            logits_error(LLAMA, &format!("--device cuda --prefill 19 {kernels}"));
+        assert!(error <= 2.5 * bf16_error, "{kernels}: {error} against {bf16_error}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn generate_takes_the_gpu_and_repeats_a_seeded_answer() {
+    for kernels in KERNEL_FLAGS {
+        let line = format!("generate --model {CHAT_MODEL} --temperature 1 --seed 3 {kernels} Hi");
+        let (answer, report) = mir(&line).succeeds();
+        assert!(!report.contains("CPU"), "{report}");
+        assert_ne!(answer, "\n");
+        assert_eq!(mir(&line).succeeds().0, answer);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn doctor_runs_a_kernel() {
+    for kernels in KERNEL_FLAGS {
+        let (report, _) = mir(&format!("doctor {kernels}")).succeeds();
+        assert!(report.contains("compute capability") && report.contains("passed"), "{report}");
+        assert!(kernels.is_empty() || report.contains("portable"), "{report}");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bench_reports_bandwidth_and_memory() {
+    for kernels in KERNEL_FLAGS {
+        let cells = "--batch 1,5 --prompt 20 --generate 9 --prefill 300 --runs 1";
+        let line = format!("bench --model {LLAMA} --random-weights {cells} --json {kernels}");
+        let rows = mir(&line).json_lines();
+        assert_eq!(rows.len(), 3);
+        for key in ["tokens_per_second", "share_of_read", "kv_bytes", "driver_overhead_bytes"] {
+            assert!(rows[1][key].as_f64().is_some_and(|value| value > 0.0), "{key}: {}", rows[1]);
+        }
+        assert!(rows[1]["pool_overhead_bytes"].as_u64().unwrap() < 1 << 30);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_gpu_that_is_not_there_is_an_error() {
+    mir(&format!("generate --model {CHAT_MODEL} --device cuda:99 Hi")).fails_with("99");
+}
