@@ -22,9 +22,9 @@
 //! let (id, prompt, mut table) = (Uuid::new_v4(), [1, 2, 3], BlockTable::new());
 //! pages.grow(&mut table, prompt.len())?;
 //! session.prefill(id, &prompt, &table, SamplingLogits::None)?;
-//! for length in 4..20 {
+//! for _ in 0..16 {
 //!     println!("{}", backend.stream().read(session.sampled())?[0]);
-//!     pages.grow(&mut table, length)?;
+//!     pages.grow(&mut table, 1)?;
 //!     session.decode_sampled_for_sampling(id, &table, SamplingLogits::None)?;
 //! }
 //! # Ok::<(), libmir_cuda::Error>(())

@@ -1,0 +1,53 @@
+//! Every fixture, through prefill and through decode.
+
+use libmir_cuda::libmir_runtime::Uuid;
+use libmir_cuda::libmir_runtime::backend::{
+    Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
+};
+
+use crate::support::{Fixture, backends, options, read, table};
+
+fn check_prefill(chunk: usize) {
+    for backend in backends() {
+        for fixture in Fixture::all() {
+            let (mut session, id, mut length) =
+                (fixture.session(&backend, options(1)), Uuid::new_v4(), 0);
+            for tokens in fixture.tokens.chunks(chunk) {
+                let table = table(0, length + tokens.len());
+                let sequences =
+                    [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
+                session
+                    .enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All)))
+                    .unwrap();
+                fixture.assert_logits(length, &session.read().unwrap().values);
+                length += tokens.len();
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn whole_prompts_match() {
+    check_prefill(usize::MAX);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn chunked_prompts_match() {
+    check_prefill(7);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn decode_steps_match() {
+    for backend in backends() {
+        for fixture in Fixture::all() {
+            let (mut session, id) = (fixture.session(&backend, options(1)), Uuid::new_v4());
+            for (position, &token) in fixture.tokens.iter().enumerate() {
+                let logits = session.decode(id, token, &table(0, position + 1)).unwrap();
+                fixture.assert_logits(position, &read(&backend, logits));
+            }
+        }
+    }
+}

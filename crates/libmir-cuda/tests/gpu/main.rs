@@ -1,0 +1,9 @@
+//! Runs the public API on a GPU, on both kernel paths.
+
+mod batches;
+mod fixtures;
+mod paged;
+mod prepared;
+mod refusals;
+mod sequences;
+mod support;

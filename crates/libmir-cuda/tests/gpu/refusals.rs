@@ -1,0 +1,103 @@
+//! Bad input names its cause, and leaves the library usable.
+
+use libmir_cuda::libmir_models::Checkpoint;
+use libmir_cuda::libmir_runtime::Uuid;
+use libmir_cuda::libmir_runtime::backend::SamplingLogits;
+use libmir_cuda::libmir_runtime::kv::BlockTable;
+use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, Error, mircuda};
+use serde_json::{Value, json};
+
+use crate::support::{Fixture, assert_refused, options, read, table};
+
+/// The fixture's architecture with other sizes, and random weights.
+fn resized(fixture: &Fixture, sizes: Value) -> Checkpoint {
+    let mut config: Value =
+        serde_json::from_slice(&std::fs::read(fixture.folder.join("config.json")).unwrap())
+            .unwrap();
+    config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Checkpoint::random(folder.path(), 1).unwrap()
+}
+
+#[test]
+fn a_head_that_the_kernels_cannot_take_is_refused_without_a_gpu() {
+    let fixture = Fixture::open("llama");
+    CudaModel::check(fixture.checkpoint.spec()).unwrap();
+    for size in [100, 1024] {
+        let checkpoint = resized(&fixture, json!({ "head_dim": size }));
+        assert_refused(CudaModel::check(checkpoint.spec()), &format!("head size is {size}"));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bad_steps_are_refused_and_change_nothing() {
+    let (fixture, backend, id) =
+        (Fixture::open("llama"), CudaBackend::new(0).unwrap(), Uuid::new_v4());
+    let mut session = fixture.session(&backend, options(1).with_max_context(40).with_max_rows(4));
+    session.prefill(id, &fixture.tokens[..8], &table(0, 8), SamplingLogits::None).unwrap();
+
+    let unknown = fixture.vocabulary() as u32;
+    assert_refused(session.decode(id, unknown, &table(0, 9)), "outside the vocabulary");
+    assert_refused(session.decode(id, 1, &table(0, 41)), "context of 40");
+    assert_refused(session.decode(id, 1, &table(0, 0)), "must include");
+    assert_refused(session.decode(id, 1, &BlockTable::from_pages(vec![31, 30], 9)), "too short");
+    assert_refused(session.decode(id, 1, &BlockTable::from_pages(vec![31, 30, 32], 9)), "page 32");
+    assert_refused(session.sample(SamplingLogits::TopK { k: 257 }), "257");
+    let mut prefill = |tokens: &[u32]| {
+        session.prefill(id, tokens, &table(0, tokens.len()), SamplingLogits::None).map(drop)
+    };
+    assert_refused(prefill(&[]), "no tokens");
+    assert_refused(prefill(&[1; 41]), "context of 40");
+    assert_refused(prefill(&[1, 1, 1, 1, 1, unknown]), "outside the vocabulary");
+
+    fixture.assert_logits(
+        8,
+        &read(&backend, session.decode(id, fixture.tokens[8], &table(0, 9)).unwrap()),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn too_little_memory_is_refused_with_the_bytes_needed() {
+    let (fixture, backend) = (Fixture::open("llama"), CudaBackend::new(0).unwrap());
+    let needed = |error| match error {
+        Error::Cuda(mircuda::Error::OutOfMemory { needed, .. }) => needed as u64,
+        error => panic!("{error}"),
+    };
+    let huge = resized(
+        &fixture,
+        json!({ "hidden_size": 65_536, "intermediate_size": 1 << 20, "num_hidden_layers": 8 }),
+    );
+    let error =
+        CudaModel::load(&backend, &huge, |_, _| panic!("nothing should be copied")).unwrap_err();
+    assert!(needed(error) >= huge.spec().parameter_count() * 2);
+
+    let model = fixture.model(&backend);
+    assert!(
+        needed(
+            CudaModelSession::new(&model, options(1).with_page_count(u32::MAX as usize))
+                .unwrap_err()
+        ) > 1 << 40
+    );
+    let mut session = CudaModelSession::new(&model, options(1)).unwrap();
+    fixture.assert_logits(
+        0,
+        &read(&backend, session.decode(Uuid::new_v4(), fixture.tokens[0], &table(0, 1)).unwrap()),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn loading_makes_no_second_copy_and_reports_its_progress() {
+    let backend = CudaBackend::new(0).unwrap();
+    let sizes = json!({ "hidden_size": 2048, "intermediate_size": 16_384, "num_hidden_layers": 2 });
+    let (checkpoint, mut reports) = (resized(&Fixture::open("llama"), sizes), Vec::new());
+    let model =
+        CudaModel::load(&backend, &checkpoint, |done, total| reports.push((done, total))).unwrap();
+    let parameters = checkpoint.spec().parameter_count();
+    assert!(reports.is_sorted() && reports.last() == Some(&(parameters, parameters)));
+    assert_eq!(model.device_bytes() as u64, parameters * 2);
+    assert!(backend.pool().peak_bytes() < model.device_bytes() + (20 << 20));
+}

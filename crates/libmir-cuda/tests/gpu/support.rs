@@ -1,0 +1,128 @@
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use libmir_cuda::libmir_models::Checkpoint;
+use libmir_cuda::libmir_runtime::SessionOptions;
+use libmir_cuda::libmir_runtime::kv::BlockTable;
+use libmir_cuda::mircuda::{DeviceBuffer, KernelPath, bf16};
+use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
+use safetensors::SafeTensors;
+
+const FIXTURES: &str = "../../fixtures/models";
+pub const PAGE_SIZE: usize = 4;
+/// The pages that [`table`] sets aside for each sequence.
+const SEQUENCE_PAGES: usize = 32;
+
+/// One for each kernel path.
+pub fn backends() -> impl Iterator<Item = CudaBackend> {
+    KernelPath::ALL.into_iter().map(|path| {
+        println!("on the {path:?} path");
+        CudaBackend::with_kernels(0, path).unwrap()
+    })
+}
+
+/// A tiny checkpoint, with the logits that its own tool computed.
+pub struct Fixture {
+    pub folder: PathBuf,
+    pub checkpoint: Checkpoint,
+    pub tokens: Vec<u32>,
+    logits: Vec<f32>,
+    bf16_error: f32,
+}
+
+impl Fixture {
+    pub fn all() -> Vec<Self> {
+        let folders = std::fs::read_dir(FIXTURES).unwrap();
+        let fixtures: Vec<_> =
+            folders.map(|entry| Self::open(entry.unwrap().file_name())).collect();
+        assert!(fixtures.len() >= 10);
+        fixtures
+    }
+
+    pub fn open(name: impl AsRef<Path>) -> Self {
+        let folder = Path::new(FIXTURES).join(name);
+        let bytes = std::fs::read(folder.join("expected.safetensors")).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let data = |name| file.tensor(name).unwrap().data();
+        Self {
+            checkpoint: Checkpoint::open(&folder).unwrap(),
+            folder,
+            tokens: bytemuck::pod_collect_to_vec(data("tokens")),
+            logits: bytemuck::pod_collect_to_vec(data("logits")),
+            bf16_error: bytemuck::pod_read_unaligned(data("bf16_error")),
+        }
+    }
+
+    pub fn model(&self, backend: &CudaBackend) -> CudaModel {
+        CudaModel::load(backend, &self.checkpoint, |_, _| {}).unwrap()
+    }
+
+    pub fn session(&self, backend: &CudaBackend, options: SessionOptions) -> CudaModelSession {
+        CudaModelSession::new(&self.model(backend), options).unwrap()
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        self.checkpoint.spec().vocabulary
+    }
+
+    pub fn tolerance(&self) -> f32 {
+        2.5 * self.bf16_error
+    }
+
+    /// Checks the logits of consecutive positions.
+    #[track_caller]
+    pub fn assert_logits(&self, first_position: usize, actual: &[f32]) {
+        assert!(!actual.is_empty() && actual.len().is_multiple_of(self.vocabulary()));
+        for (row, position) in actual.chunks(self.vocabulary()).zip(first_position..) {
+            let error = relative_error(row, &self.logits[position * row.len()..][..row.len()]);
+            assert!(error <= self.tolerance(), "{:?} is off by {error} at {position}", self.folder);
+        }
+    }
+}
+
+/// Room for `sequences` sequences whose pages come from [`table`].
+pub fn options(sequences: usize) -> SessionOptions {
+    SessionOptions::new()
+        .with_page_size(PAGE_SIZE)
+        .with_capacity(sequences, SEQUENCE_PAGES * PAGE_SIZE)
+}
+
+/// Pages in descending order, which no other `sequence` has.
+pub fn table(sequence: usize, tokens: usize) -> BlockTable {
+    let first = (sequence * SEQUENCE_PAGES) as u32;
+    BlockTable::from_pages((first..first + SEQUENCE_PAGES as u32).rev().collect(), tokens)
+}
+
+pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {
+    assert_eq!(actual.len(), expected.len());
+    let difference: f32 = actual.iter().zip(expected).map(|(a, b)| (a - b) * (a - b)).sum();
+    (difference / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}
+
+pub fn read(backend: &CudaBackend, buffer: &DeviceBuffer<bf16>) -> Vec<f32> {
+    widen(&backend.stream().read(buffer).unwrap())
+}
+
+pub fn widen(values: &[bf16]) -> Vec<f32> {
+    values.iter().map(|value| value.to_f32()).collect()
+}
+
+pub fn upload<T: bytemuck::Pod>(backend: &CudaBackend, values: &[T]) -> DeviceBuffer<T> {
+    backend.pool().upload(backend.stream(), values).unwrap()
+}
+
+/// An output full of NaN.
+pub fn blank(backend: &CudaBackend, len: usize) -> DeviceBuffer<bf16> {
+    upload(backend, &vec![bf16::NAN; len])
+}
+
+pub fn random(seed: u64, len: usize) -> Vec<bf16> {
+    let mut rng = fastrand::Rng::with_seed(seed);
+    (0..len).map(|_| bf16::from_f32(rng.f32() * 2.0 - 1.0)).collect()
+}
+
+#[track_caller]
+pub fn assert_refused<T>(result: Result<T, impl Display>, cause: &str) {
+    let Err(error) = result else { panic!("it should be refused for {cause:?}") };
+    assert!(error.to_string().contains(cause), "\"{error}\" should name {cause:?}");
+}

@@ -1,0 +1,116 @@
+//! Attention as its definition, for one sequence.
+
+use rayon::prelude::*;
+
+use crate::support::{HostNorm, frequencies, random, rotate, rounded};
+
+pub const AMPLITUDE: f32 = 1.1;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    pub kv_heads: usize,
+    pub group: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    pub page_size: usize,
+    pub window: Option<usize>,
+    pub has_sinks: bool,
+}
+
+/// Every token's key and value, and the queries of the last `rows`.
+#[derive(Clone)]
+pub struct Sequence {
+    pub rows: usize,
+    pub length: usize,
+    pub queries: Vec<f32>,
+    pub keys: Vec<f32>,
+    pub values: Vec<f32>,
+}
+
+impl Shape {
+    pub fn new(kv_heads: usize, group: usize, size: usize) -> Self {
+        Self {
+            kv_heads,
+            group,
+            key_size: size,
+            value_size: size,
+            page_size: 16,
+            window: None,
+            has_sinks: false,
+        }
+    }
+
+    pub fn query_heads(&self) -> usize {
+        self.kv_heads * self.group
+    }
+
+    /// Sharp enough that a few keys carry most of the weight, so that a wrong one shows.
+    pub fn scale(&self) -> f32 {
+        1.5 / (self.key_size as f32).sqrt()
+    }
+
+    pub fn sinks(&self) -> Option<Vec<f32>> {
+        self.has_sinks.then(|| random(9, self.query_heads(), 3.0))
+    }
+
+    pub fn norms(&self) -> [HostNorm; 2] {
+        [7, 8].map(|seed| HostNorm::new(seed, self.key_size))
+    }
+
+    /// The last 8 elements of a head do not turn.
+    pub fn frequencies(&self) -> Vec<f32> {
+        frequencies(self.key_size / 2 - 4)
+    }
+
+    pub fn sequence(&self, seed: u64, rows: usize, length: usize) -> Sequence {
+        Sequence {
+            rows,
+            length,
+            queries: random(seed * 3, rows * self.query_heads() * self.key_size, 1.0),
+            keys: random(seed * 3 + 1, length * self.kv_heads * self.key_size, 1.0),
+            values: random(seed * 3 + 2, length * self.kv_heads * self.value_size, 1.0),
+        }
+    }
+
+    /// Norms and rotates the queries and the new keys.
+    pub fn transform(&self, sequence: &Sequence) -> Sequence {
+        let (mut result, first, frequencies) =
+            (sequence.clone(), sequence.length - sequence.rows, self.frequencies());
+        let new_keys = &mut result.keys[first * self.kv_heads * self.key_size..];
+        let parts = [(&mut result.queries[..], self.query_heads()), (new_keys, self.kv_heads)];
+        for ((heads, per_row), norm) in parts.into_iter().zip(self.norms()) {
+            for (index, head) in heads.chunks_mut(self.key_size).enumerate() {
+                head.copy_from_slice(&norm.apply(head));
+                rotate(head, first + index / per_row, &frequencies, AMPLITUDE);
+                head.iter_mut().for_each(|value| *value = rounded(*value));
+            }
+        }
+        result
+    }
+
+    pub fn attend(&self, sequence: &Sequence) -> Vec<f32> {
+        let sinks = self.sinks();
+        let attend_head = |(index, query): (usize, &[f32])| {
+            let (head, end) = (
+                index % self.query_heads(),
+                sequence.length - sequence.rows + index / self.query_heads() + 1,
+            );
+            let mut output = vec![0.0; self.value_size];
+            let mut total = sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
+            for position in self.window.map_or(0, |window| end.saturating_sub(window))..end {
+                let slot = position * self.kv_heads + head / self.group;
+                let score: f32 = query
+                    .iter()
+                    .zip(&sequence.keys[slot * self.key_size..])
+                    .map(|(q, k)| q * k)
+                    .sum();
+                let weight = (score * self.scale()).exp();
+                total += weight;
+                let value = &sequence.values[slot * self.value_size..];
+                output.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value);
+            }
+            output.into_iter().map(move |sum| sum / total)
+        };
+        sequence.queries.par_chunks(self.key_size).enumerate().flat_map_iter(attend_head).collect()
+    }
+}

@@ -1,0 +1,10 @@
+//! Compares each operation with a plain host version, on both kernel paths.
+
+mod attention;
+mod attention_host;
+mod large;
+mod linear;
+mod pages;
+mod rows;
+mod sampler;
+mod support;

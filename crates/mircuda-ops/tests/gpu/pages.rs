@@ -1,0 +1,73 @@
+use mircuda::bf16;
+use mircuda_ops::{Attention, Batch, BatchSequence, KvLayout, KvPages, KvWrite};
+
+use crate::attention::Scene;
+use crate::attention_host::Shape;
+use crate::support::{Gpu, assert_refused, gpus, random};
+
+fn export(gpu: &Gpu, cache: &KvPages, page: u32) -> Vec<f32> {
+    let mut exported = gpu.output::<bf16>(cache.layout().page_len());
+    cache.export_page(&gpu.stream, page, &mut exported.buffer).unwrap();
+    gpu.read(&exported)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_written_page_is_exported_by_head_and_can_be_copied() {
+    for gpu in gpus() {
+        let Gpu { stream, pool, compiler } = &gpu;
+        let layout = KvLayout::new(2, 4, 2, 8, 16).unwrap();
+        let mut cache = KvPages::allocate(pool, stream, layout).unwrap();
+        let mut batch = Batch::new(pool, stream, 2, 1, 1, 0).unwrap();
+        batch.upload(stream, &[BatchSequence { rows: 2, length: 2, pages: &[3] }], &[]).unwrap();
+        let (keys, values) = (random(1, 32, 1.0), random(2, 64, 1.0));
+        let write = KvWrite::compile(compiler, layout).unwrap();
+        write.execute(stream, &gpu.input(&keys), &gpu.input(&values), &batch, &mut cache).unwrap();
+        cache.copy_page(stream, 3, 1).unwrap();
+
+        let by_head = |rows: &[f32]| {
+            [0, 2, 1, 3].map(|slot| rows.chunks(rows.len() / 4).nth(slot).unwrap()).concat()
+        };
+        assert_eq!(export(&gpu, &cache, 1), [by_head(&keys), by_head(&values)].concat());
+        assert_eq!(export(&gpu, &cache, 2), [0.0; 96]);
+        assert_refused(cache.copy_page(stream, 4, 0), "the page is 4");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_page_out_of_range_is_a_fault_and_the_stream_goes_on() {
+    for (gpu, rows) in gpus().flat_map(|gpu| [1, 20].map(move |rows| (gpu.clone(), rows))) {
+        let mut scene = Scene::new(&gpu, Shape::new(1, 2, 64), &[(rows, 20)], 1);
+        let page = std::mem::replace(&mut scene.tables[0][1], 777);
+        scene.write(|sequence| sequence.length);
+        assert_refused(gpu.stream.synchronize(), "777");
+        assert!(export(&gpu, &scene.cache, 0).iter().all(|&value| value == 0.0));
+        scene.attend(&scene.sequences());
+        assert_refused(gpu.stream.synchronize(), "777");
+
+        scene.tables[0][1] = page;
+        scene.check();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bad_geometry_is_named() {
+    let Gpu { stream, pool, compiler } = &gpus().next().unwrap();
+    assert_refused(KvLayout::new(12, 4, 1, 64, 64), "power of two");
+    assert_refused(KvLayout::new(16, 4, 1, 520, 64), "head size is 520");
+    assert_refused(KvLayout::new(16, usize::MAX, 1, 64, 64), "KV pool");
+    let layout = KvLayout::new(16, 4, 2, 64, 64).unwrap();
+    assert_refused(
+        Attention::prepare(compiler, pool, stream, layout, 5),
+        "multiple of the 2 KV heads",
+    );
+
+    let mut batch = Batch::new(pool, stream, 16, 1, 2, 0).unwrap();
+    let mut upload =
+        |rows, length, pages| batch.upload(stream, &[BatchSequence { rows, length, pages }], &[]);
+    assert_refused(upload(1, 17, &[0]), "at least 2, for 17 tokens");
+    assert_refused(upload(1, 33, &[0, 1, 2]), "at most 32");
+    assert_refused(upload(3, 2, &[0]), "new tokens");
+}
