@@ -61,10 +61,6 @@ typedef struct StreamingParams {
   Norm norm;
   /** How many rounds of input columns fit in shared memory. */
   uint32_t panel_rounds;
-  /** How many rounds of weights go to the L2 cache while the kernel waits for its input. */
-  uint32_t prefetch_rounds;
-  /** How many rounds before its end the kernel lets the next one start. */
-  uint32_t release_rounds;
 } StreamingParams;
 
 typedef struct WarpgroupParams {

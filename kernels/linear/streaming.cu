@@ -18,10 +18,6 @@ class Bf16Slices {
     }
   }
 
-  MIR_DEVICE void prefetch(u32 tile, u32 first_column) const {
-    prefetch_to_l2(at(tile * 16 + lane_id() / 2, min(first_column + lane_id() % 2 * 32, product_.columns - 1)));
-  }
-
   MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands) const {
 #pragma unroll
     for (u32 half = 0; half < 2; ++half) {

@@ -1,9 +1,9 @@
 // The linear layer for up to 8 rows, where reading the weights is all that costs.
 //
-// One block runs on each multiprocessor and takes tiles of 16 features in turn. Its warps divide a
-// tile's columns into slices, one slice each in a round. Every warp streams its slices through a
-// ring of its own, which runs on across tiles, so loads stay in flight while sums are reduced.
-// The weights take the MMA's wide side and the rows its narrow side.
+// A block takes tiles of 16 features in turn. Its warps divide a tile's columns into slices, one
+// slice each in a round. Every warp streams its slices through a ring of its own, which runs on
+// across tiles, so loads stay in flight while sums are reduced. The weights take the MMA's wide
+// side and the rows its narrow side.
 #pragma once
 
 #include "async_copy.cuh"
@@ -134,16 +134,11 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
   // Weights are constant, so memory stays busy with them while the previous kernel drains.
   prefetch_vector(p.norm.weight, product.columns);
   for (u32 stage = 0; stage < kStages; ++stage) fetch(stage);
-  Cursor further = ahead;
-  for (u32 i = 0; i < p.prefetch_rounds; ++i, further.advance(rounds)) {
-    if (exists(further)) slices.prefetch(further.tile, column_of(further.round));
-  }
   wait_for_previous_kernel();
+  release_next_kernel();
 
   InputPanel input(p, shared_address(memory) + kWarps * kRingBytes, p.panel_rounds * kRoundColumns, squares);
   const u32 feature = threadIdx.x % 8, row = threadIdx.x / 8;
-  u32 rounds_left = ceil_div(tiles - blockIdx.x, gridDim.x) * rounds;
-  const u32 release_at = min(rounds_left, p.release_rounds);
 
   for (u32 tile = blockIdx.x, stage = 0, set = 0; tile < tiles; tile += gridDim.x, set ^= 1) {
     const FeaturePair pair(product, tile, feature);
@@ -156,7 +151,6 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
         __syncthreads();
       }
       for (u32 round = first; round < min(rounds, first + p.panel_rounds); ++round) {
-        if (rounds_left-- == release_at) release_next_kernel();
         wait_for_copies<kStages - 1>();
         __syncwarp();
         if (column_of(round) < product.columns) {

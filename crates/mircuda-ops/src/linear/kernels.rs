@@ -57,20 +57,8 @@ impl Kernels {
         buffers: Buffers<Out>,
     ) -> Result<()> {
         match plan {
-            Plan::Streaming(Streaming {
-                blocks,
-                panel_rounds,
-                prefetch_rounds,
-                release_rounds,
-                shared_bytes,
-            }) => {
-                let params = params::StreamingParams {
-                    product,
-                    norm,
-                    panel_rounds,
-                    prefetch_rounds,
-                    release_rounds,
-                };
+            Plan::Streaming(Streaming { blocks, panel_rounds, shared_bytes }) => {
+                let params = params::StreamingParams { product, norm, panel_rounds };
                 let config = images::blocks(blocks, Streaming::THREADS, shared_bytes);
                 // SAFETY: the kernel stays inside the product's shape, and the plan sized its panel.
                 unsafe { self.streaming.launch(stream, config, (params,)) }?;

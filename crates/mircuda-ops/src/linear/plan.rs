@@ -8,10 +8,6 @@ const KIB: u32 = 1024;
 /// kernel can start loading its weights beside this one.
 const HALF_OF_HOPPER: u32 = 113 * KIB;
 
-pub(super) fn tune(name: &str, default: u32) -> u32 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Device {
     pub multiprocessors: u32,
@@ -51,8 +47,7 @@ impl Plan {
     pub fn choose(device: Device, problem: Problem) -> Self {
         if problem.is_aligned && problem.rows <= Streaming::MAX_ROWS {
             let streaming = Streaming::new(device, problem);
-            if !device.has_warpgroups || streaming.shared_bytes <= tune("MIR_STREAM_KB", 140) * KIB
-            {
+            if !device.has_warpgroups || streaming.shared_bytes <= Streaming::MAX_HOPPER_BYTES {
                 return Self::Streaming(streaming);
             }
         }
@@ -68,14 +63,14 @@ impl Plan {
 pub(super) struct Streaming {
     pub blocks: u32,
     pub panel_rounds: u32,
-    pub prefetch_rounds: u32,
-    pub release_rounds: u32,
     pub shared_bytes: u32,
 }
 
 impl Streaming {
     pub const THREADS: u32 = 256;
     const MAX_ROWS: u32 = 8;
+    /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
+    const MAX_HOPPER_BYTES: u32 = 140 * KIB;
     const ROUND_COLUMNS: u32 = 512;
     const RING_BYTES: u32 = 64 * KIB;
     const STATIC_BYTES: u32 = 9 * KIB;
@@ -86,13 +81,11 @@ impl Streaming {
         let fitting_rounds = (room / rows - Self::ROW_PADDING_BYTES) / (Self::ROUND_COLUMNS * 2);
         let panel_rounds = columns.div_ceil(Self::ROUND_COLUMNS).min(fitting_rounds);
         let row_bytes = panel_rounds * Self::ROUND_COLUMNS * 2 + Self::ROW_PADDING_BYTES;
-        Self {
-            blocks: features.div_ceil(16).min(device.multiprocessors * tune("MIR_BLOCKS", 1)),
-            panel_rounds,
-            prefetch_rounds: if device.has_warpgroups { tune("MIR_PREFETCH", 2) } else { 0 },
-            release_rounds: tune("MIR_RELEASE", 6),
-            shared_bytes: Self::RING_BYTES + rows * row_bytes,
-        }
+        let shared_bytes = Self::RING_BYTES + rows * row_bytes;
+        // A second block keeps a multiprocessor's loads in flight while the first reduces a tile.
+        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(2);
+        let blocks = features.div_ceil(16).min(device.multiprocessors * resident);
+        Self { blocks, panel_rounds, shared_bytes }
     }
 }
 
@@ -138,7 +131,7 @@ impl Warpgroup {
         let is_staged = problem.can_stage && tokens >= 128 && splits == 1;
 
         let staging = if is_staged { Self::STAGING_BYTES } else { 0 };
-        let is_small = tokens < 128 || splits > tune("MIR_BIG_SPLITS", 2);
+        let is_small = tokens < 128 || splits > 1;
         let budget = if is_small { HALF_OF_HOPPER } else { device.shared_bytes };
         let stage_bytes = (Self::FEATURES + tokens) * Self::COLUMNS * 2;
         let stages = ((budget - Self::STATIC_BYTES - staging) / stage_bytes).min(Self::MAX_STAGES);

@@ -53,10 +53,6 @@ pub struct StreamingParams {
     pub(crate) norm: Norm,
     /// How many rounds of input columns fit in shared memory.
     pub(crate) panel_rounds: u32,
-    /// How many rounds of weights go to the L2 cache while the kernel waits for its input.
-    pub(crate) prefetch_rounds: u32,
-    /// How many rounds before its end the kernel lets the next one start.
-    pub(crate) release_rounds: u32,
 }
 #[repr(C)]
 #[repr(align(64))]
