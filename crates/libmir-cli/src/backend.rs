@@ -5,8 +5,11 @@ use std::str::FromStr;
 use anyhow::Result;
 use libmir_models::Checkpoint;
 use libmir_reference::{ReferenceModel, ReferenceSession};
-use libmir_runtime::SessionOptions;
-use libmir_runtime::backend::{Executor, Limits, Step, StepOutput};
+use libmir_runtime::backend::{
+    Executor, Input, Limits, Positions, Readback, SamplingLogits, SequenceStep, Step, StepOutput,
+};
+use libmir_runtime::kv::{BlockTable, PageAllocator};
+use libmir_runtime::{SessionOptions, Uuid};
 
 use crate::cuda::{self, Gpu};
 use crate::terminal::{note, progress_bar};
@@ -127,6 +130,22 @@ impl Session {
             Self::Gpu(session) => Ok(session.warm_up()?),
             Self::Cpu(_) => Ok(()),
         }
+    }
+
+    /// Runs a new sequence, a step for each slice, and gives each step's logits at every position.
+    pub fn logits_by_step<'a>(
+        &mut self,
+        steps: impl Iterator<Item = &'a [u32]>,
+    ) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
+        let mut pages = PageAllocator::new(self.limits().page_size, self.limits().page_count)?;
+        let (id, mut table) = (Uuid::new_v4(), BlockTable::new());
+        Ok(steps.map(move |tokens| {
+            pages.grow(&mut table, tokens.len())?;
+            let sequence =
+                [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
+            self.enqueue(&Step::new(&sequence).with_readback(Readback::Logits(Positions::All)))?;
+            Ok(self.read()?.values)
+        }))
     }
 
     /// The device memory of the KV pages.

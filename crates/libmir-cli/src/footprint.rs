@@ -1,29 +1,53 @@
-//! The device memory that a decoder holds and reads, with weights and KV pages in BF16.
+//! The device memory that a decoder holds and reads. Quantized weights count at their packed size,
+//! and all else as BF16.
 
-use libmir_models::{AttentionSpec, DecoderSpec};
+use anyhow::Result;
+use libmir_models::{AttentionSpec, Checkpoint, DecoderSpec, Encoding, MatrixSpec};
 use libmir_runtime::kv::KvElement;
 
-const WEIGHT_BYTES: u64 = size_of::<libmir_models::bf16>() as u64;
+const DENSE_BYTES: u64 = size_of::<libmir_models::bf16>() as u64;
 
-pub fn weight_bytes(spec: &DecoderSpec) -> u64 {
-    spec.parameter_count() * WEIGHT_BYTES
+pub struct Footprint<'a> {
+    spec: &'a DecoderSpec,
+    pub weight_bytes: u64,
+    embedding_bytes: u64,
 }
 
-/// The KV pages of one token. A sliding layer keeps its older pages too.
-pub fn kv_bytes_per_token(spec: &DecoderSpec) -> u64 {
-    spec.layers.iter().map(|layer| key_and_value_bytes(&layer.attention)).sum()
-}
+impl<'a> Footprint<'a> {
+    pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
+        let spec = checkpoint.spec();
+        let bytes = |spec: &MatrixSpec| {
+            let matrix = checkpoint.matrix(spec)?;
+            Ok(match matrix.encoding() {
+                Encoding::Dense => spec.elements() * DENSE_BYTES,
+                _ => matrix.packed_bytes(),
+            })
+        };
+        let matrices = spec.matrices().map(bytes).sum::<Result<u64>>()?;
+        let vectors: u64 = spec.vectors().map(|vector| vector.len as u64 * DENSE_BYTES).sum();
+        Ok(Self {
+            spec,
+            weight_bytes: matrices + vectors,
+            embedding_bytes: bytes(&spec.embedding)?,
+        })
+    }
 
-/// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of the
-/// embedding only a row a sequence, and the keys and values that attention sees.
-pub fn decode_step_bytes(spec: &DecoderSpec, batch: usize, context: usize) -> u64 {
-    let unread = if spec.has_tied_head() { 0 } else { spec.embedding.elements() * WEIGHT_BYTES };
-    let embedding_row = spec.hidden_size as u64 * WEIGHT_BYTES;
-    let seen = |attention: &AttentionSpec| {
-        context.min(attention.window.unwrap_or(context)) as u64 * key_and_value_bytes(attention)
-    };
-    let kv: u64 = spec.layers.iter().map(|layer| seen(&layer.attention)).sum();
-    weight_bytes(spec) - unread + batch as u64 * (embedding_row + kv)
+    /// The KV pages of one token. A sliding layer keeps its older pages too.
+    pub fn kv_bytes_per_token(&self) -> u64 {
+        self.spec.layers.iter().map(|layer| key_and_value_bytes(&layer.attention)).sum()
+    }
+
+    /// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of
+    /// the embedding only a row a sequence, and the keys and values that attention sees.
+    pub fn decode_step_bytes(&self, batch: usize, context: usize) -> u64 {
+        let unread = if self.spec.has_tied_head() { 0 } else { self.embedding_bytes };
+        let embedding_row = self.embedding_bytes / self.spec.vocabulary as u64;
+        let seen = |attention: &AttentionSpec| {
+            context.min(attention.window.unwrap_or(context)) as u64 * key_and_value_bytes(attention)
+        };
+        let kv: u64 = self.spec.layers.iter().map(|layer| seen(&layer.attention)).sum();
+        self.weight_bytes - unread + batch as u64 * (embedding_row + kv)
+    }
 }
 
 fn key_and_value_bytes(attention: &AttentionSpec) -> u64 {

@@ -1,43 +1,48 @@
 //! `mir inspect`
 
+use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
-use libmir_models::{Checkpoint, DecoderSpec, FeedForwardSpec, LayerSpec};
+use libmir_models::{Checkpoint, DecoderSpec, FeedForwardSpec, LayerSpec, StoredType};
 
 use crate::backend::DeviceArgs;
+use crate::cuda;
+use crate::footprint::Footprint;
+use crate::quantize::QuantizeArgs;
 use crate::source::{Needs, locate};
 use crate::terminal::print_field;
-use crate::{cuda, footprint};
 
 #[derive(clap::Args)]
 #[command(mut_arg("device", |arg| arg.hide(true)), mut_arg("portable_kernels", |arg| arg.hide(true)))]
 pub struct Args {
-    /// A folder or a Hugging Face id, of which only config.json is downloaded
+    /// A folder or a Hugging Face id, of which only the settings are downloaded
     #[arg(long)]
     model: PathBuf,
     // Taken so that every command accepts the same flags. No device is started.
     #[command(flatten)]
     _device: DeviceArgs,
+    #[command(flatten)]
+    quantize: QuantizeArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let folder = locate(&args.model, Needs::Config)?;
-    let (checkpoint, formats) = match Checkpoint::open(&folder) {
+    let (stored, label) = match Checkpoint::open(&folder) {
         Err(libmir_models::Error::NoWeights { .. }) => {
-            (Checkpoint::random(&folder, 0)?, "no weight files here".into())
+            (Checkpoint::random(&folder, 0)?, "no weight files; the config implies ")
         }
-        opened => {
-            let checkpoint = opened?;
-            let formats = formats(&checkpoint);
-            (checkpoint, formats)
-        }
+        opened => (opened?, ""),
     };
+    let checkpoint = args.quantize.apply(stored.clone())?;
     let spec = checkpoint.spec();
     print_architecture(spec)?;
-    print_field("stored as", formats)?;
-    print_memory(spec)?;
+    print_field("stored as", format_args!("{label}{}", formats(&stored)))?;
+    if args.quantize.is_set() {
+        print_field("quantized to", formats(&checkpoint))?;
+    }
+    print_memory(&checkpoint)?;
     match cuda::check(spec) {
         Ok(()) => print_field("unsupported", "nothing"),
         Err(error) => print_field("unsupported", format_args!("on a GPU: {error:#}")),
@@ -78,15 +83,25 @@ fn describe_layer(layer: &LayerSpec) -> String {
     format!("{queries} query and {keys} KV heads of {size}, {reach}, {feed_forward}")
 }
 
+/// The size, and each format with its share of the parameters, the commonest first.
 fn formats(checkpoint: &Checkpoint) -> String {
-    let types: Vec<_> = checkpoint.stored_types().keys().map(ToString::to_string).collect();
-    format!("{}, {}", types.join(" and "), DecimalBytes(checkpoint.stored_bytes()))
+    let mut types: Vec<_> = checkpoint.stored_types().into_iter().collect();
+    types.sort_by_key(|&(_, count)| Reverse(count));
+    let percent = checkpoint.spec().parameter_count() as f64 / 100.0;
+    let describe = |&(stored, count): &(StoredType, u64)| match count as f64 / percent {
+        _ if types.len() == 1 => stored.to_string(),
+        ..0.1 => format!("under 0.1% {stored}"),
+        share => format!("{:.1}% {stored}", share.min(99.9)),
+    };
+    let shares: Vec<_> = types.iter().map(describe).collect();
+    format!("{} of {}", DecimalBytes(checkpoint.stored_bytes()), shares.join(", "))
 }
 
-fn print_memory(spec: &DecoderSpec) -> Result<()> {
-    print_field("GPU weights", DecimalBytes(footprint::weight_bytes(spec)))?;
-    let token = footprint::kv_bytes_per_token(spec);
-    let context = DecimalBytes(token.saturating_mul(spec.max_context as u64));
+fn print_memory(checkpoint: &Checkpoint) -> Result<()> {
+    let footprint = Footprint::new(checkpoint)?;
+    print_field("GPU weights", DecimalBytes(footprint.weight_bytes))?;
+    let token = footprint.kv_bytes_per_token();
+    let context = DecimalBytes(token.saturating_mul(checkpoint.spec().max_context as u64));
     let token = DecimalBytes(token);
     print_field("GPU KV pages", format_args!("{token} a token, {context} for the whole context"))
 }

@@ -5,14 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use libmir_models::Checkpoint;
-use libmir_runtime::backend::{
-    Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
-};
-use libmir_runtime::kv::{BlockTable, PageAllocator};
-use libmir_runtime::{SessionOptions, Uuid};
+use libmir_runtime::SessionOptions;
 use safetensors::{Dtype, tensor::TensorView};
 
-use crate::backend::{DeviceArgs, Session, limits};
+use crate::backend::{DeviceArgs, limits};
+use crate::quantize::QuantizeArgs;
 use crate::source::{Needs, locate};
 
 #[derive(clap::Args)]
@@ -22,6 +19,8 @@ pub struct Args {
     model: PathBuf,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    quantize: QuantizeArgs,
     /// Token ids, as in 1,2,3
     #[arg(long, required = true, value_delimiter = ',', allow_negative_numbers = true)]
     #[arg(value_parser = |id: &str| id.trim().parse::<u32>())]
@@ -39,7 +38,8 @@ pub fn run(args: &Args) -> Result<()> {
     let prefill = args.prefill.unwrap_or(count);
     ensure!(prefill <= count, "--prefill is {prefill}, but there are only {count} tokens");
 
-    let checkpoint = Checkpoint::open(locate(&args.model, Needs::Weights)?)?;
+    let checkpoint =
+        args.quantize.apply(Checkpoint::open(locate(&args.model, Needs::Weights)?)?)?;
     let defaults = SessionOptions::new();
     let options =
         defaults.with_capacity(1, count).with_max_rows(prefill.clamp(1, defaults.max_rows));
@@ -47,26 +47,14 @@ pub fn run(args: &Args) -> Result<()> {
 
     let mut session = args.device.start()?.load(&checkpoint)?.session(options)?;
     let (prompt, rest) = args.tokens.split_at(prefill);
-    let logits = run_steps(&mut session, prompt.chunks(options.max_rows).chain(rest.chunks(1)))?;
+    let steps = prompt.chunks(options.max_rows).chain(rest.chunks(1));
+    let mut logits = Vec::new();
+    for step in session.logits_by_step(steps)? {
+        logits.extend(step?);
+    }
 
     let shape = vec![count, checkpoint.spec().vocabulary];
     let tensor = TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&logits))?;
     fs::write(&args.out, safetensors::serialize([("logits", tensor)], None)?)
         .with_context(|| format!("cannot write {}", args.out.display()))
-}
-
-/// Runs one sequence, a step for each slice, and gathers the logits of every position.
-fn run_steps<'a>(
-    session: &mut Session,
-    steps: impl Iterator<Item = &'a [u32]>,
-) -> Result<Vec<f32>> {
-    let mut pages = PageAllocator::new(session.limits().page_size, session.limits().page_count)?;
-    let (id, mut table, mut logits) = (Uuid::new_v4(), BlockTable::new(), Vec::new());
-    for tokens in steps {
-        pages.grow(&mut table, tokens.len())?;
-        let sequence = [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
-        session.enqueue(&Step::new(&sequence).with_readback(Readback::Logits(Positions::All)))?;
-        logits.extend(session.read()?.values);
-    }
-    Ok(logits)
 }

@@ -8,6 +8,8 @@ mod footprint;
 mod generate;
 mod inspect;
 mod logits;
+mod perplexity;
+mod quantize;
 mod source;
 mod terminal;
 
@@ -28,6 +30,8 @@ enum Command {
     Generate(generate::Args),
     /// Write the logits of given tokens, to compare with another engine
     Logits(logits::Args),
+    /// Measure how well a model predicts a text
+    Perplexity(perplexity::Args),
     /// Time decode and prefill
     Bench(bench::Args),
     /// Show a model's architecture, formats and memory needs
@@ -40,6 +44,7 @@ fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Generate(args)) => generate::run(&args),
         Ok(Command::Logits(args)) => logits::run(&args),
+        Ok(Command::Perplexity(args)) => perplexity::run(&args),
         Ok(Command::Bench(args)) => bench::run(&args),
         Ok(Command::Inspect(args)) => inspect::run(&args),
         Ok(Command::Doctor(args)) => doctor::run(&args),

@@ -83,8 +83,6 @@ impl<'a> Repository<'a> {
             format!("there is no folder {owner}/{name}, nor such a model on Hugging Face in reach")
         })?;
         let folder = config.parent().context("the cache has no snapshot folder")?;
-        // An unsupported model is refused before its weights are fetched.
-        Checkpoint::random(folder, 0)?;
 
         // All files come from one commit. The optional ones come first, so that a snapshot with all
         // the required ones is complete.
@@ -95,6 +93,8 @@ impl<'a> Repository<'a> {
                 _ => {}
             }
         }
+        // An unsupported model is refused before its weights are fetched.
+        Checkpoint::random(folder, 0)?;
         for file in required_files(folder, needs)? {
             fetch(&file, commit)?;
         }
@@ -107,11 +107,14 @@ fn is_absent(error: &anyhow::Error) -> bool {
 }
 
 fn optional_files(needs: Needs) -> Vec<&'static str> {
-    match needs {
-        Needs::Config => Vec::new(),
-        Needs::Weights => vec![INDEX],
-        Needs::Text => [&[INDEX], text::OPTIONAL_FILES].concat(),
+    let mut files = Checkpoint::OPTIONAL_FILES.to_vec();
+    if needs >= Needs::Weights {
+        files.push(INDEX);
     }
+    if needs >= Needs::Text {
+        files.extend(text::OPTIONAL_FILES);
+    }
+    files
 }
 
 fn required_files(folder: &Path, needs: Needs) -> Result<Vec<String>> {

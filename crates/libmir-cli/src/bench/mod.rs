@@ -14,6 +14,8 @@ use self::report::{GpuFigures, Report};
 use self::workload::Workload;
 use crate::backend::{DeviceArgs, limits};
 use crate::cuda::Gpu;
+use crate::footprint::Footprint;
+use crate::quantize::QuantizeArgs;
 use crate::source::{Needs, locate};
 use crate::terminal::progress_bar;
 
@@ -30,6 +32,8 @@ pub struct Args {
     model: PathBuf,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    quantize: QuantizeArgs,
     /// Use random weights, so that config.json is enough
     #[arg(long)]
     random_weights: bool,
@@ -59,6 +63,7 @@ pub fn run(args: &Args) -> Result<()> {
     } else {
         Checkpoint::open(locate(&args.model, Needs::Weights)?)?
     };
+    let checkpoint = args.quantize.apply(checkpoint)?;
     let workloads = workloads(args, checkpoint.spec())?;
     let options = session_options(&workloads);
     limits(&checkpoint, &options)?.check_context(options.max_context)?;
@@ -76,7 +81,8 @@ pub fn run(args: &Args) -> Result<()> {
 
     let (weights, kv) = (model.device_bytes(), session.device_kv_bytes());
     let gpu = device.gpu().map(|gpu| gpu_figures(gpu, weights, kv)).transpose()?;
-    let report = Report { spec: checkpoint.spec(), device: device.name(), gpu, cells };
+    let footprint = Footprint::new(&checkpoint)?;
+    let report = Report { footprint, device: device.name(), gpu, cells };
     if args.json { report.print_json() } else { report.print_table() }
 }
 

@@ -2,15 +2,14 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
-use libmir_models::DecoderSpec;
 use serde::Serialize;
 
 use super::workload::Workload;
-use crate::footprint::decode_step_bytes;
+use crate::footprint::Footprint;
 use crate::terminal::{print, print_field};
 
 pub struct Report<'a> {
-    pub spec: &'a DecoderSpec,
+    pub footprint: Footprint<'a>,
     pub device: &'a str,
     pub gpu: Option<GpuFigures>,
     pub cells: Vec<(Workload, Duration)>,
@@ -76,7 +75,7 @@ impl Report<'_> {
         let Workload { batch, prompt, generate } = *workload;
         let mean_context = prompt + generate.div_ceil(2);
         let bytes_per_step =
-            workload.is_decode().then(|| decode_step_bytes(self.spec, batch, mean_context));
+            workload.is_decode().then(|| self.footprint.decode_step_bytes(batch, mean_context));
         let bytes_per_second = bytes_per_step.map(|bytes| bytes as f64 * generate as f64 / seconds);
         let read_rate = self.gpu.as_ref().map(|gpu| gpu.read_bytes_per_second);
         Row {

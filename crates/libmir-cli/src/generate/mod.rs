@@ -18,6 +18,7 @@ use libmir_runtime::{FinishReason, Generation, GenerationOptions, SessionOptions
 use self::answer::Answer;
 use self::sampling::SamplingArgs;
 use crate::backend::{Device, DeviceArgs, Model, limits};
+use crate::quantize::QuantizeArgs;
 use crate::source::{Needs, locate};
 use crate::terminal::note;
 
@@ -28,6 +29,8 @@ pub struct Args {
     model: PathBuf,
     #[command(flatten)]
     device: DeviceArgs,
+    #[command(flatten)]
+    quantize: QuantizeArgs,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
@@ -82,7 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
 /// Reads the tokenizer while the device starts and the weights load, each of which takes a good
 /// part of a second.
 fn start(args: &Args, folder: &Path) -> Result<(Device, Model, Request)> {
-    let checkpoint = Checkpoint::open(folder)?;
+    let checkpoint = args.quantize.apply(Checkpoint::open(folder)?)?;
     thread::scope(|scope| {
         let worker = scope.spawn(|| Request::new(args, folder, &checkpoint));
         let device = args.device.start()?;

@@ -110,6 +110,15 @@ fn shards_are_those_that_the_index_names() {
 }
 
 #[test]
+fn modelopts_own_settings_are_fetched_with_the_config() {
+    let model = Folder::copy("../../fixtures/models/modelopt-nvfp4")
+        .edit("config.json", |config| config["quantization_config"] = serde_json::Value::Null);
+    let hub = Hub::serve(model);
+    assert!(hub.mir("inspect --model tiny/model").succeeds().0.contains("nvfp4"));
+    assert_eq!(hub.take_downloads(), ["config.json", "hf_quant_config.json"]);
+}
+
+#[test]
 fn a_model_that_cannot_be_had_or_run_is_refused_before_its_weights() {
     let mamba = Folder::copy(LLAMA).edit("config.json", |c| c["model_type"] = "mamba".into());
     let hub = Hub::serve(mamba);

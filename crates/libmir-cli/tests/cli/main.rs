@@ -3,6 +3,8 @@
 mod folder;
 mod generate;
 mod hub;
+mod perplexity;
+mod quantize;
 mod reports;
 #[path = "../support/mod.rs"]
 mod support;

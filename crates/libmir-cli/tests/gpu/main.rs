@@ -3,7 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-use support::{CHAT_MODEL, LLAMA, Run, logits_error, mir};
+use support::{CHAT_MODEL, LLAMA, Run, logits_error, mir, perplexity};
 
 const KERNEL_FLAGS: [&str; 2] = ["", "--portable-kernels"];
 
@@ -26,6 +26,24 @@ fn generate_takes_the_gpu_and_repeats_a_seeded_answer() {
         assert!(!report.contains("CPU"), "{report}");
         assert_ne!(answer, "\n");
         assert_eq!(mir(&line).succeeds().0, answer);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn perplexity_of_a_quantized_model_matches_the_cpu() {
+    let text = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&text, "The quick brown fox jumps over the lazy dog.\n".repeat(4)).unwrap();
+    let measure = |device: &str| {
+        let line = format!(
+            "perplexity --model {CHAT_MODEL} --quantize nvfp4 --context 48 --device {device}"
+        );
+        perplexity(&mir(&line).arg(text.path()).succeeds().0)
+    };
+    let expected = measure("cpu");
+    for kernels in KERNEL_FLAGS {
+        let actual = measure(&format!("cuda {kernels}"));
+        assert!((actual / expected - 1.0).abs() < 0.02, "{kernels}: {actual} against {expected}");
     }
 }
 

@@ -70,6 +70,11 @@ pub fn logits_error(model: &str, flags: &str) -> (f32, f32) {
     (errors.max_by(f32::total_cmp).unwrap(), values(&file, "bf16_error")[0])
 }
 
+/// The figure in a report of `mir perplexity`.
+pub fn perplexity(report: &str) -> f64 {
+    report.lines().find_map(|line| line.strip_prefix("perplexity")?.trim().parse().ok()).unwrap()
+}
+
 fn values<T: bytemuck::Pod>(file: &SafeTensors, name: &str) -> Vec<T> {
     bytemuck::pod_collect_to_vec(file.tensor(name).unwrap().data())
 }

@@ -1,0 +1,129 @@
+//! `mir perplexity`
+
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use libmir_models::Checkpoint;
+use libmir_models::text::Tokenizer;
+use libmir_runtime::SessionOptions;
+use rayon::prelude::*;
+
+use crate::backend::{DeviceArgs, Session, limits};
+use crate::quantize::QuantizeArgs;
+use crate::source::{Needs, locate};
+use crate::terminal::{print_field, progress_bar};
+
+const DEFAULT_CONTEXT: usize = 2048;
+/// Tokens in a step. Each brings a whole row of logits to the host.
+const STEP_ROWS: usize = 256;
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
+const METHOD: &str = "\
+Method: the file is tokenized whole, without a chat template, and cut into consecutive windows of \
+--context tokens; the last may be shorter. Windows do not overlap, and each starts with BOS if the \
+tokenizer adds one. Every token but a window's first is predicted from those before it in the \
+window. The perplexity is exp of their mean negative log-likelihood, in nats, under a softmax over \
+all the logits. For a text that fits one window, that is the cross-entropy of model(tokens[:-1]) \
+against tokens[1:] in mlx-lm or transformers.";
+
+#[derive(clap::Args)]
+#[command(after_help = METHOD)]
+pub struct Args {
+    /// A folder or a Hugging Face id
+    #[arg(long)]
+    model: PathBuf,
+    #[command(flatten)]
+    device: DeviceArgs,
+    #[command(flatten)]
+    quantize: QuantizeArgs,
+    /// Tokens in each window [default: 2048, or the model's context if that is less]
+    #[arg(long, value_name = "N")]
+    context: Option<usize>,
+    /// UTF-8 text of at most 64 MiB. A byte order mark is dropped, and CRLF is read as LF
+    file: PathBuf,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let text = read_text(&args.file)?;
+    let folder = locate(&args.model, Needs::Text)?;
+    let checkpoint = args.quantize.apply(Checkpoint::open(&folder)?)?;
+    let most = checkpoint.spec().max_context;
+    let context = args.context.unwrap_or(DEFAULT_CONTEXT.min(most));
+    ensure!((2..=most).contains(&context), "--context is {context}, but must be from 2 to {most}");
+
+    let windows = windows(&Tokenizer::open(&folder)?, &text, context)?;
+    let name = args.file.display();
+    let longest = windows.first().with_context(|| format!("{name} has no token to predict"))?.len();
+    let options =
+        SessionOptions::new().with_capacity(1, longest).with_max_rows(longest.min(STEP_ROWS));
+    let limits = limits(&checkpoint, &options)?;
+    windows.iter().try_for_each(|window| limits.check_tokens(window))?;
+
+    let mut session = args.device.start()?.load(&checkpoint)?.session(options)?;
+    let predicted: usize = windows.iter().map(|window| window.len() - 1).sum();
+    let mean = total_loss(&mut session, &windows, options.max_rows, predicted)? / predicted as f64;
+    ensure!(mean.is_finite(), "the model's logits are not finite");
+    print_field("perplexity", format_args!("{:.4}", mean.exp()))?;
+    print_field("mean loss", format_args!("{mean:.6} nats a token"))?;
+    print_field("predicted", format_args!("{predicted} tokens"))?;
+    print_field("windows", format_args!("{} of up to {context} tokens", windows.len()))
+}
+
+fn read_text(path: &Path) -> Result<String> {
+    let (name, mut bytes) = (path.display(), Vec::new());
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {name}"))?;
+    let fits = bytes.len() as u64 <= MAX_FILE_BYTES;
+    ensure!(fits, "{name} is over the limit of {MAX_FILE_BYTES} bytes");
+    let text = str::from_utf8(&bytes).with_context(|| format!("{name} is not UTF-8"))?;
+    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n"))
+}
+
+/// The windows that have a token to predict.
+fn windows(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<Vec<Vec<u32>>> {
+    let start = leading_tokens(tokenizer)?;
+    ensure!(context > start.len(), "--context is {context}, which leaves no room for the text");
+    let tokens = tokenizer.encode_without_added_tokens(text)?;
+    let windows = tokens.chunks(context - start.len()).map(|tokens| [&start, tokens].concat());
+    Ok(windows.filter(|window| window.len() > 1).collect())
+}
+
+/// What the tokenizer puts before a text. A model that was trained with BOS is lost without it.
+fn leading_tokens(tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+    const PROBE: &str = "a";
+    let bare = tokenizer.encode_without_added_tokens(PROBE)?;
+    let framed = tokenizer.encode(PROBE)?.into_iter();
+    Ok(framed.take_while(|token| Some(token) != bare.first()).collect())
+}
+
+/// The sum of the negative log-likelihoods.
+fn total_loss(
+    session: &mut Session,
+    windows: &[Vec<u32>],
+    step_rows: usize,
+    predicted: usize,
+) -> Result<f64> {
+    let bar = progress_bar("scoring".into(), "{pos}/{len} tokens")?;
+    bar.set_length(predicted as u64);
+    let mut losses = Vec::with_capacity(predicted);
+    for window in windows {
+        let (inputs, targets) = (&window[..window.len() - 1], &window[1..]);
+        let steps = session.logits_by_step(inputs.chunks(step_rows))?;
+        for (logits, targets) in steps.zip(targets.chunks(step_rows)) {
+            let logits = logits?;
+            let rows = logits.par_chunks(logits.len() / targets.len());
+            losses.par_extend(rows.zip(targets).map(|(row, &target)| loss(row, target)));
+            bar.set_position(losses.len() as u64);
+        }
+    }
+    Ok(losses.iter().sum())
+}
+
+fn loss(logits: &[f32], target: u32) -> f64 {
+    let largest = logits.iter().copied().fold(f32::NEG_INFINITY, f32::max);
+    let sum: f64 = logits.iter().map(|logit| f64::from((logit - largest).exp())).sum();
+    sum.ln() + f64::from(largest - logits[target as usize])
+}
