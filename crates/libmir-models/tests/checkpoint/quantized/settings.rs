@@ -3,10 +3,11 @@
 use std::fs;
 
 use libmir_models::{Checkpoint, Encoding, StoredType};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use super::synthetic::{compressed_tensors, config};
-use crate::support::{CONFIG, Folder, assert_mentions, fixture, random, values};
+use crate::support::{CONFIG, Folder, Tensor, assert_mentions, fixture, random, values};
 
 const SIDE_FILE: &str = "hf_quant_config.json";
 
@@ -205,4 +206,26 @@ fn a_quantized_head_wins_over_the_tie_flag() {
     let checkpoint = folder.open().unwrap();
     let head = values(checkpoint.matrix(&checkpoint.spec().head).unwrap());
     assert_eq!(head, values(original.tensor(&format!("{query}.weight")).unwrap()));
+}
+
+#[test]
+fn mlx_keeps_a_multimodal_gemma_under_language_model() {
+    let dense = Checkpoint::open(fixture("gemma3-multimodal")).unwrap();
+    let (rows, columns) = (dense.spec().vocabulary, dense.spec().hidden_size);
+    let modules = ["language_model.model.embed_tokens", "language_model.lm_head"];
+    let parts =
+        [("weight", Dtype::U32, columns / 8), ("scales", Dtype::F32, 1), ("biases", Dtype::F32, 1)];
+    let zeros = |module| {
+        parts.map(|(part, dtype, width)| {
+            let (name, bytes) = (format!("{module}.{part}"), vec![0; 4 * rows * width]);
+            Tensor { name, dtype, shape: vec![rows, width], bytes }
+        })
+    };
+    let folder = Folder::copy_of("gemma3-multimodal")
+        .edit_json(CONFIG, |config| config["quantization"] = json!({"bits": 4, "group_size": 32}))
+        .without_tensor(&dense.spec().embedding.name)
+        .edit_tensors(|tensors| tensors.extend(modules.into_iter().flat_map(zeros)));
+    let checkpoint = folder.open().unwrap();
+    assert_eq!(checkpoint.spec().head.name, "language_model.lm_head.weight");
+    assert_eq!(modules.map(|module| encoding(&checkpoint, module)), ["affine4-g32"; 2]);
 }
