@@ -66,7 +66,7 @@ impl Checkpoint {
         Ok(Self::new(spec, tensors, quantized))
     }
 
-    /// Quantizes the projections of a dense checkpoint. The embedding and the head stay as they are.
+    /// Quantizes the projections of a dense checkpoint. The embedding and the head stay dense.
     ///
     /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
     /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.

@@ -90,7 +90,7 @@ impl Quantized {
         out
     }
 
-    /// Passes `visit` each row's index in `rows` and its values, in the order of the input features.
+    /// Passes `visit` each row's index in `rows` and its values, ordered by input feature.
     pub(crate) fn dequantize(&self, rows: Range<usize>, mut visit: impl FnMut(usize, &[f32])) {
         let columns = self.layout.columns;
         let (mut codes, mut values) = (vec![0; columns], vec![0.0; columns]);

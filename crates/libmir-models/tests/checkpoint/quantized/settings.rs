@@ -48,8 +48,7 @@ fn a_lost_override_is_caught_by_the_packed_shape() {
 #[test]
 fn overrides_and_ignore_lists_survive_a_renamed_prefix() {
     let open = |settings: Value| {
-        let text_config = config([64, 64], Value::Null);
-        let mut config = json!({"model_type": "gemma3", "text_config": text_config, "quantization_config": settings});
+        let mut config = json!({"text_config": config([64, 64], settings), "model_type": "gemma3"});
         config["text_config"]["model_type"] = "gemma3_text".into();
         random(&config, 0).unwrap()
     };
@@ -117,7 +116,10 @@ fn the_most_specific_target_picks_the_group() {
 #[test]
 fn gptq_rules_override_and_exclude() {
     let rules = json!({"-:.*o_proj": {}, r"+:.*\.mlp\.": {"bits": 8}});
-    let settings = json!({"quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": rules, "lm_head": true});
+    let settings = json!({
+        "quant_method": "gptq", "bits": 4, "group_size": 32, "dynamic": rules,
+        "lm_head": true,
+    });
     assert_eq!(dense_modules(settings.clone()), "embed_tokens o_proj");
     let checkpoint = random(&config([64, 64], settings), 0).unwrap();
     assert_eq!(encoding(&checkpoint, "model.layers.0.mlp.up_proj"), "affine8-g32 (symmetric)");
@@ -129,7 +131,9 @@ fn modelopt_mixes_precisions_by_module() {
         "model.layers.0.mlp.up_proj": {"quant_algo": "NVFP4", "group_size": 16},
         "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
     });
-    let settings = json!({"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers});
+    let settings = json!({
+        "quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": layers,
+    });
     assert_eq!(
         dense_modules(settings),
         "embed_tokens k_proj v_proj o_proj gate_proj down_proj lm_head"
