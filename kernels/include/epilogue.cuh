@@ -30,30 +30,35 @@ MIR_DEVICE float apply_softcap(float cap, float value) {
 class FeaturePair {
  public:
   MIR_DEVICE FeaturePair(const Product& product, u32 tile, u32 row)
-      : epilogue_(product.epilogue), column_(tile * (epilogue_.is_gated ? 8 : 16) + row) {
+      : epilogue_(product.epilogue), column_(tile * (is_fused() ? 8 : 16) + row) {
     const u32 feature = tile * 16 + row;
-    if (epilogue_.bias == nullptr) return;
-    if (feature < product.features) bias_.x = float(epilogue_.bias[feature]);
-    if (feature + 8 < product.features) bias_.y = float(epilogue_.bias[feature + 8]);
+    const u32 low = min(feature, product.weight.features - 1), high = min(feature + 8, product.weight.features - 1);
+    if (epilogue_.bias != nullptr) bias_ = {float(epilogue_.bias[low]), float(epilogue_.bias[high])};
+    if (epilogue_.row_scales != nullptr) scale_ = {epilogue_.row_scales[low], epilogue_.row_scales[high]};
   }
 
-  MIR_DEVICE float2 biased(float low, float high) const { return {low + bias_.x, high + bias_.y}; }
+  MIR_DEVICE bool is_fused() const { return epilogue_.gating == GATING_FUSED; }
+
+  MIR_DEVICE float2 biased(float low, float high) const {
+    return {low * scale_.x + bias_.x, high * scale_.y + bias_.y};
+  }
 
   MIR_DEVICE float gated(float low, float high) const {
-    return apply_gate(epilogue_.gate, low + bias_.x, high + bias_.y);
+    const float2 values = biased(low, high);
+    return apply_gate(epilogue_.gate, values.x, values.y);
   }
 
   // The outputs' old values. A separate step, so that a kernel can start the loads early.
   MIR_DEVICE float2 load(u32 token) const {
     float2 old = {0, 0};
-    if (epilogue_.keep == 0) return old;
+    if (epilogue_.keep == 0 && epilogue_.gating != GATING_OUTPUT) return old;
     if (has_low(token)) old.x = load_one(index(token));
     if (has_high(token)) old.y = load_one(index(token) + 8);
     return old;
   }
 
   MIR_DEVICE void store(u32 token, float low, float high, float2 old) const {
-    const float2 values = epilogue_.is_gated ? float2{gated(low, high), 0} : biased(low, high);
+    const float2 values = is_fused() ? float2{gated(low, high), 0} : biased(low, high);
     if (has_low(token)) store_one(index(token), values.x, old.x);
     if (has_high(token)) store_one(index(token) + 8, values.y, old.y);
   }
@@ -67,10 +72,10 @@ class FeaturePair {
   }
 
  private:
-  MIR_DEVICE u64 index(u32 token) const { return u64(token) * epilogue_.output_features + column_; }
+  MIR_DEVICE u64 index(u32 token) const { return u64(token) * epilogue_.output_stride + column_; }
   MIR_DEVICE bool has_low(u32 token) const { return token < epilogue_.rows && column_ < epilogue_.output_features; }
   MIR_DEVICE bool has_high(u32 token) const {
-    return token < epilogue_.rows && !epilogue_.is_gated && column_ + 8 < epilogue_.output_features;
+    return token < epilogue_.rows && !is_fused() && column_ + 8 < epilogue_.output_features;
   }
 
   MIR_DEVICE float load_one(u64 index) const {
@@ -79,6 +84,7 @@ class FeaturePair {
   }
 
   MIR_DEVICE void store_one(u64 index, float value, float old) const {
+    if (epilogue_.gating == GATING_OUTPUT) value = apply_gate(epilogue_.gate, value, old);
     if (epilogue_.softcap != 0) value = apply_softcap(epilogue_.softcap, value);
     value = epilogue_.scale * value + epilogue_.keep * old;
     if (epilogue_.is_f32) {
@@ -90,5 +96,5 @@ class FeaturePair {
 
   const Epilogue& epilogue_;
   u32 column_;
-  float2 bias_ = {0, 0};
+  float2 scale_ = {1, 1}, bias_ = {0, 0};
 };

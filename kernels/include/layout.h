@@ -55,3 +55,18 @@ MIR_SHARED TileIndex banded_tile(uint32_t tile, uint32_t feature_tiles, uint32_t
   const TileIndex index = {within / width, first + within % width};
   return index;
 }
+
+// Quantized weights lie in blocks of 16 rows by 64 columns, in the order of the MMA's A operands.
+// A lane holds 16 pairs of neighbouring columns, four for each operand. The first codes of its
+// pairs form a bit stream through the low halves of its `bits` words, and the second codes through
+// the high halves, so one shift and one mask extract a pair.
+MIR_SHARED uint32_t code_lane(uint32_t row, uint32_t column) { return row % 8 * 4 + column % 8 / 2; }
+MIR_SHARED uint32_t code_pair(uint32_t row, uint32_t column) { return column % 64 / 8 * 2 + row % 16 / 8; }
+
+// Where a lane's word lies in its block. Words come in fours if they can, for 16-byte loads.
+MIR_SHARED uint32_t code_word(uint32_t bits, uint32_t lane, uint32_t word) {
+  return bits % 4 == 0 ? word / 4 * 128 + lane * 4 + word % 4 : word * 32 + lane;
+}
+
+// A record holds one group's scales, and any offsets, for 16 rows. Rows r and r + 8 are neighbours.
+MIR_SHARED uint32_t record_place(uint32_t row) { return row % 8 * 2 + row % 16 / 8; }

@@ -40,3 +40,22 @@ MIR_SHARED float reduce_angle(float angle) {
   const float turns = rintf(angle * 0.15915494f);
   return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
 }
+
+// The functions below take two codes, in the low bits of each half of a word, and give the bits of
+// two BF16 values. A small float's fields move to BF16's, which leaves its exponent's bias behind:
+// the result is too small by a fixed power of two, and subnormals need no special case.
+
+// E2M1, times 2^-126. The product makes two copies of a code: one for its sign, one for the rest.
+MIR_SHARED uint32_t fp4_pair(uint32_t codes) { return codes * 0x1040 & 0x81c081c0; }
+
+// E4M3, times 2^-120. The two NaN codes are refused at load.
+MIR_SHARED uint32_t fp8_pair(uint32_t codes) { return (codes << 8 & 0x80008000) | (codes << 4 & 0x07f007f0); }
+
+// E8M0, exactly. Code 0 is 2^-127, a subnormal in BF16, and code 255 is NaN.
+MIR_SHARED uint32_t e8m0_pair(uint32_t codes) {
+  const uint32_t is_zero = (0x01000100 - codes) & 0x01000100, is_nan = (codes + 0x00010001) & 0x01000100;
+  return codes << 7 | (is_zero | is_nan) >> 2;
+}
+
+// 128 + code, for codes below 128: at that size the last place of BF16 is worth 1.
+MIR_SHARED uint32_t integer_pair(uint32_t codes) { return codes | 0x43004300; }

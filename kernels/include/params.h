@@ -31,15 +31,27 @@ typedef struct Gate {
   float up_offset;
 } Gate;
 
-/** Turns a product's sums into `keep * output + scale * softcap(gate(sum + bias))`. */
+typedef enum Gating {
+  /** Each weight row gives one output. */
+  GATING_NONE,
+  /** Gate rows and up rows alternate in the weight. */
+  GATING_FUSED,
+  /** The weight has the gate rows, and the output holds the up values. */
+  GATING_OUTPUT,
+} Gating;
+
+/** Turns sums into `keep * output + scale * softcap(gate(sum * row_scale + bias))`. */
 typedef struct Epilogue {
   void* output;
   /** One value for each weight row, or null. */
   const bf16* bias;
+  /** One value for each weight row, or null. */
+  const float* row_scales;
   uint32_t rows;
   uint32_t output_features;
+  uint32_t output_stride;
   uint32_t is_f32;
-  uint32_t is_gated;
+  Gating gating;
   Gate gate;
   /** 0 means none. */
   float softcap;
@@ -47,12 +59,50 @@ typedef struct Epilogue {
   float keep;
 } Epilogue;
 
-/** `input` `[epilogue.rows, columns]` times the transpose of `weight` `[features, columns]`. */
-typedef struct Product {
-  const bf16* input;
-  const void* weight;
+typedef enum Format {
+  FORMAT_BF16,
+  FORMAT_AFFINE,
+  FORMAT_NVFP4,
+  FORMAT_MXFP4,
+  FORMAT_MXFP8,
+  FORMAT_FP8,
+  FORMAT_ROW_MAJOR_MXFP8,
+} Format;
+
+/** The bytes of a record, which also say what it holds for each of its 16 rows. */
+typedef enum Record {
+  /** Nothing: there are no groups. */
+  RECORD_NONE = 0,
+  /** A one-byte scale. */
+  RECORD_CODES = 16,
+  /** A BF16 scale. */
+  RECORD_SCALES = 32,
+  /** That, and then a one-byte zero point. */
+  RECORD_ZERO_POINTS = 48,
+  /** That, and then in BF16 the value of the middle code. */
+  RECORD_BIASES = 64,
+} Record;
+
+/** A weight `[features, columns]`. BF16 is row-major; `layout.h` describes quantized blocks. */
+typedef struct Matrix {
+  /** Quantized: `[tile of 16 rows][block of 64 columns]`. */
+  const void* values;
+  /** `[tile of 16 rows][group]`. */
+  const uint8_t* records;
   uint32_t features;
   uint32_t columns;
+  Format format;
+  uint32_t bits;
+  Record record;
+  /** A column's group is the column shifted right by this. */
+  uint32_t group_shift;
+  uint32_t groups;
+} Matrix;
+
+/** `input` `[epilogue.rows, weight.columns]` times the transpose of `weight`. */
+typedef struct Product {
+  const bf16* input;
+  Matrix weight;
   Epilogue epilogue;
 } Product;
 
@@ -61,10 +111,14 @@ typedef struct StreamingParams {
   Norm norm;
   /** How many rounds of input columns fit in shared memory. */
   uint32_t panel_rounds;
+  /** The slices in each warp's ring: 2 to 4. */
+  uint32_t stages;
 } StreamingParams;
 
 typedef struct WarpgroupParams {
   TensorMap weight_map;
+  /** Used when the weight has records. */
+  TensorMap record_map;
   TensorMap input_map;
   /** Used when `is_staged`. */
   TensorMap output_map;
@@ -76,34 +130,54 @@ typedef struct WarpgroupParams {
   uint32_t is_staged;
 } WarpgroupParams;
 
-/** Copies `rows` rows into a fused weight. */
+/** Where consecutive rows go in a weight. */
+typedef struct Placement {
+  uint32_t first_row;
+  uint32_t is_gated;
+  /** 0 for gate rows, 1 for up rows. */
+  uint32_t half;
+} Placement;
+
 typedef struct PlaceParams {
   const bf16* source;
   bf16* target;
-  uint32_t first_row;
+  Placement placement;
   uint32_t columns;
-  uint32_t is_gated;
-  uint32_t half;
 } PlaceParams;
+
+/** Row-major codes and scales, of which a format uses some, and the weight that receives them. */
+typedef struct RepackParams {
+  const uint32_t* codes;
+  const float* scales;
+  const uint8_t* scale_codes;
+  const float* offsets;
+  const float* row_scales;
+  float* target_row_scales;
+  Matrix target;
+  Placement placement;
+  uint32_t source_groups;
+} RepackParams;
 
 typedef struct NormParams {
   const bf16* input;
   bf16* output;
+  /** If not null, the input feature that each output feature comes from. */
+  const uint32_t* order;
   Norm norm;
   uint32_t features;
   uint32_t accumulate;
 } NormParams;
 
 typedef struct EmbeddingParams {
-  const bf16* table;
+  Matrix table;
+  /** One value for each row of the table, or null. */
+  const float* row_scales;
   const uint32_t* tokens;
   /** If not null, a token with its top bit set is an index into this list. */
   const uint32_t* sampled;
   bf16* output;
   uint64_t* fault;
   uint32_t sampled_count;
-  uint32_t vocabulary;
-  uint32_t features;
   float scale;
 } EmbeddingParams;
 

@@ -11,7 +11,7 @@ constexpr u32 kThreads = 256, kSide = 128, kColumns = 64, kStages = 3;
 using Tile = SharedTile<kColumns>;
 constexpr u32 kTileBytes = kSide * Tile::kRowBytes;
 
-struct Matrix {
+struct RowMajor {
   const bf16* values;
   u32 rows, columns;
 
@@ -37,12 +37,14 @@ struct Matrix {
   }
 };
 
-MIR_DEVICE void multiply(const Product& product) {
+// `weight.fetch` fills a tile with BF16 values, as RowMajor's does.
+template <class Weight>
+MIR_DEVICE void multiply(const Product& product, const Weight& weight) {
   extern __shared__ __align__(128) char stages[];
-  const Matrix weight{static_cast<const bf16*>(product.weight), product.features, product.columns};
-  const Matrix input{product.input, product.epilogue.rows, product.columns};
-  const TileIndex tile = banded_tile(blockIdx.x, ceil_div(weight.rows, kSide), ceil_div(input.rows, kSide));
-  const u32 steps = ceil_div(product.columns, kColumns);
+  const RowMajor input{product.input, product.epilogue.rows, product.weight.columns};
+  const u32 feature_tiles = ceil_div(product.weight.features, kSide);
+  const TileIndex tile = banded_tile(blockIdx.x, feature_tiles, ceil_div(input.rows, kSide));
+  const u32 steps = ceil_div(input.columns, kColumns);
 
   auto weight_tile = [&](u32 step) { return Tile{shared_address(stages) + step % kStages * 2 * kTileBytes}; };
   auto input_tile = [&](u32 step) { return Tile{weight_tile(step).base + kTileBytes}; };

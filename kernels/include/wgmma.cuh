@@ -27,6 +27,12 @@ MIR_DEVICE void pin_sums(Sums (&sums)[kSets]) {
   for (int i = 0; i < kSets * 4; ++i) asm volatile("" : "+f"(sums[i / 4][i % 4])::"memory");
 }
 
+// Keeps the compiler from computing an operand after begin_wgmma.
+MIR_DEVICE void pin_fragment(Fragment& fragment) {
+#pragma unroll
+  for (u32& word : fragment.words) asm volatile("" : "+r"(word)::"memory");
+}
+
 // The instruction names each register, so its text and operands are built by doubling.
 #define MIR_NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define MIR_NAMES_32 MIR_NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
@@ -48,16 +54,23 @@ MIR_DEVICE void pin_sums(Sums (&sums)[kSets]) {
 #define MIR_SUMS_128(i) MIR_SUMS_64(i), MIR_SUMS_64(i + 8)
 #define MIR_SUMS_256(i) MIR_SUMS_128(i), MIR_SUMS_128(i + 16)
 
-#define MIR_WGMMA(N, OPERANDS)                                                                          \
-  MIR_DEVICE void wgmma(Sums (&sums)[N / 8], u64 a, u64 b) {                                            \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MIR_NAMES_##N "}, " OPERANDS \
-                 ", 1, 1, 1, 0, 0;"                                                                     \
-                 : MIR_SUMS_##N(0)                                                                      \
-                 : "l"(a), "l"(b));                                                                     \
+// A comes from shared memory, or from registers that must not change until the product is done.
+#define MIR_WGMMA(N, SHARED_OPERANDS, REGISTER_OPERANDS)                                                          \
+  MIR_DEVICE void wgmma(Sums (&sums)[N / 8], u64 a, u64 b) {                                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MIR_NAMES_##N "}, " SHARED_OPERANDS \
+                 ", 1, 1, 1, 0, 0;"                                                                               \
+                 : MIR_SUMS_##N(0)                                                                                \
+                 : "l"(a), "l"(b));                                                                               \
+  }                                                                                                               \
+  MIR_DEVICE void wgmma(Sums (&sums)[N / 8], const Fragment& a, u64 b) {                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MIR_NAMES_##N "}, "                 \
+                 REGISTER_OPERANDS ", 1, 1, 1, 0;"                                                                \
+                 : MIR_SUMS_##N(0)                                                                                \
+                 : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b));                   \
   }
 
-MIR_WGMMA(16, "%8, %9")
-MIR_WGMMA(32, "%16, %17")
-MIR_WGMMA(64, "%32, %33")
-MIR_WGMMA(128, "%64, %65")
-MIR_WGMMA(256, "%128, %129")
+MIR_WGMMA(16, "%8, %9", "{%8, %9, %10, %11}, %12")
+MIR_WGMMA(32, "%16, %17", "{%16, %17, %18, %19}, %20")
+MIR_WGMMA(64, "%32, %33", "{%32, %33, %34, %35}, %36")
+MIR_WGMMA(128, "%64, %65", "{%64, %65, %66, %67}, %68")
+MIR_WGMMA(256, "%128, %129", "{%128, %129, %130, %131}, %132")

@@ -11,7 +11,7 @@
 
 namespace streaming {
 
-constexpr u32 kWarps = 8, kThreads = kWarps * 32, kStages = 4;
+constexpr u32 kWarps = 8, kThreads = kWarps * 32;
 
 // The input's columns in shared memory: all of them if they fit, or else one panel at a time.
 // A norm's weights are applied here. Its factor is the same for a whole row, so it scales the sums.
@@ -26,8 +26,8 @@ class InputPanel {
     const u32 row = warp_id() >> team_shift_;
     if (row >= p_.product.epilogue.rows) return;
     const u32 stride = 32 * 8 << team_shift_, first = threadIdx.x * 8 % stride;
-    const u32 count = p_.product.columns - first_column;
-    const bf16* source = p_.product.input + u64(row) * p_.product.columns + first_column;
+    const u32 count = p_.product.weight.columns - first_column;
+    const bf16* source = p_.product.input + u64(row) * p_.product.weight.columns + first_column;
     if (p_.norm.weight == nullptr) {
       for (u32 i = first; i < width_; i += stride) copy_async(at(row, i), source + (i < count ? i : 0), i < count);
       wait_for_all_copies();
@@ -51,7 +51,7 @@ class InputPanel {
     if (p_.norm.weight == nullptr) return 1;
     float sum = 0;
     for (u32 warp = row << team_shift_; warp < (row + 1) << team_shift_; ++warp) sum += squares_[warp];
-    return inverse_rms(sum, p_.product.columns, p_.norm);
+    return inverse_rms(sum, p_.product.weight.columns, p_.norm);
   }
 
  private:
@@ -107,6 +107,50 @@ MIR_DEVICE float2 reduce_warps(const float4 (&partials)[kThreads], u32 feature, 
   return total;
 }
 
+MIR_DEVICE void wait_for_oldest_slice(u32 stages) {
+  if (stages == 2) {
+    wait_for_copies<1>();
+  } else if (stages == 3) {
+    wait_for_copies<2>();
+  } else {
+    wait_for_copies<3>();
+  }
+}
+
+// Multiplies kSteps x 16 columns of the input by the A operands `weights(step)`.
+template <u32 kSteps, class Weights>
+MIR_DEVICE void multiply_steps(Sums& sums, u32 operands, Weights weights) {
+#pragma unroll
+  for (u32 step = 0; step < kSteps; step += 2) {
+    const Fragment b = load_matrices(operands + step * 32);
+    mma(sums, weights(step), b, 0);
+    mma(sums, weights(step + 1), b, 1);
+  }
+}
+
+// A slice of a row-major matrix: 16 rows of one 128-byte cache line each.
+template <u32 kValueBytes>
+struct RowMajorSlices {
+  using Tile = SharedTile<64>;
+
+  const Matrix& weight;
+
+  MIR_DEVICE static u32 columns() { return Tile::kRowBytes / kValueBytes; }
+  MIR_DEVICE static u32 bytes() { return 16 * Tile::kRowBytes; }
+
+  // Features past the last repeat it. The epilogue drops their sums.
+  MIR_DEVICE void fetch(u32 stage, u32 tile, u32 first_column) const {
+    const u32 chunk = lane_id() % 8, column = first_column + chunk * 16 / kValueBytes;
+    const bool is_inside = column < weight.columns;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) {
+      const u32 row = i * 4 + lane_id() / 8;
+      const u64 index = u64(min(tile * 16 + row, weight.features - 1)) * weight.columns + (is_inside ? column : 0);
+      copy_async(Tile{stage}.at(row, chunk), static_cast<const char*>(weight.values) + index * kValueBytes, is_inside);
+    }
+  }
+};
+
 // `Slices` says how a weight format is fetched and multiplied.
 template <class Slices>
 MIR_DEVICE void multiply(const StreamingParams& p) {
@@ -115,29 +159,30 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
   __shared__ float4 partials[2][kThreads];
   __shared__ float squares[kWarps];
 
-  constexpr u32 kRoundColumns = kWarps * Slices::kColumns, kRingBytes = kStages * Slices::kBytes;
   const Product& product = p.product;
-  const Slices slices(product);
-  const u32 tiles = ceil_div(product.features, 16), rounds = ceil_div(product.columns, kRoundColumns);
-  const u32 warp_column = warp_id() * Slices::kColumns;
-  const u32 ring = shared_address(memory) + warp_id() * kRingBytes;
-  auto column_of = [&](u32 round) { return round * kRoundColumns + warp_column; };
-  auto exists = [&](Cursor at) { return at.tile < tiles && column_of(at.round) < product.columns; };
+  const Slices slices{product.weight};
+  const u32 columns = product.weight.columns, round_columns = kWarps * slices.columns();
+  const u32 ring_bytes = p.stages * slices.bytes();
+  const u32 tiles = ceil_div(product.weight.features, 16), rounds = ceil_div(columns, round_columns);
+  const u32 warp_column = warp_id() * slices.columns();
+  const u32 ring = shared_address(memory) + warp_id() * ring_bytes;
+  auto column_of = [&](u32 round) { return round * round_columns + warp_column; };
+  auto exists = [&](Cursor at) { return at.tile < tiles && column_of(at.round) < columns; };
 
   Cursor ahead;
   auto fetch = [&](u32 stage) {
-    if (exists(ahead)) slices.fetch(ring + stage * Slices::kBytes, ahead.tile, column_of(ahead.round));
+    if (exists(ahead)) slices.fetch(ring + stage * slices.bytes(), ahead.tile, column_of(ahead.round));
     commit_copies();
     ahead.advance(rounds);
   };
 
   // Weights are constant, so memory stays busy with them while the previous kernel drains.
-  prefetch_vector(p.norm.weight, product.columns);
-  for (u32 stage = 0; stage < kStages; ++stage) fetch(stage);
+  prefetch_vector(p.norm.weight, columns);
+  for (u32 stage = 0; stage < p.stages; ++stage) fetch(stage);
   wait_for_previous_kernel();
   release_next_kernel();
 
-  InputPanel input(p, shared_address(memory) + kWarps * kRingBytes, p.panel_rounds * kRoundColumns, squares);
+  InputPanel input(p, shared_address(memory) + kWarps * ring_bytes, p.panel_rounds * round_columns, squares);
   const u32 feature = threadIdx.x % 8, row = threadIdx.x / 8;
 
   for (u32 tile = blockIdx.x, stage = 0, set = 0; tile < tiles; tile += gridDim.x, set ^= 1) {
@@ -147,18 +192,19 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
     for (u32 first = 0; first < rounds; first += p.panel_rounds) {
       if (tile == blockIdx.x || p.panel_rounds < rounds) {
         if (tile != blockIdx.x || first != 0) __syncthreads();
-        input.load(first * kRoundColumns);
+        input.load(first * round_columns);
         __syncthreads();
       }
       for (u32 round = first; round < min(rounds, first + p.panel_rounds); ++round) {
-        wait_for_copies<kStages - 1>();
+        wait_for_oldest_slice(p.stages);
         __syncwarp();
-        if (column_of(round) < product.columns) {
-          slices.multiply(sums, ring + stage * Slices::kBytes, input.operands(column_of(round - first)));
+        if (column_of(round) < columns) {
+          slices.multiply(sums, ring + stage * slices.bytes(), input.operands(column_of(round - first)), tile,
+                          column_of(round));
         }
         __syncwarp();
         fetch(stage);
-        stage = (stage + 1) % kStages;
+        if (++stage == p.stages) stage = 0;
       }
     }
     partials[set][threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};

@@ -2,5 +2,6 @@
 #include "tiled_product.cuh"
 
 extern "C" __global__ void __launch_bounds__(tiled::kThreads, 2) tiled_bf16(const __grid_constant__ Product product) {
-  tiled::multiply(product);
+  const Matrix& weight = product.weight;
+  tiled::multiply(product, tiled::RowMajor{static_cast<const bf16*>(weight.values), weight.features, weight.columns});
 }

@@ -58,7 +58,7 @@ class Output {
       const u32 buffer = staging + (group * 2 + box % 2) * kBufferBytes;
       if (is_leader) wait_for_box_reads<1>();
       sync_threads(2 + group, 128);
-      if (epilogue.is_gated) {
+      if (pair_.is_fused()) {
         stage_gated(sums + box * 8, buffer);
       } else {
         stage_plain(sums + box * 8, buffer);
@@ -66,7 +66,7 @@ class Output {
       fence_async_proxy();
       sync_threads(2 + group, 128);
       if (is_leader) {
-        store_box(p_.output_map, epilogue.is_gated ? feature / 2 : feature, tile_.token * kTokens + box * 64, buffer,
+        store_box(p_.output_map, pair_.is_fused() ? feature / 2 : feature, tile_.token * kTokens + box * 64, buffer,
                   epilogue.keep != 0);
       }
     }

@@ -1,139 +1,30 @@
-// The linear layer for more than a few rows on Hopper.
-//
-// A block computes tiles of 128 features for 16 to 256 tokens. One thread feeds a ring of stages
-// by bulk copies, and two warpgroups multiply them. The weights take the product's fixed side of
-// 64, so that a small batch wastes nothing. When there are too few tiles to fill the GPU, the
-// blocks of a cluster divide the columns of one tile.
-#include "warpgroup_output.cuh"
-#include "wgmma.cuh"
+// The warpgroup product on row-major BF16 weights, which tensor cores read from shared memory.
+#include "warpgroup.cuh"
 
-namespace warpgroup {
+using namespace warpgroup;
 
-constexpr u32 kThreads = kConsumers + 32, kColumns = 64, kMaxStages = 8;
-using Operand = SharedTile<kColumns>;
-
-template <u32 kTokens>
-struct Block {
-  static constexpr u32 kWeightBytes = kFeatures * Operand::kRowBytes;
-  static constexpr u32 kStageBytes = kWeightBytes + kTokens * Operand::kRowBytes;
-
+struct Bf16Weights {
   const WarpgroupParams& p;
-  char* memory;
-  Barrier *filled, *emptied;
 
-  u32 feature_tiles = ceil_div(p.product.features, kFeatures);
-  u32 token_tiles = ceil_div(p.product.epilogue.rows, kTokens);
-  u32 first_tile = blockIdx.x / p.splits, tile_stride = gridDim.x / p.splits;
-  Span steps = {step_of(blockIdx.x % p.splits), step_of(blockIdx.x % p.splits + 1)};
+  MIR_DEVICE static u32 bytes() { return kFeatures * Operand::kRowBytes; }
 
-  MIR_DEVICE u32 step_of(u32 rank) const { return ceil_div(p.product.columns, kColumns) * rank / p.splits; }
-  MIR_DEVICE u32 tiles() const { return feature_tiles * token_tiles; }
-  MIR_DEVICE TileIndex locate(u32 tile) const { return banded_tile(tile, feature_tiles, token_tiles); }
-  MIR_DEVICE u32 stage_address(u32 stage) const { return shared_address(memory) + stage * kStageBytes; }
-
-  MIR_DEVICE void fetch_weights(u32 stage, TileIndex tile, u32 step) const {
-    filled[stage].arrive_expecting(kStageBytes);
-    load_box(stage_address(stage), p.weight_map, step * kColumns, tile.feature * kFeatures, filled[stage]);
+  MIR_DEVICE void fetch(u32 target, u32 feature_tile, u32 step, Barrier& filled) const {
+    load_box(target, p.weight_map, step * kColumns, feature_tile * kFeatures, filled);
   }
 
-  MIR_DEVICE void produce() const {
-    // Weights are constant, so the first lap's are requested while the previous kernel drains.
-    u32 primed = min(p.stages, steps.end - steps.begin);
-    prefetch_map(p.input_map);
-    for (u32 stage = 0; stage < primed; ++stage) fetch_weights(stage, locate(first_tile), steps.begin + stage);
-    wait_for_previous_kernel();
-
-    RingPosition ring;
-    for (u32 index = first_tile; index < tiles(); index += tile_stride) {
-      const TileIndex tile = locate(index);
-      for (u32 step = steps.begin; step < steps.end; ++step, ring.advance(p.stages)) {
-        if (primed > 0) {
-          --primed;
-        } else {
-          emptied[ring.stage].wait(ring.parity ^ 1);
-          fetch_weights(ring.stage, tile, step);
-        }
-        load_box(stage_address(ring.stage) + kWeightBytes, p.input_map, step * kColumns, tile.token * kTokens,
-                 filled[ring.stage]);
-      }
-    }
-  }
-
-  // One step's products run while the next step's are issued, so a stage is freed one step late.
-  MIR_DEVICE void accumulate(Sums (&sums)[kTokens / 8], RingPosition& ring) const {
-    const u32 weight_offset = warp_id() / 4 * (kWeightBytes / 2);
-    u32 previous = 0;
-    pin_sums(sums);
-    for (u32 step = steps.begin; step < steps.end; ++step, ring.advance(p.stages)) {
-      const Operand weights{stage_address(ring.stage) + weight_offset}, input{stage_address(ring.stage) + kWeightBytes};
-      filled[ring.stage].wait(ring.parity);
+  // A multiplier issues one step's products, and returns when the previous step's are done.
+  template <class Use>
+  MIR_DEVICE void with_multiplier(Use use) const {
+    use([offset = warp_id() / 4 * (bytes() / 2)](auto& sums, u32 weights, Operand input) {
       begin_wgmma();
 #pragma unroll
-      for (u32 k = 0; k < kColumns / 16; ++k) wgmma(sums, describe_operand(weights, k), describe_operand(input, k));
+      for (u32 k = 0; k < kColumns / 16; ++k) {
+        wgmma(sums, describe_operand(Operand{weights + offset}, k), describe_operand(input, k));
+      }
       commit_wgmma();
       wait_for_wgmma<1>();
-      if (step > steps.begin && lane_id() == 0) emptied[previous].arrive();
-      previous = ring.stage;
-    }
-    wait_for_wgmma<0>();
-    pin_sums(sums);
-    if (lane_id() == 0) emptied[previous].arrive();
-  }
-
-  MIR_DEVICE void consume() const {
-    wait_for_previous_kernel();
-    RingPosition ring;
-    for (u32 index = first_tile; index < tiles(); index += tile_stride) {
-      const Output<kTokens> output(p, locate(index));
-      Sums sums[kTokens / 8] = {};
-      accumulate(sums, ring);
-      if constexpr (kTokens >= 128) {
-        // The widest tile is always staged: its other epilogues would spill registers.
-        if (kTokens == 256 || p.is_staged) {
-          output.store_staged(sums, stage_address(p.stages));
-          continue;
-        }
-      }
-      if (p.splits > 1) {
-        output.store_split(sums, reinterpret_cast<float4*>(memory));
-      } else {
-        output.store_direct(sums);
-      }
-    }
-    wait_for_box_reads<0>();
+    });
   }
 };
 
-template <u32 kTokens>
-MIR_DEVICE void multiply(const WarpgroupParams& p) {
-  extern __shared__ __align__(1024) char memory[];
-  __shared__ Barrier filled[kMaxStages], emptied[kMaxStages];
-  if (threadIdx.x < kMaxStages) {
-    filled[threadIdx.x].init(1);
-    emptied[threadIdx.x].init(kConsumers / 32);
-    fence_async_proxy();
-  }
-  __syncthreads();
-
-  const Block<kTokens> block{p, memory, filled, emptied};
-  if (warp_id() < kConsumers / 32) return block.consume();
-  if (lane_id() == 0) block.produce();
-  __syncwarp();
-  release_next_kernel();
-  // The two cluster barriers of store_split count this warp too.
-  if (p.splits > 1) sync_cluster(), sync_cluster();
-}
-
-}  // namespace warpgroup
-
-#define MIR_WARPGROUP(TOKENS, BLOCKS)                                       \
-  extern "C" __global__ void __launch_bounds__(warpgroup::kThreads, BLOCKS) \
-      warpgroup_bf16_##TOKENS(const __grid_constant__ WarpgroupParams p) {  \
-    warpgroup::multiply<TOKENS>(p);                                         \
-  }
-
-MIR_WARPGROUP(16, 2)
-MIR_WARPGROUP(32, 2)
-MIR_WARPGROUP(64, 2)
-MIR_WARPGROUP(128, 1)
-MIR_WARPGROUP(256, 1)
+MIR_WARPGROUP_KERNELS(warpgroup_bf16, Bf16Weights)

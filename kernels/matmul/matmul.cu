@@ -4,9 +4,18 @@
 template <class Out>
 MIR_DEVICE void matmul(const bf16* input, const bf16* weight, Out* output, u32 m, u32 n, u32 k, float alpha,
                        float beta) {
-  const Epilogue epilogue{
-      .output = output, .rows = m, .output_features = n, .is_f32 = sizeof(Out) == 4, .scale = alpha, .keep = beta};
-  tiled::multiply({.input = input, .weight = weight, .features = n, .columns = k, .epilogue = epilogue});
+  const Product product{
+      .input = input,
+      .weight = {.features = n, .columns = k},
+      .epilogue = {.output = output,
+                   .rows = m,
+                   .output_features = n,
+                   .output_stride = n,
+                   .is_f32 = sizeof(Out) == 4,
+                   .scale = alpha,
+                   .keep = beta},
+  };
+  tiled::multiply(product, tiled::RowMajor{weight, n, k});
 }
 
 #define MIR_MATMUL(NAME, OUT)                                                                        \

@@ -32,6 +32,15 @@ pub enum Error {
         actual: String,
     },
 
+    /// A tensor holds something that the kernels cannot take.
+    #[error("tensor `{name}` cannot be loaded: {cause}")]
+    TensorContent {
+        /// The tensor.
+        name: String,
+        /// What is wrong with it.
+        cause: mircuda_ops::Error,
+    },
+
     /// An operation was given more rows than it was prepared for.
     #[error("{operation} was prepared for {capacity} rows, but its input has {rows}")]
     TooManyRows {
@@ -63,6 +72,14 @@ impl From<mircuda_ops::Error> for Error {
 }
 
 impl Error {
+    /// Names the tensor that an operation refused.
+    pub(crate) fn in_tensor(self, name: &str) -> Self {
+        match self {
+            Self::Operation(cause) => Self::TensorContent { name: name.into(), cause },
+            error => error,
+        }
+    }
+
     pub(crate) fn unsupported(what: impl std::fmt::Debug) -> Self {
         Self::Unsupported(format!("{what:?}"))
     }

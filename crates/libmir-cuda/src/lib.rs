@@ -37,6 +37,7 @@ mod prepared;
 mod sampling;
 mod session;
 mod tensor;
+mod weight;
 
 pub use backend::CudaBackend;
 pub use error::{Error, Result};
@@ -44,7 +45,7 @@ pub use mircuda_ops as kernels;
 pub use mircuda_ops::{AttentionSettings, GatedActivation};
 pub use model::CudaModel;
 pub use prepared::{
-    BatchedPagedAttentionBf16, Bf16Fp32Linear, Bf16Linear, Bf16LinearPack, Bf16LinearPackWeights,
+    AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight, NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors, BatchedPagedAttentionBf16, Bf16Fp32Linear, Bf16Linear, Bf16LinearPack, Bf16LinearPackWeights,
     Bf16Projection, Bf16VectorLinear, DenseLinear, DensePlanRequest, DenseRole, DeviceSamplerBf16,
     ExecutionPhase, PagedAttentionBf16, PagedDecodeBatch, PagedKvCache, PagedPrefillBatch,
     RmsNormBf16, RopeBf16,

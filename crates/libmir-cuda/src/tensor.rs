@@ -1,7 +1,8 @@
 use std::sync::Arc;
 
+use bytemuck::Pod;
 use libmir_models::Checkpoint;
-use mircuda::{DeviceBuffer, bf16};
+use mircuda::{DeviceBuffer, bf16, f16};
 use mircuda_ops::{Weight, WeightLayout};
 
 use crate::{CudaBackend, Error, Result};
@@ -88,7 +89,7 @@ impl CudaTensor {
         Self::from_bytes(backend, name, TensorType::Bf16, shape, bytemuck::cast_slice(values))
     }
 
-    /// Uploads a checkpoint's matrix as BF16. A vector becomes a matrix of one row.
+    /// Uploads a checkpoint's matrix as BF16, even a quantized one. A vector becomes a matrix of one row.
     pub fn from_checkpoint(
         backend: &CudaBackend,
         checkpoint: &Checkpoint,
@@ -133,13 +134,33 @@ impl CudaTensor {
 
     pub(crate) fn expect_weight(&self, layout: WeightLayout) -> Result<&Weight> {
         let weight = self.as_weight().filter(|weight| weight.layout() == layout);
-        weight.ok_or_else(|| self.mismatch(format!("Bf16 {layout}")))
+        weight.ok_or_else(|| self.mismatch(layout.to_string()))
     }
 
-    /// A vector may also be a matrix of one row.
     pub(crate) fn expect_bf16(&self, shape: &[usize]) -> Result<&DeviceBuffer<bf16>> {
-        let fits = self.shape() == shape || self.shape().strip_prefix(&[1]) == Some(shape);
-        self.as_bf16().filter(|_| fits).ok_or_else(|| self.mismatch(format!("Bf16 {shape:?}")))
+        let values = self.as_bf16().filter(|_| self.has_shape(shape));
+        values.ok_or_else(|| self.mismatch(format!("Bf16 {shape:?}")))
+    }
+
+    /// Waits for its bytes, and returns them as `T`.
+    pub(crate) fn read<T: Pod>(&self, backend: &CudaBackend, element: TensorType, shape: &[usize]) -> Result<Vec<T>> {
+        if self.element() != element || !self.has_shape(shape) {
+            return Err(self.mismatch(format!("{element:?} {shape:?}")));
+        }
+        Ok(backend.stream().read(&self.as_bytes().cast()?)?)
+    }
+
+    pub(crate) fn read_floats(&self, backend: &CudaBackend, shape: &[usize]) -> Result<Vec<f32>> {
+        Ok(match self.element() {
+            element @ TensorType::Bf16 => self.read(backend, element, shape)?.into_iter().map(bf16::to_f32).collect(),
+            element @ TensorType::F16 => self.read(backend, element, shape)?.into_iter().map(f16::to_f32).collect(),
+            _ => self.read(backend, TensorType::F32, shape)?,
+        })
+    }
+
+    /// A leading side of 1 changes nothing: a vector may be a matrix of one row.
+    fn has_shape(&self, shape: &[usize]) -> bool {
+        self.shape() == shape || self.shape().strip_prefix(&[1]) == Some(shape)
     }
 
     pub(crate) fn mismatch(&self, expected: String) -> Error {

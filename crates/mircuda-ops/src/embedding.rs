@@ -1,7 +1,9 @@
+use std::ptr;
+
 use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
 use crate::check::{self, Operand};
-use crate::{Result, Weight, images, params};
+use crate::{Result, Weight, WeightLayout, images, params};
 
 cuda_export!(EmbedKernel = "embed"(params: params::EmbeddingParams));
 
@@ -12,7 +14,7 @@ pub struct EmbeddingOperands<'a> {
     pub tokens: &'a DeviceBuffer<u32>,
     /// The tokens that [`Embedding::sampled`] refers to.
     pub sampled: Option<&'a DeviceBuffer<u32>>,
-    /// One row for each token of the vocabulary.
+    /// One row for each token of the vocabulary, in any encoding.
     pub table: &'a Weight,
     /// Multiplies each row.
     pub scale: f32,
@@ -32,7 +34,7 @@ pub struct Embedding {
 impl Embedding {
     /// Loads the kernel, which serves every shape.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::ROWS, "embed")? })
+        Ok(Self { kernel: images::load_dependent(compiler, &images::EMBEDDING, "embed")? })
     }
 
     /// The token that stands for element `index` of [`EmbeddingOperands::sampled`]. It lets the
@@ -44,9 +46,17 @@ impl Embedding {
     /// Enqueues the lookup.
     pub fn execute(&self, stream: &Stream, operands: &mut EmbeddingOperands) -> Result<()> {
         let EmbeddingOperands { tokens, sampled, table, scale, output } = operands;
-        check::require(!table.layout().is_gated(), "the table", "gated", "a plain weight")?;
-        let lookup = Lookup { indices: tokens, sampled: *sampled, scale: *scale };
-        self.launch(stream, lookup, table.values(), table.layout().columns(), output)
+        let is_plain = !table.layout().is_gated() && !table.has_column_order();
+        check::require(is_plain, "the table", "gated or in a column order", "a plain weight")?;
+        let lookup = Lookup {
+            indices: tokens,
+            sampled: *sampled,
+            bytes: &table.values,
+            table: table.params(stream)?,
+            row_scales: params::optional(stream, table.row_scales.as_ref())?,
+            scale: *scale,
+        };
+        self.launch(stream, lookup, output)
     }
 
     /// Enqueues a copy of the rows `indices` of `source`, which is as wide as `output`.
@@ -58,32 +68,28 @@ impl Embedding {
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
         let features = Operand("output", output).rows(Operand("indices", indices).rows(1)?)?;
-        self.launch(stream, Lookup { indices, sampled: None, scale: 1.0 }, source, features, output)
+        let layout = WeightLayout::new(Operand("source", source).rows(features)? as usize, features as usize)?;
+        let table = params::Matrix { values: stream.pointer(source)?.cast(), ..layout.packing().matrix(layout.rows(), features) };
+        let lookup = Lookup { indices, sampled: None, bytes: &source.cast()?, table, row_scales: ptr::null(), scale: 1.0 };
+        self.launch(stream, lookup, output)
     }
 
-    fn launch(
-        &self,
-        stream: &Stream,
-        lookup: Lookup,
-        table: &DeviceBuffer<bf16>,
-        features: u32,
-        output: &mut DeviceBuffer<bf16>,
-    ) -> Result<()> {
-        let (rows, source) = (Operand("tokens", lookup.indices).rows(1)?, Operand("table", table));
-        Operand("output", output).has_shape(rows, features)?.is_apart_from(&source)?;
+    fn launch(&self, stream: &Stream, lookup: Lookup, output: &mut DeviceBuffer<bf16>) -> Result<()> {
+        let Lookup { indices, sampled, bytes, table, row_scales, scale } = lookup;
+        let rows = Operand("tokens", indices).rows(1)?;
+        Operand("output", output).has_shape(rows, table.columns)?.is_apart_from(&Operand("table", bytes))?;
         let params = params::EmbeddingParams {
-            table: stream.pointer(table)?,
-            tokens: stream.pointer(lookup.indices)?,
-            sampled: params::optional(stream, lookup.sampled)?,
+            table,
+            row_scales,
+            tokens: stream.pointer(indices)?,
+            sampled: params::optional(stream, sampled)?,
             output: stream.pointer_mut(output)?,
             fault: stream.context().fault_flag(),
-            sampled_count: lookup.sampled.map_or(Ok(0), |list| Operand("sampled", list).rows(1))?,
-            vocabulary: source.rows(features)?,
-            features,
-            scale: lookup.scale,
+            sampled_count: sampled.map_or(Ok(0), |list| Operand("sampled", list).rows(1))?,
+            scale,
         };
         // SAFETY: block r reads token r and writes output row r. The kernel bounds each index by
-        // `sampled_count` and `vocabulary`, which come from the buffers' lengths.
+        // `sampled_count` and by the table's rows.
         Ok(unsafe { self.kernel.launch(stream, images::blocks(rows, 256, 0), (params,)) }?)
     }
 }
@@ -91,5 +97,9 @@ impl Embedding {
 struct Lookup<'a> {
     indices: &'a DeviceBuffer<u32>,
     sampled: Option<&'a DeviceBuffer<u32>>,
+    /// The memory that `table` describes.
+    bytes: &'a DeviceBuffer<u8>,
+    table: params::Matrix,
+    row_scales: *const f32,
     scale: f32,
 }

@@ -13,16 +13,26 @@ macro_rules! image {
     };
 }
 
+macro_rules! hopper_image {
+    ($name:literal) => {
+        Image::new($name, None, Some(image!($name, "tuned")))
+    };
+}
+
 pub(crate) static APPEND: Image = image!("append");
 pub(crate) static DECODE: Image = image!("decode");
+pub(crate) static EMBEDDING: Image = image!("embedding");
+pub(crate) static LOAD: Image = image!("load");
+pub(crate) static NORM: Image = image!("norm");
 pub(crate) static PREFILL: Image = image!("prefill");
 pub(crate) static PROBE: Image = image!("probe");
-pub(crate) static ROWS: Image = image!("rows");
 pub(crate) static SAMPLER: Image = image!("sampler");
 pub(crate) static STREAMING: Image = image!("streaming");
+pub(crate) static STREAMING_QUANTIZED: Image = image!("streaming_quantized");
 pub(crate) static TILED: Image = image!("tiled");
-pub(crate) static WARPGROUP: Image =
-    Image::new("warpgroup_sm90", None, Some(image!("warpgroup_sm90", "tuned")));
+pub(crate) static TILED_QUANTIZED: Image = image!("tiled_quantized");
+pub(crate) static WARPGROUP: Image = hopper_image!("warpgroup_sm90");
+pub(crate) static WARPGROUP_QUANTIZED: Image = hopper_image!("warpgroup_quantized_sm90");
 
 /// Loads a kernel that calls `wait_for_previous_kernel`, and so may start early.
 ///

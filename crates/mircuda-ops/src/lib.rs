@@ -43,10 +43,10 @@ pub use attention::{
 };
 pub use embedding::{Embedding, EmbeddingOperands};
 pub use error::{Error, Result};
-pub use linear::{Epilogue, GatedActivation, Linear, LinearOutput, NormedInput};
+pub use linear::{Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, MxFp8Matmul, MxFp8Operands, MxFp8Spec};
 pub use norm::{NormWeight, RmsNorm};
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};
 pub use sampler::{Candidate, MAX_CANDIDATES, NO_TOKEN, Sampler, SamplerOperands, SamplerRow};
 pub use staged::StagedBuffer;
-pub use weight::{Weight, WeightBuilder, WeightLayout};
+pub use weight::{AffineOffset, Encoding, QuantizedRows, Weight, WeightBuilder, WeightLayout};

@@ -32,10 +32,6 @@ impl NormWeight {
         Self { offset, ..self }
     }
 
-    pub(crate) fn check_features(&self, features: u32) -> Result<()> {
-        Operand("norm weight", &self.values).has_shape(1, features).map(drop)
-    }
-
     /// The parameters of a norm over `features`, or of none.
     pub(crate) fn params(
         norm: Option<&Self>,
@@ -45,7 +41,7 @@ impl NormWeight {
         let Some(norm) = norm else {
             return Ok(params::Norm { weight: ptr::null(), offset: 0.0, epsilon: 0.0 });
         };
-        norm.check_features(features)?;
+        Operand("norm weight", &norm.values).has_shape(1, features)?;
         let weight = stream.pointer(&norm.values)?;
         Ok(params::Norm { weight, offset: norm.offset, epsilon: norm.epsilon })
     }
@@ -60,7 +56,7 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// Loads the kernel, which serves every width.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::ROWS, "rms_norm")? })
+        Ok(Self { kernel: images::load_dependent(compiler, &images::NORM, "rms_norm")? })
     }
 
     /// Enqueues `output = norm(input)`.
@@ -71,7 +67,7 @@ impl RmsNorm {
         weight: &NormWeight,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        self.launch(stream, input, weight, output, false)
+        self.prepare_input(stream, input, weight.features, Some(weight), None, output)
     }
 
     /// Enqueues `output += norm(input)`.
@@ -82,27 +78,54 @@ impl RmsNorm {
         weight: &NormWeight,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        self.launch(stream, input, weight, output, true)
+        let (rows, params) = Self::params(stream, input, weight.features, Some(weight), output)?;
+        // SAFETY: the parameters were just built.
+        unsafe { self.launch(stream, rows, params::NormParams { accumulate: 1, ..params }) }
     }
 
-    fn launch(
+    /// Enqueues `output = norm(input)` with its features in a weight's column `order`.
+    pub(crate) fn prepare_input(
         &self,
         stream: &Stream,
         input: &DeviceBuffer<bf16>,
-        weight: &NormWeight,
+        features: u32,
+        norm: Option<&NormWeight>,
+        order: Option<&DeviceBuffer<u32>>,
         output: &mut DeviceBuffer<bf16>,
-        accumulate: bool,
     ) -> Result<()> {
-        let (source, features) = (Operand("input", input), weight.features);
+        let (rows, params) = Self::params(stream, input, features, norm, output)?;
+        let order = params::optional(stream, order)?;
+        // SAFETY: the parameters were just built, and a weight's order is a permutation of its
+        // input features.
+        unsafe { self.launch(stream, rows, params::NormParams { order, ..params }) }
+    }
+
+    /// Checks the operands, and returns their number of rows.
+    fn params(
+        stream: &Stream,
+        input: &DeviceBuffer<bf16>,
+        features: u32,
+        norm: Option<&NormWeight>,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<(u32, params::NormParams)> {
+        let source = Operand("input", input);
         let rows = source.rows(features)?;
         Operand("output", output).has_shape(rows, features)?.is_apart_from(&source)?;
         let params = params::NormParams {
             input: stream.pointer(input)?,
             output: stream.pointer_mut(output)?,
-            norm: NormWeight::params(Some(weight), stream, features)?,
+            order: ptr::null(),
+            norm: NormWeight::params(norm, stream, features)?,
             features,
-            accumulate: accumulate.into(),
+            accumulate: 0,
         };
+        Ok((rows, params))
+    }
+
+    /// # Safety
+    ///
+    /// `rows` and `params` must come from [`Self::params`]. Any order must list `features` features.
+    unsafe fn launch(&self, stream: &Stream, rows: u32, params: params::NormParams) -> Result<()> {
         // SAFETY: block r touches row r of the input and output, which have `rows` rows.
         Ok(unsafe { self.kernel.launch(stream, images::blocks(rows, 256, 0), (params,)) }?)
     }

@@ -1,13 +1,6 @@
-use std::sync::Arc;
+use mircuda_ops::{AttentionSettings, HeadTransform, NormWeight};
 
-use mircuda_ops::{AttentionSettings, HeadTransform, Linear, NormWeight, Weight};
-
-/// A weight with the kernels that multiply by it.
-#[derive(Debug)]
-pub(crate) struct Projection {
-    pub linear: Linear,
-    pub weight: Arc<Weight>,
-}
+use super::Projection;
 
 /// What surrounds attention or an activation: a way out of the residual stream, and a way back.
 #[derive(Debug)]
@@ -26,14 +19,4 @@ pub(crate) struct Layer {
     pub transform: HeadTransform,
     pub settings: AttentionSettings,
     pub feed_forward: Branch,
-}
-
-impl Projection {
-    pub fn input_features(&self) -> usize {
-        self.weight.layout().input_features()
-    }
-
-    pub fn output_features(&self) -> usize {
-        self.weight.layout().output_features()
-    }
 }

@@ -1,57 +1,61 @@
-//! Moves a checkpoint's tensors to the device through one small staging buffer.
+//! Loads the parts of a decoder, and keeps count of them.
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use libmir_models::{Checkpoint, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec};
+use libmir_models::{Checkpoint, Matrix, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec};
 use mircuda::{DeviceBuffer, bf16};
-use mircuda_ops::{
-    Epilogue, Linear, NormWeight, RopeTable, StagedBuffer, Weight, WeightBuilder, WeightLayout,
-};
+use mircuda_ops::{Epilogue, GatedActivation, Linear, NormWeight, RopeTable, Weight, WeightLayout};
 
-use super::Projection;
-use crate::{CudaBackend, Error, Result};
-
-/// 16 MiB: long enough to hide the cost of a copy's launch, and quick to pin.
-const STAGED_VALUES: usize = 8 << 20;
-
-/// How the projections of one input form one weight.
-#[derive(Clone, Copy)]
-pub(super) enum Fusion {
-    Stacked,
-    /// A gate and an up projection.
-    Gated,
-}
+use super::projection::{Product, Projection};
+use crate::weight::{self, WeightCopier};
+use crate::{CudaBackend, Result};
 
 pub(super) struct Loader<'a> {
     backend: &'a CudaBackend,
     checkpoint: &'a Checkpoint,
-    staging: StagedBuffer<bf16>,
-    progress: &'a mut dyn FnMut(u64, u64),
-    done: u64,
-    total: u64,
+    copier: WeightCopier,
+    progress: Progress<'a>,
     device_bytes: usize,
 }
 
+struct Progress<'a> {
+    report: &'a mut dyn FnMut(u64, u64),
+    done: u64,
+    total: u64,
+}
+
+impl Progress<'_> {
+    fn advance(&mut self, parameters: usize) {
+        self.done += parameters as u64;
+        (self.report)(self.done, self.total);
+    }
+}
+
+/// One of the projections that a weight stacks.
+struct Part<'a> {
+    matrix: Matrix<'a>,
+    bias: Option<&'a VectorSpec>,
+}
+
+impl Part<'_> {
+    fn fuses_with(&self, other: &Self) -> bool {
+        self.matrix.encoding() == other.matrix.encoding() && self.matrix.column_order() == other.matrix.column_order()
+    }
+}
+
 impl<'a> Loader<'a> {
-    pub fn new(
-        backend: &'a CudaBackend,
-        checkpoint: &'a Checkpoint,
-        progress: &'a mut dyn FnMut(u64, u64),
-    ) -> Result<Self> {
+    /// Refuses a model that cannot fit.
+    pub fn new(backend: &'a CudaBackend, checkpoint: &'a Checkpoint, report: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
         let spec = checkpoint.spec();
-        let chunks = spec.matrices().map(|matrix| chunk_rows(matrix) * matrix.columns);
-        let staging =
-            StagedBuffer::new(backend.pool(), backend.stream(), chunks.max().unwrap_or(0))?;
-        Ok(Self {
-            backend,
-            checkpoint,
-            staging,
-            progress,
-            done: 0,
-            total: spec.parameter_count(),
-            device_bytes: 0,
-        })
+        let matrices = spec.matrices().map(|spec| checkpoint.matrix(spec)).collect::<Result<Vec<_>, _>>()?;
+        let mut bytes = spec.vectors().map(|vector| vector.len * size_of::<bf16>()).sum::<usize>();
+        for matrix in &matrices {
+            bytes += weight::layout(matrix)?.bytes();
+        }
+        backend.check_room(bytes)?;
+        let progress = Progress { report, done: 0, total: spec.parameter_count() };
+        Ok(Self { backend, checkpoint, copier: WeightCopier::new(backend, &matrices)?, progress, device_bytes: 0 })
     }
 
     /// The memory of all that has been loaded.
@@ -60,39 +64,39 @@ impl<'a> Loader<'a> {
     }
 
     pub fn matrix(&mut self, spec: &MatrixSpec) -> Result<Arc<Weight>> {
-        let mut builder = self.builder(WeightLayout::new(spec.rows, spec.columns)?)?;
-        self.copy_rows(spec, &mut builder, 0)?;
-        Ok(Arc::new(builder.finish()?))
+        self.weight(&[Part { matrix: self.checkpoint.matrix(spec)?, bias: None }], WeightLayout::new(spec.rows, spec.columns)?)
     }
 
-    pub fn projection(
-        &mut self,
-        parts: &[&ProjectionSpec],
-        fusion: Fusion,
-        epilogue: Epilogue,
-    ) -> Result<Projection> {
-        let (rows, columns) =
-            (parts.iter().map(|part| part.weight.rows).sum::<usize>(), parts[0].weight.columns);
-        let mut builder = self.builder(match fusion {
-            Fusion::Stacked => WeightLayout::new(rows, columns)?,
-            Fusion::Gated => WeightLayout::gated(rows / 2, columns)?,
-        })?;
-        let mut first_row = 0;
-        for part in parts {
-            self.copy_rows(&part.weight, &mut builder, first_row)?;
-            if let Some(bias) = &part.bias {
-                builder.write_bias(first_row, &self.vector(bias, bf16::from_f32)?)?;
-            }
-            first_row += part.weight.rows;
+    /// A projection by one weight that is already loaded.
+    pub fn single(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Projection> {
+        let (input_features, output_features) = (weight.layout().input_features(), weight.layout().output_features());
+        Ok(Projection { products: vec![self.product(weight, epilogue)?], input_features, output_features })
+    }
+
+    /// Puts the outputs of `specs` side by side.
+    pub fn stacked<const N: usize>(&mut self, specs: [&'a ProjectionSpec; N], epilogue: Epilogue) -> Result<Projection> {
+        let (parts, input_features) = (self.parts(&specs)?, specs[0].weight.columns);
+        let rows = |parts: &[Part]| parts.iter().map(|part| part.matrix.rows()).sum::<usize>();
+        let (mut products, mut first_column, output_features) = (Vec::new(), 0, rows(&parts));
+        for run in parts.chunk_by(Part::fuses_with) {
+            let weight = self.weight(run, WeightLayout::new(rows(run), input_features)?)?;
+            products.push(self.product(weight, epilogue.with_output_columns(first_column, output_features))?);
+            first_column += rows(run);
         }
-        self.compile(Arc::new(builder.finish()?), epilogue)
+        Ok(Projection { products, input_features, output_features })
     }
 
-    pub fn compile(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Projection> {
-        Ok(Projection {
-            linear: Linear::compile(self.backend.compiler(), weight.layout(), epilogue)?,
-            weight,
-        })
+    pub fn gated(&mut self, gate: &'a ProjectionSpec, up: &'a ProjectionSpec, activation: GatedActivation) -> Result<Projection> {
+        let (parts, epilogue) = (self.parts(&[gate, up])?, Epilogue::new().with_activation(activation));
+        let MatrixSpec { rows, columns, .. } = gate.weight;
+        if parts[0].fuses_with(&parts[1]) {
+            let weight = self.weight(&parts, WeightLayout::gated(rows, columns)?)?;
+            return self.single(weight, epilogue);
+        }
+        // The up values wait in the output for the gate's product.
+        let mut projection = self.stacked([up], Epilogue::new())?;
+        projection.products.extend(self.stacked([gate], epilogue)?.products);
+        Ok(projection)
     }
 
     pub fn norm(&mut self, spec: &NormSpec) -> Result<NormWeight> {
@@ -105,62 +109,39 @@ impl<'a> Loader<'a> {
     }
 
     pub fn rope(&self, spec: &RopeSpec) -> Result<RopeTable> {
-        Ok(RopeTable::new(
-            self.backend.pool(),
-            self.backend.stream(),
-            &spec.frequencies(),
-            spec.amplitude(),
-        )?)
+        Ok(RopeTable::new(self.backend.pool(), self.backend.stream(), &spec.frequencies(), spec.amplitude())?)
     }
 
-    pub fn vector<T: Pod>(
-        &mut self,
-        spec: &VectorSpec,
-        convert: fn(f32) -> T,
-    ) -> Result<DeviceBuffer<T>> {
+    pub fn vector<T: Pod>(&mut self, spec: &VectorSpec, convert: fn(f32) -> T) -> Result<DeviceBuffer<T>> {
         let values: Vec<T> = self.checkpoint.vector(spec)?.into_iter().map(convert).collect();
         let buffer = self.backend.pool().upload(self.backend.stream(), &values)?;
         self.device_bytes += buffer.bytes();
-        self.advance(spec.len);
+        self.progress.advance(spec.len);
         Ok(buffer)
     }
 
-    fn builder(&mut self, layout: WeightLayout) -> Result<WeightBuilder> {
+    fn parts(&self, specs: &[&'a ProjectionSpec]) -> Result<Vec<Part<'a>>> {
+        let part = |spec: &&'a ProjectionSpec| Ok(Part { matrix: self.checkpoint.matrix(&spec.weight)?, bias: spec.bias.as_ref() });
+        specs.iter().map(part).collect()
+    }
+
+    /// Fuses parts that have one encoding into a weight of that `shape`.
+    fn weight(&mut self, parts: &[Part], shape: WeightLayout) -> Result<Arc<Weight>> {
+        let layout = shape.with_encoding(weight::encoding(&parts[0].matrix)?)?;
         self.device_bytes += layout.bytes();
-        Ok(WeightBuilder::new(
-            self.backend.compiler(),
-            self.backend.pool(),
-            self.backend.stream(),
-            layout,
-        )?)
-    }
-
-    /// The host reads each chunk while the device copies the one before.
-    fn copy_rows(
-        &mut self,
-        spec: &MatrixSpec,
-        builder: &mut WeightBuilder,
-        first_row: usize,
-    ) -> Result<()> {
-        let matrix = self.checkpoint.matrix(spec)?;
-        for start in (0..spec.rows).step_by(chunk_rows(spec)) {
-            let rows = start..spec.rows.min(start + chunk_rows(spec));
-            let len = rows.len() * spec.columns;
-            self.staging.upload(self.backend.stream(), len, |chunk| {
-                matrix.read_bf16(rows, 0..spec.columns, chunk).map_err(Error::from)
-            })?;
-            builder.write_rows(first_row + start, &self.staging.device().view(..len)?)?;
-            self.advance(len);
+        let matrices: Vec<_> = parts.iter().map(|part| &part.matrix).collect();
+        let mut builder = self.copier.stack(layout, &matrices, |parameters| self.progress.advance(parameters))?;
+        let mut first_row = 0;
+        for Part { matrix, bias } in parts {
+            if let Some(bias) = bias {
+                builder.write_bias(first_row, &self.vector(bias, bf16::from_f32)?)?;
+            }
+            first_row += matrix.rows();
         }
-        Ok(())
+        Ok(Arc::new(builder.finish()?))
     }
 
-    fn advance(&mut self, parameters: usize) {
-        self.done += parameters as u64;
-        (self.progress)(self.done, self.total);
+    fn product(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Product> {
+        Ok(Product { linear: Linear::compile(self.backend.compiler(), weight.layout(), epilogue)?, weight })
     }
-}
-
-fn chunk_rows(matrix: &MatrixSpec) -> usize {
-    (STAGED_VALUES / matrix.columns).clamp(1, matrix.rows)
 }

@@ -8,11 +8,11 @@ use libmir_models::{
 };
 use mircuda_ops::{AttentionSettings, Epilogue, GatedActivation, HeadTransform};
 
-use super::loader::{Fusion, Loader};
+use super::loader::Loader;
 use super::{Branch, Layer, Projection, Weights};
 use crate::{Error, Result};
 
-pub(super) fn decoder(loader: &mut Loader, spec: &DecoderSpec) -> Result<Weights> {
+pub(super) fn decoder<'a>(loader: &mut Loader<'a>, spec: &'a DecoderSpec) -> Result<Weights> {
     let embedding = loader.matrix(&spec.embedding)?;
     let layers = spec.layers.iter().map(|spec| layer(loader, spec)).collect::<Result<_>>()?;
     let head =
@@ -24,7 +24,7 @@ pub(super) fn decoder(loader: &mut Loader, spec: &DecoderSpec) -> Result<Weights
         embedding,
         layers,
         final_norm: loader.norm(&spec.final_norm)?,
-        head: loader.compile(head, epilogue)?,
+        head: loader.single(head, epilogue)?,
         bytes: loader.device_bytes(),
     })
 }
@@ -40,18 +40,14 @@ pub(super) fn mlp(spec: &LayerSpec) -> Result<(&MlpSpec, GatedActivation)> {
     }
 }
 
-fn layer(loader: &mut Loader, spec: &LayerSpec) -> Result<Layer> {
+fn layer<'a>(loader: &mut Loader<'a>, spec: &'a LayerSpec) -> Result<Layer> {
     let AttentionSpec { query, key, value, output, .. } = &spec.attention;
-    let heads = loader.projection(&[query, key, value], Fusion::Stacked, Epilogue::new())?;
+    let heads = loader.stacked([query, key, value], Epilogue::new())?;
     let attention =
         branch(loader, &spec.attention_norm, heads, output, spec.attention_output_norm.as_ref())?;
 
     let (MlpSpec { gate, up, down, .. }, activation) = mlp(spec)?;
-    let gated = loader.projection(
-        &[gate, up],
-        Fusion::Gated,
-        Epilogue::new().with_activation(activation),
-    )?;
+    let gated = loader.gated(gate, up, activation)?;
     let feed_forward = branch(
         loader,
         &spec.feed_forward_norm,
@@ -64,11 +60,11 @@ fn layer(loader: &mut Loader, spec: &LayerSpec) -> Result<Layer> {
     Ok(Layer { attention, transform, settings, feed_forward })
 }
 
-fn branch(
-    loader: &mut Loader,
+fn branch<'a>(
+    loader: &mut Loader<'a>,
     input_norm: &NormSpec,
     input: Projection,
-    output: &ProjectionSpec,
+    output: &'a ProjectionSpec,
     output_norm: Option<&NormSpec>,
 ) -> Result<Branch> {
     let epilogue =
@@ -76,7 +72,7 @@ fn branch(
     Ok(Branch {
         input_norm: loader.norm(input_norm)?,
         input,
-        output: loader.projection(&[output], Fusion::Stacked, epilogue)?,
+        output: loader.stacked([output], epilogue)?,
         output_norm: loader.optional_norm(output_norm)?,
     })
 }

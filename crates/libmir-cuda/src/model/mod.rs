@@ -3,10 +3,12 @@
 mod layer;
 mod loader;
 mod lower;
+mod projection;
 
 use std::sync::Arc;
 
-pub(crate) use layer::{Branch, Layer, Projection};
+pub(crate) use layer::{Branch, Layer};
+pub(crate) use projection::Projection;
 use libmir_models::{Checkpoint, DecoderSpec};
 use loader::Loader;
 use mircuda_ops::{KvLayout, NormWeight, Weight};
@@ -31,8 +33,8 @@ pub(crate) struct Weights {
 }
 
 impl CudaModel {
-    /// Copies a checkpoint to the device, a few megabytes at a time. `progress` is told the
-    /// parameters that are done, and their total.
+    /// Copies a checkpoint to the device, a few megabytes at a time. Quantized weights stay packed.
+    /// `progress` is told the parameters that are done, and their total.
     ///
     /// A model that cannot fit is refused before anything is copied.
     pub fn load(
@@ -41,8 +43,6 @@ impl CudaModel {
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Self> {
         Self::check(checkpoint.spec())?;
-        let bytes = usize::try_from(checkpoint.spec().parameter_count() * 2).unwrap_or(usize::MAX);
-        backend.check_room(bytes)?;
         let weights = lower::decoder(
             &mut Loader::new(backend, checkpoint, &mut progress)?,
             checkpoint.spec(),

@@ -1,13 +1,17 @@
 //! Single operations on a backend's stream: typed fronts on [`kernels`](crate::kernels).
 
+mod affine;
 mod attention;
 mod batch;
 mod kv;
 mod linear;
+mod nvfp4;
 mod pack;
 mod rows;
 mod sampler;
 
+pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight};
+pub use nvfp4::{NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors};
 pub use attention::{BatchedPagedAttentionBf16, PagedAttentionBf16};
 pub use batch::{PagedDecodeBatch, PagedPrefillBatch};
 pub use kv::PagedKvCache;
@@ -21,6 +25,14 @@ pub use sampler::DeviceSamplerBf16;
 
 use crate::{Error, Result};
 
+fn require_some(name: &'static str, count: usize) -> Result<()> {
+    if count == 0 {
+        let (value, expected) = (count.to_string(), "at least 1");
+        return Err(libmir_runtime::Error::InvalidSetting { name, value, expected }.into());
+    }
+    Ok(())
+}
+
 /// The most rows that an operation was prepared for.
 #[derive(Clone, Copy, Debug)]
 struct Capacity {
@@ -31,12 +43,8 @@ struct Capacity {
 impl Capacity {
     /// Refuses zero for the number of rows, or for their width.
     fn new(operation: &'static str, rows: usize, width: usize) -> Result<Self> {
-        for (name, value) in [("the number of rows", rows), ("the number of features", width)] {
-            if value == 0 {
-                let (value, expected) = (value.to_string(), "at least 1");
-                return Err(libmir_runtime::Error::InvalidSetting { name, value, expected }.into());
-            }
-        }
+        require_some("the number of rows", rows)?;
+        require_some("the number of features", width)?;
         Ok(Self { operation, rows })
     }
 

@@ -2,7 +2,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use mircuda::{DeviceBuffer, bf16};
-use mircuda_ops::{Weight, WeightBuilder, WeightLayout};
+use mircuda_ops::{Weight, WeightLayout};
 
 use super::{Bf16Linear, ExecutionPhase};
 use crate::{CudaBackend, CudaTensor, Error, Result};
@@ -34,7 +34,7 @@ impl<const N: usize> Bf16LinearPackWeights<N> {
 
         let layout = stacked_layout(&output_features, columns)?;
         let mut builder =
-            WeightBuilder::new(backend.compiler(), backend.pool(), backend.stream(), layout)?;
+            backend.weight_builder(layout)?;
         let mut first_row = 0;
         for (part, rows) in parts.into_iter().zip(output_features) {
             builder.write_rows(first_row, part)?;

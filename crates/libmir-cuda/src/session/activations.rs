@@ -1,7 +1,7 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{NormedInput, RmsNorm};
+use mircuda_ops::RmsNorm;
 
-use crate::model::{Branch, Layer, Weights};
+use crate::model::{Branch, Weights};
 use crate::{CudaBackend, Result};
 
 /// The first `rows` rows of a buffer.
@@ -19,8 +19,10 @@ pub(super) struct Activations {
     norm: RmsNorm,
     hidden_size: usize,
     residual: DeviceBuffer<bf16>,
-    /// A normed copy of the residual stream, or a branch's output on its way to a norm.
+    /// A product's input, once it is normed or put in the weight's column order.
     scratch: DeviceBuffer<bf16>,
+    /// A branch's output on its way to a norm.
+    unnormed: DeviceBuffer<bf16>,
     /// The output of a branch's first projection.
     projected: DeviceBuffer<bf16>,
     attended: DeviceBuffer<bf16>,
@@ -28,13 +30,14 @@ pub(super) struct Activations {
 
 impl Activations {
     pub fn new(backend: &CudaBackend, weights: &Weights, rows: usize) -> Result<Self> {
-        let [residual, scratch, projected, attended] = Self::widths(weights)
+        let [residual, scratch, unnormed, projected, attended] = Self::widths(weights)
             .map(|width| backend.pool().allocate(backend.stream(), rows.saturating_mul(width)));
         Ok(Self {
             norm: RmsNorm::compile(backend.compiler())?,
             hidden_size: weights.spec.hidden_size,
             residual: residual?,
             scratch: scratch?,
+            unnormed: unnormed?,
             projected: projected?,
             attended: attended?,
         })
@@ -44,14 +47,18 @@ impl Activations {
         rows.saturating_mul(Self::widths(weights).iter().sum::<usize>() * size_of::<bf16>())
     }
 
-    fn widths(weights: &Weights) -> [usize; 4] {
-        let widest =
-            |width: fn(&Layer) -> usize| weights.layers.iter().map(width).max().unwrap_or(0);
-        let projected = widest(|layer| {
-            layer.attention.input.output_features().max(layer.feed_forward.input.output_features())
-        });
-        let attended = widest(|layer| layer.attention.output.input_features());
-        [weights.spec.hidden_size, weights.spec.hidden_size, projected, attended]
+    fn widths(weights: &Weights) -> [usize; 5] {
+        let branches = || weights.layers.iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]);
+        let widest = |width: fn(&Branch) -> usize| branches().map(width).max().unwrap_or(0);
+        let hidden_size = weights.spec.hidden_size;
+        let attended = weights.layers.iter().map(|layer| layer.attention.output.input_features);
+        [
+            hidden_size,
+            widest(|branch| branch.output.scratch_features()).max(hidden_size),
+            widest(|branch| branch.output_norm.as_ref().map_or(0, |_| branch.output.output_features)),
+            widest(|branch| branch.input.output_features),
+            attended.max().unwrap_or(0),
+        ]
     }
 
     pub fn residual(&self, rows: usize) -> Result<DeviceBuffer<bf16>> {
@@ -59,7 +66,7 @@ impl Activations {
     }
 
     pub fn attended(&self, branch: &Branch, rows: usize) -> Result<DeviceBuffer<bf16>> {
-        first_rows(&self.attended, rows, branch.output.input_features())
+        first_rows(&self.attended, rows, branch.output.input_features)
     }
 
     /// Norms the residual stream and runs the branch's first projection.
@@ -69,13 +76,9 @@ impl Activations {
         branch: &Branch,
         rows: usize,
     ) -> Result<DeviceBuffer<bf16>> {
-        let mut projected = first_rows(&self.projected, rows, branch.input.output_features())?;
-        let input = NormedInput {
-            values: &self.residual(rows)?,
-            norm: &branch.input_norm,
-            scratch: &mut self.scratch,
-        };
-        branch.input.linear.execute_normed(stream, input, &branch.input.weight, &mut projected)?;
+        let mut projected = first_rows(&self.projected, rows, branch.input.output_features)?;
+        let (residual, norm) = (self.residual(rows)?, Some(&branch.input_norm));
+ branch.input.execute(stream, &residual, norm, &mut self.scratch, &mut projected)?;
         Ok(projected)
     }
 
@@ -89,15 +92,10 @@ impl Activations {
     ) -> Result<()> {
         let (projection, mut residual) = (&branch.output, self.residual(rows)?);
         let Some(norm) = &branch.output_norm else {
-            return Ok(projection.linear.execute(
-                stream,
-                input,
-                &projection.weight,
-                &mut residual,
-            )?);
+            return projection.execute(stream, input, None, &mut self.scratch, &mut residual);
         };
-        let mut output = first_rows(&self.scratch, rows, self.hidden_size)?;
-        projection.linear.execute(stream, input, &projection.weight, &mut output)?;
+        let mut output = first_rows(&self.unnormed, rows, self.hidden_size)?;
+        projection.execute(stream, input, None, &mut self.scratch, &mut output)?;
         Ok(self.norm.accumulate(stream, &output, norm, &mut residual)?)
     }
 
@@ -109,8 +107,7 @@ impl Activations {
         values: &DeviceBuffer<bf16>,
         logits: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        let input = NormedInput { values, norm: &weights.final_norm, scratch: &mut self.scratch };
-        Ok(weights.head.linear.execute_normed(stream, input, &weights.head.weight, logits)?)
+        weights.head.execute(stream, values, Some(&weights.final_norm), &mut self.scratch, logits)
     }
 
     /// Runs the final norm alone on rows of the residual stream.

@@ -1,3 +1,5 @@
+use std::ptr;
+
 use mircuda::{TensorMapElement, bf16};
 
 use crate::{Result, WeightLayout, check, params};
@@ -42,6 +44,14 @@ pub struct Epilogue {
     activation: Option<GatedActivation>,
     softcap: Option<f32>,
     accumulates: bool,
+    window: Option<Window>,
+}
+
+/// The part of each row of output that a product writes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Window {
+    pub first_column: usize,
+    pub row_width: usize,
 }
 
 impl Epilogue {
@@ -50,7 +60,10 @@ impl Epilogue {
         Self::default()
     }
 
-    /// Combines the halves of a gated weight. Such a weight needs this, and no other takes it.
+    /// Combines the halves of a gated weight, which needs this.
+    ///
+    /// Any other weight gives the gate values alone, and the output must already hold the up
+    /// values. That serves gate and up projections whose encodings differ.
     #[must_use]
     pub fn with_activation(self, activation: GatedActivation) -> Self {
         Self { activation: Some(activation), ..self }
@@ -68,10 +81,21 @@ impl Epilogue {
         Self { accumulates: true, ..self }
     }
 
+    /// Writes to the columns from `first_column` on, in rows of `row_width`. That lets projections
+    /// whose encodings differ share one output.
+    #[must_use]
+    pub fn with_output_columns(self, first_column: usize, row_width: usize) -> Self {
+        Self { window: Some(Window { first_column, row_width }), ..self }
+    }
+
     pub(super) fn check(&self, layout: WeightLayout) -> Result<()> {
-        let is_gated = self.activation.is_some();
-        let expected = if is_gated { "gated, for an activation" } else { "given an activation" };
-        check::require(layout.is_gated() == is_gated, "the weight", layout, expected)?;
+        let has_activation = self.activation.is_some();
+        check::require(has_activation || !layout.is_gated(), "the weight", layout, "given an activation")?;
+        let reads_output_twice = self.accumulates && self.gating(layout) == params::GATING_OUTPUT;
+        check::require(!reads_output_twice, "the weight", layout, "gated, for an activation with a residual")?;
+        let Window { first_column, row_width } = self.window(layout);
+        check::count("the width of a row of output", row_width)?;
+        check::at_most("the end of the output columns", first_column.saturating_add(layout.output_features()), row_width)?;
         if let Some(GatedActivation::Clamped { alpha, limit }) = self.activation {
             check::positive("the gate's alpha", alpha)?;
             check::positive("the gate's limit", limit)?;
@@ -79,24 +103,37 @@ impl Epilogue {
         self.softcap.map_or(Ok(()), |cap| check::positive("the softcap", cap))
     }
 
-    pub(super) fn has_softcap(&self) -> bool {
-        self.softcap.is_some()
+    pub(super) fn window(&self, layout: WeightLayout) -> Window {
+        self.window.unwrap_or(Window { first_column: 0, row_width: layout.output_features() })
     }
 
-    pub(super) fn params<Out: LinearOutput>(
-        &self,
-        output: *mut Out,
-        bias: *const bf16,
-        rows: u32,
-        layout: WeightLayout,
-    ) -> params::Epilogue {
+    /// Whether a bulk copy can write the result, given an aligned BF16 output.
+    pub(super) fn can_stage(&self, layout: WeightLayout) -> bool {
+        let Window { first_column, row_width } = self.window(layout);
+        [first_column, row_width, layout.output_features()].iter().all(|size| size.is_multiple_of(8))
+            && self.softcap.is_none()
+            && self.gating(layout) != params::GATING_OUTPUT
+    }
+
+    fn gating(&self, layout: WeightLayout) -> params::Gating {
+        match self.activation {
+            None => params::GATING_NONE,
+            Some(_) if layout.is_gated() => params::GATING_FUSED,
+            Some(_) => params::GATING_OUTPUT,
+        }
+    }
+
+    /// `output` is the first element to write. The result has no bias and no row scales.
+    pub(super) fn params<Out: LinearOutput>(&self, output: *mut Out, rows: u32, layout: WeightLayout) -> params::Epilogue {
         params::Epilogue {
             output: output.cast(),
-            bias,
+            bias: ptr::null(),
+            row_scales: ptr::null(),
             rows,
             output_features: layout.outputs(),
+            output_stride: self.window(layout).row_width as u32,
             is_f32: Out::IS_F32.into(),
-            is_gated: layout.is_gated().into(),
+            gating: self.gating(layout),
             gate: self.activation.unwrap_or(GatedActivation::Silu).params(),
             softcap: self.softcap.unwrap_or(0.0),
             scale: 1.0,

@@ -1,31 +1,35 @@
 mod epilogue;
 mod kernels;
+mod maps;
+mod mxfp8;
 mod plan;
 
 pub use epilogue::{Epilogue, GatedActivation, LinearOutput};
-use kernels::{Buffers, Kernels};
+use kernels::Kernels;
+use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
+pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
 use plan::{Device, Plan, Problem};
 
 use crate::check::{self, Operand};
 use crate::{NormWeight, Result, RmsNorm, Weight, WeightLayout, params};
 
-/// An input that passes through an RMS norm on its way into a [`Linear`].
+/// An input that is normed, or put in a weight's column order, on its way into a [`Linear`].
 #[derive(Debug)]
-pub struct NormedInput<'a> {
+pub struct LinearInput<'a> {
     /// `[rows, input_features]`.
     pub values: &'a DeviceBuffer<bf16>,
-    /// The norm.
-    pub norm: &'a NormWeight,
-    /// At least as long as `values`. For a few rows the product's own kernel applies the norm; for
-    /// more, a launch before it writes here.
+    /// An RMS norm. For a few rows, the product's own kernel applies it.
+    pub norm: Option<&'a NormWeight>,
+    /// Receives the input when that takes a launch of its own. With a norm or a column order, it
+    /// must be at least as long as `values`.
     pub scratch: &'a mut DeviceBuffer<bf16>,
 }
 
-/// A linear layer for any number of rows: `epilogue(input * transpose(weight) + bias)`.
+/// A linear layer for any encoding and number of rows: `epilogue(input * transpose(weight) + bias)`.
 ///
-/// Sums are kept in `f32`. Operands whose rows do not start at multiples of 16 bytes take a slower
-/// kernel.
+/// Quantized weights are unpacked to BF16 inside the kernel, and sums are kept in `f32`. Operands
+/// whose rows do not start at multiples of 16 bytes take a slower kernel.
 #[derive(Clone, Debug)]
 pub struct Linear {
     layout: WeightLayout,
@@ -40,7 +44,7 @@ impl Linear {
     pub fn compile(compiler: &Compiler, layout: WeightLayout, epilogue: Epilogue) -> Result<Self> {
         epilogue.check(layout)?;
         let device = Device::of(compiler.context());
-        let kernels = Kernels::load(compiler, device)?;
+        let kernels = Kernels::load(compiler, device, layout.packing())?;
         Ok(Self { layout, epilogue, device, kernels, norm: RmsNorm::compile(compiler)? })
     }
 
@@ -57,54 +61,49 @@ impl Linear {
         weight: &Weight,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
+        let expected = "given to `execute_with`, which has scratch";
+        check::require(!weight.has_column_order(), "the weight", "in a column order of its own", expected)?;
         self.launch(stream, input, None, weight, output)
     }
 
-    /// Enqueues the layer on a normed input.
-    pub fn execute_normed<Out: LinearOutput>(
+    /// Enqueues the layer with a norm before it, or for a weight that has a column order.
+    pub fn execute_with<Out: LinearOutput>(
         &self,
         stream: &Stream,
-        NormedInput { values, norm, scratch }: NormedInput,
+        LinearInput { values, norm, scratch }: LinearInput,
         weight: &Weight,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
-        let (needed, available) = (values.len(), scratch.len());
-        let expected = format_args!("at least {needed}");
-        check::require(available >= needed, "the length of `scratch`", available, expected)?;
-        norm.check_features(self.layout.columns())?;
-        if let (_, Plan::Streaming(_)) = self.plan(values, weight, output)? {
-            return self.launch(stream, values, Some(norm), weight, output);
+        let order = weight.column_order.as_ref();
+        if norm.is_none() && order.is_none() {
+            return self.launch(stream, values, None, weight, output);
         }
-        let mut normed = scratch.view(..needed)?;
-        self.norm.execute(stream, values, norm, &mut normed)?;
-        self.launch(stream, &normed, None, weight, output)
+        let (needed, available) = (values.len(), scratch.len());
+        check::require(available >= needed, "the length of `scratch`", available, format_args!("at least {needed}"))?;
+        if let ((_, Plan::Streaming(_)), None) = (self.plan(values, weight, output)?, order) {
+            return self.launch(stream, values, norm, weight, output);
+        }
+        let mut prepared = scratch.view(..needed)?;
+        self.norm.prepare_input(stream, values, self.layout.columns(), norm, order, &mut prepared)?;
+        self.launch(stream, &prepared, None, weight, output)
     }
 
     /// Checks the operands, and returns their number of rows and their kernel.
-    fn plan<Out: LinearOutput>(
-        &self,
-        input: &DeviceBuffer<bf16>,
-        weight: &Weight,
-        output: &DeviceBuffer<Out>,
-    ) -> Result<(u32, Plan)> {
+    fn plan<Out: LinearOutput>(&self, input: &DeviceBuffer<bf16>, weight: &Weight, output: &DeviceBuffer<Out>) -> Result<(u32, Plan)> {
         let (layout, source) = (self.layout, Operand("input", input));
         check::require(weight.layout() == layout, "the weight", weight.layout(), layout)?;
         let rows = source.rows(layout.columns())?;
         Operand("output", output)
-            .has_shape(rows, layout.outputs())?
+            .has_shape(rows, self.epilogue.window(layout).row_width as u32)?
             .is_apart_from(&source)?
-            .is_apart_from(&Operand("weight", weight.values()))?;
+            .is_apart_from(&Operand("weight", &weight.values))?;
         let problem = Problem {
             rows,
             features: layout.rows(),
             columns: layout.columns(),
-            is_aligned: layout.columns().is_multiple_of(8)
-                && input.is_aligned_to(16)
-                && weight.values().is_aligned_to(16),
-            can_stage: layout.outputs().is_multiple_of(8)
-                && output.is_aligned_to(16)
-                && !Out::IS_F32
-                && !self.epilogue.has_softcap(),
+            packing: layout.packing(),
+            is_aligned: layout.columns().is_multiple_of(8) && input.is_aligned_to(16) && weight.values.is_aligned_to(16),
+            can_stage: self.epilogue.can_stage(layout) && output.is_aligned_to(16) && !Out::IS_F32,
         };
         Ok((rows, Plan::choose(self.device, problem)))
     }
@@ -118,19 +117,20 @@ impl Linear {
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         let (rows, plan) = self.plan(input, weight, output)?;
-        let bias = params::optional(stream, weight.bias())?;
+        let mut output = output.view(self.epilogue.window(self.layout).first_column..)?;
         let product = params::Product {
             input: stream.pointer(input)?,
-            weight: stream.pointer(weight.values())?.cast(),
-            features: self.layout.rows(),
-            columns: self.layout.columns(),
-            epilogue: self.epilogue.params(stream.pointer_mut(output)?, bias, rows, self.layout),
+            weight: weight.params(stream)?,
+            epilogue: params::Epilogue {
+                bias: params::optional(stream, weight.bias.as_ref())?,
+                row_scales: params::optional(stream, weight.row_scales.as_ref())?,
+                ..self.epilogue.params(stream.pointer_mut(&mut output)?, rows, self.layout)
+            },
         };
-        let norm = NormWeight::params(norm, stream, product.columns)?;
+        let norm = NormWeight::params(norm, stream, self.layout.columns())?;
+        let buffers = Buffers { input, weight, output: &output };
         // SAFETY: `plan` checked these buffers against the layout and chose the kernel for them,
         // and `NormWeight::params` checked the norm.
-        unsafe {
-            self.kernels.launch(stream, plan, product, norm, Buffers { input, weight, output })
-        }
+        unsafe { self.kernels.launch(stream, plan, product, norm, Some(buffers)) }
     }
 }

@@ -2,6 +2,12 @@
 
 use mircuda::{Context, KernelPath};
 
+use crate::weight::Packing;
+
+fn tune(name: &str, default: u32) -> u32 {
+    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
+}
+
 const KIB: u32 = 1024;
 
 /// The most shared memory with which two blocks fit on a Hopper multiprocessor, so that the next
@@ -30,6 +36,7 @@ pub(super) struct Problem {
     pub rows: u32,
     pub features: u32,
     pub columns: u32,
+    pub packing: Packing,
     /// Every row of the input and of the weight starts at a multiple of 16 bytes.
     pub is_aligned: bool,
     /// A bulk copy can write the output: it is aligned BF16, with no softcap.
@@ -40,21 +47,21 @@ pub(super) struct Problem {
 pub(super) enum Plan {
     Streaming(Streaming),
     Warpgroup(Warpgroup),
-    Tiled(Tiled),
+    Tiled,
 }
 
 impl Plan {
     pub fn choose(device: Device, problem: Problem) -> Self {
         if problem.is_aligned && problem.rows <= Streaming::MAX_ROWS {
             let streaming = Streaming::new(device, problem);
-            if !device.has_warpgroups || streaming.shared_bytes <= Streaming::MAX_HOPPER_BYTES {
+            if !device.has_warpgroups || streaming.shared_bytes <= tune("MIR_STREAM_KB", 140) * KIB {
                 return Self::Streaming(streaming);
             }
         }
         if problem.is_aligned && device.has_warpgroups {
             return Self::Warpgroup(Warpgroup::new(device, problem));
         }
-        Self::Tiled(Tiled { blocks: problem.rows.div_ceil(128) * problem.features.div_ceil(128) })
+        Self::Tiled
     }
 }
 
@@ -63,6 +70,7 @@ impl Plan {
 pub(super) struct Streaming {
     pub blocks: u32,
     pub panel_rounds: u32,
+    pub stages: u32,
     pub shared_bytes: u32,
 }
 
@@ -71,25 +79,33 @@ impl Streaming {
     const MAX_ROWS: u32 = 8;
     /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
     const MAX_HOPPER_BYTES: u32 = 140 * KIB;
-    const ROUND_COLUMNS: u32 = 512;
-    const RING_BYTES: u32 = 64 * KIB;
+    const WARPS: u32 = Self::THREADS / 32;
     const STATIC_BYTES: u32 = 9 * KIB;
     const ROW_PADDING_BYTES: u32 = 16;
 
-    fn new(device: Device, Problem { rows, features, columns, .. }: Problem) -> Self {
-        let room = device.shared_bytes - Self::RING_BYTES - Self::STATIC_BYTES;
-        let fitting_rounds = (room / rows - Self::ROW_PADDING_BYTES) / (Self::ROUND_COLUMNS * 2);
-        let panel_rounds = columns.div_ceil(Self::ROUND_COLUMNS).min(fitting_rounds);
-        let row_bytes = panel_rounds * Self::ROUND_COLUMNS * 2 + Self::ROW_PADDING_BYTES;
-        let shared_bytes = Self::RING_BYTES + rows * row_bytes;
+    fn new(device: Device, Problem { rows, features, columns, packing, .. }: Problem) -> Self {
+        // A slice has up to 2 KiB of values or codes.
+        let slice_columns = 1024 / packing.bits.next_power_of_two().max(4);
+        let slice_bytes = (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
+        let round_columns = Self::WARPS * slice_columns;
+        // The ring leaves room for at least one round of the input.
+        let least_panel = rows * (round_columns * 2 + Self::ROW_PADDING_BYTES);
+        let fitting_stages = (device.shared_bytes - Self::STATIC_BYTES - least_panel) / (Self::WARPS * slice_bytes);
+        let stages = fitting_stages.min(tune("MIR_STAGES", 4));
+        let ring_bytes = Self::WARPS * stages * slice_bytes;
+
+        let room = device.shared_bytes - ring_bytes - Self::STATIC_BYTES;
+        let fitting_rounds = (room / rows - Self::ROW_PADDING_BYTES) / (round_columns * 2);
+        let panel_rounds = columns.div_ceil(round_columns).min(fitting_rounds);
+        let shared_bytes = ring_bytes + rows * (panel_rounds * round_columns * 2 + Self::ROW_PADDING_BYTES);
         // A second block keeps a multiprocessor's loads in flight while the first reduces a tile.
-        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(2);
+        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(tune("MIR_BLOCKS", 2));
         let blocks = features.div_ceil(16).min(device.multiprocessors * resident);
-        Self { blocks, panel_rounds, shared_bytes }
+        Self { blocks, panel_rounds, stages, shared_bytes }
     }
 }
 
-/// See `kernels/linear/warpgroup_sm90.cu`.
+/// See `kernels/linear/warpgroup.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Warpgroup {
     pub tokens: u32,
@@ -105,7 +121,7 @@ impl Warpgroup {
     pub const TOKEN_TILES: [u32; 5] = [16, 32, 64, 128, 256];
     pub const FEATURES: u32 = 128;
     pub const COLUMNS: u32 = 64;
-    const MAX_STAGES: u32 = 8;
+    const MAX_STAGES: u32 = 16;
     const MAX_SPLITS: u32 = 8;
     /// A split with fewer steps than this spends more on its reduction than it saves.
     const MIN_SPLIT_STEPS: u32 = 4;
@@ -125,36 +141,40 @@ impl Warpgroup {
             _ => 128,
         };
 
+        let resident = if tokens < 128 && !problem.packing.is_bf16() { tune("MIR_RESIDENT", 2) } else { 1 };
         let steps = problem.columns.div_ceil(Self::COLUMNS);
-        let wanted = (device.multiprocessors / tiles(tokens)).min(steps / Self::MIN_SPLIT_STEPS);
+        let wanted = (device.multiprocessors * resident / tiles(tokens)).min(steps / Self::MIN_SPLIT_STEPS);
         let splits = if tokens == 256 { 1 } else { 1 << wanted.clamp(1, Self::MAX_SPLITS).ilog2() };
         let is_staged = problem.can_stage && tokens >= 128 && splits == 1;
 
         let staging = if is_staged { Self::STAGING_BYTES } else { 0 };
         let is_small = tokens < 128 || splits > 1;
         let budget = if is_small { HALF_OF_HOPPER } else { device.shared_bytes };
-        let stage_bytes = (Self::FEATURES + tokens) * Self::COLUMNS * 2;
+        let tile_bytes = problem.packing.code_bytes(Self::COLUMNS) + problem.packing.record_bytes(Self::COLUMNS);
+        let weight_bytes = (tile_bytes as u32 * Self::FEATURES / 16).next_multiple_of(KIB);
+        let stage_bytes = weight_bytes + tokens * Self::COLUMNS * 2;
         let stages = ((budget - Self::STATIC_BYTES - staging) / stage_bytes).min(Self::MAX_STAGES);
         Self {
             tokens,
             splits,
             stages,
             is_staged,
-            blocks: tiles(tokens).min(device.multiprocessors) * splits,
+            blocks: tiles(tokens).min(device.multiprocessors * resident) * splits,
             shared_bytes: stages * stage_bytes + staging,
         }
     }
 }
 
 /// See `kernels/include/tiled_product.cuh`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Tiled {
-    pub blocks: u32,
-}
+pub(super) struct Tiled;
 
 impl Tiled {
     pub const THREADS: u32 = 256;
     pub const SHARED_BYTES: u32 = 96 * KIB;
+
+    pub fn blocks(rows: u32, features: u32) -> u32 {
+        rows.div_ceil(128) * features.div_ceil(128)
+    }
 }
 
 #[cfg(test)]
@@ -162,6 +182,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::{AffineOffset, Encoding};
 
     const HOPPER: Device =
         Device { multiprocessors: 132, shared_bytes: 227 * KIB, has_warpgroups: true };
@@ -169,7 +190,7 @@ mod tests {
         Device { multiprocessors: 28, shared_bytes: 99 * KIB, has_warpgroups: false };
 
     fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
-        Problem { rows, features, columns, is_aligned: true, can_stage: true }
+        Problem { rows, features, columns, packing: Packing::new(Encoding::Bf16, columns), is_aligned: true, can_stage: true }
     }
 
     #[test]
@@ -183,9 +204,9 @@ mod tests {
             Plan::choose(HOPPER, aligned(2048, 4096, 4096)),
             Plan::Warpgroup(Warpgroup { tokens: 256, is_staged: true, .. })
         ));
-        assert!(matches!(Plan::choose(SMALL_AMPERE, aligned(2048, 4096, 4096)), Plan::Tiled(_)));
+        assert!(matches!(Plan::choose(SMALL_AMPERE, aligned(2048, 4096, 4096)), Plan::Tiled));
         let unaligned = Problem { is_aligned: false, ..aligned(1, 4096, 4097) };
-        assert!(matches!(Plan::choose(HOPPER, unaligned), Plan::Tiled(_)));
+        assert!(matches!(Plan::choose(HOPPER, unaligned), Plan::Tiled));
     }
 
     proptest! {
@@ -195,12 +216,20 @@ mod tests {
             features in prop_oneof![1u32..9000, 1u32..300_000],
             chunks in 1u32..8000,
             can_stage: bool,
+            encoding in prop_oneof![
+                prop::sample::select(&[Encoding::Bf16, Encoding::NvFp4, Encoding::MxFp8]),
+                (prop::sample::select(&[2, 3, 4, 5, 6, 8]), 5..9).prop_map(|(bits, shift)| {
+                    Encoding::Affine { bits, group_size: 1 << shift, offset: AffineOffset::Bias }
+                }),
+            ],
             device in prop::sample::select(&[HOPPER, SMALL_AMPERE]),
         ) {
-            let problem = Problem { can_stage, ..aligned(rows, features, chunks * 8) };
+            let packing = Packing::new(encoding, chunks * 8);
+            let problem = Problem { can_stage, packing, ..aligned(rows, features, chunks * 8) };
             match Plan::choose(device, problem) {
                 Plan::Streaming(plan) => {
-                    prop_assert!(plan.panel_rounds >= 1 && plan.blocks <= features.div_ceil(16));
+                    prop_assert!(plan.panel_rounds >= 1 && (2..=4).contains(&plan.stages));
+                    prop_assert!( plan.blocks <= features.div_ceil(16));
                     prop_assert!(plan.shared_bytes + Streaming::STATIC_BYTES <= device.shared_bytes);
                 }
                 Plan::Warpgroup(plan) => {
@@ -215,7 +244,7 @@ mod tests {
                         prop_assert!(!plan.is_staged && plan.shared_bytes >= plan.tokens * 128 * 4);
                     }
                 }
-                Plan::Tiled(plan) => prop_assert!(!device.has_warpgroups && plan.blocks >= 1),
+                Plan::Tiled => prop_assert!(!device.has_warpgroups),
             }
         }
     }

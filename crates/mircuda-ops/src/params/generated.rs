@@ -19,31 +19,76 @@ pub struct Gate {
     pub(crate) limit: f32,
     pub(crate) up_offset: f32,
 }
-/// Turns a product's sums into `keep * output + scale * softcap(gate(sum + bias))`.
+/// Each weight row gives one output.
+pub const GATING_NONE: Gating = 0;
+/// Gate rows and up rows alternate in the weight.
+pub const GATING_FUSED: Gating = 1;
+/// The weight has the gate rows, and the output holds the up values.
+pub const GATING_OUTPUT: Gating = 2;
+pub type Gating = u32;
+/// Turns sums into `keep * output + scale * softcap(gate(sum * row_scale + bias))`.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Epilogue {
     pub(crate) output: *mut ::core::ffi::c_void,
     /// One value for each weight row, or null.
     pub(crate) bias: *const bf16,
+    /// One value for each weight row, or null.
+    pub(crate) row_scales: *const f32,
     pub(crate) rows: u32,
     pub(crate) output_features: u32,
+    pub(crate) output_stride: u32,
     pub(crate) is_f32: u32,
-    pub(crate) is_gated: u32,
+    pub(crate) gating: Gating,
     pub(crate) gate: Gate,
     /// 0 means none.
     pub(crate) softcap: f32,
     pub(crate) scale: f32,
     pub(crate) keep: f32,
 }
-/// `input` `[epilogue.rows, columns]` times the transpose of `weight` `[features, columns]`.
+pub const FORMAT_BF16: Format = 0;
+pub const FORMAT_AFFINE: Format = 1;
+pub const FORMAT_NVFP4: Format = 2;
+pub const FORMAT_MXFP4: Format = 3;
+pub const FORMAT_MXFP8: Format = 4;
+pub const FORMAT_FP8: Format = 5;
+pub const FORMAT_ROW_MAJOR_MXFP8: Format = 6;
+pub type Format = u32;
+/// Nothing: there are no groups.
+pub const RECORD_NONE: Record = 0;
+/// A one-byte scale.
+pub const RECORD_CODES: Record = 16;
+/// A BF16 scale.
+pub const RECORD_SCALES: Record = 32;
+/// That, and then a one-byte zero point.
+pub const RECORD_ZERO_POINTS: Record = 48;
+/// That, and then in BF16 the value of the middle code.
+pub const RECORD_BIASES: Record = 64;
+/// The bytes of a record, which also say what it holds for each of its 16 rows.
+pub type Record = u32;
+/// A weight `[features, columns]`. BF16 is row-major; `layout.h` describes quantized blocks.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Matrix {
+    /// Quantized: `[tile of 16 rows][block of 64 columns]`.
+    pub(crate) values: *const ::core::ffi::c_void,
+    /// `[tile of 16 rows][group]`.
+    pub(crate) records: *const u8,
+    pub(crate) features: u32,
+    pub(crate) columns: u32,
+    pub(crate) format: Format,
+    pub(crate) bits: u32,
+    pub(crate) record: Record,
+    /// A column's group is the column shifted right by this.
+    pub(crate) group_shift: u32,
+    pub(crate) groups: u32,
+}
+/// `input` `[epilogue.rows, weight.columns]` times the transpose of `weight`.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Product {
     pub(crate) input: *const bf16,
-    pub(crate) weight: *const ::core::ffi::c_void,
-    pub(crate) features: u32,
-    pub(crate) columns: u32,
+    pub(crate) weight: Matrix,
     pub(crate) epilogue: Epilogue,
 }
 #[repr(C)]
@@ -53,12 +98,16 @@ pub struct StreamingParams {
     pub(crate) norm: Norm,
     /// How many rounds of input columns fit in shared memory.
     pub(crate) panel_rounds: u32,
+    /// The slices in each warp's ring: 2 to 4.
+    pub(crate) stages: u32,
 }
 #[repr(C)]
 #[repr(align(64))]
 #[derive(Debug, Copy, Clone)]
 pub struct WarpgroupParams {
     pub(crate) weight_map: TensorMap,
+    /// Used when the weight has records.
+    pub(crate) record_map: TensorMap,
     pub(crate) input_map: TensorMap,
     /// Used when `is_staged`.
     pub(crate) output_map: TensorMap,
@@ -69,22 +118,44 @@ pub struct WarpgroupParams {
     /// Whether the output leaves through shared memory, by bulk copies.
     pub(crate) is_staged: u32,
 }
-/// Copies `rows` rows into a fused weight.
+/// Where consecutive rows go in a weight.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Placement {
+    pub(crate) first_row: u32,
+    pub(crate) is_gated: u32,
+    /// 0 for gate rows, 1 for up rows.
+    pub(crate) half: u32,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct PlaceParams {
     pub(crate) source: *const bf16,
     pub(crate) target: *mut bf16,
-    pub(crate) first_row: u32,
+    pub(crate) placement: Placement,
     pub(crate) columns: u32,
-    pub(crate) is_gated: u32,
-    pub(crate) half: u32,
+}
+/// Row-major codes and scales, of which a format uses some, and the weight that receives them.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RepackParams {
+    pub(crate) codes: *const u32,
+    pub(crate) scales: *const f32,
+    pub(crate) scale_codes: *const u8,
+    pub(crate) offsets: *const f32,
+    pub(crate) row_scales: *const f32,
+    pub(crate) target_row_scales: *mut f32,
+    pub(crate) target: Matrix,
+    pub(crate) placement: Placement,
+    pub(crate) source_groups: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct NormParams {
     pub(crate) input: *const bf16,
     pub(crate) output: *mut bf16,
+    /// If not null, the input feature that each output feature comes from.
+    pub(crate) order: *const u32,
     pub(crate) norm: Norm,
     pub(crate) features: u32,
     pub(crate) accumulate: u32,
@@ -92,15 +163,15 @@ pub struct NormParams {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct EmbeddingParams {
-    pub(crate) table: *const bf16,
+    pub(crate) table: Matrix,
+    /// One value for each row of the table, or null.
+    pub(crate) row_scales: *const f32,
     pub(crate) tokens: *const u32,
     /// If not null, a token with its top bit set is an index into this list.
     pub(crate) sampled: *const u32,
     pub(crate) output: *mut bf16,
     pub(crate) fault: *mut u64,
     pub(crate) sampled_count: u32,
-    pub(crate) vocabulary: u32,
-    pub(crate) features: u32,
     pub(crate) scale: f32,
 }
 /// Element i turns with element `i + pairs`, by `position * frequencies[i]`.

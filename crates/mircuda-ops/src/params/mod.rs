@@ -24,6 +24,7 @@ kernel_values!(
     NormParams,
     PlaceParams,
     Product,
+    RepackParams,
     RopeParams,
     SamplerParams,
     StreamingParams,

@@ -1,44 +1,83 @@
+use std::ptr;
+
+use bytemuck::Pod;
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cuda_export};
 
-use super::{Weight, WeightLayout};
+use super::quantized::RowSizes;
+use super::{Encoding, QuantizedRows, Weight, WeightLayout};
 use crate::check::{self, Operand};
 use crate::{Result, images, params};
 
 cuda_export!(PlaceKernel = "place_rows"(params: params::PlaceParams));
+cuda_export!(RepackKernel = "repack_rows"(params: params::RepackParams));
 
-/// Fills a [`Weight`] a few rows at a time, so that fusing projections needs no second copy.
+/// Fills a [`Weight`] a few rows at a time, so that fusing and repacking need no second copy.
 ///
 /// Rows are numbered as if the projections were stacked. In a gated weight, all gate rows come
 /// before all up rows. Rows that are never written are zero.
 #[derive(Debug)]
 pub struct WeightBuilder {
     place: TypedKernel<PlaceKernel>,
+    repack: TypedKernel<RepackKernel>,
     pool: MemoryPool,
     stream: Stream,
     weight: Weight,
 }
 
+/// Rows of one write that all lie in the gate half or in the up half.
+struct Run {
+    /// The rows of the write that come before it.
+    skipped: usize,
+    rows: u32,
+    placement: params::Placement,
+}
+
 impl WeightBuilder {
     /// Allocates the weight.
-    pub fn new(
-        compiler: &Compiler,
-        pool: &MemoryPool,
-        stream: &Stream,
-        layout: WeightLayout,
-    ) -> Result<Self> {
-        let values = pool.allocate(stream, layout.rows() as usize * layout.input_features())?;
-        Ok(Self {
-            place: compiler.load(&images::ROWS)?.kernel()?,
-            pool: pool.clone(),
-            stream: stream.clone(),
-            weight: Weight { layout, values, bias: None },
-        })
+    pub fn new(compiler: &Compiler, pool: &MemoryPool, stream: &Stream, layout: WeightLayout) -> Result<Self> {
+        let [values, records, row_scales] = layout.lengths();
+        let weight = Weight {
+            layout,
+            values: pool.allocate(stream, values)?,
+            records: (records > 0).then(|| pool.allocate(stream, records)).transpose()?,
+            row_scales: (row_scales > 0).then(|| pool.allocate(stream, row_scales)).transpose()?,
+            bias: None,
+            column_order: None,
+        };
+        let module = compiler.load(&images::LOAD)?;
+        Ok(Self { place: module.kernel()?, repack: module.kernel()?, pool: pool.clone(), stream: stream.clone(), weight })
     }
 
-    /// Enqueues a copy of whole rows, from `first_row` on.
+    /// Enqueues a copy of whole rows of a BF16 weight, from `first_row` on.
     pub fn write_rows(&mut self, first_row: usize, rows: &DeviceBuffer<bf16>) -> Result<()> {
-        let mut target = self.weight.values.view(..)?;
-        self.place(first_row, rows, &mut target, self.weight.layout.columns())
+        let layout = self.weight.layout;
+        check::require(layout.encoding() == Encoding::Bf16, "the weight", layout, "BF16")?;
+        self.place(first_row, rows, &mut self.weight.values.cast()?, layout.columns())
+    }
+
+    /// Uploads whole rows of a quantized weight, from `first_row` on, and enqueues their repacking.
+    pub fn write_quantized(&mut self, first_row: usize, rows: &QuantizedRows) -> Result<()> {
+        let RowSizes { words, groups } = RowSizes::of(self.weight.layout);
+        for run in self.runs(first_row, rows.check(self.weight.layout)?)? {
+            let (codes, scale_codes) = (self.upload(rows.codes, &run, words)?, self.upload(rows.scale_codes, &run, groups)?);
+            let (scales, offsets) = (self.upload(rows.scales, &run, groups)?, self.upload(rows.offsets, &run, groups)?);
+            let (row_scales, stream) = (self.upload(rows.row_scales, &run, 1)?, &self.stream);
+            let params = params::RepackParams {
+                codes: stream.pointer(&codes)?,
+                scales: stream.pointer(&scales)?,
+                scale_codes: stream.pointer(&scale_codes)?,
+                offsets: stream.pointer(&offsets)?,
+                row_scales: stream.pointer(&row_scales)?,
+                target: self.weight.params(stream)?,
+                target_row_scales: self.weight.row_scales.as_mut().map_or(Ok(ptr::null_mut()), |scales| stream.pointer_mut(scales))?,
+                placement: run.placement,
+                source_groups: groups as u32,
+            };
+            // SAFETY: each list that the encoding uses has the run's rows, which lie inside the
+            // weight. Nothing else can reach the weight before `finish`.
+            unsafe { self.repack.launch(stream, images::blocks(run.rows, 256, 0), (params,)) }?;
+        }
+        Ok(())
     }
 
     /// Enqueues a copy of the bias of the rows from `first_row` on.
@@ -51,42 +90,53 @@ impl WeightBuilder {
         self.place(first_row, bias, &mut target, 1)
     }
 
+    /// Declares that column `j` of the rows multiplies input feature `order[j]`.
+    pub fn set_column_order(&mut self, order: &[u32]) -> Result<()> {
+        let mut sorted = order.to_vec();
+        sorted.sort_unstable();
+        let is_valid = sorted.into_iter().eq(0..self.weight.layout.columns());
+        check::require(is_valid, "the column order", "not a permutation", "each input feature once")?;
+        self.weight.column_order = Some(self.pool.upload(&self.stream, order)?);
+        Ok(())
+    }
+
     /// Waits for the copies.
     pub fn finish(self) -> Result<Weight> {
         self.stream.synchronize()?;
         Ok(self.weight)
     }
 
-    fn place(
-        &self,
-        first_row: usize,
-        source: &DeviceBuffer<bf16>,
-        target: &mut DeviceBuffer<bf16>,
-        columns: u32,
-    ) -> Result<()> {
+    fn runs(&self, first_row: usize, rows: usize) -> Result<Vec<Run>> {
         let layout = self.weight.layout;
         let (halves, half_rows) = (1 + usize::from(layout.is_gated()), layout.output_features());
-        let end = first_row.saturating_add(Operand("rows", source).rows(columns)? as usize);
+        let end = first_row.saturating_add(rows);
         check::at_most("the end of the written rows", end, halves * half_rows)?;
-
-        for half in 0..halves {
+        let runs = (0..halves).filter_map(|half| {
             let rows = first_row.max(half * half_rows)..end.min((half + 1) * half_rows);
-            if rows.is_empty() {
-                continue;
-            }
-            let source = source.view((rows.start - first_row) * columns as usize..)?;
-            let params = params::PlaceParams {
-                source: self.stream.pointer(&source)?,
-                target: self.stream.pointer_mut(target)?,
+            let placement = params::Placement {
                 first_row: (rows.start - half * half_rows) as u32,
-                columns,
                 is_gated: layout.is_gated().into(),
                 half: half as u32,
             };
-            let config = images::blocks(rows.len() as u32, 256, 0);
-            // SAFETY: the rows lie inside the source, and inside one half of the target, which has
+            (!rows.is_empty()).then(|| Run { skipped: rows.start - first_row, rows: rows.len() as u32, placement })
+        });
+        Ok(runs.collect())
+    }
+
+    /// Uploads a run's part of a list with `row` elements a row. An unused list stays empty.
+    fn upload<T: Pod>(&self, list: &[T], run: &Run, row: usize) -> Result<DeviceBuffer<T>> {
+        let part = list.get(run.skipped * row..(run.skipped + run.rows as usize) * row);
+        Ok(self.pool.upload(&self.stream, part.unwrap_or_default())?)
+    }
+
+    fn place(&self, first_row: usize, source: &DeviceBuffer<bf16>, target: &mut DeviceBuffer<bf16>, columns: u32) -> Result<()> {
+        for Run { skipped, rows, placement } in self.runs(first_row, Operand("rows", source).rows(columns)? as usize)? {
+            let source = source.view(skipped * columns as usize..)?;
+            let (source, target) = (self.stream.pointer(&source)?, self.stream.pointer_mut(target)?);
+            let params = params::PlaceParams { source, target, placement, columns };
+            // SAFETY: the run lies inside the source, and inside one half of the target, which has
             // the layout's padded number of rows.
-            unsafe { self.place.launch(&self.stream, config, (params,)) }?;
+            unsafe { self.place.launch(&self.stream, images::blocks(rows, 256, 0), (params,)) }?;
         }
         Ok(())
     }

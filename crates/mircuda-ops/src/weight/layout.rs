@@ -1,22 +1,25 @@
 use std::fmt;
 
+use super::{BLOCK_ROWS, Encoding, Packing};
 use crate::{Result, check};
 
-/// The checked shape of a [`Weight`](crate::Weight).
+/// The checked shape and encoding of a [`Weight`](crate::Weight).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct WeightLayout {
     output_features: u32,
     input_features: u32,
     is_gated: bool,
+    encoding: Encoding,
 }
 
 impl WeightLayout {
-    /// One row for each output feature.
+    /// One row for each output feature, in BF16.
     pub fn new(output_features: usize, input_features: usize) -> Result<Self> {
         Ok(Self {
             output_features: check::count("the number of output features", output_features)?,
             input_features: check::count("the number of input features", input_features)?,
             is_gated: false,
+            encoding: Encoding::Bf16,
         })
     }
 
@@ -24,6 +27,17 @@ impl WeightLayout {
     pub fn gated(output_features: usize, input_features: usize) -> Result<Self> {
         check::count("the number of gate and up rows", output_features.saturating_mul(2))?;
         Ok(Self { is_gated: true, ..Self::new(output_features, input_features)? })
+    }
+
+    /// The same shape in another encoding.
+    pub fn with_encoding(self, encoding: Encoding) -> Result<Self> {
+        encoding.check(self.input_features())?;
+        Ok(Self { encoding, ..self })
+    }
+
+    /// How the values are stored.
+    pub fn encoding(&self) -> Encoding {
+        self.encoding
     }
 
     /// The width of a row of output.
@@ -43,7 +57,23 @@ impl WeightLayout {
 
     /// The device memory that the matrix takes.
     pub fn bytes(&self) -> usize {
-        self.rows() as usize * self.input_features() * 2
+        let [values, records, row_scales] = self.lengths();
+        values + records + row_scales * size_of::<f32>()
+    }
+
+    /// The bytes of the values or codes, the bytes of the records, and the number of row scales.
+    pub(super) fn lengths(&self) -> [usize; 3] {
+        let (packing, rows) = (self.packing(), self.rows() as usize);
+        if packing.is_bf16() {
+            return [rows * self.input_features() * 2, 0, 0];
+        }
+        let (tiles, columns) = (rows.div_ceil(BLOCK_ROWS as usize), packing.padded(self.columns()));
+        let row_scales = if self.encoding.has_row_scales() { rows } else { 0 };
+        [tiles * packing.code_bytes(columns), tiles * packing.record_bytes(columns), row_scales]
+    }
+
+    pub(crate) fn packing(&self) -> Packing {
+        Packing::new(self.encoding, self.columns())
     }
 
     /// Gate and up rows alternate in blocks of 8, so a gated weight is padded to whole blocks.
@@ -67,6 +97,7 @@ impl WeightLayout {
 impl fmt::Display for WeightLayout {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let kind = if self.is_gated { "gated " } else { "" };
-        write!(formatter, "{kind}[{}, {}]", self.output_features, self.input_features)
+        let Self { encoding, output_features, input_features, .. } = self;
+        write!(formatter, "{kind}{encoding:?} [{output_features}, {input_features}]")
     }
 }

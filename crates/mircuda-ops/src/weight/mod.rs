@@ -1,22 +1,33 @@
 mod builder;
+mod encoding;
 mod layout;
+mod packing;
+mod quantized;
 
 pub use builder::WeightBuilder;
+pub use encoding::{AffineOffset, Encoding};
 pub use layout::WeightLayout;
 use mircuda::{DeviceBuffer, Stream, bf16};
+pub(crate) use packing::{BLOCK_ROWS, Packing};
+pub use quantized::QuantizedRows;
 
-use crate::Result;
 use crate::check::Operand;
+use crate::{Result, params};
 
-/// The matrix of a linear layer or an embedding, with any bias.
+/// The matrix of a linear layer or an embedding, in any encoding, with any bias.
 ///
 /// Kernels start to read a weight before earlier kernels have ended, so it must not be written
 /// through another view once it is made.
 #[derive(Debug)]
 pub struct Weight {
     layout: WeightLayout,
-    values: DeviceBuffer<bf16>,
-    bias: Option<DeviceBuffer<bf16>>,
+    /// BF16 values or codes.
+    pub(crate) values: DeviceBuffer<u8>,
+    pub(crate) records: Option<DeviceBuffer<u8>>,
+    pub(crate) row_scales: Option<DeviceBuffer<f32>>,
+    pub(crate) bias: Option<DeviceBuffer<bf16>>,
+    /// The input feature of each column, unless they are the same.
+    pub(crate) column_order: Option<DeviceBuffer<u32>>,
 }
 
 impl Weight {
@@ -31,19 +42,25 @@ impl Weight {
         let layout = WeightLayout::new(output_features, input_features)?;
         Operand("weight", &values).has_shape(layout.rows(), layout.columns())?;
         stream.synchronize()?;
-        Ok(Self { layout, values, bias: None })
+        let values = values.cast()?;
+        Ok(Self { layout, values, records: None, row_scales: None, bias: None, column_order: None })
     }
 
-    /// The shape that a [`Linear`](crate::Linear) must be compiled for.
+    /// The shape and encoding that a [`Linear`](crate::Linear) must be compiled for.
     pub fn layout(&self) -> WeightLayout {
         self.layout
     }
 
-    pub(crate) fn values(&self) -> &DeviceBuffer<bf16> {
-        &self.values
+    /// Whether its columns are in an order of their own, so that a product needs scratch.
+    pub fn has_column_order(&self) -> bool {
+        self.column_order.is_some()
     }
 
-    pub(crate) fn bias(&self) -> Option<&DeviceBuffer<bf16>> {
-        self.bias.as_ref()
+    pub(crate) fn params(&self, stream: &Stream) -> Result<params::Matrix> {
+        Ok(params::Matrix {
+            values: stream.pointer(&self.values)?.cast(),
+            records: params::optional(stream, self.records.as_ref())?,
+            ..self.layout.packing().matrix(self.layout.rows(), self.layout.columns())
+        })
     }
 }

@@ -1,0 +1,102 @@
+// Finds the blocks of a quantized weight, and unpacks them into A operands.
+#pragma once
+
+#include <type_traits>
+
+#include "formats.cuh"
+#include "mma.cuh"
+
+constexpr u32 kBlockColumns = 64;
+
+MIR_DEVICE u32 block_bytes(const Matrix& weight) { return 16 * kBlockColumns / 8 * weight.bits; }
+
+// The records that `columns` columns need, from a multiple of that power of two.
+MIR_DEVICE u32 record_bytes(const Matrix& weight, u32 columns) {
+  return max(columns >> weight.group_shift, 1) * weight.record;
+}
+
+MIR_DEVICE const uint8_t* find_block(const Matrix& weight, u32 tile, u32 column) {
+  const u64 block = u64(tile) * ceil_div(weight.columns, kBlockColumns) + column / kBlockColumns;
+  return static_cast<const uint8_t*>(weight.values) + block * block_bytes(weight);
+}
+
+MIR_DEVICE const uint8_t* find_record(const Matrix& weight, u32 tile, u32 column) {
+  return weight.records + (u64(tile) * weight.groups + (column >> weight.group_shift)) * weight.record;
+}
+
+MIR_DEVICE const uint8_t* shared_bytes(u32 address) {
+  return static_cast<const uint8_t*>(__cvta_shared_to_generic(address));
+}
+
+// A warp's reader of consecutive blocks, 16 columns a step. Steps must be asked for in order, with
+// constant numbers. It reads a record every kGroup columns.
+template <class Format, u32 kGroup = Format::kGroup>
+class Unpacker {
+ public:
+  MIR_DEVICE Unpacker(const Matrix& weight, const uint8_t* blocks, const uint8_t* records)
+      : weight_(weight), blocks_(reinterpret_cast<const u32*>(blocks)), records_(records) {}
+
+  MIR_DEVICE Fragment operator()(u32 step) {
+    if (step % 4 == 0) load_words(blocks_ + step / 4 * 32 * kBits);
+    if (step * 16 % kGroup == 0) factors_ = Format::factors(records_ + record_offset(step * 16), weight_.record);
+    Fragment a;
+#pragma unroll
+    for (u32 i = 0; i < 4; ++i) a.words[i] = Format::decode(pair(step % 4 * 4 + i), factors_, i % 2).bits();
+    return a;
+  }
+
+ private:
+  static constexpr u32 kBits = Format::kBits;
+
+  MIR_DEVICE u32 record_offset(u32 column) const {
+    if constexpr (std::is_same_v<Format, NvFp4>) return column / kGroup * RECORD_CODES;
+    return (column >> weight_.group_shift) * weight_.record;
+  }
+
+  MIR_DEVICE void load_words(const u32* block) {
+#pragma unroll
+    for (u32 word = 0; word < kBits; word += kBits % 4 == 0 ? 4 : 1) {
+      const u32* source = block + code_word(kBits, lane_id(), word);
+      if constexpr (kBits % 4 == 0) {
+        const uint4 four = *reinterpret_cast<const uint4*>(source);
+        words_[word] = four.x, words_[word + 1] = four.y, words_[word + 2] = four.z, words_[word + 3] = four.w;
+      } else {
+        words_[word] = *source;
+      }
+    }
+  }
+
+  // Codes of 3, 5 and 6 bits may go on in the next word.
+  MIR_DEVICE u32 pair(u32 index) const {
+    const u32 word = index * kBits / 16, shift = index * kBits % 16, first_bits = min(kBits, 16 - shift);
+    const u32 first_mask = ((1 << first_bits) - 1) * kBothHalves, mask = ((1 << kBits) - 1) * kBothHalves;
+    const u32 codes = words_[word] >> shift & first_mask;
+    return first_bits == kBits ? codes : codes | (words_[(word + 1) % kBits] << first_bits & mask & ~first_mask);
+  }
+
+  const Matrix& weight_;
+  const u32* blocks_;
+  const uint8_t* records_;
+  u32 words_[kBits];
+  typename Format::Factors factors_;
+};
+
+// The A operand at `column` of a row-major MXFP8 weight. `two_codes(row, column)` reads codes, with
+// both counted within the operand. Features past the last repeat it, and columns past it are zero.
+template <class TwoCodes>
+MIR_DEVICE Fragment unpack_row_major(const Matrix& weight, u32 tile, u32 column, TwoCodes two_codes) {
+  Fragment a = {};
+  if (column >= weight.columns) return a;
+  auto scale = [&](u32 row) -> u32 {
+    return __ldg(weight.records + u64(min(tile * 16 + row, weight.features - 1)) * weight.groups + column / 32);
+  };
+  const Bf16Pair scales = Bf16Pair::of(e8m0_pair(scale(lane_id() / 4) | scale(lane_id() / 4 + 8) << 16));
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) {
+    const u32 codes = spread_bytes(two_codes(i % 2 * 8 + lane_id() / 4, i / 2 * 8 + lane_id() % 4 * 2));
+    // Nothing has checked these codes. All exponent bits with a mantissa make a NaN.
+    const u32 nan = (((codes & 0x007f007f) + kBothHalves) >> 7 & kBothHalves) * 0x7fc0;
+    a.words[i] = Microscaled<8>::decode(codes, scales, i % 2).bits() | nan;
+  }
+  return a;
+}
