@@ -100,20 +100,20 @@ struct Fp8 : ScaledFloat<8, 32> {
   }
 };
 
-// Calls `use` with the format of a repacked weight. The branch is the same for the whole grid, and
-// lets one kernel serve every format.
+// Calls `use` with the format of a repacked weight. The branches are the same for the whole grid,
+// and let one kernel serve every format. They are no `switch`, because across a jump table the
+// compiler lets no warpgroup product run in the background.
 template <class Use>
 MIR_DEVICE void with_format(const Matrix& weight, Use use) {
-  switch (weight.format == FORMAT_AFFINE ? weight.bits : 8 + weight.format) {
-    case 2: return use(Affine<2>{});
-    case 3: return use(Affine<3>{});
-    case 4: return use(Affine<4>{});
-    case 5: return use(Affine<5>{});
-    case 6: return use(Affine<6>{});
-    case 8: return use(Affine<8>{});
-    case 8 + FORMAT_NVFP4: return use(NvFp4{});
-    case 8 + FORMAT_MXFP4: return use(Microscaled<4>{});
-    case 8 + FORMAT_MXFP8: return use(Microscaled<8>{});
-    default: return use(Fp8{});
+  const bool is_affine = weight.format == FORMAT_AFFINE;
+  if (weight.bits == 4) {
+    if (is_affine) return use(Affine<4>{});
+    return weight.format == FORMAT_NVFP4 ? use(NvFp4{}) : use(Microscaled<4>{});
   }
+  if (weight.bits > 6) {
+    if (is_affine) return use(Affine<8>{});
+    return weight.format == FORMAT_FP8 ? use(Fp8{}) : use(Microscaled<8>{});
+  }
+  if (weight.bits < 4) return weight.bits == 2 ? use(Affine<2>{}) : use(Affine<3>{});
+  return weight.bits == 5 ? use(Affine<5>{}) : use(Affine<6>{});
 }

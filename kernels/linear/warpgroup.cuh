@@ -11,7 +11,13 @@
 
 namespace warpgroup {
 
-constexpr u32 kThreads = kConsumers + 32, kColumns = 64, kMaxStages = 16;
+constexpr u32 kColumns = 64, kMaxStages = 16;
+
+// The widest tile's consumers need more than an even share of registers. Only a whole warpgroup can
+// give its share up, so there the producer has one.
+template <u32 kTokens>
+constexpr u32 kThreads = kConsumers + (kTokens == 256 ? 128 : 32);
+
 using Operand = SharedTile<kColumns>;
 
 // A stage is the input's tile, and then the weights, which `Weights` fetches and multiplies.
@@ -114,18 +120,23 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
   __syncthreads();
 
   const Block<kTokens, Weights> block{p, memory, filled, emptied};
-  if (warp_id() < kConsumers / 32) return block.consume();
-  if (lane_id() == 0) block.produce();
-  __syncwarp();
-  release_next_kernel();
-  // The two cluster barriers of store_split count this warp too.
-  if (p.splits > 1) sync_cluster(), sync_cluster();
+  if (warp_id() < kConsumers / 32) {
+    if constexpr (kTokens == 256) grow_registers<232>();
+    block.consume();
+  } else {
+    if constexpr (kTokens == 256) shrink_registers<40>();
+    if (threadIdx.x == kConsumers) block.produce();
+    __syncwarp();
+    if (warp_id() == kConsumers / 32) release_next_kernel();
+    // The two cluster barriers of store_split count this warp too.
+    if (kTokens < 256 && p.splits > 1) sync_cluster(), sync_cluster();
+  }
 }
 
 }  // namespace warpgroup
 
 #define MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, TOKENS, BLOCKS)                 \
-  extern "C" __global__ void __launch_bounds__(warpgroup::kThreads, BLOCKS) \
+  extern "C" __global__ void __launch_bounds__(warpgroup::kThreads<TOKENS>, BLOCKS) \
       NAME##_##TOKENS(const __grid_constant__ WarpgroupParams p) {          \
     warpgroup::multiply<TOKENS, WEIGHTS>(p);                                \
   }

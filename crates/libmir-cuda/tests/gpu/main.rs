@@ -4,6 +4,7 @@ mod batches;
 mod fixtures;
 mod paged;
 mod prepared;
+mod quantized;
 mod refusals;
 mod sequences;
 mod support;

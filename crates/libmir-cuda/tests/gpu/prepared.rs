@@ -17,11 +17,7 @@ const COLUMNS: usize = 192;
 const BF16_ROUNDING: f32 = 1.0 / 256.0;
 
 fn product(input: &[bf16], weight: &[bf16]) -> Vec<f32> {
-    let dot = |a: &[bf16], b: &[bf16]| a.iter().zip(b).map(|(a, b)| a.to_f32() * b.to_f32()).sum();
-    input
-        .chunks(COLUMNS)
-        .flat_map(|row| weight.chunks(COLUMNS).map(move |feature| dot(row, feature)))
-        .collect()
+    crate::support::product(&widen(input), &widen(weight), COLUMNS)
 }
 
 fn matrix(backend: &CudaBackend, name: &str, values: &[bf16]) -> CudaTensor {

@@ -1,31 +1,19 @@
 //! Bad input names its cause, and leaves the library usable.
 
-use libmir_cuda::libmir_models::Checkpoint;
 use libmir_cuda::libmir_runtime::Uuid;
 use libmir_cuda::libmir_runtime::backend::SamplingLogits;
 use libmir_cuda::libmir_runtime::kv::BlockTable;
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, Error, mircuda};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::support::{Fixture, assert_refused, options, read, table};
-
-/// The fixture's architecture with other sizes, and random weights.
-fn resized(fixture: &Fixture, sizes: Value) -> Checkpoint {
-    let mut config: Value =
-        serde_json::from_slice(&std::fs::read(fixture.folder.join("config.json")).unwrap())
-            .unwrap();
-    config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    Checkpoint::random(folder.path(), 1).unwrap()
-}
 
 #[test]
 fn a_head_that_the_kernels_cannot_take_is_refused_without_a_gpu() {
     let fixture = Fixture::open("llama");
     CudaModel::check(fixture.checkpoint.spec()).unwrap();
     for size in [100, 1024] {
-        let checkpoint = resized(&fixture, json!({ "head_dim": size }));
+        let checkpoint = fixture.resized( json!({ "head_dim": size }));
         assert_refused(CudaModel::check(checkpoint.spec()), &format!("head size is {size}"));
     }
 }
@@ -66,8 +54,7 @@ fn too_little_memory_is_refused_with_the_bytes_needed() {
         Error::Cuda(mircuda::Error::OutOfMemory { needed, .. }) => needed as u64,
         error => panic!("{error}"),
     };
-    let huge = resized(
-        &fixture,
+    let huge = fixture.resized(
         json!({ "hidden_size": 65_536, "intermediate_size": 1 << 20, "num_hidden_layers": 8 }),
     );
     let error =
@@ -93,7 +80,7 @@ fn too_little_memory_is_refused_with_the_bytes_needed() {
 fn loading_makes_no_second_copy_and_reports_its_progress() {
     let backend = CudaBackend::new(0).unwrap();
     let sizes = json!({ "hidden_size": 2048, "intermediate_size": 16_384, "num_hidden_layers": 2 });
-    let (checkpoint, mut reports) = (resized(&Fixture::open("llama"), sizes), Vec::new());
+    let (checkpoint, mut reports) = (Fixture::open("llama").resized( sizes), Vec::new());
     let model =
         CudaModel::load(&backend, &checkpoint, |done, total| reports.push((done, total))).unwrap();
     let parameters = checkpoint.spec().parameter_count();

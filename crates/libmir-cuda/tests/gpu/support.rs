@@ -7,6 +7,7 @@ use libmir_cuda::libmir_runtime::kv::BlockTable;
 use libmir_cuda::mircuda::{DeviceBuffer, KernelPath, bf16};
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
 use safetensors::SafeTensors;
+use serde_json::Value;
 
 const FIXTURES: &str = "../../fixtures/models";
 pub const PAGE_SIZE: usize = 4;
@@ -53,6 +54,17 @@ impl Fixture {
         }
     }
 
+/// Its architecture with other sizes, and random weights.
+pub fn resized(&self, sizes: Value) -> Checkpoint {
+    let mut config: Value =
+        serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap())
+            .unwrap();
+    config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    Checkpoint::random(folder.path(), 1).unwrap()
+}
+
     pub fn model(&self, backend: &CudaBackend) -> CudaModel {
         CudaModel::load(backend, &self.checkpoint, |_, _| {}).unwrap()
     }
@@ -91,6 +103,12 @@ pub fn options(sequences: usize) -> SessionOptions {
 pub fn table(sequence: usize, tokens: usize) -> BlockTable {
     let first = (sequence * SEQUENCE_PAGES) as u32;
     BlockTable::from_pages((first..first + SEQUENCE_PAGES as u32).rev().collect(), tokens)
+}
+
+/// `input * transpose(weight)`.
+pub fn product(input: &[f32], weight: &[f32], columns: usize) -> Vec<f32> {
+    let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
+    input.chunks(columns).flat_map(|row| weight.chunks(columns).map(move |feature| dot(row, feature))).collect()
 }
 
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {

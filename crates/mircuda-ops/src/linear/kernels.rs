@@ -66,7 +66,7 @@ impl Kernels {
             }
             (Plan::Warpgroup(plan), Some(buffers)) => {
                 let params = warpgroup_params(stream, plan, product, buffers)?;
-                let config = images::blocks(plan.blocks, Warpgroup::THREADS, plan.shared_bytes);
+                let config = images::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
                 let mut kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone();
                 if plan.splits > 1 {
                     kernel = kernel.with_cluster((plan.splits, 1, 1));

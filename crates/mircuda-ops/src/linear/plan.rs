@@ -117,7 +117,6 @@ pub(super) struct Warpgroup {
 }
 
 impl Warpgroup {
-    pub const THREADS: u32 = 288;
     pub const TOKEN_TILES: [u32; 5] = [16, 32, 64, 128, 256];
     pub const FEATURES: u32 = 128;
     pub const COLUMNS: u32 = 64;
@@ -127,6 +126,10 @@ impl Warpgroup {
     const MIN_SPLIT_STEPS: u32 = 4;
     const STAGING_BYTES: u32 = 32 * KIB;
     const STATIC_BYTES: u32 = KIB;
+
+    pub fn threads(&self) -> u32 {
+        if self.tokens == 256 { 384 } else { 288 }
+    }
 
     fn new(device: Device, problem: Problem) -> Self {
         let tiles =

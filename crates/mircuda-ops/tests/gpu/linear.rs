@@ -1,160 +1,11 @@
 use mircuda::bf16;
-use mircuda_ops::{
-    Epilogue, GatedActivation, Linear, LinearOutput, NormedInput, Weight, WeightBuilder,
-    WeightLayout,
-};
-use rayon::prelude::*;
+use mircuda_ops::{Epilogue, GatedActivation, Linear, WeightLayout};
 
-use crate::support::{
-    BF16_ROUNDING, Float, Gpu, HostNorm, assert_close, assert_refused, gpus, random,
-};
+use crate::linear_case::{Case, check, shape};
+use crate::support::{BF16_ROUNDING, assert_close, assert_refused, gpus};
 
 /// Reaches the streaming kernel, and every token tile of the warpgroup kernel.
 const ROWS: [usize; 9] = [1, 2, 5, 8, 9, 31, 64, 100, 300];
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Case {
-    rows: usize,
-    features: usize,
-    columns: usize,
-    norm: bool,
-    bias: bool,
-    activation: Option<GatedActivation>,
-    softcap: Option<f32>,
-    residual: bool,
-    misalignment: usize,
-}
-
-/// A case's operands. Gate rows come before up rows.
-struct Operands {
-    input: Vec<f32>,
-    norm: HostNorm,
-    weight: Vec<f32>,
-    bias: Vec<f32>,
-    old: Vec<f32>,
-}
-
-fn shape(rows: usize, features: usize, columns: usize) -> Case {
-    Case { rows, features, columns, ..Case::default() }
-}
-
-fn activate(activation: GatedActivation, gate: f32, up: f32) -> f32 {
-    let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
-    match activation {
-        GatedActivation::Silu => gate * sigmoid(gate) * up,
-        GatedActivation::GeluTanh => {
-            0.5 * gate * (1.0 + (0.797_884_6 * (gate + 0.044715 * gate.powi(3))).tanh()) * up
-        }
-        GatedActivation::Clamped { alpha, limit } => {
-            let gate = gate.min(limit);
-            gate * sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1.0)
-        }
-        _ => unreachable!("no case uses another"),
-    }
-}
-
-impl Case {
-    fn operands(&self) -> Operands {
-        let weight_rows = self.features * (1 + usize::from(self.activation.is_some()));
-        Operands {
-            input: random(1, self.rows * self.columns, if self.norm { 5.0 } else { 1.0 }),
-            norm: HostNorm::new(2, self.columns),
-            weight: random(3, weight_rows * self.columns, (self.columns as f32).powf(-0.5)),
-            bias: random(4, weight_rows, if self.bias { 0.5 } else { 0.0 }),
-            old: random(5, self.rows * self.features, 1.0),
-        }
-    }
-
-    fn expected(&self, Operands { input, norm, weight, bias, old }: &Operands) -> Vec<f32> {
-        let input = if self.norm { norm.apply(input) } else { input.clone() };
-        let element = |index: usize| {
-            let (row, feature) = (
-                &input[index / self.features * self.columns..][..self.columns],
-                index % self.features,
-            );
-            let product = |feature: usize| {
-                row.iter().zip(&weight[feature * self.columns..]).map(|(x, w)| x * w).sum::<f32>()
-                    + bias[feature]
-            };
-            let mut value = product(feature);
-            if let Some(activation) = self.activation {
-                value = activate(activation, value, product(self.features + feature));
-            }
-            value = self.softcap.map_or(value, |cap| cap * (value / cap).tanh());
-            if self.residual { value + old[index] } else { value }
-        };
-        (0..old.len()).into_par_iter().map(element).collect()
-    }
-
-    fn weight(&self, gpu: &Gpu, operands: &Operands) -> Weight {
-        let layout =
-            if self.activation.is_some() { WeightLayout::gated } else { WeightLayout::new };
-        let layout = layout(self.features, self.columns).unwrap();
-        let mut builder =
-            WeightBuilder::new(&gpu.compiler, &gpu.pool, &gpu.stream, layout).unwrap();
-        // Parts of this size end inside a block of gate rows, and one spans gate and up rows.
-        let part_rows = operands.bias.len() / 3 + 1;
-        for (part, rows) in operands.weight.chunks(part_rows * self.columns).enumerate() {
-            builder.write_rows(part * part_rows, &gpu.input(rows)).unwrap();
-        }
-        if self.bias {
-            builder.write_bias(0, &gpu.input(&operands.bias)).unwrap();
-        }
-        builder.finish().unwrap()
-    }
-
-    fn epilogue(&self) -> Epilogue {
-        let epilogue = self.activation.into_iter().fold(Epilogue::new(), Epilogue::with_activation);
-        let epilogue = self.softcap.into_iter().fold(epilogue, Epilogue::with_softcap);
-        if self.residual { epilogue.with_residual() } else { epilogue }
-    }
-
-    fn run<Out: Float + LinearOutput>(&self, gpu: &Gpu, operands: &Operands) -> Vec<f32> {
-        let weight = self.weight(gpu, operands);
-        let linear = Linear::compile(&gpu.compiler, weight.layout(), self.epilogue()).unwrap();
-        let values = &gpu.guarded_at(&operands.input, self.misalignment).buffer;
-        let old =
-            if self.residual { operands.old.clone() } else { vec![f32::NAN; operands.old.len()] };
-        let mut output = gpu.guarded_at::<Out>(&old, self.misalignment);
-        if self.norm {
-            let (norm, scratch) =
-                (&operands.norm.upload(gpu), &mut gpu.output(values.len()).buffer);
-            linear
-                .execute_normed(
-                    &gpu.stream,
-                    NormedInput { values, norm, scratch },
-                    &weight,
-                    &mut output.buffer,
-                )
-                .unwrap();
-        } else {
-            linear.execute(&gpu.stream, values, &weight, &mut output.buffer).unwrap();
-        }
-        gpu.read(&output)
-    }
-}
-
-fn check(cases: impl IntoIterator<Item = Case>) {
-    let gpus: Vec<_> = gpus().collect();
-    for case in cases {
-        let operands = case.operands();
-        let expected = case.expected(&operands);
-        // A normed input is rounded once more. Sums in another order differ by far less.
-        let input_error = if case.norm { BF16_ROUNDING } else { 1e-4 };
-        for (path, gpu) in gpus.iter().enumerate() {
-            let (narrow, wide) =
-                (case.run::<bf16>(gpu, &operands), case.run::<f32>(gpu, &operands));
-            assert_close(
-                &narrow,
-                &expected,
-                case.features,
-                input_error + BF16_ROUNDING,
-                (path, "bf16", case),
-            );
-            assert_close(&wide, &expected, case.features, input_error, (path, "f32", case));
-        }
-    }
-}
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -266,12 +117,10 @@ fn bad_operands_are_named() {
     let other = compile(WeightLayout::new(32, 16).unwrap(), Epilogue::new()).unwrap();
     assert_refused(
         other.execute(&gpu.stream, &input, &weight, &mut output),
-        "is [16, 32], but must be [32, 16]",
+        "is Bf16 [16, 32], but must be Bf16 [32, 16]",
     );
-    assert_refused(
-        compile(weight.layout(), Epilogue::new().with_activation(GatedActivation::Silu)),
-        "gated",
-    );
+    assert_refused(compile(WeightLayout::gated(16, 32).unwrap(), Epilogue::new()), "an activation");
+    assert_refused(compile(weight.layout(), Epilogue::new().with_output_columns(1, 16)), "output columns");
     assert_refused(compile(weight.layout(), Epilogue::new().with_softcap(0.0)), "softcap");
     assert_refused(WeightLayout::new(0, 4), "output features");
     linear.execute(&gpu.stream, &input, &weight, &mut output).unwrap();

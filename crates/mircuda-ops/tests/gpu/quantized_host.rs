@@ -1,0 +1,119 @@
+//! Random quantized matrices, and their values by each format's definition.
+
+use std::ops::Range;
+
+use mircuda_ops::{AffineOffset, Encoding, QuantizedRows, WeightBuilder};
+
+use crate::support::rounded;
+
+pub fn affine(bits: usize, group_size: usize, offset: AffineOffset) -> Encoding {
+    Encoding::Affine { bits, group_size, offset }
+}
+
+pub fn fp4(code: u8) -> f32 {
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)] * if code & 8 == 0 { 1.0 } else { -1.0 }
+}
+
+pub fn fp8(code: u8) -> f32 {
+    let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+    let magnitude = match (code & 0x7f, exponent) {
+        (0x7f, _) => f32::NAN,
+        (_, 0) => fraction / 64.0,
+        _ => (1.0 + fraction) * 2f32.powi(exponent - 7),
+    };
+    if code & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+pub fn e8m0(code: u8) -> f32 {
+    if code == 255 { f32::NAN } else { 2f64.powi(i32::from(code) - 127) as f32 }
+}
+
+/// Every list is filled, whether or not the encoding uses it.
+#[derive(Clone)]
+pub struct HostMatrix {
+    pub encoding: Encoding,
+    pub columns: usize,
+    pub codes: Vec<u8>,
+    pub scales: Vec<f32>,
+    pub scale_codes: Vec<u8>,
+    pub offsets: Vec<f32>,
+    pub row_scales: Vec<f32>,
+}
+
+impl HostMatrix {
+    /// Its products with unit inputs are near 1.
+    pub fn random(encoding: Encoding, rows: usize, columns: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(3);
+        let (levels, size) = (1 << encoding.bits(), (columns as f32).powf(-0.5));
+        let groups = rows * columns.div_ceil(encoding.group_size().unwrap_or(columns));
+        let (typical_code, is_fp8) = match encoding {
+            Encoding::Affine { .. } => (levels as f32 / 3.0, false),
+            Encoding::NvFp4 | Encoding::MxFp4 => (3.0, false),
+            _ => (100.0, true),
+        };
+        let mut code = || rng.u32(..levels) as u8;
+        let codes = (0..rows * columns).map(|_| code()).map(|code| if is_fp8 && fp8(code).is_nan() { 0 } else { code }).collect();
+        let mut scale = || rounded((0.5 + rng.f32()) * size / typical_code * if rng.bool() { 1.0 } else { -1.0 });
+        let scales: Vec<f32> = (0..groups).map(|_| scale()).collect();
+        let row_scales = (0..rows).map(|_| scale() * 1.001).collect();
+        let middle = if encoding == Encoding::NvFp4 { 0x38 } else { (127.0 + (size / typical_code).log2()) as u8 };
+        let scale_codes = (0..groups).map(|_| middle - 2 + rng.u8(..4)).collect();
+        let offsets = scales.iter().map(|scale| match encoding {
+            Encoding::Affine { offset: AffineOffset::Bias, .. } => rounded(-scale * levels as f32 * (0.4 + rng.f32() / 5.0)),
+            _ => rng.u32(..levels) as f32,
+        });
+        Self { encoding, columns, codes, offsets: offsets.collect(), scales, scale_codes, row_scales }
+    }
+
+    fn groups(&self) -> usize {
+        self.columns.div_ceil(self.encoding.group_size().unwrap_or(self.columns))
+    }
+
+    pub fn values(&self) -> Vec<f32> {
+        let value = |(index, &code): (usize, &u8)| {
+            let (row, column) = (index / self.columns, index % self.columns);
+            let group = row * self.groups() + column / self.encoding.group_size().unwrap_or(self.columns);
+            let (scale, scale_code, stored) = (self.scales[group], self.scale_codes[group], self.offsets[group]);
+            match self.encoding {
+                Encoding::Affine { offset: AffineOffset::Bias, .. } => f32::from(code) * scale + stored,
+                Encoding::Affine { offset: AffineOffset::ZeroPoint, .. } => (f32::from(code) - stored) * scale,
+                Encoding::Affine { bits, .. } => (i32::from(code) - (1 << (bits - 1))) as f32 * scale,
+                Encoding::NvFp4 => fp4(code) * fp8(scale_code) * self.row_scales[row],
+                Encoding::MxFp4 => fp4(code) * e8m0(scale_code),
+                Encoding::MxFp8 => fp8(code) * e8m0(scale_code),
+                Encoding::Fp8 { group_size: None } => fp8(code) * self.row_scales[row],
+                _ => fp8(code) * scale,
+            }
+        };
+        self.codes.iter().enumerate().map(value).collect()
+    }
+
+    /// The codes of `rows` as bit streams.
+    pub fn packed(&self, rows: Range<usize>) -> Vec<u32> {
+        let (bits, words) = (self.encoding.bits(), (self.columns * self.encoding.bits()).div_ceil(32));
+        let mut packed = vec![0; rows.len() * words];
+        for (target, codes) in packed.chunks_mut(words).zip(self.codes.chunks(self.columns).skip(rows.start)) {
+            for bit in 0..self.columns * bits {
+                target[bit / 32] |= u32::from(codes[bit / bits] >> (bit % bits) & 1) << (bit % 32);
+            }
+        }
+        packed
+    }
+
+    pub fn write(&self, builder: &mut WeightBuilder, rows: Range<usize>) -> mircuda_ops::Result<()> {
+        let (codes, groups) = (self.packed(rows.clone()), rows.start * self.groups()..rows.end * self.groups());
+        let mut lists = QuantizedRows::default();
+        lists.codes = &codes;
+        match self.encoding {
+            Encoding::NvFp4 | Encoding::MxFp4 | Encoding::MxFp8 => lists.scale_codes = &self.scale_codes[groups.clone()],
+            Encoding::Fp8 { group_size: None } => {}
+            _ => lists.scales = &self.scales[groups.clone()],
+        }
+        match self.encoding {
+            Encoding::NvFp4 | Encoding::Fp8 { group_size: None } => lists.row_scales = &self.row_scales[rows.clone()],
+            Encoding::Affine { offset, .. } if offset != AffineOffset::Symmetric => lists.offsets = &self.offsets[groups],
+            _ => {}
+        }
+        builder.write_quantized(rows.start, &lists)
+    }
+}
