@@ -100,20 +100,34 @@ struct Fp8 : ScaledFloat<8, 32> {
   }
 };
 
-// Calls `use` with the format of a repacked weight. The branches are the same for the whole grid,
-// and let one kernel serve every format. They are no `switch`, because across a jump table the
-// compiler lets no warpgroup product run in the background.
-template <class Use>
-MIR_DEVICE void with_format(const Matrix& weight, Use use) {
-  const bool is_affine = weight.format == FORMAT_AFFINE;
-  if (weight.bits == 4) {
-    if (is_affine) return use(Affine<4>{});
+// Each of these calls `use` with the format of a repacked weight, among a few. The branches are the
+// same for the whole grid, and let one kernel serve several formats.
+struct FourBitFormats {
+  template <class Use>
+  MIR_DEVICE static void select(const Matrix& weight, Use use) {
+    if (weight.format == FORMAT_AFFINE) return use(Affine<4>{});
     return weight.format == FORMAT_NVFP4 ? use(NvFp4{}) : use(Microscaled<4>{});
   }
-  if (weight.bits > 6) {
-    if (is_affine) return use(Affine<8>{});
+};
+
+struct EightBitFormats {
+  template <class Use>
+  MIR_DEVICE static void select(const Matrix& weight, Use use) {
+    if (weight.format == FORMAT_AFFINE) return use(Affine<8>{});
     return weight.format == FORMAT_FP8 ? use(Fp8{}) : use(Microscaled<8>{});
   }
-  if (weight.bits < 4) return weight.bits == 2 ? use(Affine<2>{}) : use(Affine<3>{});
-  return weight.bits == 5 ? use(Affine<5>{}) : use(Affine<6>{});
+};
+
+struct OtherFormats {
+  template <class Use>
+  MIR_DEVICE static void select(const Matrix& weight, Use use) {
+    if (weight.bits < 4) return weight.bits == 2 ? use(Affine<2>{}) : use(Affine<3>{});
+    return weight.bits == 5 ? use(Affine<5>{}) : use(Affine<6>{});
+  }
+};
+
+template <class Use>
+MIR_DEVICE void with_format(const Matrix& weight, Use use) {
+  if (weight.bits == 4) return FourBitFormats::select(weight, use);
+  return weight.bits == 8 ? EightBitFormats::select(weight, use) : OtherFormats::select(weight, use);
 }

@@ -5,6 +5,7 @@
 using namespace warpgroup;
 
 // A stage has one block for each consumer warp, and then each one's records.
+template <class Formats>
 struct QuantizedWeights {
   static constexpr u32 kTiles = kFeatures / 16;
 
@@ -27,7 +28,7 @@ struct QuantizedWeights {
   MIR_DEVICE void with_multiplier(Use use) const {
     const u32 block = warp_id() * block_bytes(weight);
     const u32 records = kTiles * block_bytes(weight) + warp_id() * record_bytes(weight, kColumns);
-    with_format(weight, [&]<class Format>(Format) {
+    Formats::select(weight, [&]<class Format>(Format) {
       use([&](auto& sums, u32 weights, Operand input) {
         Unpacker<Format> unpack(weight, shared_bytes(weights + block), shared_bytes(weights + records));
 #pragma unroll
@@ -45,4 +46,7 @@ struct QuantizedWeights {
   }
 };
 
-MIR_WARPGROUP_KERNELS(warpgroup_quantized, QuantizedWeights)
+// Every format of a kernel takes registers of its own for its operands, so a kernel has few.
+MIR_WARPGROUP_KERNELS(warpgroup_4bit, QuantizedWeights<FourBitFormats>)
+MIR_WARPGROUP_KERNELS(warpgroup_8bit, QuantizedWeights<EightBitFormats>)
+MIR_WARPGROUP_KERNELS(warpgroup_other, QuantizedWeights<OtherFormats>)

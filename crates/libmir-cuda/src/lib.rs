@@ -45,10 +45,12 @@ pub use mircuda_ops as kernels;
 pub use mircuda_ops::{AttentionSettings, GatedActivation};
 pub use model::CudaModel;
 pub use prepared::{
-    AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight, NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors, BatchedPagedAttentionBf16, Bf16Fp32Linear, Bf16Linear, Bf16LinearPack, Bf16LinearPackWeights,
-    Bf16Projection, Bf16VectorLinear, DenseLinear, DensePlanRequest, DenseRole, DeviceSamplerBf16,
-    ExecutionPhase, PagedAttentionBf16, PagedDecodeBatch, PagedKvCache, PagedPrefillBatch,
-    RmsNormBf16, RopeBf16,
+    AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig,
+    AffineQuantizedTensors, AffineQuantizedWeight, BatchedPagedAttentionBf16, Bf16Fp32Linear,
+    Bf16Linear, Bf16LinearPack, Bf16LinearPackWeights, Bf16Projection, Bf16VectorLinear,
+    DenseLinear, DensePlanRequest, DenseRole, DeviceSamplerBf16, ExecutionPhase, NvFp4Bf16Linear,
+    NvFp4Config, NvFp4Tensors, PagedAttentionBf16, PagedDecodeBatch, PagedKvCache,
+    PagedPrefillBatch, RmsNormBf16, RopeBf16,
 };
 pub use session::{CudaModelSession, CudaMoeModelSession};
 pub use tensor::{CudaTensor, TensorType};

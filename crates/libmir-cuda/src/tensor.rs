@@ -143,7 +143,12 @@ impl CudaTensor {
     }
 
     /// Waits for its bytes, and returns them as `T`.
-    pub(crate) fn read<T: Pod>(&self, backend: &CudaBackend, element: TensorType, shape: &[usize]) -> Result<Vec<T>> {
+    pub(crate) fn read<T: Pod>(
+        &self,
+        backend: &CudaBackend,
+        element: TensorType,
+        shape: &[usize],
+    ) -> Result<Vec<T>> {
         if self.element() != element || !self.has_shape(shape) {
             return Err(self.mismatch(format!("{element:?} {shape:?}")));
         }
@@ -152,8 +157,12 @@ impl CudaTensor {
 
     pub(crate) fn read_floats(&self, backend: &CudaBackend, shape: &[usize]) -> Result<Vec<f32>> {
         Ok(match self.element() {
-            element @ TensorType::Bf16 => self.read(backend, element, shape)?.into_iter().map(bf16::to_f32).collect(),
-            element @ TensorType::F16 => self.read(backend, element, shape)?.into_iter().map(f16::to_f32).collect(),
+            element @ TensorType::Bf16 => {
+                self.read(backend, element, shape)?.into_iter().map(bf16::to_f32).collect()
+            }
+            element @ TensorType::F16 => {
+                self.read(backend, element, shape)?.into_iter().map(f16::to_f32).collect()
+            }
             _ => self.read(backend, TensorType::F32, shape)?,
         })
     }

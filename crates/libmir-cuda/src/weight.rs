@@ -4,7 +4,9 @@ use std::ops::Range;
 
 use libmir_models::{self as models, Checkpoint, Matrix};
 use mircuda::bf16;
-use mircuda_ops::{AffineOffset, Encoding, QuantizedRows, StagedBuffer, Weight, WeightBuilder, WeightLayout};
+use mircuda_ops::{
+    AffineOffset, Encoding, QuantizedRows, StagedBuffer, Weight, WeightBuilder, WeightLayout,
+};
 
 use crate::{CudaBackend, Error, Result};
 
@@ -52,12 +54,20 @@ impl WeightCopier {
     pub fn new(backend: &CudaBackend, matrices: &[Matrix]) -> Result<Self> {
         let dense = matrices.iter().filter(|matrix| matrix.encoding() == models::Encoding::Dense);
         let longest = dense.map(|matrix| chunk_rows(matrix) * matrix.columns()).max().unwrap_or(0);
-        Ok(Self { backend: backend.clone(), staging: StagedBuffer::new(backend.pool(), backend.stream(), longest)? })
+        Ok(Self {
+            backend: backend.clone(),
+            staging: StagedBuffer::new(backend.pool(), backend.stream(), longest)?,
+        })
     }
 
     /// Stacks `parts`, which share the layout's encoding and one column order. `progress` is told
     /// the parameters of each chunk.
-    pub fn stack(&mut self, layout: WeightLayout, parts: &[&Matrix], mut progress: impl FnMut(usize)) -> Result<WeightBuilder> {
+    pub fn stack(
+        &mut self,
+        layout: WeightLayout,
+        parts: &[&Matrix],
+        mut progress: impl FnMut(usize),
+    ) -> Result<WeightBuilder> {
         let mut builder = self.backend.weight_builder(layout)?;
         if let Some(order) = parts.first().and_then(|matrix| matrix.column_order()) {
             builder.set_column_order(order)?;
@@ -67,7 +77,8 @@ impl WeightCopier {
             for start in (0..matrix.rows()).step_by(chunk_rows(matrix)) {
                 let rows = start..matrix.rows().min(start + chunk_rows(matrix));
                 let parameters = rows.len() * matrix.columns();
-                self.copy(matrix, rows, &mut builder, first_row + start).map_err(|error| error.in_tensor(matrix.name()))?;
+                self.copy(matrix, rows, &mut builder, first_row + start)
+                    .map_err(|error| error.in_tensor(matrix.name()))?;
                 progress(parameters);
             }
             first_row += matrix.rows();
@@ -76,10 +87,18 @@ impl WeightCopier {
     }
 
     /// The host reads each chunk while the device places the one before.
-    fn copy(&mut self, matrix: &Matrix, rows: Range<usize>, builder: &mut WeightBuilder, target: usize) -> Result<()> {
+    fn copy(
+        &mut self,
+        matrix: &Matrix,
+        rows: Range<usize>,
+        builder: &mut WeightBuilder,
+        target: usize,
+    ) -> Result<()> {
         if matrix.encoding() == models::Encoding::Dense {
             let len = rows.len() * matrix.columns();
-            let read = |chunk: &mut [bf16]| matrix.read_bf16(rows, 0..matrix.columns(), chunk).map_err(Error::from);
+            let read = |chunk: &mut [bf16]| {
+                matrix.read_bf16(rows, 0..matrix.columns(), chunk).map_err(Error::from)
+            };
             self.staging.upload(self.backend.stream(), len, read)?;
             return Ok(builder.write_rows(target, &self.staging.device().view(..len)?)?);
         }
@@ -102,7 +121,8 @@ impl CudaBackend {
     /// Loads a checkpoint's matrix for the general operations. A quantized one stays packed.
     pub fn load_weight(&self, checkpoint: &Checkpoint, name: &str) -> Result<Weight> {
         let matrix = [checkpoint.tensor(name)?];
-        let builder = WeightCopier::new(self, &matrix)?.stack(layout(&matrix[0])?, &[&matrix[0]], drop)?;
+        let builder =
+            WeightCopier::new(self, &matrix)?.stack(layout(&matrix[0])?, &[&matrix[0]], drop)?;
         Ok(builder.finish()?)
     }
 }

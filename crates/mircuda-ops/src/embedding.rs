@@ -68,16 +68,36 @@ impl Embedding {
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
         let features = Operand("output", output).rows(Operand("indices", indices).rows(1)?)?;
-        let layout = WeightLayout::new(Operand("source", source).rows(features)? as usize, features as usize)?;
-        let table = params::Matrix { values: stream.pointer(source)?.cast(), ..layout.packing().matrix(layout.rows(), features) };
-        let lookup = Lookup { indices, sampled: None, bytes: &source.cast()?, table, row_scales: ptr::null(), scale: 1.0 };
+        let layout = WeightLayout::new(
+            Operand("source", source).rows(features)? as usize,
+            features as usize,
+        )?;
+        let table = params::Matrix {
+            values: stream.pointer(source)?.cast(),
+            ..layout.packing().matrix(layout.rows(), features)
+        };
+        let lookup = Lookup {
+            indices,
+            sampled: None,
+            bytes: &source.cast()?,
+            table,
+            row_scales: ptr::null(),
+            scale: 1.0,
+        };
         self.launch(stream, lookup, output)
     }
 
-    fn launch(&self, stream: &Stream, lookup: Lookup, output: &mut DeviceBuffer<bf16>) -> Result<()> {
+    fn launch(
+        &self,
+        stream: &Stream,
+        lookup: Lookup,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
         let Lookup { indices, sampled, bytes, table, row_scales, scale } = lookup;
         let rows = Operand("tokens", indices).rows(1)?;
-        Operand("output", output).has_shape(rows, table.columns)?.is_apart_from(&Operand("table", bytes))?;
+        Operand("output", output)
+            .has_shape(rows, table.columns)?
+            .is_apart_from(&Operand("table", bytes))?;
         let params = params::EmbeddingParams {
             table,
             row_scales,

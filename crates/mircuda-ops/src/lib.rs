@@ -43,7 +43,10 @@ pub use attention::{
 };
 pub use embedding::{Embedding, EmbeddingOperands};
 pub use error::{Error, Result};
-pub use linear::{Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, MxFp8Matmul, MxFp8Operands, MxFp8Spec};
+pub use linear::{
+    Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, MxFp8Matmul, MxFp8Operands,
+    MxFp8Spec,
+};
 pub use norm::{NormWeight, RmsNorm};
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};

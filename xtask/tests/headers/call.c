@@ -38,6 +38,10 @@ int main(int argc, char** argv) {
   SERVE("bf16_level", i, bf16_level(a[0].u))
   SERVE("level_value", f, level_value(a[0].i))
   SERVE("reduce_angle", f, reduce_angle(a[0].f))
+  SERVE("fp4_pair", u, fp4_pair(a[0].u))
+  SERVE("fp8_pair", u, fp8_pair(a[0].u))
+  SERVE("e8m0_pair", u, e8m0_pair(a[0].u))
+  SERVE("integer_pair", u, integer_pair(a[0].u))
 
   SERVE("ceil_div", u, ceil_div(a[0].u, a[1].u))
   SERVE("swizzled_offset", u, swizzled_offset(a[0].u, a[1].u, a[2].u))
@@ -48,6 +52,10 @@ int main(int argc, char** argv) {
   SERVE("first_query_block", u, first_query_block(a[0].u, a[1].u, a[2].u))
   SERVE("banded_tile.feature", u, banded_tile(a[0].u, a[1].u, a[2].u).feature)
   SERVE("banded_tile.token", u, banded_tile(a[0].u, a[1].u, a[2].u).token)
+  SERVE("code_lane", u, code_lane(a[0].u, a[1].u))
+  SERVE("code_pair", u, code_pair(a[0].u, a[1].u))
+  SERVE("code_word", u, code_word(a[0].u, a[1].u, a[2].u))
+  SERVE("record_place", u, record_place(a[0].u))
 
   fprintf(stderr, "call.c has no entry for %s\n", function);
   return EXIT_FAILURE;

@@ -123,3 +123,43 @@ fn banded_order_visits_every_tile_once_in_bands_of_eight() {
     let tokens = headers.call("banded_tile.token", &arguments);
     itertools::assert_equal(features.into_iter().zip(tokens), expected);
 }
+
+#[test]
+fn codes_lie_where_the_mma_wants_their_values() {
+    let headers = Headers::compile();
+    // Register r of operand `step` has row g + 8 * (r % 2), and two columns from 2t + 8 * (r / 2).
+    let mut places = Vec::new();
+    for (lane, pair) in (0..32).flat_map(|lane| (0..16).map(move |pair| (lane, pair))) {
+        let (row, column) =
+            (lane / 4 + pair % 2 * 8, pair / 4 * 16 + pair % 4 / 2 * 8 + lane % 4 * 2);
+        places.extend([([row, column], lane, pair), ([row + 32, column + 129], lane, pair)]);
+    }
+    let arguments: Vec<_> = places.iter().map(|place| place.0).collect();
+    assert!(
+        headers.call("code_lane", &arguments).into_iter().eq(places.iter().map(|place| place.1))
+    );
+    assert!(
+        headers.call("code_pair", &arguments).into_iter().eq(places.iter().map(|place| place.2))
+    );
+}
+
+#[test]
+fn the_words_of_all_lanes_fill_a_block() {
+    let headers = Headers::compile();
+    for bits in [2, 3, 4, 5, 6, 8] {
+        let words: Vec<_> =
+            (0..32 * bits).map(|index| [bits, index / bits, index % bits]).collect();
+        let mut places = headers.call("code_word", &words);
+        if bits % 4 == 0 {
+            assert!(places.chunks(4).all(|four| four[0] % 4 == 0 && four[3] == four[0] + 3));
+        }
+        places.sort_unstable();
+        assert!(places.into_iter().eq(0..32 * bits));
+    }
+}
+
+#[test]
+fn a_record_pairs_each_row_with_the_one_eight_further_on() {
+    let rows: Vec<_> = (16..24).flat_map(|row| [[row], [row + 8]]).collect();
+    assert!(Headers::compile().call("record_place", &rows).into_iter().eq(0..16));
+}

@@ -73,3 +73,49 @@ fn a_reduced_angle_is_small_and_points_the_same_way() {
         is_small && (turns - turns.round()).abs() * TAU < 5e-7
     });
 }
+
+/// Checks that every two of `codes` decode, side by side, to `value(code) * 2^exponent`.
+fn check_pairs(function: &str, codes: &[u32], exponent: i32, value: impl Fn(u32) -> f64) {
+    let words = codes.iter().flat_map(|low| codes.iter().map(move |high| [low | high << 16]));
+    Headers::compile().check(function, words, |[word], result| {
+        [0, 16].into_iter().all(|shift| {
+            let actual = bf16::from_bits((result >> shift) as u16).to_f64();
+            let expected = value(word >> shift & 0xffff) * 2f64.powi(exponent);
+            actual.to_bits() == expected.to_bits() || (actual.is_nan() && expected.is_nan())
+        })
+    });
+}
+
+/// The value of a small float that has no infinities.
+fn small_float(code: u32, exponent_bits: u32, mantissa_bits: u32) -> f64 {
+    let (exponent, bias) =
+        (code >> mantissa_bits & ((1 << exponent_bits) - 1), (1 << (exponent_bits - 1)) - 1);
+    let fraction = f64::from(code % (1 << mantissa_bits)) / f64::from(1 << mantissa_bits);
+    let magnitude =
+        (f64::from(exponent.min(1)) + fraction) * 2f64.powi(exponent.max(1) as i32 - bias);
+    if code >> (exponent_bits + mantissa_bits) == 0 { magnitude } else { -magnitude }
+}
+
+#[test]
+fn every_pair_of_fp4_codes_decodes() {
+    assert_eq!([1, 7, 11].map(|code| small_float(code, 2, 1)), [0.5, 6.0, -1.5]);
+    check_pairs("fp4_pair", &Vec::from_iter(0..16), -126, |code| small_float(code, 2, 1));
+}
+
+#[test]
+fn every_pair_of_fp8_numbers_decodes() {
+    assert_eq!(small_float(0x7e, 4, 3), 448.0);
+    let numbers: Vec<_> = (0..256).filter(|code| code & 0x7f != 0x7f).collect();
+    check_pairs("fp8_pair", &numbers, -120, |code| small_float(code, 4, 3));
+}
+
+#[test]
+fn every_pair_of_e8m0_codes_decodes() {
+    let value = |code| if code == 255 { f64::NAN } else { 2f64.powi(code as i32 - 127) };
+    check_pairs("e8m0_pair", &Vec::from_iter(0..256), 0, value);
+}
+
+#[test]
+fn every_pair_of_small_integers_decodes() {
+    check_pairs("integer_pair", &Vec::from_iter(0..128), 0, |code| f64::from(code + 128));
+}

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use libmir_models::{Checkpoint, Matrix, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec};
+use libmir_models::{
+    Checkpoint, Matrix, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec,
+};
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{Epilogue, GatedActivation, Linear, NormWeight, RopeTable, Weight, WeightLayout};
 
@@ -40,22 +42,34 @@ struct Part<'a> {
 
 impl Part<'_> {
     fn fuses_with(&self, other: &Self) -> bool {
-        self.matrix.encoding() == other.matrix.encoding() && self.matrix.column_order() == other.matrix.column_order()
+        self.matrix.encoding() == other.matrix.encoding()
+            && self.matrix.column_order() == other.matrix.column_order()
     }
 }
 
 impl<'a> Loader<'a> {
     /// Refuses a model that cannot fit.
-    pub fn new(backend: &'a CudaBackend, checkpoint: &'a Checkpoint, report: &'a mut dyn FnMut(u64, u64)) -> Result<Self> {
+    pub fn new(
+        backend: &'a CudaBackend,
+        checkpoint: &'a Checkpoint,
+        report: &'a mut dyn FnMut(u64, u64),
+    ) -> Result<Self> {
         let spec = checkpoint.spec();
-        let matrices = spec.matrices().map(|spec| checkpoint.matrix(spec)).collect::<Result<Vec<_>, _>>()?;
+        let matrices =
+            spec.matrices().map(|spec| checkpoint.matrix(spec)).collect::<Result<Vec<_>, _>>()?;
         let mut bytes = spec.vectors().map(|vector| vector.len * size_of::<bf16>()).sum::<usize>();
         for matrix in &matrices {
             bytes += weight::layout(matrix)?.bytes();
         }
         backend.check_room(bytes)?;
         let progress = Progress { report, done: 0, total: spec.parameter_count() };
-        Ok(Self { backend, checkpoint, copier: WeightCopier::new(backend, &matrices)?, progress, device_bytes: 0 })
+        Ok(Self {
+            backend,
+            checkpoint,
+            copier: WeightCopier::new(backend, &matrices)?,
+            progress,
+            device_bytes: 0,
+        })
     }
 
     /// The memory of all that has been loaded.
@@ -64,30 +78,50 @@ impl<'a> Loader<'a> {
     }
 
     pub fn matrix(&mut self, spec: &MatrixSpec) -> Result<Arc<Weight>> {
-        self.weight(&[Part { matrix: self.checkpoint.matrix(spec)?, bias: None }], WeightLayout::new(spec.rows, spec.columns)?)
+        self.weight(
+            &[Part { matrix: self.checkpoint.matrix(spec)?, bias: None }],
+            WeightLayout::new(spec.rows, spec.columns)?,
+        )
     }
 
     /// A projection by one weight that is already loaded.
     pub fn single(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Projection> {
-        let (input_features, output_features) = (weight.layout().input_features(), weight.layout().output_features());
-        Ok(Projection { products: vec![self.product(weight, epilogue)?], input_features, output_features })
+        let (input_features, output_features) =
+            (weight.layout().input_features(), weight.layout().output_features());
+        Ok(Projection {
+            products: vec![self.product(weight, epilogue)?],
+            input_features,
+            output_features,
+        })
     }
 
     /// Puts the outputs of `specs` side by side.
-    pub fn stacked<const N: usize>(&mut self, specs: [&'a ProjectionSpec; N], epilogue: Epilogue) -> Result<Projection> {
+    pub fn stacked<const N: usize>(
+        &mut self,
+        specs: [&'a ProjectionSpec; N],
+        epilogue: Epilogue,
+    ) -> Result<Projection> {
         let (parts, input_features) = (self.parts(&specs)?, specs[0].weight.columns);
         let rows = |parts: &[Part]| parts.iter().map(|part| part.matrix.rows()).sum::<usize>();
         let (mut products, mut first_column, output_features) = (Vec::new(), 0, rows(&parts));
         for run in parts.chunk_by(Part::fuses_with) {
             let weight = self.weight(run, WeightLayout::new(rows(run), input_features)?)?;
-            products.push(self.product(weight, epilogue.with_output_columns(first_column, output_features))?);
+            products.push(
+                self.product(weight, epilogue.with_output_columns(first_column, output_features))?,
+            );
             first_column += rows(run);
         }
         Ok(Projection { products, input_features, output_features })
     }
 
-    pub fn gated(&mut self, gate: &'a ProjectionSpec, up: &'a ProjectionSpec, activation: GatedActivation) -> Result<Projection> {
-        let (parts, epilogue) = (self.parts(&[gate, up])?, Epilogue::new().with_activation(activation));
+    pub fn gated(
+        &mut self,
+        gate: &'a ProjectionSpec,
+        up: &'a ProjectionSpec,
+        activation: GatedActivation,
+    ) -> Result<Projection> {
+        let (parts, epilogue) =
+            (self.parts(&[gate, up])?, Epilogue::new().with_activation(activation));
         let MatrixSpec { rows, columns, .. } = gate.weight;
         if parts[0].fuses_with(&parts[1]) {
             let weight = self.weight(&parts, WeightLayout::gated(rows, columns)?)?;
@@ -109,10 +143,19 @@ impl<'a> Loader<'a> {
     }
 
     pub fn rope(&self, spec: &RopeSpec) -> Result<RopeTable> {
-        Ok(RopeTable::new(self.backend.pool(), self.backend.stream(), &spec.frequencies(), spec.amplitude())?)
+        Ok(RopeTable::new(
+            self.backend.pool(),
+            self.backend.stream(),
+            &spec.frequencies(),
+            spec.amplitude(),
+        )?)
     }
 
-    pub fn vector<T: Pod>(&mut self, spec: &VectorSpec, convert: fn(f32) -> T) -> Result<DeviceBuffer<T>> {
+    pub fn vector<T: Pod>(
+        &mut self,
+        spec: &VectorSpec,
+        convert: fn(f32) -> T,
+    ) -> Result<DeviceBuffer<T>> {
         let values: Vec<T> = self.checkpoint.vector(spec)?.into_iter().map(convert).collect();
         let buffer = self.backend.pool().upload(self.backend.stream(), &values)?;
         self.device_bytes += buffer.bytes();
@@ -121,7 +164,9 @@ impl<'a> Loader<'a> {
     }
 
     fn parts(&self, specs: &[&'a ProjectionSpec]) -> Result<Vec<Part<'a>>> {
-        let part = |spec: &&'a ProjectionSpec| Ok(Part { matrix: self.checkpoint.matrix(&spec.weight)?, bias: spec.bias.as_ref() });
+        let part = |spec: &&'a ProjectionSpec| {
+            Ok(Part { matrix: self.checkpoint.matrix(&spec.weight)?, bias: spec.bias.as_ref() })
+        };
         specs.iter().map(part).collect()
     }
 
@@ -130,7 +175,8 @@ impl<'a> Loader<'a> {
         let layout = shape.with_encoding(weight::encoding(&parts[0].matrix)?)?;
         self.device_bytes += layout.bytes();
         let matrices: Vec<_> = parts.iter().map(|part| &part.matrix).collect();
-        let mut builder = self.copier.stack(layout, &matrices, |parameters| self.progress.advance(parameters))?;
+        let mut builder =
+            self.copier.stack(layout, &matrices, |parameters| self.progress.advance(parameters))?;
         let mut first_row = 0;
         for Part { matrix, bias } in parts {
             if let Some(bias) = bias {
@@ -142,6 +188,9 @@ impl<'a> Loader<'a> {
     }
 
     fn product(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Product> {
-        Ok(Product { linear: Linear::compile(self.backend.compiler(), weight.layout(), epilogue)?, weight })
+        Ok(Product {
+            linear: Linear::compile(self.backend.compiler(), weight.layout(), epilogue)?,
+            weight,
+        })
     }
 }

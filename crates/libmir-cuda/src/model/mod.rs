@@ -8,10 +8,10 @@ mod projection;
 use std::sync::Arc;
 
 pub(crate) use layer::{Branch, Layer};
-pub(crate) use projection::Projection;
 use libmir_models::{Checkpoint, DecoderSpec};
 use loader::Loader;
 use mircuda_ops::{KvLayout, NormWeight, Weight};
+pub(crate) use projection::Projection;
 
 use crate::{CudaBackend, Error, Result};
 

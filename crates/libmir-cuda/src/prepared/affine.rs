@@ -13,7 +13,12 @@ pub struct AffineQuantizedConfig(WeightLayout);
 
 impl AffineQuantizedConfig {
     /// Codes of 2 to 6, or 8, bits. A group is a power of two from 32 up, or a whole row.
-    pub fn new(input_features: usize, output_features: usize, group_size: usize, bits: usize) -> Result<Self> {
+    pub fn new(
+        input_features: usize,
+        output_features: usize,
+        group_size: usize,
+        bits: usize,
+    ) -> Result<Self> {
         let encoding = Encoding::Affine { bits, group_size, offset: AffineOffset::Bias };
         Ok(Self(WeightLayout::new(output_features, input_features)?.with_encoding(encoding)?))
     }
@@ -61,18 +66,30 @@ pub struct AffineQuantizedWeight {
 impl AffineQuantizedWeight {
     /// Repacks `tensors`, which may be dropped afterwards. The bits and the group size follow from
     /// their shapes and `input_features`.
-    pub fn new(backend: &CudaBackend, tensors: AffineQuantizedTensors, input_features: usize) -> Result<Self> {
+    pub fn new(
+        backend: &CudaBackend,
+        tensors: AffineQuantizedTensors,
+        input_features: usize,
+    ) -> Result<Self> {
         let AffineQuantizedTensors { weight, scales, biases } = tensors;
         let (config, rows_shape) = config_of(tensors, input_features)?;
         let groups = input_features / config.group_size();
         let shape = [rows_shape, &[groups]].concat();
         let codes: Vec<u32> = weight.read(backend, TensorType::U32, weight.shape())?;
-        let (scales, biases) = (scales.read_floats(backend, &shape)?, biases.read_floats(backend, &shape)?);
+        let (scales, biases) =
+            (scales.read_floats(backend, &shape)?, biases.read_floats(backend, &shape)?);
 
-        let (matrix_groups, matrix_words) = (config.output_features() * groups, config.output_features() * input_features * config.bits() / 32);
-        let lists = codes.chunks(matrix_words).zip(scales.chunks(matrix_groups)).zip(biases.chunks(matrix_groups));
+        let (matrix_groups, matrix_words) = (
+            config.output_features() * groups,
+            config.output_features() * input_features * config.bits() / 32,
+        );
+        let lists = codes
+            .chunks(matrix_words)
+            .zip(scales.chunks(matrix_groups))
+            .zip(biases.chunks(matrix_groups));
         let matrices = lists.map(|((codes, scales), biases)| {
-            let (mut builder, mut rows) = (backend.weight_builder(config.0)?, QuantizedRows::default());
+            let (mut builder, mut rows) =
+                (backend.weight_builder(config.0)?, QuantizedRows::default());
             (rows.codes, rows.scales, rows.offsets) = (codes, scales, biases);
             builder.write_quantized(0, &rows)?;
             Ok(builder.finish()?)
@@ -82,7 +99,11 @@ impl AffineQuantizedWeight {
 
     /// Loads a checkpoint's matrix that has scales and biases. [`CudaBackend::load_weight`] loads
     /// any other.
-    pub fn from_checkpoint(backend: &CudaBackend, checkpoint: &Checkpoint, name: &str) -> Result<Self> {
+    pub fn from_checkpoint(
+        backend: &CudaBackend,
+        checkpoint: &Checkpoint,
+        name: &str,
+    ) -> Result<Self> {
         let layout = crate::weight::layout(&checkpoint.tensor(name)?)?;
         if !matches!(layout.encoding(), Encoding::Affine { offset: AffineOffset::Bias, .. }) {
             let expected = "affine, with biases".into();
@@ -93,8 +114,14 @@ impl AffineQuantizedWeight {
     }
 
     /// The bits and group size with which it holds `matrices` matrices of that size.
-    pub fn infer_config(&self, matrices: usize, input: usize, output: usize) -> Result<AffineQuantizedConfig> {
-        let actual = [self.matrices.len(), self.config.output_features(), self.config.input_features()];
+    pub fn infer_config(
+        &self,
+        matrices: usize,
+        input: usize,
+        output: usize,
+    ) -> Result<AffineQuantizedConfig> {
+        let actual =
+            [self.matrices.len(), self.config.output_features(), self.config.input_features()];
         let expected = [matrices, output, input];
         if actual != expected {
             let (expected, actual) = (format!("{expected:?}"), format!("{actual:?}"));
@@ -110,15 +137,23 @@ impl AffineQuantizedWeight {
 }
 
 /// Returns the configuration, and the weight's shape without its last side.
-fn config_of<'a>(tensors: AffineQuantizedTensors<'a>, columns: usize) -> Result<(AffineQuantizedConfig, &'a [usize])> {
+fn config_of<'a>(
+    tensors: AffineQuantizedTensors<'a>,
+    columns: usize,
+) -> Result<(AffineQuantizedConfig, &'a [usize])> {
     let AffineQuantizedTensors { weight, scales, .. } = tensors;
     let (rows, words, rows_shape) = match *weight.shape() {
-        [rows, words] | [_, rows, words] if columns > 0 && !weight.shape().contains(&0) && (words * 32).is_multiple_of(columns) => {
+        [rows, words] | [_, rows, words]
+            if columns > 0
+                && !weight.shape().contains(&0)
+                && (words * 32).is_multiple_of(columns) =>
+        {
             (rows, words, &weight.shape()[..weight.shape().len() - 1])
         }
         _ => return Err(weight.mismatch(format!("U32 rows that pack {columns} codes each"))),
     };
-    let Some(&groups) = scales.shape().last().filter(|&&groups| columns.is_multiple_of(groups)) else {
+    let Some(&groups) = scales.shape().last().filter(|&&groups| columns.is_multiple_of(groups))
+    else {
         return Err(scales.mismatch(format!("rows of scales that divide {columns} columns")));
     };
     let config = AffineQuantizedConfig::new(columns, rows, columns / groups, words * 32 / columns);
@@ -147,7 +182,8 @@ impl AffineQuantizedBf16Qmm {
     ) -> Result<()> {
         let fits = (weight.matrices.len(), weight.config) == (self.matrices, self.config);
         let Some(selected) = weight.matrices.get(matrix).filter(|_| fits) else {
-            let expected = format!("{} of {}, with a matrix number {matrix}", self.matrices, self.config.0);
+            let expected =
+                format!("{} of {}, with a matrix number {matrix}", self.matrices, self.config.0);
             let actual = format!("{} of {}", weight.matrices.len(), weight.config.0);
             return Err(Error::Tensor { name: weight.name.clone(), expected, actual });
         };
@@ -157,9 +193,18 @@ impl AffineQuantizedBf16Qmm {
 
 impl CudaBackend {
     /// Prepares an affine product for up to `tokens` rows, on a stack of `matrices`.
-    pub fn prepare_affine_quantized_bf16_qmm(&self, tokens: usize, config: AffineQuantizedConfig, matrices: usize) -> Result<AffineQuantizedBf16Qmm> {
+    pub fn prepare_affine_quantized_bf16_qmm(
+        &self,
+        tokens: usize,
+        config: AffineQuantizedConfig,
+        matrices: usize,
+    ) -> Result<AffineQuantizedBf16Qmm> {
         require_some("the number of matrices", matrices)?;
-        Ok(AffineQuantizedBf16Qmm { linear: Bf16Linear::new(self, tokens, config.0)?, config, matrices })
+        Ok(AffineQuantizedBf16Qmm {
+            linear: Bf16Linear::new(self, tokens, config.0)?,
+            config,
+            matrices,
+        })
     }
 
     /// Prepares an affine product for one row, on a stack of `matrices`.

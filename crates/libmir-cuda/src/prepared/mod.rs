@@ -10,8 +10,10 @@ mod pack;
 mod rows;
 mod sampler;
 
-pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight};
-pub use nvfp4::{NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors};
+pub use affine::{
+    AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig,
+    AffineQuantizedTensors, AffineQuantizedWeight,
+};
 pub use attention::{BatchedPagedAttentionBf16, PagedAttentionBf16};
 pub use batch::{PagedDecodeBatch, PagedPrefillBatch};
 pub use kv::PagedKvCache;
@@ -19,6 +21,7 @@ pub use linear::{
     Bf16Fp32Linear, Bf16Linear, Bf16Projection, Bf16VectorLinear, DenseLinear, DensePlanRequest,
     DenseRole, ExecutionPhase,
 };
+pub use nvfp4::{NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors};
 pub use pack::{Bf16LinearPack, Bf16LinearPackWeights};
 pub use rows::{RmsNormBf16, RopeBf16};
 pub use sampler::DeviceSamplerBf16;

@@ -17,9 +17,16 @@ impl NvFp4Config {
     pub fn new(input_features: usize, output_features: usize) -> Result<Self> {
         if !input_features.is_multiple_of(GROUP) {
             let (name, value) = ("the number of input features", input_features.to_string());
-            return Err(libmir_runtime::Error::InvalidSetting { name, value, expected: "a multiple of 16" }.into());
+            return Err(libmir_runtime::Error::InvalidSetting {
+                name,
+                value,
+                expected: "a multiple of 16",
+            }
+            .into());
         }
-        Ok(Self(WeightLayout::new(output_features, input_features)?.with_encoding(Encoding::NvFp4)?))
+        Ok(Self(
+            WeightLayout::new(output_features, input_features)?.with_encoding(Encoding::NvFp4)?,
+        ))
     }
 }
 
@@ -43,23 +50,35 @@ pub struct NvFp4Bf16Linear {
 
 impl NvFp4Bf16Linear {
     /// Enqueues the product.
-    pub fn execute(&self, input: &DeviceBuffer<bf16>, output: &mut DeviceBuffer<bf16>) -> Result<()> {
+    pub fn execute(
+        &self,
+        input: &DeviceBuffer<bf16>,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
         self.linear.execute_weight(input, &self.weight, output)
     }
 }
 
 impl CudaBackend {
     /// Repacks `tensors`, which may be dropped afterwards, for products of up to `tokens` rows.
-    pub fn prepare_nvfp4_bf16_linear(&self, tokens: usize, config: NvFp4Config, tensors: NvFp4Tensors<'_>) -> Result<NvFp4Bf16Linear> {
+    pub fn prepare_nvfp4_bf16_linear(
+        &self,
+        tokens: usize,
+        config: NvFp4Config,
+        tensors: NvFp4Tensors<'_>,
+    ) -> Result<NvFp4Bf16Linear> {
         let linear = Bf16Linear::new(self, tokens, config.0)?;
         let (features, columns) = (config.0.output_features(), config.0.input_features());
         let codes = tensors.weight.read(self, TensorType::U8, &[features, columns / 2])?;
-        let scale_codes = tensors.scales.read(self, TensorType::U8, &[features, columns / GROUP])?;
+        let scale_codes =
+            tensors.scales.read(self, TensorType::U8, &[features, columns / GROUP])?;
         let row_scales = tensors.global_scale.read_floats(self, &[])?.repeat(features);
 
         let (mut builder, mut rows) = (self.weight_builder(config.0)?, QuantizedRows::default());
         (rows.codes, rows.scale_codes, rows.row_scales) = (&codes, &scale_codes, &row_scales);
-        builder.write_quantized(0, &rows).map_err(|error| Error::from(error).in_tensor(tensors.scales.name()))?;
+        builder
+            .write_quantized(0, &rows)
+            .map_err(|error| Error::from(error).in_tensor(tensors.scales.name()))?;
         Ok(NvFp4Bf16Linear { linear, weight: Arc::new(builder.finish()?) })
     }
 }

@@ -33,8 +33,7 @@ impl<const N: usize> Bf16LinearPackWeights<N> {
         let parts = parts.collect::<Result<Vec<_>>>()?;
 
         let layout = stacked_layout(&output_features, columns)?;
-        let mut builder =
-            backend.weight_builder(layout)?;
+        let mut builder = backend.weight_builder(layout)?;
         let mut first_row = 0;
         for (part, rows) in parts.into_iter().zip(output_features) {
             builder.write_rows(first_row, part)?;

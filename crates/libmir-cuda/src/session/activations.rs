@@ -48,14 +48,17 @@ impl Activations {
     }
 
     fn widths(weights: &Weights) -> [usize; 5] {
-        let branches = || weights.layers.iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]);
+        let branches =
+            || weights.layers.iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]);
         let widest = |width: fn(&Branch) -> usize| branches().map(width).max().unwrap_or(0);
         let hidden_size = weights.spec.hidden_size;
         let attended = weights.layers.iter().map(|layer| layer.attention.output.input_features);
         [
             hidden_size,
             widest(|branch| branch.output.scratch_features()).max(hidden_size),
-            widest(|branch| branch.output_norm.as_ref().map_or(0, |_| branch.output.output_features)),
+            widest(|branch| {
+                branch.output_norm.as_ref().map_or(0, |_| branch.output.output_features)
+            }),
             widest(|branch| branch.input.output_features),
             attended.max().unwrap_or(0),
         ]
@@ -78,7 +81,7 @@ impl Activations {
     ) -> Result<DeviceBuffer<bf16>> {
         let mut projected = first_rows(&self.projected, rows, branch.input.output_features)?;
         let (residual, norm) = (self.residual(rows)?, Some(&branch.input_norm));
- branch.input.execute(stream, &residual, norm, &mut self.scratch, &mut projected)?;
+        branch.input.execute(stream, &residual, norm, &mut self.scratch, &mut projected)?;
         Ok(projected)
     }
 

@@ -3,23 +3,34 @@
 use libmir_cuda::kernels::{Epilogue, Linear};
 use libmir_cuda::libmir_models::{Checkpoint, Quantization};
 use libmir_cuda::libmir_runtime::Uuid;
-use libmir_cuda::libmir_runtime::backend::{Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step};
+use libmir_cuda::libmir_runtime::backend::{
+    Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
+};
 use libmir_cuda::mircuda::{DeviceBuffer, bf16, f16};
 use libmir_cuda::{
-    AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight, CudaBackend, CudaModel, CudaModelSession,
-    CudaTensor, NvFp4Config, NvFp4Tensors, TensorType,
+    AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight, CudaBackend, CudaModel,
+    CudaModelSession, CudaTensor, NvFp4Config, NvFp4Tensors, TensorType,
 };
 use libmir_reference::{ReferenceModel, ReferenceSession};
 use serde_json::json;
 
-use crate::support::{Fixture, assert_refused, backends, blank, options, product, random, read, relative_error, table, upload, widen};
+use crate::support::{
+    Fixture, assert_refused, backends, blank, options, product, random, read, relative_error,
+    table, upload, widen,
+};
 
 const FEATURES: usize = 21;
 const COLUMNS: usize = 192;
 /// The weights and the output are each rounded to BF16.
 const TOLERANCE: f32 = 1.0 / 128.0;
 
-fn tensor<T: bytemuck::Pod>(backend: &CudaBackend, name: &str, element: TensorType, shape: &[usize], values: &[T]) -> CudaTensor {
+fn tensor<T: bytemuck::Pod>(
+    backend: &CudaBackend,
+    name: &str,
+    element: TensorType,
+    shape: &[usize],
+    values: &[T],
+) -> CudaTensor {
     CudaTensor::from_bytes(backend, name, element, shape, bytemuck::cast_slice(values)).unwrap()
 }
 
@@ -49,9 +60,12 @@ fn assert_product(
 #[ignore = "needs a GPU"]
 fn affine_products_pick_one_matrix_of_a_stack() {
     let (bytes, codes) = codes(2 * FEATURES);
-    let scales: Vec<f16> = widen(&random(3, 2 * FEATURES * 3)).into_iter().map(f16::from_f32).collect();
+    let scales: Vec<f16> =
+        widen(&random(3, 2 * FEATURES * 3)).into_iter().map(f16::from_f32).collect();
     let biases: Vec<f32> = scales.iter().map(|scale| scale.to_f32() * -7.0).collect();
-    let value = |(index, &code): (usize, &u8)| f32::from(code) * scales[index / 64].to_f32() + biases[index / 64];
+    let value = |(index, &code): (usize, &u8)| {
+        f32::from(code) * scales[index / 64].to_f32() + biases[index / 64]
+    };
     let values: Vec<f32> = codes.iter().enumerate().map(value).collect();
     for backend in backends() {
         let tensors = AffineQuantizedTensors {
@@ -64,17 +78,30 @@ fn affine_products_pick_one_matrix_of_a_stack() {
         assert_eq!((config.bits(), config.group_size()), (4, 64));
         assert_eq!(config, AffineQuantizedConfig::new(COLUMNS, FEATURES, 64, 4).unwrap());
 
-        let linear = backend.prepare_affine_quantized_bf16_linear(COLUMNS, FEATURES, 2, 64, 4).unwrap();
+        let linear =
+            backend.prepare_affine_quantized_bf16_linear(COLUMNS, FEATURES, 2, 64, 4).unwrap();
         let qmm = backend.prepare_affine_quantized_bf16_qmm(50, config, 2).unwrap();
         for (product, rows, matrix) in [(&linear, 1, 1), (&qmm, 5, 0), (&qmm, 50, 1)] {
             let values = &values[matrix * FEATURES * COLUMNS..][..FEATURES * COLUMNS];
-            assert_product(&backend, rows, (values, COLUMNS), |input, output| product.execute(input, &weight, matrix, output).unwrap());
+            assert_product(&backend, rows, (values, COLUMNS), |input, output| {
+                product.execute(input, &weight, matrix, output).unwrap()
+            });
         }
 
-        assert_refused(qmm.execute(&blank(&backend, COLUMNS), &weight, 2, &mut blank(&backend, FEATURES)), "matrix number 2");
+        assert_refused(
+            qmm.execute(&blank(&backend, COLUMNS), &weight, 2, &mut blank(&backend, FEATURES)),
+            "matrix number 2",
+        );
         assert_refused(weight.infer_config(1, COLUMNS, FEATURES), "`w` is [2, 21, 192]");
         assert_refused(AffineQuantizedWeight::new(&backend, tensors, 100), "`w`");
-        assert_refused(AffineQuantizedWeight::new(&backend, AffineQuantizedTensors { biases: tensors.weight, ..tensors }, COLUMNS), "`w` is U32");
+        assert_refused(
+            AffineQuantizedWeight::new(
+                &backend,
+                AffineQuantizedTensors { biases: tensors.weight, ..tensors },
+                COLUMNS,
+            ),
+            "`w` is U32",
+        );
     }
 }
 
@@ -82,9 +109,20 @@ fn affine_products_pick_one_matrix_of_a_stack() {
 #[ignore = "needs a GPU"]
 fn an_nvfp4_product_applies_both_scales() {
     let (bytes, codes) = codes(FEATURES);
-    let scales: Vec<_> = [(0x38_u8, 1.0), (0x44, 3.0), (0x28, 0.25)].into_iter().cycle().take(codes.len() / 16).collect();
-    let fp4 = |code: u8| [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)] * if code < 8 { 1.0 } else { -1.0 };
-    let values: Vec<f32> = codes.iter().enumerate().map(|(index, &code)| fp4(code) * scales[index / 16].1 * 0.3).collect();
+    let scales: Vec<_> = [(0x38_u8, 1.0), (0x44, 3.0), (0x28, 0.25)]
+        .into_iter()
+        .cycle()
+        .take(codes.len() / 16)
+        .collect();
+    let fp4 = |code: u8| {
+        [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code % 8)]
+            * if code < 8 { 1.0 } else { -1.0 }
+    };
+    let values: Vec<f32> = codes
+        .iter()
+        .enumerate()
+        .map(|(index, &code)| fp4(code) * scales[index / 16].1 * 0.3)
+        .collect();
     let scale_codes: Vec<u8> = scales.iter().map(|scale| scale.0).collect();
     for backend in backends() {
         let tensors = NvFp4Tensors {
@@ -92,10 +130,14 @@ fn an_nvfp4_product_applies_both_scales() {
             scales: &tensor(&backend, "s", TensorType::U8, &[FEATURES, COLUMNS / 16], &scale_codes),
             global_scale: &tensor(&backend, "g", TensorType::F32, &[], &[0.3_f32]),
         };
-        let prepare = |columns| backend.prepare_nvfp4_bf16_linear(40, NvFp4Config::new(columns, FEATURES)?, tensors);
+        let prepare = |columns| {
+            backend.prepare_nvfp4_bf16_linear(40, NvFp4Config::new(columns, FEATURES)?, tensors)
+        };
         let linear = prepare(COLUMNS).unwrap();
         for rows in [1, 40] {
-            assert_product(&backend, rows, (&values, COLUMNS), |input, output| linear.execute(input, output).unwrap());
+            assert_product(&backend, rows, (&values, COLUMNS), |input, output| {
+                linear.execute(input, output).unwrap()
+            });
         }
         assert_refused(prepare(96), "`w` is U8 [21, 96], but must be U8 [21, 48]");
         assert_refused(prepare(100), "multiple of 16");
@@ -109,27 +151,47 @@ fn weights_load_packed_from_a_checkpoint() {
     let down = |checkpoint: &Checkpoint| {
         let spec = &checkpoint.spec().layers[0].projections().last().unwrap().weight;
         let mut values = vec![0.0; spec.rows * spec.columns];
-        checkpoint.matrix(spec).unwrap().read_f32(0..spec.rows, 0..spec.columns, &mut values).unwrap();
+        checkpoint
+            .matrix(spec)
+            .unwrap()
+            .read_f32(0..spec.rows, 0..spec.columns, &mut values)
+            .unwrap();
         (spec.clone(), values)
     };
     for backend in backends() {
         let (spec, values) = down(&mlx);
         let weight = AffineQuantizedWeight::from_checkpoint(&backend, &mlx, &spec.name).unwrap();
-        let qmm = backend.prepare_affine_quantized_bf16_qmm(4, weight.infer_config(1, spec.columns, spec.rows).unwrap(), 1).unwrap();
-        assert_product(&backend, 4, (&values, spec.columns), |input, output| qmm.execute(input, &weight, 0, output).unwrap());
+        let qmm = backend
+            .prepare_affine_quantized_bf16_qmm(
+                4,
+                weight.infer_config(1, spec.columns, spec.rows).unwrap(),
+                1,
+            )
+            .unwrap();
+        assert_product(&backend, 4, (&values, spec.columns), |input, output| {
+            qmm.execute(input, &weight, 0, output).unwrap()
+        });
 
         let (spec, values) = down(&awq);
-        assert_refused(AffineQuantizedWeight::from_checkpoint(&backend, &awq, &spec.name), &spec.name);
+        assert_refused(
+            AffineQuantizedWeight::from_checkpoint(&backend, &awq, &spec.name),
+            &spec.name,
+        );
         let weight = backend.load_weight(&awq, &spec.name).unwrap();
         let linear = Linear::compile(backend.compiler(), weight.layout(), Epilogue::new()).unwrap();
-        assert_product(&backend, 4, (&values, spec.columns), |input, output| linear.execute(backend.stream(), input, &weight, output).unwrap());
+        assert_product(&backend, 4, (&values, spec.columns), |input, output| {
+            linear.execute(backend.stream(), input, &weight, output).unwrap()
+        });
     }
 }
 
 fn all_logits(mut session: impl Executor, tokens: &[u32]) -> Vec<f32> {
     let table = table(0, tokens.len());
-    let sequences = [SequenceStep::new(Uuid::nil(), Input::Tokens(tokens), &table, SamplingLogits::Full)];
-    session.enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All))).unwrap();
+    let sequences =
+        [SequenceStep::new(Uuid::nil(), Input::Tokens(tokens), &table, SamplingLogits::Full)];
+    session
+        .enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All)))
+        .unwrap();
     session.read().unwrap().values
 }
 
@@ -141,10 +203,12 @@ fn every_format_quantized_at_load_matches_the_reference() {
     for format in Quantization::all() {
         let checkpoint = fixture.checkpoint.clone().quantize(format).unwrap();
         let reference = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
-        let expected = all_logits(ReferenceSession::new(&reference, options(1)).unwrap(), &fixture.tokens);
+        let expected =
+            all_logits(ReferenceSession::new(&reference, options(1)).unwrap(), &fixture.tokens);
         for backend in &backends {
             let model = CudaModel::load(backend, &checkpoint, |_, _| {}).unwrap();
-            let actual = all_logits(CudaModelSession::new(&model, options(1)).unwrap(), &fixture.tokens);
+            let actual =
+                all_logits(CudaModelSession::new(&model, options(1)).unwrap(), &fixture.tokens);
             assert!(relative_error(&actual, &expected) <= fixture.tolerance(), "{format}");
         }
     }
@@ -159,6 +223,9 @@ fn weights_stay_within_five_percent_of_their_packed_size() {
         let checkpoint = dense.clone().quantize(format).unwrap();
         let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
         assert!(model.device_bytes() <= backend.pool().used_bytes());
-        assert!(backend.pool().used_bytes() as f64 <= checkpoint.stored_bytes() as f64 * 1.05, "{format}");
+        assert!(
+            backend.pool().used_bytes() as f64 <= checkpoint.stored_bytes() as f64 * 1.05,
+            "{format}"
+        );
     }
 }

@@ -13,7 +13,7 @@ fn a_head_that_the_kernels_cannot_take_is_refused_without_a_gpu() {
     let fixture = Fixture::open("llama");
     CudaModel::check(fixture.checkpoint.spec()).unwrap();
     for size in [100, 1024] {
-        let checkpoint = fixture.resized( json!({ "head_dim": size }));
+        let checkpoint = fixture.resized(json!({ "head_dim": size }));
         assert_refused(CudaModel::check(checkpoint.spec()), &format!("head size is {size}"));
     }
 }
@@ -80,7 +80,7 @@ fn too_little_memory_is_refused_with_the_bytes_needed() {
 fn loading_makes_no_second_copy_and_reports_its_progress() {
     let backend = CudaBackend::new(0).unwrap();
     let sizes = json!({ "hidden_size": 2048, "intermediate_size": 16_384, "num_hidden_layers": 2 });
-    let (checkpoint, mut reports) = (Fixture::open("llama").resized( sizes), Vec::new());
+    let (checkpoint, mut reports) = (Fixture::open("llama").resized(sizes), Vec::new());
     let model =
         CudaModel::load(&backend, &checkpoint, |done, total| reports.push((done, total))).unwrap();
     let parameters = checkpoint.spec().parameter_count();

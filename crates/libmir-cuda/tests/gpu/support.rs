@@ -54,16 +54,16 @@ impl Fixture {
         }
     }
 
-/// Its architecture with other sizes, and random weights.
-pub fn resized(&self, sizes: Value) -> Checkpoint {
-    let mut config: Value =
-        serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap())
-            .unwrap();
-    config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
-    let folder = tempfile::tempdir().unwrap();
-    std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    Checkpoint::random(folder.path(), 1).unwrap()
-}
+    /// Its architecture with other sizes, and random weights.
+    pub fn resized(&self, sizes: Value) -> Checkpoint {
+        let mut config: Value =
+            serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap())
+                .unwrap();
+        config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+        Checkpoint::random(folder.path(), 1).unwrap()
+    }
 
     pub fn model(&self, backend: &CudaBackend) -> CudaModel {
         CudaModel::load(backend, &self.checkpoint, |_, _| {}).unwrap()
@@ -108,7 +108,10 @@ pub fn table(sequence: usize, tokens: usize) -> BlockTable {
 /// `input * transpose(weight)`.
 pub fn product(input: &[f32], weight: &[f32], columns: usize) -> Vec<f32> {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(a, b)| a * b).sum();
-    input.chunks(columns).flat_map(|row| weight.chunks(columns).map(move |feature| dot(row, feature))).collect()
+    input
+        .chunks(columns)
+        .flat_map(|row| weight.chunks(columns).map(move |feature| dot(row, feature)))
+        .collect()
 }
 
 pub fn relative_error(actual: &[f32], expected: &[f32]) -> f32 {

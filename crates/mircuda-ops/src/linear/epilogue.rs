@@ -90,12 +90,26 @@ impl Epilogue {
 
     pub(super) fn check(&self, layout: WeightLayout) -> Result<()> {
         let has_activation = self.activation.is_some();
-        check::require(has_activation || !layout.is_gated(), "the weight", layout, "given an activation")?;
+        check::require(
+            has_activation || !layout.is_gated(),
+            "the weight",
+            layout,
+            "given an activation",
+        )?;
         let reads_output_twice = self.accumulates && self.gating(layout) == params::GATING_OUTPUT;
-        check::require(!reads_output_twice, "the weight", layout, "gated, for an activation with a residual")?;
+        check::require(
+            !reads_output_twice,
+            "the weight",
+            layout,
+            "gated, for an activation with a residual",
+        )?;
         let Window { first_column, row_width } = self.window(layout);
         check::count("the width of a row of output", row_width)?;
-        check::at_most("the end of the output columns", first_column.saturating_add(layout.output_features()), row_width)?;
+        check::at_most(
+            "the end of the output columns",
+            first_column.saturating_add(layout.output_features()),
+            row_width,
+        )?;
         if let Some(GatedActivation::Clamped { alpha, limit }) = self.activation {
             check::positive("the gate's alpha", alpha)?;
             check::positive("the gate's limit", limit)?;
@@ -110,7 +124,9 @@ impl Epilogue {
     /// Whether a bulk copy can write the result, given an aligned BF16 output.
     pub(super) fn can_stage(&self, layout: WeightLayout) -> bool {
         let Window { first_column, row_width } = self.window(layout);
-        [first_column, row_width, layout.output_features()].iter().all(|size| size.is_multiple_of(8))
+        [first_column, row_width, layout.output_features()]
+            .iter()
+            .all(|size| size.is_multiple_of(8))
             && self.softcap.is_none()
             && self.gating(layout) != params::GATING_OUTPUT
     }
@@ -124,7 +140,12 @@ impl Epilogue {
     }
 
     /// `output` is the first element to write. The result has no bias and no row scales.
-    pub(super) fn params<Out: LinearOutput>(&self, output: *mut Out, rows: u32, layout: WeightLayout) -> params::Epilogue {
+    pub(super) fn params<Out: LinearOutput>(
+        &self,
+        output: *mut Out,
+        rows: u32,
+        layout: WeightLayout,
+    ) -> params::Epilogue {
         params::Epilogue {
             output: output.cast(),
             bias: ptr::null(),

@@ -25,7 +25,14 @@ impl Kernels {
         let (kind, [streaming, tiled, warpgroup]) = if packing.is_bf16() {
             ("bf16", [&images::STREAMING, &images::TILED, &images::WARPGROUP])
         } else {
-            ("quantized", [&images::STREAMING_QUANTIZED, &images::TILED_QUANTIZED, &images::WARPGROUP_QUANTIZED])
+            (
+                "quantized",
+                [
+                    &images::STREAMING_QUANTIZED,
+                    &images::TILED_QUANTIZED,
+                    &images::WARPGROUP_QUANTIZED,
+                ],
+            )
         };
         let streaming = if packing == Packing::ROW_MAJOR_MXFP8 {
             // It may not start early: its weight is a plain buffer, which any kernel may be writing.
@@ -33,8 +40,16 @@ impl Kernels {
         } else {
             images::load_dependent(compiler, streaming, &format!("streaming_{kind}"))?
         };
+        let width = match packing.bits {
+            16 => "bf16",
+            4 => "4bit",
+            8 => "8bit",
+            _ => "other",
+        };
         let tiles = Warpgroup::TOKEN_TILES.iter().filter(|_| device.has_warpgroups);
-        let warpgroup = tiles.map(|tokens| images::load_dependent(compiler, warpgroup, &format!("warpgroup_{kind}_{tokens}")));
+        let warpgroup = tiles.map(|tokens| {
+            images::load_dependent(compiler, warpgroup, &format!("warpgroup_{width}_{tokens}"))
+        });
         Ok(Self {
             streaming,
             tiled: images::load_dependent(compiler, tiled, &format!("tiled_{kind}"))?,

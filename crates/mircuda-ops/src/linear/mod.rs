@@ -62,7 +62,12 @@ impl Linear {
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         let expected = "given to `execute_with`, which has scratch";
-        check::require(!weight.has_column_order(), "the weight", "in a column order of its own", expected)?;
+        check::require(
+            !weight.has_column_order(),
+            "the weight",
+            "in a column order of its own",
+            expected,
+        )?;
         self.launch(stream, input, None, weight, output)
     }
 
@@ -79,17 +84,34 @@ impl Linear {
             return self.launch(stream, values, None, weight, output);
         }
         let (needed, available) = (values.len(), scratch.len());
-        check::require(available >= needed, "the length of `scratch`", available, format_args!("at least {needed}"))?;
+        check::require(
+            available >= needed,
+            "the length of `scratch`",
+            available,
+            format_args!("at least {needed}"),
+        )?;
         if let ((_, Plan::Streaming(_)), None) = (self.plan(values, weight, output)?, order) {
             return self.launch(stream, values, norm, weight, output);
         }
         let mut prepared = scratch.view(..needed)?;
-        self.norm.prepare_input(stream, values, self.layout.columns(), norm, order, &mut prepared)?;
+        self.norm.prepare_input(
+            stream,
+            values,
+            self.layout.columns(),
+            norm,
+            order,
+            &mut prepared,
+        )?;
         self.launch(stream, &prepared, None, weight, output)
     }
 
     /// Checks the operands, and returns their number of rows and their kernel.
-    fn plan<Out: LinearOutput>(&self, input: &DeviceBuffer<bf16>, weight: &Weight, output: &DeviceBuffer<Out>) -> Result<(u32, Plan)> {
+    fn plan<Out: LinearOutput>(
+        &self,
+        input: &DeviceBuffer<bf16>,
+        weight: &Weight,
+        output: &DeviceBuffer<Out>,
+    ) -> Result<(u32, Plan)> {
         let (layout, source) = (self.layout, Operand("input", input));
         check::require(weight.layout() == layout, "the weight", weight.layout(), layout)?;
         let rows = source.rows(layout.columns())?;
@@ -102,7 +124,9 @@ impl Linear {
             features: layout.rows(),
             columns: layout.columns(),
             packing: layout.packing(),
-            is_aligned: layout.columns().is_multiple_of(8) && input.is_aligned_to(16) && weight.values.is_aligned_to(16),
+            is_aligned: layout.columns().is_multiple_of(8)
+                && input.is_aligned_to(16)
+                && weight.values.is_aligned_to(16),
             can_stage: self.epilogue.can_stage(layout) && output.is_aligned_to(16) && !Out::IS_F32,
         };
         Ok((rows, Plan::choose(self.device, problem)))

@@ -22,7 +22,12 @@ impl MxFp8Spec {
     pub fn new(tokens: usize, input_features: usize, output_features: usize) -> Result<Self> {
         let layout = WeightLayout::new(output_features, input_features)?;
         let is_valid = layout.columns().is_multiple_of(GROUP);
-        check::require(is_valid, "the number of input features", input_features, "a multiple of 32")?;
+        check::require(
+            is_valid,
+            "the number of input features",
+            input_features,
+            "a multiple of 32",
+        )?;
         Ok(Self { tokens: check::count("the number of tokens", tokens)?, layout })
     }
 }
@@ -55,14 +60,19 @@ impl MxFp8Matmul {
     /// Loads the kernels.
     pub fn compile(compiler: &Compiler, spec: MxFp8Spec) -> Result<Self> {
         let device = Device { has_warpgroups: false, ..Device::of(compiler.context()) };
-        Ok(Self { spec, device, kernels: Kernels::load(compiler, device, Packing::ROW_MAJOR_MXFP8)? })
+        Ok(Self {
+            spec,
+            device,
+            kernels: Kernels::load(compiler, device, Packing::ROW_MAJOR_MXFP8)?,
+        })
     }
 
     /// Enqueues the product.
     pub fn execute(&self, stream: &Stream, operands: &mut MxFp8Operands) -> Result<()> {
         let MxFp8Operands { input, weight, scales, bias, output } = operands;
         let (layout, packing) = (self.spec.layout, Packing::ROW_MAJOR_MXFP8);
-        let (features, columns, source) = (layout.rows(), layout.columns(), Operand("input", input));
+        let (features, columns, source) =
+            (layout.rows(), layout.columns(), Operand("input", input));
         let rows = source.rows(columns)?;
         check::at_most("the number of rows", rows as usize, self.spec.tokens as usize)?;
         Operand("weight", weight).has_shape(features, columns / 4)?;
@@ -73,7 +83,10 @@ impl MxFp8Matmul {
         Operand("output", output).has_shape(rows, features)?.is_apart_from(&source)?;
 
         let is_aligned = input.is_aligned_to(16) && weight.is_aligned_to(16);
-        let plan = Plan::choose(self.device, Problem { rows, features, columns, packing, is_aligned, can_stage: false });
+        let plan = Plan::choose(
+            self.device,
+            Problem { rows, features, columns, packing, is_aligned, can_stage: false },
+        );
         let product = params::Product {
             input: stream.pointer(input)?,
             weight: params::Matrix {

@@ -4,10 +4,6 @@ use mircuda::{Context, KernelPath};
 
 use crate::weight::Packing;
 
-fn tune(name: &str, default: u32) -> u32 {
-    std::env::var(name).ok().and_then(|v| v.parse().ok()).unwrap_or(default)
-}
-
 const KIB: u32 = 1024;
 
 /// The most shared memory with which two blocks fit on a Hopper multiprocessor, so that the next
@@ -54,7 +50,7 @@ impl Plan {
     pub fn choose(device: Device, problem: Problem) -> Self {
         if problem.is_aligned && problem.rows <= Streaming::MAX_ROWS {
             let streaming = Streaming::new(device, problem);
-            if !device.has_warpgroups || streaming.shared_bytes <= tune("MIR_STREAM_KB", 140) * KIB {
+            if !device.has_warpgroups || streaming.shared_bytes <= Streaming::MAX_HOPPER_BYTES {
                 return Self::Streaming(streaming);
             }
         }
@@ -77,6 +73,7 @@ pub(super) struct Streaming {
 impl Streaming {
     pub const THREADS: u32 = 256;
     const MAX_ROWS: u32 = 8;
+    const MAX_STAGES: u32 = 4;
     /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
     const MAX_HOPPER_BYTES: u32 = 140 * KIB;
     const WARPS: u32 = Self::THREADS / 32;
@@ -86,20 +83,23 @@ impl Streaming {
     fn new(device: Device, Problem { rows, features, columns, packing, .. }: Problem) -> Self {
         // A slice has up to 2 KiB of values or codes.
         let slice_columns = 1024 / packing.bits.next_power_of_two().max(4);
-        let slice_bytes = (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
+        let slice_bytes =
+            (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
         let round_columns = Self::WARPS * slice_columns;
         // The ring leaves room for at least one round of the input.
         let least_panel = rows * (round_columns * 2 + Self::ROW_PADDING_BYTES);
-        let fitting_stages = (device.shared_bytes - Self::STATIC_BYTES - least_panel) / (Self::WARPS * slice_bytes);
-        let stages = fitting_stages.min(tune("MIR_STAGES", 4));
+        let fitting_stages =
+            (device.shared_bytes - Self::STATIC_BYTES - least_panel) / (Self::WARPS * slice_bytes);
+        let stages = fitting_stages.min(Self::MAX_STAGES);
         let ring_bytes = Self::WARPS * stages * slice_bytes;
 
         let room = device.shared_bytes - ring_bytes - Self::STATIC_BYTES;
         let fitting_rounds = (room / rows - Self::ROW_PADDING_BYTES) / (round_columns * 2);
         let panel_rounds = columns.div_ceil(round_columns).min(fitting_rounds);
-        let shared_bytes = ring_bytes + rows * (panel_rounds * round_columns * 2 + Self::ROW_PADDING_BYTES);
+        let shared_bytes =
+            ring_bytes + rows * (panel_rounds * round_columns * 2 + Self::ROW_PADDING_BYTES);
         // A second block keeps a multiprocessor's loads in flight while the first reduces a tile.
-        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(tune("MIR_BLOCKS", 2));
+        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(2);
         let blocks = features.div_ceil(16).min(device.multiprocessors * resident);
         Self { blocks, panel_rounds, stages, shared_bytes }
     }
@@ -144,16 +144,19 @@ impl Warpgroup {
             _ => 128,
         };
 
-        let resident = if tokens < 128 && !problem.packing.is_bf16() { tune("MIR_RESIDENT", 2) } else { 1 };
+        // Unpacking has latencies that only a second block on the multiprocessor can hide.
+        let resident = if tokens < 128 && !problem.packing.is_bf16() { 2 } else { 1 };
         let steps = problem.columns.div_ceil(Self::COLUMNS);
-        let wanted = (device.multiprocessors * resident / tiles(tokens)).min(steps / Self::MIN_SPLIT_STEPS);
+        let wanted =
+            (device.multiprocessors * resident / tiles(tokens)).min(steps / Self::MIN_SPLIT_STEPS);
         let splits = if tokens == 256 { 1 } else { 1 << wanted.clamp(1, Self::MAX_SPLITS).ilog2() };
         let is_staged = problem.can_stage && tokens >= 128 && splits == 1;
 
         let staging = if is_staged { Self::STAGING_BYTES } else { 0 };
         let is_small = tokens < 128 || splits > 1;
         let budget = if is_small { HALF_OF_HOPPER } else { device.shared_bytes };
-        let tile_bytes = problem.packing.code_bytes(Self::COLUMNS) + problem.packing.record_bytes(Self::COLUMNS);
+        let tile_bytes =
+            problem.packing.code_bytes(Self::COLUMNS) + problem.packing.record_bytes(Self::COLUMNS);
         let weight_bytes = (tile_bytes as u32 * Self::FEATURES / 16).next_multiple_of(KIB);
         let stage_bytes = weight_bytes + tokens * Self::COLUMNS * 2;
         let stages = ((budget - Self::STATIC_BYTES - staging) / stage_bytes).min(Self::MAX_STAGES);
@@ -193,7 +196,14 @@ mod tests {
         Device { multiprocessors: 28, shared_bytes: 99 * KIB, has_warpgroups: false };
 
     fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
-        Problem { rows, features, columns, packing: Packing::new(Encoding::Bf16, columns), is_aligned: true, can_stage: true }
+        Problem {
+            rows,
+            features,
+            columns,
+            packing: Packing::new(Encoding::Bf16, columns),
+            is_aligned: true,
+            can_stage: true,
+        }
     }
 
     #[test]

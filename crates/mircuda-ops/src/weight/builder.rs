@@ -34,7 +34,12 @@ struct Run {
 
 impl WeightBuilder {
     /// Allocates the weight.
-    pub fn new(compiler: &Compiler, pool: &MemoryPool, stream: &Stream, layout: WeightLayout) -> Result<Self> {
+    pub fn new(
+        compiler: &Compiler,
+        pool: &MemoryPool,
+        stream: &Stream,
+        layout: WeightLayout,
+    ) -> Result<Self> {
         let [values, records, row_scales] = layout.lengths();
         let weight = Weight {
             layout,
@@ -45,7 +50,13 @@ impl WeightBuilder {
             column_order: None,
         };
         let module = compiler.load(&images::LOAD)?;
-        Ok(Self { place: module.kernel()?, repack: module.kernel()?, pool: pool.clone(), stream: stream.clone(), weight })
+        Ok(Self {
+            place: module.kernel()?,
+            repack: module.kernel()?,
+            pool: pool.clone(),
+            stream: stream.clone(),
+            weight,
+        })
     }
 
     /// Enqueues a copy of whole rows of a BF16 weight, from `first_row` on.
@@ -59,8 +70,12 @@ impl WeightBuilder {
     pub fn write_quantized(&mut self, first_row: usize, rows: &QuantizedRows) -> Result<()> {
         let RowSizes { words, groups } = RowSizes::of(self.weight.layout);
         for run in self.runs(first_row, rows.check(self.weight.layout)?)? {
-            let (codes, scale_codes) = (self.upload(rows.codes, &run, words)?, self.upload(rows.scale_codes, &run, groups)?);
-            let (scales, offsets) = (self.upload(rows.scales, &run, groups)?, self.upload(rows.offsets, &run, groups)?);
+            let (codes, scale_codes) = (
+                self.upload(rows.codes, &run, words)?,
+                self.upload(rows.scale_codes, &run, groups)?,
+            );
+            let (scales, offsets) =
+                (self.upload(rows.scales, &run, groups)?, self.upload(rows.offsets, &run, groups)?);
             let (row_scales, stream) = (self.upload(rows.row_scales, &run, 1)?, &self.stream);
             let params = params::RepackParams {
                 codes: stream.pointer(&codes)?,
@@ -69,7 +84,11 @@ impl WeightBuilder {
                 offsets: stream.pointer(&offsets)?,
                 row_scales: stream.pointer(&row_scales)?,
                 target: self.weight.params(stream)?,
-                target_row_scales: self.weight.row_scales.as_mut().map_or(Ok(ptr::null_mut()), |scales| stream.pointer_mut(scales))?,
+                target_row_scales: self
+                    .weight
+                    .row_scales
+                    .as_mut()
+                    .map_or(Ok(ptr::null_mut()), |scales| stream.pointer_mut(scales))?,
                 placement: run.placement,
                 source_groups: groups as u32,
             };
@@ -95,7 +114,12 @@ impl WeightBuilder {
         let mut sorted = order.to_vec();
         sorted.sort_unstable();
         let is_valid = sorted.into_iter().eq(0..self.weight.layout.columns());
-        check::require(is_valid, "the column order", "not a permutation", "each input feature once")?;
+        check::require(
+            is_valid,
+            "the column order",
+            "not a permutation",
+            "each input feature once",
+        )?;
         self.weight.column_order = Some(self.pool.upload(&self.stream, order)?);
         Ok(())
     }
@@ -118,7 +142,11 @@ impl WeightBuilder {
                 is_gated: layout.is_gated().into(),
                 half: half as u32,
             };
-            (!rows.is_empty()).then(|| Run { skipped: rows.start - first_row, rows: rows.len() as u32, placement })
+            (!rows.is_empty()).then(|| Run {
+                skipped: rows.start - first_row,
+                rows: rows.len() as u32,
+                placement,
+            })
         });
         Ok(runs.collect())
     }
@@ -129,10 +157,19 @@ impl WeightBuilder {
         Ok(self.pool.upload(&self.stream, part.unwrap_or_default())?)
     }
 
-    fn place(&self, first_row: usize, source: &DeviceBuffer<bf16>, target: &mut DeviceBuffer<bf16>, columns: u32) -> Result<()> {
-        for Run { skipped, rows, placement } in self.runs(first_row, Operand("rows", source).rows(columns)? as usize)? {
+    fn place(
+        &self,
+        first_row: usize,
+        source: &DeviceBuffer<bf16>,
+        target: &mut DeviceBuffer<bf16>,
+        columns: u32,
+    ) -> Result<()> {
+        for Run { skipped, rows, placement } in
+            self.runs(first_row, Operand("rows", source).rows(columns)? as usize)?
+        {
             let source = source.view(skipped * columns as usize..)?;
-            let (source, target) = (self.stream.pointer(&source)?, self.stream.pointer_mut(target)?);
+            let (source, target) =
+                (self.stream.pointer(&source)?, self.stream.pointer_mut(target)?);
             let params = params::PlaceParams { source, target, placement, columns };
             // SAFETY: the run lies inside the source, and inside one half of the target, which has
             // the layout's padded number of rows.

@@ -69,8 +69,14 @@ impl Encoding {
             check::require(matches!(bits, 2..=6 | 8), "the width of a code", bits, "2 to 6, or 8")?;
         }
         if let Self::Affine { group_size, .. } | Self::Fp8 { group_size: Some(group_size) } = self {
-            let is_valid = group_size == columns || (group_size >= 32 && group_size.is_power_of_two());
-            check::require(is_valid, "the group size", group_size, "a power of two from 32 up, or a whole row")?;
+            let is_valid =
+                group_size == columns || (group_size >= 32 && group_size.is_power_of_two());
+            check::require(
+                is_valid,
+                "the group size",
+                group_size,
+                "a power of two from 32 up, or a whole row",
+            )?;
         }
         Ok(())
     }
@@ -94,7 +100,9 @@ impl Encoding {
         match self {
             Self::Bf16 | Self::Fp8 { group_size: None } => params::RECORD_NONE,
             Self::NvFp4 | Self::MxFp4 | Self::MxFp8 => params::RECORD_CODES,
-            Self::Affine { offset: AffineOffset::Symmetric, .. } | Self::Fp8 { .. } => params::RECORD_SCALES,
+            Self::Affine { offset: AffineOffset::Symmetric, .. } | Self::Fp8 { .. } => {
+                params::RECORD_SCALES
+            }
             Self::Affine { offset: AffineOffset::ZeroPoint, .. } => params::RECORD_ZERO_POINTS,
             Self::Affine { offset: AffineOffset::Bias, .. } => params::RECORD_BIASES,
         }

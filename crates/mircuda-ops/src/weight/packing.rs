@@ -18,12 +18,17 @@ pub(crate) struct Packing {
 
 impl Packing {
     /// MXFP8 codes and scales as a checkpoint has them.
-    pub const ROW_MAJOR_MXFP8: Self =
-        Self { format: params::FORMAT_ROW_MAJOR_MXFP8, bits: 8, record: params::RECORD_NONE, group_shift: 5 };
+    pub const ROW_MAJOR_MXFP8: Self = Self {
+        format: params::FORMAT_ROW_MAJOR_MXFP8,
+        bits: 8,
+        record: params::RECORD_NONE,
+        group_shift: 5,
+    };
 
     pub fn new(encoding: Encoding, columns: u32) -> Self {
         // A whole row is one group whatever its length. One-byte scales keep their fixed groups.
-        let is_split = |&size: &usize| size < columns as usize || encoding.record() == params::RECORD_CODES;
+        let is_split =
+            |&size: &usize| size < columns as usize || encoding.record() == params::RECORD_CODES;
         Self {
             format: encoding.format(),
             bits: encoding.bits() as u32,
@@ -63,6 +68,16 @@ impl Packing {
     pub fn matrix(self, features: u32, columns: u32) -> params::Matrix {
         let Self { format, bits, record, group_shift } = self;
         let groups = self.groups(self.padded(columns));
-        params::Matrix { values: ptr::null(), records: ptr::null(), features, columns, format, bits, record, group_shift, groups }
+        params::Matrix {
+            values: ptr::null(),
+            records: ptr::null(),
+            features,
+            columns,
+            format,
+            bits,
+            record,
+            group_shift,
+            groups,
+        }
     }
 }

@@ -120,7 +120,10 @@ fn bad_operands_are_named() {
         "is Bf16 [16, 32], but must be Bf16 [32, 16]",
     );
     assert_refused(compile(WeightLayout::gated(16, 32).unwrap(), Epilogue::new()), "an activation");
-    assert_refused(compile(weight.layout(), Epilogue::new().with_output_columns(1, 16)), "output columns");
+    assert_refused(
+        compile(weight.layout(), Epilogue::new().with_output_columns(1, 16)),
+        "output columns",
+    );
     assert_refused(compile(weight.layout(), Epilogue::new().with_softcap(0.0)), "softcap");
     assert_refused(WeightLayout::new(0, 4), "output features");
     linear.execute(&gpu.stream, &input, &weight, &mut output).unwrap();

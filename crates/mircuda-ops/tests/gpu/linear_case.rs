@@ -1,7 +1,10 @@
 //! Runs one linear layer on the GPU and on the host.
 
 use mircuda::bf16;
-use mircuda_ops::{Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, Weight, WeightBuilder, WeightLayout};
+use mircuda_ops::{
+    Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, Weight, WeightBuilder,
+    WeightLayout,
+};
 use rayon::prelude::*;
 
 use crate::quantized_host::HostMatrix;
@@ -55,7 +58,8 @@ fn activate(activation: GatedActivation, gate: f32, up: f32) -> f32 {
 impl Case {
     pub fn operands(&self) -> Operands {
         let weight_rows = self.features * (1 + usize::from(self.activation.is_some()));
-        let quantized = self.encoding.map(|encoding| HostMatrix::random(encoding, weight_rows, self.columns));
+        let quantized =
+            self.encoding.map(|encoding| HostMatrix::random(encoding, weight_rows, self.columns));
         let dense = || random(3, weight_rows * self.columns, (self.columns as f32).powf(-0.5));
         Operands {
             input: random(1, self.rows * self.columns, if self.norm { 5.0 } else { 1.0 }),
@@ -70,7 +74,10 @@ impl Case {
     pub fn expected(&self, Operands { input, norm, weight, bias, old, .. }: &Operands) -> Vec<f32> {
         let input = if self.norm { norm.apply(input) } else { input.clone() };
         let order = self.column_order();
-        let input: Vec<f32> = input.chunks(self.columns).flat_map(|row| order.iter().map(|&feature| row[feature as usize])).collect();
+        let input: Vec<f32> = input
+            .chunks(self.columns)
+            .flat_map(|row| order.iter().map(|&feature| row[feature as usize]))
+            .collect();
         let element = |index: usize| {
             let (row, feature) = (
                 &input[index / self.features * self.columns..][..self.columns],
@@ -102,7 +109,9 @@ impl Case {
         for (part, rows) in operands.weight.chunks(part_rows * self.columns).enumerate() {
             let first = part * part_rows;
             match &operands.quantized {
-                Some(host) => host.write(&mut builder, first..first + rows.len() / self.columns).unwrap(),
+                Some(host) => {
+                    host.write(&mut builder, first..first + rows.len() / self.columns).unwrap()
+                }
                 None => builder.write_rows(first, &gpu.input(rows)).unwrap(),
             }
         }
@@ -165,4 +174,3 @@ pub fn check(cases: impl IntoIterator<Item = Case>) {
         }
     }
 }
-

@@ -1,8 +1,8 @@
 use mircuda::bf16;
 use mircuda_ops::AffineOffset::{Bias, Symmetric, ZeroPoint};
 use mircuda_ops::{
-    Embedding, EmbeddingOperands, Encoding, Epilogue, GatedActivation, Linear, MxFp8Matmul, MxFp8Operands, MxFp8Spec,
-    Weight, WeightBuilder, WeightLayout,
+    Embedding, EmbeddingOperands, Encoding, Epilogue, GatedActivation, Linear, MxFp8Matmul,
+    MxFp8Operands, MxFp8Spec, Weight, WeightBuilder, WeightLayout,
 };
 
 use crate::linear_case::{Case, check, shape};
@@ -34,7 +34,10 @@ fn in_every_encoding(case: Case) -> [Case; 14] {
 }
 
 fn builder(gpu: &Gpu, host: &HostMatrix) -> WeightBuilder {
-    let layout = WeightLayout::new(host.row_scales.len(), host.columns).unwrap().with_encoding(host.encoding).unwrap();
+    let layout = WeightLayout::new(host.row_scales.len(), host.columns)
+        .unwrap()
+        .with_encoding(host.encoding)
+        .unwrap();
     WeightBuilder::new(&gpu.compiler, &gpu.pool, &gpu.stream, layout).unwrap()
 }
 
@@ -47,7 +50,8 @@ fn upload(gpu: &Gpu, host: &HostMatrix) -> Weight {
 fn embed_all(gpu: &Gpu, table: &Weight) -> Vec<f32> {
     let tokens = &gpu.upload(&(0..table.layout().output_features() as u32).collect::<Vec<_>>());
     let mut output = gpu.output(tokens.len() * table.layout().input_features());
-    let mut operands = EmbeddingOperands { tokens, sampled: None, table, scale: 1.0, output: &mut output.buffer };
+    let mut operands =
+        EmbeddingOperands { tokens, sampled: None, table, scale: 1.0, output: &mut output.buffer };
     Embedding::compile(&gpu.compiler).unwrap().execute(&gpu.stream, &mut operands).unwrap();
     gpu.read(&output)
 }
@@ -55,7 +59,14 @@ fn embed_all(gpu: &Gpu, table: &Weight) -> Vec<f32> {
 #[test]
 #[ignore = "needs a GPU"]
 fn products_match_on_every_kernel() {
-    let shapes = [shape(1, 200, 2240), shape(8, 75, 576), shape(9, 1, 192), shape(32, 140, 1056), shape(50, 40, 96), shape(130, 40, 192)];
+    let shapes = [
+        shape(1, 200, 2240),
+        shape(8, 75, 576),
+        shape(9, 1, 192),
+        shape(32, 140, 1056),
+        shape(50, 40, 96),
+        shape(130, 40, 192),
+    ];
     check(shapes.into_iter().flat_map(in_every_encoding));
 }
 
@@ -70,8 +81,11 @@ fn wide_weights_match() {
 #[test]
 #[ignore = "needs a GPU"]
 fn norms_epilogues_and_column_orders_match() {
-    let (activation, encodings) = (Some(GatedActivation::Silu), [affine(3, 32, ZeroPoint), Encoding::NvFp4].map(Some));
-    let plain = [1, 20, 150].into_iter().flat_map(|rows| encodings.map(|encoding| Case { encoding, ..shape(rows, 43, 160) }));
+    let (activation, encodings) =
+        (Some(GatedActivation::Silu), [affine(3, 32, ZeroPoint), Encoding::NvFp4].map(Some));
+    let plain = [1, 20, 150]
+        .into_iter()
+        .flat_map(|rows| encodings.map(|encoding| Case { encoding, ..shape(rows, 43, 160) }));
     check(plain.flat_map(|case| {
         [
             Case { norm: true, bias: true, activation, ..case },
@@ -89,7 +103,13 @@ fn embeddings_match() {
     for gpu in gpus() {
         for encoding in encodings(608) {
             let host = HostMatrix::random(encoding, 37, 608);
-            assert_close(&embed_all(&gpu, &upload(&gpu, &host)), &host.values(), 608, BF16_ROUNDING, encoding);
+            assert_close(
+                &embed_all(&gpu, &upload(&gpu, &host)),
+                &host.values(),
+                608,
+                BF16_ROUNDING,
+                encoding,
+            );
         }
     }
 }
@@ -99,11 +119,19 @@ fn every_code(encoding: Encoding) -> HostMatrix {
     let mut host = HostMatrix::random(encoding, 256, 256);
     let is_nan = |code: usize, is_e4m3: bool| is_e4m3 && code & 0x7f == 0x7f;
     for (index, code) in host.codes.iter_mut().enumerate() {
-        *code = if is_nan(index, encoding.bits() == 8) { 0 } else { (index % (1 << encoding.bits())) as u8 };
+        *code = if is_nan(index, encoding.bits() == 8) {
+            0
+        } else {
+            (index % (1 << encoding.bits())) as u8
+        };
     }
     let groups = host.scale_codes.len() / 256;
     for (index, code) in host.scale_codes.iter_mut().enumerate() {
-        *code = if is_nan(index / groups, encoding == Encoding::NvFp4) { 0 } else { (index / groups) as u8 };
+        *code = if is_nan(index / groups, encoding == Encoding::NvFp4) {
+            0
+        } else {
+            (index / groups) as u8
+        };
     }
     host.row_scales.fill(1.0);
     host
@@ -113,11 +141,18 @@ fn every_code(encoding: Encoding) -> HostMatrix {
 #[ignore = "needs a GPU"]
 fn every_code_times_every_scale_is_exact() {
     for gpu in gpus() {
-        for encoding in [Encoding::NvFp4, Encoding::MxFp4, Encoding::MxFp8, Encoding::Fp8 { group_size: None }] {
+        for encoding in
+            [Encoding::NvFp4, Encoding::MxFp4, Encoding::MxFp8, Encoding::Fp8 { group_size: None }]
+        {
             let host = every_code(encoding);
-            for (index, (actual, expected)) in embed_all(&gpu, &upload(&gpu, &host)).into_iter().zip(host.values()).enumerate() {
+            for (index, (actual, expected)) in
+                embed_all(&gpu, &upload(&gpu, &host)).into_iter().zip(host.values()).enumerate()
+            {
                 let expected = bf16::from_f32(expected).to_f32();
-                assert!(actual == expected || (actual.is_nan() && expected.is_nan()), "{encoding:?} {index}: {actual} is not {expected}");
+                assert!(
+                    actual == expected || (actual.is_nan() && expected.is_nan()),
+                    "{encoding:?} {index}: {actual} is not {expected}"
+                );
             }
         }
     }
@@ -126,11 +161,17 @@ fn every_code_times_every_scale_is_exact() {
 #[test]
 #[ignore = "needs a GPU"]
 fn products_of_different_encodings_share_an_output() {
-    let (up, gate) = (HostMatrix::random(Encoding::MxFp4, 24, 64), HostMatrix::random(affine(6, 32, Bias), 24, 64));
+    let (up, gate) = (
+        HostMatrix::random(Encoding::MxFp4, 24, 64),
+        HostMatrix::random(affine(6, 32, Bias), 24, 64),
+    );
     let window = Epilogue::new().with_output_columns(8, 40);
     for (gpu, rows) in gpus().flat_map(|gpu| [1, 200].map(move |rows| (gpu.clone(), rows))) {
-        let (input, mut output) = (random(1, rows * 64, 1.0), gpu.guarded::<bf16>(&vec![0.0; rows * 40]));
-        for (host, epilogue) in [(&up, window), (&gate, window.with_activation(GatedActivation::Silu))] {
+        let (input, mut output) =
+            (random(1, rows * 64, 1.0), gpu.guarded::<bf16>(&vec![0.0; rows * 40]));
+        for (host, epilogue) in
+            [(&up, window), (&gate, window.with_activation(GatedActivation::Silu))]
+        {
             let weight = upload(&gpu, host);
             let linear = Linear::compile(&gpu.compiler, weight.layout(), epilogue).unwrap();
             linear.execute(&gpu.stream, &gpu.input(&input), &weight, &mut output.buffer).unwrap();
@@ -138,7 +179,11 @@ fn products_of_different_encodings_share_an_output() {
         let case = Case { activation: Some(GatedActivation::Silu), ..shape(rows, 24, 64) };
         let mut operands = case.operands();
         operands.weight = [gate.values(), up.values()].concat();
-        let expected: Vec<f32> = case.expected(&operands).chunks(24).flat_map(|row| [&[0.0; 8], row, &[0.0; 8]].concat()).collect();
+        let expected: Vec<f32> = case
+            .expected(&operands)
+            .chunks(24)
+            .flat_map(|row| [&[0.0; 8], row, &[0.0; 8]].concat())
+            .collect();
         assert_close(&gpu.read(&output), &expected, 80, 3.0 * BF16_ROUNDING, rows);
     }
 }
@@ -150,9 +195,11 @@ fn row_major_mxfp8_is_read_in_place() {
         for case in [shape(1, 70, 2080), shape(7, 1, 96), shape(130, 140, 160)] {
             let case = Case { encoding: Some(Encoding::MxFp8), bias: true, ..case };
             let operands = case.operands();
-            let (mut host, expected) = (operands.quantized.clone().unwrap(), case.expected(&operands));
+            let (mut host, expected) =
+                (operands.quantized.clone().unwrap(), case.expected(&operands));
             let spec = MxFp8Spec::new(130, case.columns, case.features).unwrap();
-            let (matmul, mut output) = (MxFp8Matmul::compile(&gpu.compiler, spec).unwrap(), gpu.output(expected.len()));
+            let (matmul, mut output) =
+                (MxFp8Matmul::compile(&gpu.compiler, spec).unwrap(), gpu.output(expected.len()));
             let mut execute = |host: &HostMatrix, scales: &[u8]| {
                 let mut operands = MxFp8Operands {
                     input: &gpu.input(&operands.input),
@@ -163,12 +210,23 @@ fn row_major_mxfp8_is_read_in_place() {
                 };
                 matmul.execute(&gpu.stream, &mut operands).map(|()| gpu.read(&output))
             };
-            assert_close(&execute(&host, &host.scale_codes).unwrap(), &expected, case.features, BF16_ROUNDING, case);
+            assert_close(
+                &execute(&host, &host.scale_codes).unwrap(),
+                &expected,
+                case.features,
+                BF16_ROUNDING,
+                case,
+            );
             assert_refused(execute(&host, &host.scale_codes[1..]), "`scales` has");
 
             host.codes[5] = 0xff;
             let spoiled = execute(&host, &host.scale_codes).unwrap();
-            assert!(spoiled.iter().enumerate().all(|(index, value)| value.is_nan() == (index % case.features == 0)));
+            assert!(
+                spoiled
+                    .iter()
+                    .enumerate()
+                    .all(|(index, value)| value.is_nan() == (index % case.features == 0))
+            );
         }
     }
     assert_refused(MxFp8Spec::new(1, 48, 8), "multiple of 32");
@@ -187,11 +245,20 @@ fn bad_quantized_rows_are_named() {
     };
     assert_refused(write(Encoding::MxFp8, |host| host.codes[9] = 0x7f), "NaN");
     assert_refused(write(Encoding::NvFp4, |host| host.scale_codes[2] = 0xff), "NaN");
-    assert_refused(write(affine(4, 32, ZeroPoint), |host| host.offsets[1] = 16.0), "zero point is 16");
-    assert_refused(write(Encoding::NvFp4, |host| host.encoding = Encoding::MxFp4), "`scale_codes` has 8 elements, but needs 16");
+    assert_refused(
+        write(affine(4, 32, ZeroPoint), |host| host.offsets[1] = 16.0),
+        "zero point is 16",
+    );
+    assert_refused(
+        write(Encoding::NvFp4, |host| host.encoding = Encoding::MxFp4),
+        "`scale_codes` has 8 elements, but needs 16",
+    );
 
     let layout = WeightLayout::new(4, 192).unwrap();
     assert_refused(layout.with_encoding(affine(7, 64, Bias)), "code is 7");
     assert_refused(layout.with_encoding(affine(4, 48, Bias)), "group size is 48");
-    assert_refused(builder(&gpu, &HostMatrix::random(Encoding::MxFp4, 1, 32)).set_column_order(&[0; 32]), "permutation");
+    assert_refused(
+        builder(&gpu, &HostMatrix::random(Encoding::MxFp4, 1, 32)).set_column_order(&[0; 32]),
+        "permutation",
+    );
 }

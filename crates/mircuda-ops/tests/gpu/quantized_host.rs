@@ -11,7 +11,8 @@ pub fn affine(bits: usize, group_size: usize, offset: AffineOffset) -> Encoding 
 }
 
 pub fn fp4(code: u8) -> f32 {
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)] * if code & 8 == 0 { 1.0 } else { -1.0 }
+    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code & 7)]
+        * if code & 8 == 0 { 1.0 } else { -1.0 }
 }
 
 pub fn fp8(code: u8) -> f32 {
@@ -52,17 +53,36 @@ impl HostMatrix {
             _ => (100.0, true),
         };
         let mut code = || rng.u32(..levels) as u8;
-        let codes = (0..rows * columns).map(|_| code()).map(|code| if is_fp8 && fp8(code).is_nan() { 0 } else { code }).collect();
-        let mut scale = || rounded((0.5 + rng.f32()) * size / typical_code * if rng.bool() { 1.0 } else { -1.0 });
+        let codes = (0..rows * columns)
+            .map(|_| code())
+            .map(|code| if is_fp8 && fp8(code).is_nan() { 0 } else { code })
+            .collect();
+        let mut scale = || {
+            rounded((0.5 + rng.f32()) * size / typical_code * if rng.bool() { 1.0 } else { -1.0 })
+        };
         let scales: Vec<f32> = (0..groups).map(|_| scale()).collect();
         let row_scales = (0..rows).map(|_| scale() * 1.001).collect();
-        let middle = if encoding == Encoding::NvFp4 { 0x38 } else { (127.0 + (size / typical_code).log2()) as u8 };
+        let middle = if encoding == Encoding::NvFp4 {
+            0x38
+        } else {
+            (127.0 + (size / typical_code).log2()) as u8
+        };
         let scale_codes = (0..groups).map(|_| middle - 2 + rng.u8(..4)).collect();
         let offsets = scales.iter().map(|scale| match encoding {
-            Encoding::Affine { offset: AffineOffset::Bias, .. } => rounded(-scale * levels as f32 * (0.4 + rng.f32() / 5.0)),
+            Encoding::Affine { offset: AffineOffset::Bias, .. } => {
+                rounded(-scale * levels as f32 * (0.4 + rng.f32() / 5.0))
+            }
             _ => rng.u32(..levels) as f32,
         });
-        Self { encoding, columns, codes, offsets: offsets.collect(), scales, scale_codes, row_scales }
+        Self {
+            encoding,
+            columns,
+            codes,
+            offsets: offsets.collect(),
+            scales,
+            scale_codes,
+            row_scales,
+        }
     }
 
     fn groups(&self) -> usize {
@@ -72,12 +92,20 @@ impl HostMatrix {
     pub fn values(&self) -> Vec<f32> {
         let value = |(index, &code): (usize, &u8)| {
             let (row, column) = (index / self.columns, index % self.columns);
-            let group = row * self.groups() + column / self.encoding.group_size().unwrap_or(self.columns);
-            let (scale, scale_code, stored) = (self.scales[group], self.scale_codes[group], self.offsets[group]);
+            let group =
+                row * self.groups() + column / self.encoding.group_size().unwrap_or(self.columns);
+            let (scale, scale_code, stored) =
+                (self.scales[group], self.scale_codes[group], self.offsets[group]);
             match self.encoding {
-                Encoding::Affine { offset: AffineOffset::Bias, .. } => f32::from(code) * scale + stored,
-                Encoding::Affine { offset: AffineOffset::ZeroPoint, .. } => (f32::from(code) - stored) * scale,
-                Encoding::Affine { bits, .. } => (i32::from(code) - (1 << (bits - 1))) as f32 * scale,
+                Encoding::Affine { offset: AffineOffset::Bias, .. } => {
+                    f32::from(code) * scale + stored
+                }
+                Encoding::Affine { offset: AffineOffset::ZeroPoint, .. } => {
+                    (f32::from(code) - stored) * scale
+                }
+                Encoding::Affine { bits, .. } => {
+                    (i32::from(code) - (1 << (bits - 1))) as f32 * scale
+                }
                 Encoding::NvFp4 => fp4(code) * fp8(scale_code) * self.row_scales[row],
                 Encoding::MxFp4 => fp4(code) * e8m0(scale_code),
                 Encoding::MxFp8 => fp8(code) * e8m0(scale_code),
@@ -90,9 +118,12 @@ impl HostMatrix {
 
     /// The codes of `rows` as bit streams.
     pub fn packed(&self, rows: Range<usize>) -> Vec<u32> {
-        let (bits, words) = (self.encoding.bits(), (self.columns * self.encoding.bits()).div_ceil(32));
+        let (bits, words) =
+            (self.encoding.bits(), (self.columns * self.encoding.bits()).div_ceil(32));
         let mut packed = vec![0; rows.len() * words];
-        for (target, codes) in packed.chunks_mut(words).zip(self.codes.chunks(self.columns).skip(rows.start)) {
+        for (target, codes) in
+            packed.chunks_mut(words).zip(self.codes.chunks(self.columns).skip(rows.start))
+        {
             for bit in 0..self.columns * bits {
                 target[bit / 32] |= u32::from(codes[bit / bits] >> (bit % bits) & 1) << (bit % 32);
             }
@@ -100,18 +131,29 @@ impl HostMatrix {
         packed
     }
 
-    pub fn write(&self, builder: &mut WeightBuilder, rows: Range<usize>) -> mircuda_ops::Result<()> {
-        let (codes, groups) = (self.packed(rows.clone()), rows.start * self.groups()..rows.end * self.groups());
+    pub fn write(
+        &self,
+        builder: &mut WeightBuilder,
+        rows: Range<usize>,
+    ) -> mircuda_ops::Result<()> {
+        let (codes, groups) =
+            (self.packed(rows.clone()), rows.start * self.groups()..rows.end * self.groups());
         let mut lists = QuantizedRows::default();
         lists.codes = &codes;
         match self.encoding {
-            Encoding::NvFp4 | Encoding::MxFp4 | Encoding::MxFp8 => lists.scale_codes = &self.scale_codes[groups.clone()],
+            Encoding::NvFp4 | Encoding::MxFp4 | Encoding::MxFp8 => {
+                lists.scale_codes = &self.scale_codes[groups.clone()]
+            }
             Encoding::Fp8 { group_size: None } => {}
             _ => lists.scales = &self.scales[groups.clone()],
         }
         match self.encoding {
-            Encoding::NvFp4 | Encoding::Fp8 { group_size: None } => lists.row_scales = &self.row_scales[rows.clone()],
-            Encoding::Affine { offset, .. } if offset != AffineOffset::Symmetric => lists.offsets = &self.offsets[groups],
+            Encoding::NvFp4 | Encoding::Fp8 { group_size: None } => {
+                lists.row_scales = &self.row_scales[rows.clone()]
+            }
+            Encoding::Affine { offset, .. } if offset != AffineOffset::Symmetric => {
+                lists.offsets = &self.offsets[groups]
+            }
             _ => {}
         }
         builder.write_quantized(rows.start, &lists)
