@@ -232,7 +232,7 @@ mod tests {
             encoding in prop_oneof![
                 prop::sample::select(&[Encoding::Bf16, Encoding::NvFp4, Encoding::MxFp8]),
                 (prop::sample::select(&[2, 3, 4, 5, 6, 8]), 5..9).prop_map(|(bits, shift)| {
-                    Encoding::Affine { bits, group_size: 1 << shift, offset: AffineOffset::Bias }
+                    Encoding::Affine { bits, group_size: 1_usize << shift, offset: AffineOffset::Bias }
                 }),
             ],
             device in prop::sample::select(&[HOPPER, SMALL_AMPERE]),
