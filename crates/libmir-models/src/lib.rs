@@ -34,7 +34,7 @@ pub use half::bf16;
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows};
 pub use rope::{RopeScaling, RopeSpec};
 pub use spec::{
-    Activation, AttentionSpec, DecoderSpec, FeedForwardSpec, LayerSpec, MatrixSpec, MlpSpec,
-    NormSpec, ProjectionSpec, VectorSpec,
+    Activation, AttentionSpec, DecoderSpec, DenseBesideSpec, FeedForwardSpec, LayerSpec,
+    MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, RoutedSpec, RouterSpec, VectorSpec, Weighting,
 };
 pub use weights::{Matrix, StoredType};

@@ -35,8 +35,7 @@ impl Architecture {
             .into_iter()
             .find(|(prefix, _)| is_stored(&format!("{prefix}.layers.0.input_layernorm.weight")))
             .unwrap_or(LAYOUTS[usize::from(self.multimodal)]);
-        let table =
-            |name: &str| MatrixSpec { name: name.into(), rows: vocabulary, columns: hidden_size };
+        let table = |name: &str| MatrixSpec::new(name.into(), [vocabulary, hidden_size]);
         let (mut embedding, mut head) =
             (table(&format!("{prefix}.embed_tokens.weight")), table(head));
         // A tied pair is stored under either name. Where both are stored, each is used.
@@ -62,6 +61,7 @@ impl Architecture {
             layers,
             final_norm: self.norm(prefix, "norm", hidden_size)?,
             head,
+            logit_scale: 1.0,
             // The multimodal class of transformers leaves its decoder's cap out.
             logit_softcap: self.optional(self.family.logit_softcap.filter(|_| !self.multimodal))?,
         })
@@ -119,6 +119,8 @@ impl Architecture {
             feed_forward_norm: norm(norms.feed_forward)?,
             feed_forward: FeedForwardSpec::Dense(self.mlp(layer)?),
             feed_forward_output_norm: norms.feed_forward_output.map(norm).transpose()?,
+            branch_scale: 1.0,
+            residual_scale: None,
         })
     }
 
@@ -143,6 +145,7 @@ impl Architecture {
             output: self.projection(layer, "self_attn.o_proj", output_shape, family.output_bias)?,
             query_norm: family.norms.query.map(head_norm).transpose()?,
             key_norm: family.norms.key.map(head_norm).transpose()?,
+            value_norm_epsilon: None,
             rope: read_rope(&self.config, layer_type, local_theta, head_size)?,
             scale: self.optional(family.score_divisor)?.unwrap_or(head_size as f32).sqrt().recip(),
             window,
@@ -201,16 +204,16 @@ impl Architecture {
         [rows, columns]: [usize; 2],
         bias: Switch,
     ) -> Result<ProjectionSpec> {
-        let bias_spec = VectorSpec { name: format!("{layer}.{module}.bias"), len: rows };
+        let bias_spec = VectorSpec::new(format!("{layer}.{module}.bias"), rows);
         Ok(ProjectionSpec {
-            weight: MatrixSpec { name: format!("{layer}.{module}.weight"), rows, columns },
+            weight: MatrixSpec::new(format!("{layer}.{module}.weight"), [rows, columns]),
             bias: self.is_on(bias)?.then_some(bias_spec),
         })
     }
 
     fn norm(&self, parent: &str, module: &str, len: usize) -> Result<NormSpec> {
         Ok(NormSpec {
-            weight: VectorSpec { name: format!("{parent}.{module}.weight"), len },
+            weight: VectorSpec::new(format!("{parent}.{module}.weight"), len),
             epsilon: self.config.required_positive("rms_norm_eps")?,
             offset: self.family.norms.offset,
         })

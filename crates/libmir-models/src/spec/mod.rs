@@ -1,5 +1,16 @@
 //! What a decoder computes, as plain data.
 
+mod bank;
+mod feed_forward;
+mod parts;
+
+pub use self::feed_forward::{
+    Activation, DenseBesideSpec, FeedForwardSpec, MlpSpec, RoutedSpec, RouterSpec, Weighting,
+};
+pub(crate) use self::{
+    bank::{BankSlice, Outputs},
+    parts::Role,
+};
 use crate::RopeSpec;
 
 /// A decoder-only transformer: embedding, layers, final norm and output head.
@@ -24,6 +35,8 @@ pub struct DecoderSpec {
     pub final_norm: NormSpec,
     /// Turns hidden states into logits. Equals `embedding` when the two are tied.
     pub head: MatrixSpec,
+    /// Multiplies the logits, before any cap.
+    pub logit_scale: f32,
     /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.
     pub logit_softcap: Option<f32>,
 }
@@ -44,6 +57,11 @@ pub struct LayerSpec {
     pub feed_forward: FeedForwardSpec,
     /// Normalizes the output of the feed-forward branch, before it is added.
     pub feed_forward_output_norm: Option<NormSpec>,
+    /// Multiplies each branch's output, before it is added. It is 1 where there are output norms.
+    pub branch_scale: f32,
+    /// One element, which multiplies the residual stream at the layer's end. Only a layer with a
+    /// `feed_forward_output_norm` has it.
+    pub residual_scale: Option<VectorSpec>,
 }
 
 /// Causal grouped-query attention.
@@ -60,7 +78,7 @@ pub struct AttentionSpec {
     pub query: ProjectionSpec,
     /// Gives `kv_heads * head_size` features.
     pub key: ProjectionSpec,
-    /// Gives `kv_heads * head_size` features.
+    /// Gives `kv_heads * head_size` features. It may equal `key`.
     pub value: ProjectionSpec,
     /// Maps the heads back to the residual stream.
     pub output: ProjectionSpec,
@@ -68,6 +86,8 @@ pub struct AttentionSpec {
     pub query_norm: Option<NormSpec>,
     /// Normalizes each key head, before RoPE.
     pub key_norm: Option<NormSpec>,
+    /// The epsilon of an RMSNorm without weights on each value head.
+    pub value_norm_epsilon: Option<f32>,
     /// Rotates queries and keys by their position.
     pub rope: RopeSpec,
     /// Multiplies the scores, before the softmax.
@@ -76,38 +96,6 @@ pub struct AttentionSpec {
     pub window: Option<usize>,
     /// For each query head, an unscaled score that joins the softmax without a value.
     pub sinks: Option<VectorSpec>,
-}
-
-/// The feed-forward branch of a layer.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum FeedForwardSpec {
-    /// Every token passes through the same MLP.
-    Dense(MlpSpec),
-}
-
-/// A gated MLP: `down(activation(gate(x)) * up(x))`.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct MlpSpec {
-    /// Feeds the activation.
-    pub gate: ProjectionSpec,
-    /// Multiplies the activation's result.
-    pub up: ProjectionSpec,
-    /// Maps the product back to the residual stream.
-    pub down: ProjectionSpec,
-    /// The gate's activation.
-    pub activation: Activation,
-}
-
-/// The function applied to an MLP's gate.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `x * sigmoid(x)`.
-    Silu,
-    /// GELU in its tanh approximation.
-    GeluTanh,
 }
 
 /// A linear layer: `weight * x + bias`.
@@ -132,88 +120,45 @@ pub struct NormSpec {
     pub offset: f32,
 }
 
-/// Names a two-dimensional tensor.
+/// Names a two-dimensional tensor, or one expert's part of a tensor that stacks them all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct MatrixSpec {
-    /// The name in the checkpoint.
+    /// The name in the checkpoint. That of a part goes on with its index, as in `[3, 0::2]`.
     pub name: String,
     /// Output features.
     pub rows: usize,
     /// Input features.
     pub columns: usize,
+    pub(crate) slice: Option<Box<BankSlice>>,
 }
 
-/// Names a one-dimensional tensor.
+/// Names a one-dimensional tensor, or one expert's part of a tensor that stacks them all.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct VectorSpec {
-    /// The name in the checkpoint.
+    /// The name in the checkpoint. That of a part goes on with its index, as in `[3, 0::2]`.
     pub name: String,
     /// Elements.
     pub len: usize,
-}
-
-impl DecoderSpec {
-    /// Whether the embedding also serves as the head.
-    pub fn has_tied_head(&self) -> bool {
-        self.head == self.embedding
-    }
-
-    /// Every matrix in the order of use. A tied head appears once, as the embedding.
-    pub fn matrices(&self) -> impl Iterator<Item = &MatrixSpec> {
-        let projections = self.layers.iter().flat_map(LayerSpec::projections);
-        std::iter::once(&self.embedding)
-            .chain(projections.map(|projection| &projection.weight))
-            .chain((!self.has_tied_head()).then_some(&self.head))
-    }
-
-    /// Every norm.
-    pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
-        self.layers.iter().flat_map(LayerSpec::norms).chain([&self.final_norm])
-    }
-
-    /// Every vector: biases, sinks and the weights of norms.
-    pub fn vectors(&self) -> impl Iterator<Item = &VectorSpec> {
-        let projections = self.layers.iter().flat_map(LayerSpec::projections);
-        let biases = projections.filter_map(|projection| projection.bias.as_ref());
-        let sinks = self.layers.iter().filter_map(|layer| layer.attention.sinks.as_ref());
-        biases.chain(sinks).chain(self.norms().map(|norm| &norm.weight))
-    }
-
-    /// The elements of all matrices and vectors. A tied head counts once.
-    pub fn parameter_count(&self) -> u64 {
-        let vectors = self.vectors().map(|vector| vector.len as u64);
-        self.matrices().map(MatrixSpec::elements).chain(vectors).sum()
-    }
-}
-
-impl LayerSpec {
-    /// The layer's projections, in the order of use.
-    pub fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
-        let AttentionSpec { query, key, value, output, .. } = &self.attention;
-        let FeedForwardSpec::Dense(MlpSpec { gate, up, down, .. }) = &self.feed_forward;
-        [query, key, value, output, gate, up, down].into_iter()
-    }
-
-    /// The layer's norms, in the order of use.
-    pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
-        [
-            Some(&self.attention_norm),
-            self.attention.query_norm.as_ref(),
-            self.attention.key_norm.as_ref(),
-            self.attention_output_norm.as_ref(),
-            Some(&self.feed_forward_norm),
-            self.feed_forward_output_norm.as_ref(),
-        ]
-        .into_iter()
-        .flatten()
-    }
+    pub(crate) slice: Option<Box<BankSlice>>,
 }
 
 impl MatrixSpec {
+    /// A matrix that is stored by itself.
+    pub(crate) fn new(name: String, [rows, columns]: [usize; 2]) -> Self {
+        Self { name, rows, columns, slice: None }
+    }
+
     /// `rows * columns`.
     pub fn elements(&self) -> u64 {
         self.rows as u64 * self.columns as u64
+    }
+}
+
+impl VectorSpec {
+    /// A vector that is stored by itself.
+    pub(crate) fn new(name: String, len: usize) -> Self {
+        Self { name, len, slice: None }
     }
 }

@@ -1,0 +1,127 @@
+//! The feed-forward branch: one MLP, or experts behind a router.
+
+use super::{NormSpec, ProjectionSpec, VectorSpec};
+
+/// The feed-forward branch of a layer.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a model has one for each layer")]
+pub enum FeedForwardSpec {
+    /// Every token passes through the same MLP.
+    Dense(MlpSpec),
+    /// Each token passes through a few of many MLPs.
+    Routed(RoutedSpec),
+}
+
+/// A gated MLP: `down(activation(gate(x), up(x)))`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct MlpSpec {
+    /// Feeds the activation.
+    pub gate: ProjectionSpec,
+    /// Multiplies the activation's result.
+    pub up: ProjectionSpec,
+    /// Maps the product back to the residual stream.
+    pub down: ProjectionSpec,
+    /// Joins the outputs of `gate` and `up`.
+    pub activation: Activation,
+}
+
+/// How an MLP joins an output `g` of its gate with the output `u` of its up projection.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Activation {
+    /// `g * sigmoid(g) * u`.
+    Silu,
+    /// `gelu(g) * u`, with GELU in its tanh approximation.
+    GeluTanh,
+    /// `g * sigmoid(alpha * g) * (u + 1)`, after both are clamped.
+    Clamped {
+        /// The slope inside the sigmoid.
+        alpha: f32,
+        /// `g` is at most this, and `u` at most this far from zero.
+        limit: f32,
+    },
+}
+
+/// A mixture of experts: the weighted sum of the experts that the router selects for a token.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RoutedSpec {
+    /// Selects and weighs the experts.
+    pub router: RouterSpec,
+    /// At least one, all with the same shapes and activation. Without `beside`, their input is the
+    /// output of the layer's `feed_forward_norm`.
+    pub experts: Vec<MlpSpec>,
+    /// An MLP through which every token also passes.
+    pub beside: Option<DenseBesideSpec>,
+}
+
+/// Selects the experts with the highest logits. Ties go to the lowest id, and NaN comes last.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct RouterSpec {
+    /// Gives a logit for each expert.
+    pub projection: ProjectionSpec,
+    /// Makes the router's input from the residual stream. Without it, the router sees the experts'
+    /// input.
+    pub norm: Option<NormSpec>,
+    /// Multiplies the logits.
+    pub logit_scale: f32,
+    /// How many experts each token passes through.
+    pub selected: usize,
+    /// How logits become weights.
+    pub weighting: Weighting,
+    /// For each expert, a factor on its weight.
+    pub expert_scales: Option<VectorSpec>,
+}
+
+/// Which logits the router's softmax runs over.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Weighting {
+    /// Those of the selected experts, whose weights then sum to 1.
+    AmongSelected,
+    /// Those of all experts, so that the selected weights sum to less.
+    AmongAll,
+}
+
+/// An MLP beside the experts. For the residual stream `x`, the branch is
+/// `mlp_output_norm(mlp(feed_forward_norm(x))) + experts_output_norm(experts(experts_norm(x)))`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct DenseBesideSpec {
+    /// Every token passes through this.
+    pub mlp: MlpSpec,
+    /// Normalizes the output of `mlp`.
+    pub mlp_output_norm: NormSpec,
+    /// Makes the experts' input from the residual stream.
+    pub experts_norm: NormSpec,
+    /// Normalizes the experts' weighted sum.
+    pub experts_output_norm: NormSpec,
+}
+
+impl FeedForwardSpec {
+    /// The MLP through which every token passes, alone or beside experts.
+    pub fn dense(&self) -> Option<&MlpSpec> {
+        match self {
+            Self::Dense(mlp) => Some(mlp),
+            Self::Routed(routed) => routed.beside.as_ref().map(|beside| &beside.mlp),
+        }
+    }
+
+    /// The experts and their router, if the branch has them.
+    pub fn routed(&self) -> Option<&RoutedSpec> {
+        match self {
+            Self::Dense(_) => None,
+            Self::Routed(routed) => Some(routed),
+        }
+    }
+}
+
+impl MlpSpec {
+    /// Gate, up and down.
+    pub fn projections(&self) -> [&ProjectionSpec; 3] {
+        [&self.gate, &self.up, &self.down]
+    }
+}

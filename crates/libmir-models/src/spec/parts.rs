@@ -1,0 +1,116 @@
+//! Lists a decoder's tensors.
+
+use super::{DecoderSpec, LayerSpec, MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, VectorSpec};
+
+/// What a matrix is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Embedding,
+    /// Part of attention or of a dense MLP.
+    Projection,
+    Router,
+    Expert,
+    Head,
+}
+
+impl Role {
+    /// Whether such matrices are the bulk of a model, which every tool quantizes.
+    pub(crate) fn is_bulk(self) -> bool {
+        matches!(self, Self::Projection | Self::Expert)
+    }
+}
+
+impl DecoderSpec {
+    /// Whether the embedding also serves as the head.
+    pub fn has_tied_head(&self) -> bool {
+        self.head == self.embedding
+    }
+
+    /// Every matrix in the order of use. One that serves twice, such as a tied head, appears once.
+    pub fn matrices(&self) -> impl Iterator<Item = &MatrixSpec> {
+        self.matrices_with_roles().map(|(matrix, _)| matrix)
+    }
+
+    /// Every norm that has weights.
+    pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
+        self.layers.iter().flat_map(LayerSpec::norms).chain([&self.final_norm])
+    }
+
+    /// Every vector: biases, sinks, scales and the weights of norms.
+    pub fn vectors(&self) -> impl Iterator<Item = &VectorSpec> {
+        let projections = self.layers.iter().flat_map(LayerSpec::projections);
+        let biases = projections.filter_map(|projection| projection.bias.as_ref());
+        let sinks = self.layers.iter().filter_map(|layer| layer.attention.sinks.as_ref());
+        let scales = self.layers.iter().flat_map(LayerSpec::scales);
+        biases.chain(sinks).chain(scales).chain(self.norms().map(|norm| &norm.weight))
+    }
+
+    /// The elements of all matrices and vectors. A tied head counts once.
+    pub fn parameter_count(&self) -> u64 {
+        let vectors = self.vectors().map(|vector| vector.len as u64);
+        self.matrices().map(MatrixSpec::elements).chain(vectors).sum()
+    }
+
+    /// The parameters that one token uses: all but those of the experts that it does not select.
+    pub fn active_parameter_count(&self) -> u64 {
+        let routed = self.layers.iter().filter_map(|layer| layer.feed_forward.routed());
+        let idle = routed.flat_map(|routed| routed.experts.iter().skip(routed.router.selected));
+        let elements = |ProjectionSpec { weight, bias }: &ProjectionSpec| {
+            weight.elements() + bias.as_ref().map_or(0, |bias| bias.len as u64)
+        };
+        self.parameter_count() - idle.flat_map(MlpSpec::projections).map(elements).sum::<u64>()
+    }
+
+    pub(crate) fn matrices_with_roles(&self) -> impl Iterator<Item = (&MatrixSpec, Role)> {
+        let projections = self.layers.iter().flat_map(LayerSpec::projections_with_roles);
+        std::iter::once((&self.embedding, Role::Embedding))
+            .chain(projections.map(|(projection, role)| (&projection.weight, role)))
+            .chain((!self.has_tied_head()).then_some((&self.head, Role::Head)))
+    }
+}
+
+impl LayerSpec {
+    /// The layer's projections, in the order of use. One that gives keys and values appears once.
+    pub fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
+        self.projections_with_roles().map(|(projection, _)| projection)
+    }
+
+    /// The layer's norms that have weights, in the order of use.
+    pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
+        let routed = self.feed_forward.routed();
+        let beside = routed.and_then(|routed| routed.beside.as_ref());
+        [
+            Some(&self.attention_norm),
+            self.attention.query_norm.as_ref(),
+            self.attention.key_norm.as_ref(),
+            self.attention_output_norm.as_ref(),
+            Some(&self.feed_forward_norm),
+            beside.map(|beside| &beside.mlp_output_norm),
+            routed.and_then(|routed| routed.router.norm.as_ref()),
+            beside.map(|beside| &beside.experts_norm),
+            beside.map(|beside| &beside.experts_output_norm),
+            self.feed_forward_output_norm.as_ref(),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
+    /// The stored factors on the experts' weights and on the residual stream.
+    pub(crate) fn scales(&self) -> impl Iterator<Item = &VectorSpec> {
+        let router = self.feed_forward.routed().map(|routed| &routed.router);
+        router.into_iter().flat_map(|router| &router.expert_scales).chain(&self.residual_scale)
+    }
+
+    pub(crate) fn projections_with_roles(&self) -> impl Iterator<Item = (&ProjectionSpec, Role)> {
+        let (attention, routed) = (&self.attention, self.feed_forward.routed());
+        let value = (attention.value != attention.key).then_some(&attention.value);
+        let dense = self.feed_forward.dense().into_iter().flat_map(MlpSpec::projections);
+        let experts = routed.into_iter().flat_map(|routed| &routed.experts);
+        ([&attention.query, &attention.key].into_iter().chain(value))
+            .chain([&attention.output])
+            .chain(dense)
+            .map(|projection| (projection, Role::Projection))
+            .chain(routed.map(|routed| (&routed.router.projection, Role::Router)))
+            .chain(experts.flat_map(MlpSpec::projections).map(|expert| (expert, Role::Expert)))
+    }
+}
