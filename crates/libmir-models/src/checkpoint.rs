@@ -1,13 +1,13 @@
 use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
 
 use crate::{
-    DecoderSpec, Encoding, Error, LayerSpec, Matrix, MatrixSpec, NormSpec, Quantization, Result,
-    StoredType, VectorSpec,
+    DecoderSpec, Encoding, Error, Matrix, MatrixSpec, NormSpec, Quantization, Result, StoredType,
+    VectorSpec,
     config::Config,
     dialect::{self, QuantizedMatrices},
     family::Architecture,
     quantized::Quantized,
-    weights::{Tensor, Tensors, map_tensors, random_tensors},
+    weights::{Tensor, Tensors, expert_views, map_tensors, random_tensors},
 };
 
 /// A decoder's description and its weights. Clones share both.
@@ -35,7 +35,7 @@ impl Checkpoint {
         let architecture = Architecture::select(config)?;
         // An unsupported setting is worth knowing before the weights are downloaded.
         architecture.decoder(|_| false)?;
-        let tensors = match map_tensors(folder) {
+        let mut tensors = match map_tensors(folder) {
             Ok(tensors) => tensors,
             Err(error) => return Err(dialect.err().unwrap_or(error)),
         };
@@ -45,6 +45,7 @@ impl Checkpoint {
             Ok(None) => QuantizedMatrices::new(),
             Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
         };
+        tensors.extend(expert_views(&spec, &tensors, |name| quantized.contains_key(name))?);
         let checkpoint = Self::new(spec, tensors, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
@@ -54,7 +55,8 @@ impl Checkpoint {
     /// quantized as the configuration says.
     ///
     /// The weights are generated as they are read, take no memory and depend only on the
-    /// configuration and `seed`. They are scaled so that activations stay near 1.
+    /// configuration and `seed`. They are scaled so that activations stay finite, and so that
+    /// tokens spread over all experts.
     pub fn random(folder: impl AsRef<Path>, seed: u64) -> Result<Self> {
         let config = Config::read(folder.as_ref())?;
         let spec = Architecture::select(config.clone())?.decoder(|_| false)?;
@@ -66,7 +68,8 @@ impl Checkpoint {
         Ok(Self::new(spec, tensors, quantized))
     }
 
-    /// Quantizes the projections of a dense checkpoint. The embedding and the head stay dense.
+    /// Quantizes the projections and experts of a dense checkpoint. The embedding, the head and
+    /// routers stay dense.
     ///
     /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
     /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.
@@ -79,8 +82,8 @@ impl Checkpoint {
                 return Err(Error::AlreadyQuantized { name: spec.name.clone(), encoding });
             }
         }
-        let projections = self.spec.layers.iter().flat_map(LayerSpec::projections);
-        let matrices: Vec<_> = projections.map(|projection| &projection.weight).collect();
+        let bulk = self.spec.matrices_with_roles().filter(|(_, role)| role.is_bulk());
+        let matrices: Vec<_> = bulk.map(|(matrix, _)| matrix).collect();
         let mut quantized = QuantizedMatrices::new();
         for spec in &matrices {
             let encoding = format.encoding(spec.columns);

@@ -55,6 +55,13 @@ pub enum RopeScaling {
         /// Multiplies cosine and sine. Usually `1 + 0.1 * ln(factor)`.
         amplitude: f32,
     },
+    /// Only the highest frequencies are kept. The others are zero.
+    Proportional {
+        /// How many leading pairs turn.
+        turning_pairs: usize,
+        /// Divides their frequencies.
+        factor: f32,
+    },
 }
 
 impl RopeSpec {
@@ -82,6 +89,13 @@ impl RopeSpec {
         match self.scaling {
             RopeScaling::None => plain,
             RopeScaling::Linear { factor } => slowed(factor, 1.0),
+            RopeScaling::Proportional { turning_pairs, factor } => {
+                if pair < turning_pairs as f64 {
+                    slowed(factor, 1.0)
+                } else {
+                    0.0
+                }
+            }
             RopeScaling::Llama3 {
                 factor,
                 low_frequency_factor: low,

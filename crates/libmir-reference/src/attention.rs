@@ -6,7 +6,7 @@ use libmir_models::AttentionSpec;
 use libmir_runtime::kv::BlockTable;
 use rayon::prelude::*;
 
-use crate::math::dot;
+use crate::math::{add_scaled, dot, softmax};
 
 /// Where a new token sits in its sequence.
 #[derive(Clone, Copy)]
@@ -75,16 +75,6 @@ impl KvCache {
     }
 }
 
-/// A sink takes its share of the weight, and has no value to give it to.
-fn softmax(mut scores: Vec<f32>, sink: Option<f32>) -> Vec<f32> {
-    let sink = sink.unwrap_or(f32::NEG_INFINITY);
-    let best = scores.iter().copied().fold(sink, f32::max);
-    scores.iter_mut().for_each(|score| *score = (*score - best).exp());
-    let total = scores.iter().sum::<f32>() + (sink - best).exp();
-    scores.iter_mut().for_each(|score| *score /= total);
-    scores
-}
-
 fn weighted_sum<'a>(
     weights: &[f32],
     values: impl Iterator<Item = &'a [f32]>,
@@ -92,21 +82,7 @@ fn weighted_sum<'a>(
 ) -> Vec<f32> {
     let mut sums = vec![0.0; size];
     for (weight, value) in weights.iter().zip(values) {
-        for (sum, element) in sums.iter_mut().zip(value) {
-            *sum += weight * element;
-        }
+        add_scaled(&mut sums, value, *weight);
     }
     sums
-}
-
-#[cfg(test)]
-mod tests {
-    use super::softmax;
-
-    #[test]
-    fn a_sink_takes_its_share_of_the_weight() {
-        assert_eq!(softmax(vec![900.0; 2], None), [0.5; 2]);
-        assert_eq!(softmax(vec![900.0; 3], Some(900.0)), [0.25; 3]);
-        assert_eq!(softmax(vec![0.0], Some(900.0)), [0.0]);
-    }
 }

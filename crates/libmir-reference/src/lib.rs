@@ -25,8 +25,10 @@
 
 mod attention;
 mod error;
+mod feed_forward;
 mod math;
 mod model;
+mod router;
 mod sampler;
 mod session;
 

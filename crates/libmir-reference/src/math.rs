@@ -55,6 +55,27 @@ pub(crate) fn add(values: &mut [f32], addend: &[f32]) {
     }
 }
 
+/// Adds `factor` times `addend` to `values`.
+pub(crate) fn add_scaled(values: &mut [f32], addend: &[f32], factor: f32) {
+    for (value, addend) in values.iter_mut().zip(addend) {
+        *value += factor * addend;
+    }
+}
+
+pub(crate) fn scale(values: &mut [f32], factor: f32) {
+    values.iter_mut().for_each(|value| *value *= factor);
+}
+
+/// A sink takes its share of the weight, and has no value to give it to.
+pub(crate) fn softmax(mut scores: Vec<f32>, sink: Option<f32>) -> Vec<f32> {
+    let sink = sink.unwrap_or(f32::NEG_INFINITY);
+    let best = scores.iter().copied().fold(sink, f32::max);
+    scores.iter_mut().for_each(|score| *score = (*score - best).exp());
+    let total = scores.iter().sum::<f32>() + (sink - best).exp();
+    scores.iter_mut().for_each(|score| *score /= total);
+    scores
+}
+
 /// Normalizes each run of `weights.len()` values.
 pub(crate) fn rms_norm(values: &mut [f32], weights: &[f32], epsilon: f32) {
     for row in values.chunks_mut(weights.len()) {
@@ -81,10 +102,23 @@ pub(crate) fn rotate(values: &mut [f32], positions: &[usize], head_size: usize, 
     }
 }
 
-pub(crate) fn silu(x: f32) -> f32 {
-    x / (1.0 + (-x).exp())
+/// SiLU, if `slope` is 1.
+pub(crate) fn swish(x: f32, slope: f32) -> f32 {
+    x / (1.0 + (-slope * x).exp())
 }
 
 pub(crate) fn gelu_tanh(x: f32) -> f32 {
     0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::softmax;
+
+    #[test]
+    fn a_sink_takes_its_share_of_the_weight() {
+        assert_eq!(softmax(vec![900.0; 2], None), [0.5; 2]);
+        assert_eq!(softmax(vec![900.0; 3], Some(900.0)), [0.25; 3]);
+        assert_eq!(softmax(vec![0.0], Some(900.0)), [0.0]);
+    }
 }

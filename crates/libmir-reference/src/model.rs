@@ -1,13 +1,10 @@
 //! The forward pass.
 
-use libmir_models::{
-    Activation, AttentionSpec, Checkpoint, DecoderSpec, FeedForwardSpec, LayerSpec, NormSpec,
-    ProjectionSpec,
-};
+use libmir_models::{AttentionSpec, Checkpoint, DecoderSpec, LayerSpec, NormSpec, ProjectionSpec};
 use libmir_runtime::backend::NO_TOKEN;
 
 use crate::{
-    Error, Result,
+    Result,
     attention::{KvCache, Place},
     math,
 };
@@ -15,7 +12,7 @@ use crate::{
 /// A decoder on the CPU. Clones share the weights.
 #[derive(Clone, Debug)]
 pub struct ReferenceModel {
-    checkpoint: Checkpoint,
+    pub(crate) checkpoint: Checkpoint,
 }
 
 impl ReferenceModel {
@@ -49,6 +46,7 @@ impl ReferenceModel {
 
     pub(crate) fn logits(&self, hidden: &[f32]) -> Result<Vec<f32>> {
         let mut logits = math::linear(hidden, self.checkpoint.matrix(&self.spec().head)?)?;
+        math::scale(&mut logits, self.spec().logit_scale);
         if let Some(cap) = self.spec().logit_softcap {
             logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
@@ -65,7 +63,7 @@ impl ReferenceModel {
                 table.read_f32(token as usize..token as usize + 1, 0..*hidden_size, row)?;
             }
         }
-        rows.iter_mut().for_each(|value| *value *= embedding_scale);
+        math::scale(&mut rows, *embedding_scale);
         Ok(rows)
     }
 
@@ -78,11 +76,15 @@ impl ReferenceModel {
     ) -> Result<()> {
         let input = self.norm(residual.to_vec(), &spec.attention_norm)?;
         let branch = self.attention(&spec.attention, &input, places, cache)?;
-        math::add(residual, &self.norm(branch, &spec.attention_output_norm)?);
+        let branch = self.norm(branch, &spec.attention_output_norm)?;
+        math::add_scaled(residual, &branch, spec.branch_scale);
 
-        let input = self.norm(residual.to_vec(), &spec.feed_forward_norm)?;
-        let branch = self.feed_forward(&spec.feed_forward, &input)?;
-        math::add(residual, &self.norm(branch, &spec.feed_forward_output_norm)?);
+        let branch =
+            self.norm(self.feed_forward(spec, residual)?, &spec.feed_forward_output_norm)?;
+        math::add_scaled(residual, &branch, spec.branch_scale);
+        if let Some(scale) = &spec.residual_scale {
+            math::scale(residual, self.checkpoint.vector(scale)?[0]);
+        }
         Ok(())
     }
 
@@ -98,27 +100,16 @@ impl ReferenceModel {
         let mut keys = self.norm(self.project(input, &spec.key)?, &spec.key_norm)?;
         math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
         math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
-        cache.write(places, &keys, &self.project(input, &spec.value)?);
+        let mut values = self.project(input, &spec.value)?;
+        if let Some(epsilon) = spec.value_norm_epsilon {
+            math::rms_norm(&mut values, &vec![1.0; spec.head_size], epsilon);
+        }
+        cache.write(places, &keys, &values);
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
         self.project(&cache.attend(spec, places, &queries, sinks.as_deref()), &spec.output)
     }
 
-    fn feed_forward(&self, spec: &FeedForwardSpec, input: &[f32]) -> Result<Vec<f32>> {
-        let FeedForwardSpec::Dense(mlp) = spec else {
-            return Err(Error::Unsupported("this kind of feed-forward layer".into()));
-        };
-        let activate = match mlp.activation {
-            Activation::Silu => math::silu,
-            Activation::GeluTanh => math::gelu_tanh,
-            other => return Err(Error::Unsupported(format!("the activation {other:?}"))),
-        };
-        let (gate, up) = (self.project(input, &mlp.gate)?, self.project(input, &mlp.up)?);
-        let gated: Vec<_> =
-            gate.into_iter().zip(up).map(|(gate, up)| activate(gate) * up).collect();
-        self.project(&gated, &mlp.down)
-    }
-
-    fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {
+    pub(crate) fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {
         let mut output = math::linear(input, self.checkpoint.matrix(&spec.weight)?)?;
         if let Some(bias) = &spec.bias {
             math::add(&mut output, &self.checkpoint.vector(bias)?);
@@ -127,7 +118,7 @@ impl ReferenceModel {
     }
 
     /// An absent norm leaves the values as they are.
-    fn norm<'a>(
+    pub(crate) fn norm<'a>(
         &self,
         mut values: Vec<f32>,
         spec: impl Into<Option<&'a NormSpec>>,

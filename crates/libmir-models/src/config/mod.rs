@@ -4,6 +4,7 @@ mod rope;
 
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub(crate) use self::rope::read_rope;
@@ -89,6 +90,10 @@ impl Config {
         self.typed(key, "a list of strings", |value| {
             value.as_array()?.iter().map(Value::as_str).collect()
         })
+    }
+
+    pub(crate) fn indices(&self, key: &str) -> Result<Option<Vec<usize>>> {
+        self.typed(key, "a list of whole numbers", |value| Vec::deserialize(value).ok())
     }
 
     /// A whole number in `least..=most`. Some tools write these as `4096.0`.

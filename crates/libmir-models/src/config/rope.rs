@@ -32,7 +32,11 @@ pub(crate) fn read_rope(
         Some(theta) => theta,
         None => config.required_positive(local_theta.unwrap_or("rope_theta"))?,
     };
-    Ok(RopeSpec::new(rotary_size(config, &rope, head_size)?, theta, scaling(config, &rope)?))
+    let size = rotary_size(config, &rope, head_size)?;
+    let scaling = scaling(config, &rope, size)?;
+    // Proportional RoPE pairs the halves of the whole head, however few of the pairs turn.
+    let is_proportional = matches!(scaling, RopeScaling::Proportional { .. });
+    Ok(RopeSpec::new(if is_proportional { head_size } else { size }, theta, scaling))
 }
 
 fn rotary_size(config: &Config, rope: &Config, head_size: usize) -> Result<usize> {
@@ -46,7 +50,7 @@ fn rotary_size(config: &Config, rope: &Config, head_size: usize) -> Result<usize
     Ok(size)
 }
 
-fn scaling(config: &Config, rope: &Config) -> Result<RopeScaling> {
+fn scaling(config: &Config, rope: &Config, rotary_size: usize) -> Result<RopeScaling> {
     let key = if rope.get("rope_type").is_some() { "rope_type" } else { "type" };
     match rope.text(key)? {
         None if rope.get("factor").is_some() => {
@@ -56,7 +60,13 @@ fn scaling(config: &Config, rope: &Config) -> Result<RopeScaling> {
         Some("linear") => Ok(RopeScaling::Linear { factor: rope.required_positive("factor")? }),
         Some("llama3") => llama3(config, rope),
         Some("yarn") => yarn(config, rope),
-        Some(_) => Err(rope.unsupported(key, "RoPE types: default, linear, llama3, yarn")),
+        Some("proportional") => Ok(RopeScaling::Proportional {
+            turning_pairs: rotary_size / 2,
+            factor: rope.positive("factor")?.unwrap_or(1.0),
+        }),
+        Some(_) => {
+            Err(rope.unsupported(key, "RoPE types: default, linear, llama3, yarn, proportional"))
+        }
     }
 }
 

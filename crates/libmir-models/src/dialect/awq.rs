@@ -38,7 +38,7 @@ impl Dialect for Awq {
     }
 
     fn locate(&self, module: &Module, layout: Layout) -> Result<Packed> {
-        let words = module.spec.rows.div_ceil(8);
+        let words = module.rows().div_ceil(8);
         let codes = Codes::Awq(module.words("qweight", [layout.columns, words])?);
         let scales = module.transposed_scales(layout)?;
         let points = ZeroPoints::Awq(module.words("qzeros", [layout.groups, words])?);

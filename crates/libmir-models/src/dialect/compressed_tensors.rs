@@ -134,7 +134,7 @@ impl Group {
     }
 
     fn locate(&self, module: &Module, layout: Layout) -> Result<Packed> {
-        let rows = module.spec.rows;
+        let rows = module.rows();
         let codes = match layout.encoding {
             Encoding::Affine { .. } if self.is_packed => {
                 Codes::ByRow(module.words("weight_packed", [rows, layout.words])?)
@@ -165,7 +165,7 @@ impl Group {
         const PART: &str = "weight_scale";
         let block_rows = match (self.block()?, self.weights.text("strategy")?) {
             (Some([rows, _]), _) => rows,
-            (_, Some("tensor")) => module.spec.rows,
+            (_, Some("tensor")) => module.rows(),
             _ => 1,
         };
         match layout.encoding {

@@ -39,7 +39,7 @@ impl Dialect for Fp8 {
             if module.get("weight_scale").is_some() { "weight_scale" } else { "weight_scale_inv" };
         let scales = match self.block {
             Some([rows, _]) => Scales::Groups(module.floats(part, rows, layout.groups)?),
-            None => Scales::Rows(module.floats(part, module.spec.rows, 1)?),
+            None => Scales::Rows(module.floats(part, module.rows(), 1)?),
         };
         Ok(Packed::new(codes, scales))
     }

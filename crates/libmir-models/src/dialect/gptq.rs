@@ -52,7 +52,7 @@ impl Dialect for Gptq {
     }
 
     fn locate(&self, module: &Module, layout: Layout) -> Result<Packed> {
-        let rows = module.spec.rows;
+        let rows = module.rows();
         let codes = Codes::ByWord(module.words("qweight", [layout.words, rows])?);
         let scales = module.transposed_scales(layout)?;
         let tensor = module.words("qzeros", [layout.groups, (rows * layout.bits).div_ceil(32)])?;
@@ -68,7 +68,7 @@ impl Dialect for Gptq {
 
     fn covers(&self, module: &Module) -> bool {
         let has_head = self.settings.get("lm_head").is_some_and(|flag| flag == true);
-        module.role == Role::Projection || module.role == Role::Head && has_head
+        module.role.is_bulk() || module.role == Role::Head && has_head
     }
 }
 

@@ -32,7 +32,7 @@ impl Dialect for Mlx {
     }
 
     fn locate(&self, module: &Module, layout: Layout) -> Result<Packed> {
-        let codes = Codes::ByRow(module.words("weight", [module.spec.rows, layout.words])?);
+        let codes = Codes::ByRow(module.words("weight", [module.rows(), layout.words])?);
         if layout.encoding.has_scale_codes() {
             let global = match module.get("global_scale") {
                 Some(_) => {

@@ -8,22 +8,25 @@ mod gptq;
 mod mlx;
 mod modelopt;
 mod module;
+mod mxfp4;
 mod patterns;
 
 use std::{collections::HashMap, path::Path};
 
 use serde::Deserialize;
 
-use self::module::{Module, Role};
+use self::module::Module;
 pub(crate) use self::{modelopt::SIDE_FILE, module::is_stored};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, Result,
     config::Config,
     quantized::{Layout, Packed, Quantized, SUPPORTED_BITS},
+    spec::Role,
     weights::Tensors,
 };
 
-const METHODS: &str = "methods: awq, compressed-tensors, fp8, gptq, modelopt, and none for MLX";
+const METHODS: &str =
+    "methods: awq, compressed-tensors, fp8, gptq, modelopt, mxfp4, and none for MLX";
 const MIN_GROUP_SIZE: usize = 32;
 const MAX_GROUP_SIZE: usize = 1 << 20;
 
@@ -40,7 +43,7 @@ pub(crate) trait Dialect {
     /// Whether the tool quantizes such a module unasked. Stored tensors speak for themselves, so
     /// only random weights go by this.
     fn covers(&self, module: &Module) -> bool {
-        module.role == Role::Projection
+        module.role.is_bulk()
     }
 }
 
@@ -73,6 +76,7 @@ fn by_method(settings: Config) -> Result<Box<dyn Dialect>> {
         Some("fp8") => Box::new(fp8::Fp8::new(&settings)?),
         Some("gptq") => Box::new(gptq::Gptq::new(settings)?),
         Some("modelopt") => Box::new(modelopt::ModelOpt::new(settings)?),
+        Some("mxfp4") => Box::new(mxfp4::MxFp4::new(&settings)?),
         _ => return Err(settings.unsupported("quant_method", METHODS)),
     })
 }
@@ -97,6 +101,7 @@ pub(crate) fn stored_matrices(
                 "has {columns} columns, which are not whole groups of {encoding}"
             )));
         }
+        module.refuse_transposed_codes()?;
         let packed = dialect.locate(&module, Layout::new(encoding, module.spec.columns))?;
         matrices.insert(module.spec.name.clone(), Quantized::packed(module.spec, encoding, packed));
     }
@@ -113,7 +118,7 @@ pub(crate) fn random_matrices(
     for module in Module::all(spec, tensors).filter(|module| dialect.covers(module)) {
         let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
         if encoding != Encoding::Dense && fits(encoding, &module) {
-            let matrix = Quantized::from_dense(module.spec, encoding, module.required("weight")?);
+            let matrix = Quantized::from_dense(module.spec, encoding, &tensors[&module.spec.name]);
             matrices.insert(module.spec.name.clone(), matrix);
         }
     }

@@ -79,7 +79,7 @@ impl Dialect for ModelOpt {
             _ => {
                 let per_channel = self.settings(module)?.unwrap_or_default().text("quant_algo")?
                     == Some(PER_CHANNEL);
-                let block_rows = if per_channel { 1 } else { module.spec.rows };
+                let block_rows = if per_channel { 1 } else { module.rows() };
                 (module.fp8_codes()?, Scales::Rows(module.floats("weight_scale", block_rows, 1)?))
             }
         };

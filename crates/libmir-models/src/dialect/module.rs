@@ -1,27 +1,23 @@
 //! The tensors of one linear layer or embedding, each checked as it is asked for.
+//!
+//! Where a tensor stacks all experts, a module gives one expert's entry.
 
 use safetensors::Dtype;
 
 use crate::{
     DecoderSpec, Encoding, Error, MatrixSpec, Result,
     quantized::{Floats, Layout, Scales},
+    spec::{Role, sibling_name},
     weights::{FLOAT_TYPES, Tensor, Tensors},
 };
 
 /// What the dialects call a module's values or codes, and its scales.
-const WEIGHTS: [&str; 3] = ["weight", "weight_packed", "qweight"];
+const WEIGHTS: [&str; 4] = ["weight", "weight_packed", "qweight", "blocks"];
 const SCALES: [&str; 3] = ["scales", "weight_scale", "weight_scale_inv"];
 /// A multimodal decoder's prefix in the layouts of transformers 4 and 5. Tools write settings
 /// with one and tensors with the other.
 const RENAMED: [[&str; 2]; 2] =
     [["language_model.model.", "model.language_model."], ["language_model.lm_head", "lm_head"]];
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Role {
-    Embedding,
-    Projection,
-    Head,
-}
 
 pub(crate) struct Module<'a> {
     pub(super) spec: &'a MatrixSpec,
@@ -32,10 +28,7 @@ pub(crate) struct Module<'a> {
 
 /// Whether a tensor is stored, as it is or in the codes of any dialect.
 pub(crate) fn is_stored(tensors: &Tensors, name: &str) -> bool {
-    match name.strip_suffix("weight") {
-        Some(path) => WEIGHTS.iter().any(|part| tensors.contains_key(&format!("{path}{part}"))),
-        None => tensors.contains_key(name),
-    }
+    WEIGHTS.iter().any(|part| tensors.contains_key(&sibling_name(name, part)))
 }
 
 impl<'a> Module<'a> {
@@ -43,15 +36,15 @@ impl<'a> Module<'a> {
         decoder: &'a DecoderSpec,
         tensors: &'a Tensors,
     ) -> impl Iterator<Item = Self> {
-        decoder.matrices().map(move |spec| {
-            let role = match spec {
-                _ if *spec == decoder.embedding => Role::Embedding,
-                _ if *spec == decoder.head => Role::Head,
-                _ => Role::Projection,
-            };
-            let path = spec.name.strip_suffix(".weight").unwrap_or(&spec.name);
-            Self { spec, role, path, tensors }
+        decoder.matrices_with_roles().map(move |(spec, role)| {
+            let name = spec.stored_name();
+            Self { spec, role, path: name.strip_suffix(".weight").unwrap_or(name), tensors }
         })
+    }
+
+    /// The stored rows, which are twice the matrix's where gate and up share their tensors.
+    pub(super) fn rows(&self) -> usize {
+        self.spec.outputs().stored
     }
 
     /// The names by which settings may know the module, the checkpoint's own first.
@@ -81,31 +74,48 @@ impl<'a> Module<'a> {
         }
     }
 
+    /// Only blocks are known to turn transposed experts around, and a square matrix would hide it.
+    pub(super) fn refuse_transposed_codes(&self) -> Result<()> {
+        if self.spec.slice.is_some_and(|slice| slice.transposed) && self.get("weight").is_some() {
+            let reason = "stacks transposed experts, which can be quantized only as MXFP4 blocks";
+            return Err(self.contradiction(reason.into()));
+        }
+        Ok(())
+    }
+
     pub(super) fn get(&self, part: &str) -> Option<&'a Tensor> {
         self.tensors.get(&self.name(part))
     }
 
-    pub(super) fn required(&self, part: &str) -> Result<&'a Tensor> {
-        self.get(part).ok_or_else(|| Error::MissingTensor { name: self.name(part) })
-    }
-
     /// A tensor of one of `types`. Its shape may lack dimensions of size 1, if it is no matrix.
-    pub(super) fn tensor(&self, part: &str, types: &[Dtype], shape: [usize; 2]) -> Result<Tensor> {
-        let (name, tensor) = (self.name(part), self.required(part)?);
-        tensor.check_type(&name, types)?;
-        let fits = match tensor.shape[..] {
-            [] => shape == [1, 1],
-            [len] => shape == [len, 1],
-            _ => tensor.shape == shape,
+    pub(super) fn tensor<const RANK: usize>(
+        &self,
+        part: &str,
+        types: &[Dtype],
+        shape: [usize; RANK],
+    ) -> Result<Tensor> {
+        let name = self.name(part);
+        let Some(stored) = self.tensors.get(&name) else {
+            return Err(Error::MissingTensor { name });
         };
-        if !fits {
-            return Err(Error::TensorShape {
-                name,
-                expected: shape.into(),
-                actual: tensor.shape.clone(),
-            });
-        }
-        let mut tensor = tensor.clone();
+        stored.check_type(&name, types)?;
+        let fits = |actual: &[usize]| match *actual {
+            [] => shape[..] == [1, 1],
+            [len] => shape[..] == [len, 1],
+            _ => actual == shape,
+        };
+        let is_one_number = |actual: &[usize]| actual.iter().all(|&len| len == 1);
+        let mut tensor = match (self.spec.slice, &stored.shape[..]) {
+            (None, actual) if fits(actual) => stored.clone(),
+            (Some(slice), [experts, actual @ ..]) if *experts == slice.experts && fits(actual) => {
+                stored.entry(slice.expert)
+            }
+            (Some(_), actual) if is_one_number(actual) && fits(actual) => stored.clone(),
+            (slice, actual) => {
+                let expected = slice.map(|slice| slice.experts).into_iter().chain(shape).collect();
+                return Err(Error::TensorShape { name, expected, actual: actual.into() });
+            }
+        };
         tensor.shape = shape.into();
         Ok(tensor)
     }
@@ -117,23 +127,23 @@ impl<'a> Module<'a> {
 
     /// One FP8 code for each weight.
     pub(super) fn fp8_codes(&self) -> Result<Tensor> {
-        self.tensor("weight", &[Dtype::F8_E4M3], [self.spec.rows, self.spec.columns])
+        self.tensor("weight", &[Dtype::F8_E4M3], [self.rows(), self.spec.columns])
     }
 
     /// Two FP4 codes in each byte.
     pub(super) fn fp4_codes(&self, part: &str) -> Result<Tensor> {
-        self.tensor(part, &[Dtype::U8], [self.spec.rows, self.spec.columns / 2])
+        self.tensor(part, &[Dtype::U8], [self.rows(), self.spec.columns / 2])
     }
 
     /// `groups` numbers for each block of `block_rows` rows.
     pub(super) fn floats(&self, part: &str, block_rows: usize, groups: usize) -> Result<Floats> {
-        let shape = [self.spec.rows.div_ceil(block_rows), groups];
+        let shape = [self.rows().div_ceil(block_rows), groups];
         Ok(Floats::ByRow { tensor: self.tensor(part, &FLOAT_TYPES, shape)?, block_rows })
     }
 
     /// The `[groups, rows]` scales of AWQ and GPTQ.
     pub(super) fn transposed_scales(&self, layout: Layout) -> Result<Scales> {
-        let tensor = self.tensor("scales", &FLOAT_TYPES, [layout.groups, self.spec.rows])?;
+        let tensor = self.tensor("scales", &FLOAT_TYPES, [layout.groups, self.rows()])?;
         Ok(Scales::Groups(Floats::ByGroup(tensor)))
     }
 
@@ -141,7 +151,7 @@ impl<'a> Module<'a> {
     pub(super) fn scale_codes(&self, part: &str, layout: Layout, global: f32) -> Result<Scales> {
         let typed =
             if layout.encoding == Encoding::NvFp4 { Dtype::F8_E4M3 } else { Dtype::F8_E8M0 };
-        let tensor = self.tensor(part, &[typed, Dtype::U8], [self.spec.rows, layout.groups])?;
+        let tensor = self.tensor(part, &[typed, Dtype::U8], [self.rows(), layout.groups])?;
         Ok(Scales::Codes { tensor, global })
     }
 
@@ -188,10 +198,10 @@ impl<'a> Module<'a> {
     }
 
     fn stored_name(&self) -> String {
-        self.weights().map_or_else(|| self.spec.name.clone(), |(name, _)| name)
+        self.weights().map_or_else(|| self.spec.stored_name().into(), |(name, _)| name)
     }
 
     fn name(&self, part: &str) -> String {
-        format!("{}.{part}", self.path)
+        sibling_name(self.spec.stored_name(), part)
     }
 }

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{Family, Norms, SlidingLayers, Switch};
+use super::{Factor, Family, Gate, Norms, Scales, SlidingLayers, Softcap, Switch, llama::LLAMA};
 
 pub(super) const GEMMA3: Family = Family {
     model_type: "gemma3_text",
@@ -25,9 +25,7 @@ pub(super) const GEMMA3: Family = Family {
             "tie_word_embeddings": true,
         })
     },
-    activation: "hidden_activation",
-    query_key_value_bias: Switch::Setting("attention_bias"),
-    output_bias: Switch::Setting("attention_bias"),
+    activation: Gate::Named("hidden_activation"),
     mlp_bias: Switch::Off,
     norms: Norms {
         attention: "input_layernorm",
@@ -36,11 +34,16 @@ pub(super) const GEMMA3: Family = Family {
         feed_forward_output: Some("post_feedforward_layernorm"),
         query: Some("self_attn.q_norm"),
         key: Some("self_attn.k_norm"),
+        value: false,
         offset: 1.0,
+    },
+    scales: Scales {
+        embedding: Factor::Setting("hidden_size", f32::sqrt),
+        scores: Factor::Setting("query_pre_attn_scalar", |size| size.sqrt().recip()),
+        ..LLAMA.scales
     },
     sliding: Some((Switch::On, SlidingLayers::ExceptEvery("sliding_window_pattern"))),
     local_theta: Some("rope_local_base_freq"),
-    score_divisor: Some("query_pre_attn_scalar"),
-    scales_embedding: true,
-    logit_softcap: Some("final_logit_softcapping"),
+    logit_softcap: Some(Softcap::TextOnly("final_logit_softcapping")),
+    ..LLAMA
 };

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{Family, Norms, Switch};
+use super::{Factor, Family, Gate, Norms, Scales, Switch};
 
 pub(super) const LLAMA: Family = Family {
     model_type: "llama",
@@ -18,7 +18,8 @@ pub(super) const LLAMA: Family = Family {
             "rope_theta": 10000,
         })
     },
-    activation: "hidden_act",
+    refused: &[],
+    activation: Gate::Named("hidden_act"),
     query_key_value_bias: Switch::Setting("attention_bias"),
     output_bias: Switch::Setting("attention_bias"),
     mlp_bias: Switch::Setting("mlp_bias"),
@@ -29,11 +30,20 @@ pub(super) const LLAMA: Family = Family {
         feed_forward_output: None,
         query: None,
         key: None,
+        value: false,
         offset: 0.0,
     },
+    scales: Scales {
+        embedding: Factor::Usual,
+        scores: Factor::Usual,
+        branches: Factor::Usual,
+        logits: Factor::Usual,
+        residual: None,
+    },
     sliding: None,
+    full_layers: None,
     local_theta: None,
-    score_divisor: None,
-    scales_embedding: false,
+    sinks: None,
     logit_softcap: None,
+    experts: None,
 };

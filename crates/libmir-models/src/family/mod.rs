@@ -1,43 +1,62 @@
 //! Model families, each a small file of data on how it differs from Llama.
 
-mod decoder;
+mod build;
+mod experts;
 mod gemma3;
+mod gemma4;
+mod gpt_oss;
+mod granite_moe;
 mod llama;
 mod mistral;
+mod mixtral;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod select;
 
 use serde_json::Value;
 
+use self::experts::{Beside, ExpertLayout, Experts, Fusion, PROJECTIONS};
 pub(crate) use self::select::Architecture;
 
-const FAMILIES: [&Family; 5] =
-    [&llama::LLAMA, &mistral::MISTRAL, &qwen2::QWEN2, &qwen3::QWEN3, &gemma3::GEMMA3];
+const FAMILIES: [&Family; 10] = [
+    &llama::LLAMA,
+    &mistral::MISTRAL,
+    &qwen2::QWEN2,
+    &qwen3::QWEN3,
+    &gemma3::GEMMA3,
+    &gemma4::GEMMA4,
+    &gpt_oss::GPT_OSS,
+    &granite_moe::GRANITE_MOE,
+    &mixtral::MIXTRAL,
+    &qwen3_moe::QWEN3_MOE,
+];
 
-/// Maps a family's settings and tensor names to a `DecoderSpec`.
+/// Maps a family's settings and tensor names to a `DecoderSpec`. Names are relative to a layer.
 struct Family {
     model_type: &'static str,
     /// The `model_type` of a checkpoint that nests this decoder in its `text_config`.
     multimodal_type: Option<&'static str>,
     /// What transformers assumes for the settings that a config leaves out.
     defaults: fn() -> Value,
-    /// The setting that names the activation.
-    activation: &'static str,
+    /// Settings of the family that must be off, each with the reason.
+    refused: &'static [(&'static str, &'static str)],
+    activation: Gate,
     query_key_value_bias: Switch,
     output_bias: Switch,
     mlp_bias: Switch,
     norms: Norms,
+    scales: Scales,
     /// Whether layers may have a sliding window, and which do when `layer_types` is absent.
     sliding: Option<(Switch, SlidingLayers)>,
+    /// How layers without a window differ from the others.
+    full_layers: Option<FullLayers>,
     /// The setting that gives sliding layers their own, unscaled RoPE.
     local_theta: Option<&'static str>,
-    /// The setting that takes the place of the head size in the scale of the scores.
-    score_divisor: Option<&'static str>,
-    /// Whether embeddings are multiplied by the square root of the hidden size.
-    scales_embedding: bool,
-    /// The setting that caps the logits.
-    logit_softcap: Option<&'static str>,
+    /// The tensor of attention sinks.
+    sinks: Option<&'static str>,
+    logit_softcap: Option<Softcap>,
+    experts: Option<Experts>,
 }
 
 /// Whether a family has a feature.
@@ -48,6 +67,15 @@ enum Switch {
     Setting(&'static str),
 }
 
+/// Where the activation comes from.
+#[derive(Clone, Copy)]
+enum Gate {
+    /// The setting that names it.
+    Named(&'static str),
+    /// `Activation::Clamped`, with the setting of its limit.
+    Clamped { alpha: f32, limit: &'static str },
+}
+
 /// The module names of a layer's norms.
 struct Norms {
     attention: &'static str,
@@ -56,8 +84,29 @@ struct Norms {
     feed_forward_output: Option<&'static str>,
     query: Option<&'static str>,
     key: Option<&'static str>,
+    /// Whether value heads have a norm, which has no weights.
+    value: bool,
     /// Added to every stored weight.
     offset: f32,
+}
+
+/// The factors on a decoder's activations.
+struct Scales {
+    embedding: Factor,
+    scores: Factor,
+    branches: Factor,
+    logits: Factor,
+    /// The tensor that multiplies the residual stream at a layer's end.
+    residual: Option<&'static str>,
+}
+
+#[derive(Clone, Copy)]
+enum Factor {
+    /// 1, except that scores are divided by the square root of the head size.
+    Usual,
+    Fixed(f32),
+    /// A function of a setting, if that is set.
+    Setting(&'static str, fn(f32) -> f32),
 }
 
 #[derive(Clone, Copy)]
@@ -67,4 +116,22 @@ enum SlidingLayers {
     From(&'static str),
     /// All but every nth layer, with n in this setting.
     ExceptEvery(&'static str),
+}
+
+/// The settings of layers without a window, of which the last layer is always one.
+/// `per_layer_config` takes the place of the two sizes.
+struct FullLayers {
+    head_size: &'static str,
+    /// Counts only where `keys_are_values` is on.
+    kv_heads: &'static str,
+    /// Whether the key projection also gives the values.
+    keys_are_values: Switch,
+}
+
+/// The setting that caps the logits.
+#[derive(Clone, Copy)]
+enum Softcap {
+    Always(&'static str),
+    /// The multimodal class of transformers leaves its decoder's cap out.
+    TextOnly(&'static str),
 }

@@ -5,12 +5,11 @@ use serde_json::Value;
 use super::{FAMILIES, Family, Switch};
 use crate::{Result, config::Config};
 
-/// Settings that change the result when they are set to anything but false, and why we stop.
-const REFUSED: [(&str, &str); 4] = [
+/// Settings that change the result unless they are off, each with the reason for refusing it.
+const REFUSED: [(&str, &str); 3] = [
     ("attn_logit_softcapping", "only the final logits can be capped"),
     ("use_bidirectional_attention", "attention must be causal"),
     ("rope_interleaved", "RoPE pairs the two halves of a head"),
-    ("per_layer_config", "all layers must have the same sizes"),
 ];
 const GENERATING_CLASSES: [&str; 2] = ["ForCausalLM", "ForConditionalGeneration"];
 const TIE: &str = "tie_word_embeddings";
@@ -38,7 +37,13 @@ impl Architecture {
         }
         // The flag matters only when no head is stored, so either level may tie it.
         let tied = root.flag(TIE)?.max(config.flag(TIE)?);
-        let config = config.with_defaults((family.defaults)());
+        let mut defaults = (family.defaults)();
+        // A stated scaling takes the place of a default one, and inherits nothing from it.
+        if config.get("rope_scaling").is_some() {
+            defaults["rope_parameters"] = Value::Null;
+        }
+        let config = config.with_defaults(defaults);
+        refuse_unless_off(&config, family.refused)?;
         let tied = tied.or(config.flag(TIE)?).unwrap_or(false);
         Ok(Self { family, config, multimodal, tied })
     }
@@ -68,13 +73,7 @@ fn find_family(config: &Config) -> Result<(&'static Family, bool)> {
 }
 
 fn refuse_unimplemented(config: &Config) -> Result<()> {
-    for (key, supported) in REFUSED {
-        let is_off =
-            |value: &Value| value == false || value.as_object().is_some_and(|o| o.is_empty());
-        if !config.get(key).is_none_or(is_off) {
-            return Err(config.unsupported(key, supported));
-        }
-    }
+    refuse_unless_off(config, &REFUSED)?;
     if config.flag("is_causal")? == Some(false) {
         return Err(config.unsupported("is_causal", "attention must be causal"));
     }
@@ -83,4 +82,13 @@ fn refuse_unimplemented(config: &Config) -> Result<()> {
         return Err(config.unsupported("architectures", "the model must generate text"));
     }
     Ok(())
+}
+
+fn refuse_unless_off(config: &Config, settings: &[(&str, &str)]) -> Result<()> {
+    // A setting that is on for images alone is off for text.
+    let is_on = |value: &Value| value != false && value != 0 && value != "vision";
+    match settings.iter().find(|(key, _)| config.get(key).is_some_and(is_on)) {
+        Some(&(key, reason)) => Err(config.unsupported(key, reason)),
+        None => Ok(()),
+    }
 }

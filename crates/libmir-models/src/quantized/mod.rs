@@ -23,7 +23,11 @@ pub(crate) use self::{
     numbers::{FP4_MAX, FP8_MAX},
     packed::{Codes, Floats, Offsets, Packed, Scales, ZeroPoints},
 };
-use crate::{MatrixSpec, weights::Tensor};
+use crate::{
+    MatrixSpec,
+    spec::Outputs,
+    weights::{Noise, Tensor},
+};
 
 /// Rows for each parallel task: enough that transposed tensors are read in whole cache lines.
 const TASK_ROWS: usize = 64;
@@ -36,26 +40,25 @@ pub(crate) struct Quantized {
 }
 
 enum Source {
-    Packed(Box<Packed>),
+    /// Stored tensors, and which of their rows are the matrix.
+    Packed(Box<Packed>, Outputs),
     /// Dense weights, which each read quantizes.
     Dense(Tensor),
-    Random {
-        key: u64,
-    },
+    Random(Noise),
 }
 
 impl Quantized {
     /// A matrix that a checkpoint stores quantized.
     pub(crate) fn packed(spec: &MatrixSpec, encoding: Encoding, packed: Packed) -> Self {
         let layout = Layout::new(encoding, spec.columns);
-        let encoding = packed.stored_encoding(spec.rows, layout);
-        Self::new(spec, encoding, Source::Packed(packed.into()))
+        let encoding = packed.stored_encoding(spec.outputs().stored, layout);
+        Self::new(spec, encoding, Source::Packed(packed.into(), spec.outputs()))
     }
 
     /// The quantized form of a dense tensor. Random weights give way to random codes.
     pub(crate) fn from_dense(spec: &MatrixSpec, encoding: Encoding, tensor: &Tensor) -> Self {
-        let source = match tensor.random_key() {
-            Some(key) => Source::Random { key },
+        let source = match tensor.noise() {
+            Some(noise) => Source::Random(noise),
             None => Source::Dense(tensor.clone()),
         };
         Self::new(spec, encoding, source)
@@ -67,14 +70,14 @@ impl Quantized {
 
     pub(crate) fn column_order(&self) -> Option<&[u32]> {
         match &self.source {
-            Source::Packed(packed) => packed.column_order.as_deref(),
+            Source::Packed(packed, _) => packed.column_order.as_deref(),
             _ => None,
         }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         match &self.source {
-            Source::Packed(packed) => packed.bytes(),
+            Source::Packed(packed, outputs) => packed.bytes() / (outputs.stored / self.rows) as u64,
             _ => self.layout.bytes(self.rows),
         }
     }
@@ -83,9 +86,9 @@ impl Quantized {
         let mut out = QuantizedRows::zeroed(self.layout, rows.len());
         let blocks: Vec<_> = out.block(self.layout, rows).split(TASK_ROWS).collect();
         blocks.into_par_iter().for_each(|block| match &self.source {
-            Source::Packed(packed) => packed.fill(block),
+            Source::Packed(packed, outputs) => packed.fill(*outputs, block),
             Source::Dense(tensor) => quantizer::fill(tensor, block),
-            Source::Random { key } => noise::fill(*key, block),
+            Source::Random(source) => noise::fill(*source, block),
         });
         out
     }

@@ -1,4 +1,4 @@
-//! Random codes and scales. The weights have no mean, and a product keeps its input's variance.
+//! Random codes and scales. The weights have no mean, and the variance of those they replace.
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
@@ -7,7 +7,7 @@ use super::{
     numbers::{bf16_towards_zero, to_e8m0_above, to_fp8},
     rows::Block,
 };
-use crate::weights::split_mix;
+use crate::weights::{Noise, split_mix};
 
 /// The root mean square of all FP4 values.
 const FP4_SPREAD: f32 = 2.926;
@@ -19,16 +19,16 @@ const FP8_SPREAD: f32 = 13.5;
 /// The value around which NVFP4's group scales lie.
 const NVFP4_GROUP_SCALE: f32 = 128.0;
 
-pub(super) fn fill(key: u64, block: Block) {
-    let Layout { encoding, columns, bits, groups, words, .. } = block.layout;
+pub(super) fn fill(noise: Noise, block: Block) {
+    let Layout { encoding, bits, groups, words, .. } = block.layout;
     let spread = match encoding {
         Encoding::Affine { .. } => (((1 << (2 * bits)) - 1) as f32 / 12.0).sqrt(),
         Encoding::NvFp4 | Encoding::MxFp4 => FP4_SPREAD,
         _ => FP8_SPREAD,
     };
-    let scale = (spread * (columns as f32).sqrt()).recip();
+    let scale = noise.standard_deviation() / spread;
     for mut row in block.split(1) {
-        let key = split_mix(key, row.rows.start as u64);
+        let key = split_mix(noise.key, row.rows.start as u64);
         fill_codes(&mut row, key);
         for group in 0..groups {
             fill_group(&mut row, group, scale, split_mix(key, (words + group) as u64));

@@ -1,10 +1,10 @@
 //! Where an expert's matrix or bias lies in a tensor that stacks all experts.
 
+use super::{MatrixSpec, ProjectionSpec};
+
 /// Part of a tensor of `[experts, outputs, inputs]`, or of `[experts, outputs]` for a bias.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BankSlice {
-    /// The name of the stored tensor.
-    pub(crate) bank: String,
     pub(crate) experts: usize,
     pub(crate) expert: usize,
     pub(crate) outputs: Outputs,
@@ -24,4 +24,52 @@ impl Outputs {
     pub(crate) fn all(stored: usize) -> Self {
         Self { stored, first: 0, step: 1 }
     }
+
+    /// Where an output of the projection is stored.
+    pub(crate) fn position(self, output: usize) -> usize {
+        self.first + output * self.step
+    }
+}
+
+impl BankSlice {
+    /// The index of the expert and of its `len` outputs, as Python would write it.
+    fn index(self, len: usize) -> String {
+        let Self { expert, outputs: Outputs { stored, first, step }, .. } = self;
+        match step {
+            _ if len == stored => format!("[{expert}]"),
+            1 => format!("[{expert}, {first}:{}]", first + len),
+            _ => format!("[{expert}, {first}::{step}]"),
+        }
+    }
+}
+
+impl ProjectionSpec {
+    /// Turns the names of two banks into those of one expert's parts of them.
+    pub(crate) fn sliced(mut self, slice: BankSlice) -> Self {
+        let index = slice.index(self.weight.rows);
+        self.weight.name += &index;
+        self.weight.slice = Some(slice);
+        if let Some(bias) = &mut self.bias {
+            bias.name += &index;
+            bias.slice = Some(slice);
+        }
+        self
+    }
+}
+
+impl MatrixSpec {
+    /// The name of the tensor that holds the matrix.
+    pub(crate) fn stored_name(&self) -> &str {
+        without_index(&self.name)
+    }
+
+    /// Where the matrix's rows lie among those that are stored with them.
+    pub(crate) fn outputs(&self) -> Outputs {
+        self.slice.map_or(Outputs::all(self.rows), |slice| slice.outputs)
+    }
+}
+
+/// The name of a tensor, from that of a part of it.
+pub(crate) fn without_index(name: &str) -> &str {
+    name.split_once('[').map_or(name, |(tensor, _)| tensor)
 }

@@ -120,6 +120,10 @@ impl FeedForwardSpec {
 }
 
 impl MlpSpec {
+    pub(crate) fn new([gate, up, down]: [ProjectionSpec; 3], activation: Activation) -> Self {
+        Self { gate, up, down, activation }
+    }
+
     /// Gate, up and down.
     pub fn projections(&self) -> [&ProjectionSpec; 3] {
         [&self.gate, &self.up, &self.down]

@@ -8,7 +8,7 @@ pub use self::feed_forward::{
     Activation, DenseBesideSpec, FeedForwardSpec, MlpSpec, RoutedSpec, RouterSpec, Weighting,
 };
 pub(crate) use self::{
-    bank::{BankSlice, Outputs},
+    bank::{BankSlice, Outputs, without_index},
     parts::Role,
 };
 use crate::RopeSpec;
@@ -130,7 +130,7 @@ pub struct MatrixSpec {
     pub rows: usize,
     /// Input features.
     pub columns: usize,
-    pub(crate) slice: Option<Box<BankSlice>>,
+    pub(crate) slice: Option<BankSlice>,
 }
 
 /// Names a one-dimensional tensor, or one expert's part of a tensor that stacks them all.
@@ -141,7 +141,15 @@ pub struct VectorSpec {
     pub name: String,
     /// Elements.
     pub len: usize,
-    pub(crate) slice: Option<Box<BankSlice>>,
+    pub(crate) slice: Option<BankSlice>,
+}
+
+impl ProjectionSpec {
+    /// A projection whose bias, if it has one, is named after its weight.
+    pub(crate) fn new(weight: String, shape: [usize; 2], has_bias: bool) -> Self {
+        let bias = has_bias.then(|| VectorSpec::new(sibling_name(&weight, "bias"), shape[0]));
+        Self { weight: MatrixSpec::new(weight, shape), bias }
+    }
 }
 
 impl MatrixSpec {
@@ -160,5 +168,15 @@ impl VectorSpec {
     /// A vector that is stored by itself.
     pub(crate) fn new(name: String, len: usize) -> Self {
         Self { name, len, slice: None }
+    }
+}
+
+/// The name of a tensor that belongs with `weight`. A module `m` has `m.weight`, `m.bias` and
+/// `m.weight_scale`, while a bare parameter `p` has `p`, `p_bias` and `p_scale`.
+pub(crate) fn sibling_name(weight: &str, part: &str) -> String {
+    match (weight.strip_suffix(".weight"), part.strip_prefix("weight")) {
+        (Some(module), _) => format!("{module}.{part}"),
+        (None, Some(suffix)) => format!("{weight}{suffix}"),
+        (None, None) => format!("{weight}_{part}"),
     }
 }

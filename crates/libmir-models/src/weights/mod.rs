@@ -4,15 +4,17 @@ mod matrix;
 mod noise;
 mod shards;
 mod tensor;
+mod views;
 
 use std::collections::HashMap;
 
 pub use self::matrix::{Matrix, StoredType};
 use self::tensor::Data;
 pub(crate) use self::{
-    noise::{random_tensors, split_mix},
+    noise::{Noise, random_tensors, split_mix},
     shards::map_tensors,
     tensor::{FLOAT_TYPES, Tensor},
+    views::expert_views,
 };
 
 /// Tensors by name.

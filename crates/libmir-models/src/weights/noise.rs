@@ -3,21 +3,27 @@
 use safetensors::Dtype;
 
 use super::{Data, Tensor, Tensors};
-use crate::DecoderSpec;
+use crate::{DecoderSpec, LayerSpec};
 
 /// How far biases and norm weights stray from their neutral value.
 const VECTOR_SPREAD: f32 = 0.1;
+/// The half-width of a uniform distribution whose variance is 1.
+const UNIT_SPREAD: f32 = 1.732_050_8;
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
 /// Uniform BF16 values, each a pure function of its index, so any part can be read alone.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Noise {
-    pub(super) key: u64,
+pub(crate) struct Noise {
+    pub(crate) key: u64,
     centre: f32,
     spread: f32,
 }
 
 impl Noise {
+    pub(crate) fn standard_deviation(self) -> f32 {
+        self.spread / UNIT_SPREAD
+    }
+
     /// Writes the elements from index `first` on.
     pub(super) fn fill(self, first: usize, out: &mut [f32]) {
         let step = self.spread / -(i32::MIN as f32);
@@ -32,21 +38,37 @@ impl Noise {
 
 /// Makes up every tensor of `spec`. Each product keeps the variance of its input.
 pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
+    let gain = embedding_gain(spec);
     let matrices = spec.matrices().map(|matrix| {
-        let spread = (3.0 / matrix.columns as f32).sqrt();
+        let gain = gain.filter(|_| *matrix == spec.embedding).unwrap_or(1.0);
+        let spread = gain * UNIT_SPREAD / (matrix.columns as f32).sqrt();
         (&matrix.name, vec![matrix.rows, matrix.columns], 0.0, spread)
     });
-    let vectors = spec.vectors().map(|vector| (&vector.name, vec![vector.len], 0.0, VECTOR_SPREAD));
-    // These come last, to replace their entries among the vectors.
-    let norms = spec
-        .norms()
-        .map(|norm| (&norm.weight.name, vec![norm.weight.len], 1.0 - norm.offset, VECTOR_SPREAD));
-    (matrices.chain(vectors).chain(norms).zip(0..))
+    let vectors = spec.vectors().map(|vector| (vector, 0.0, VECTOR_SPREAD));
+    // Each of these replaces an entry before it.
+    let norms = spec.norms().map(|norm| (&norm.weight, 1.0 - norm.offset, VECTOR_SPREAD));
+    let scales = spec.layers.iter().flat_map(LayerSpec::scales);
+    let scales = scales.map(|scale| (scale, 1.0, VECTOR_SPREAD));
+    // Before a tied head, the final norm undoes the gain. Its signs are random, or else each token
+    // would predict itself.
+    let final_norm = (gain.filter(|_| spec.has_tied_head()))
+        .map(|gain| (&spec.final_norm.weight, -spec.final_norm.offset, UNIT_SPREAD / gain));
+    let vectors = (vectors.chain(norms).chain(scales).chain(final_norm))
+        .map(|(vector, centre, spread)| (&vector.name, vec![vector.len], centre, spread));
+    (matrices.chain(vectors).zip(0..))
         .map(|((name, shape, centre, spread), index)| {
             let data = Data::Random(Noise { key: split_mix(seed, index), centre, spread });
             (name.clone(), Tensor { shape, dtype: Dtype::BF16, data })
         })
         .collect()
+}
+
+/// In a routed model, the factor that makes an embedding as large as all branches together.
+/// Without it, attention averages the tokens until they all select the same experts.
+fn embedding_gain(spec: &DecoderSpec) -> Option<f32> {
+    let is_routed = spec.layers.iter().any(|layer| layer.feed_forward.routed().is_some());
+    let variance: f32 = spec.layers.iter().map(|layer| 2.0 * layer.branch_scale.powi(2)).sum();
+    is_routed.then(|| (variance * spec.hidden_size as f32).sqrt() / spec.embedding_scale)
 }
 
 /// Output number `index` of the SplitMix64 generator that starts from `key`.

@@ -1,6 +1,6 @@
 //! One tensor's elements. A file's bytes may have any alignment, so they are never cast in place.
 
-use std::{ops::Range, sync::Arc};
+use std::{borrow::Cow, ops::Range, sync::Arc};
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use memmap2::Mmap;
@@ -13,6 +13,8 @@ use crate::{Error, Result};
 pub(crate) const FLOAT_TYPES: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 /// Elements converted at a time through a buffer on the stack.
 const STAGED_ELEMENTS: usize = 256;
+/// Columns that a strided read gathers row by row, so that their cache lines serve many rows.
+const GATHERED_COLUMNS: usize = 64;
 
 /// Clones share the elements.
 #[derive(Clone)]
@@ -24,7 +26,16 @@ pub(crate) struct Tensor {
 
 #[derive(Clone)]
 pub(super) enum Data {
-    Mapped { file: Arc<Mmap>, bytes: Range<usize> },
+    Mapped {
+        file: Arc<Mmap>,
+        bytes: Range<usize>,
+    },
+    /// The elements lie in `bytes`, with these distances between rows and between columns.
+    Strided {
+        file: Arc<Mmap>,
+        bytes: Range<usize>,
+        strides: [usize; 2],
+    },
     Random(Noise),
 }
 
@@ -41,10 +52,35 @@ impl Tensor {
         Err(Error::TensorType { name: name.into(), expected, actual: self.dtype.to_string() })
     }
 
+    /// The part of a mapped tensor that has `index` on the first axis.
+    pub(crate) fn entry(&self, index: usize) -> Self {
+        let shape = self.shape[1..].to_vec();
+        let (len, columns) = (shape.iter().product::<usize>(), shape.last().map_or(1, |&len| len));
+        self.view(shape, index * len, [columns, 1])
+    }
+
+    /// Some elements of a mapped tensor, from index `first` on, with `strides` between rows and
+    /// between columns.
+    pub(super) fn view(&self, shape: Vec<usize>, first: usize, strides: [usize; 2]) -> Self {
+        let Data::Mapped { file, bytes } = &self.data else {
+            return self.clone();
+        };
+        let (file, size) = (Arc::clone(file), self.element_bytes());
+        let start = bytes.start + first * size;
+        let data = if strides == [shape.last().map_or(1, |&columns| columns), 1] {
+            Data::Mapped { file, bytes: start..start + shape.iter().product::<usize>() * size }
+        } else {
+            Data::Strided { file, bytes: start..bytes.end, strides }
+        };
+        Self { shape, dtype: self.dtype, data }
+    }
+
     /// The stored bytes. A random tensor has none.
     pub(crate) fn bytes(&self) -> &[u8] {
         match &self.data {
-            Data::Mapped { file, bytes } => &file[bytes.clone()],
+            Data::Mapped { file, bytes } | Data::Strided { file, bytes, .. } => {
+                &file[bytes.clone()]
+            }
             Data::Random(_) => &[],
         }
     }
@@ -55,10 +91,10 @@ impl Tensor {
     }
 
     /// What a random tensor's values follow from.
-    pub(crate) fn random_key(&self) -> Option<u64> {
+    pub(crate) fn noise(&self) -> Option<Noise> {
         match self.data {
-            Data::Mapped { .. } => None,
-            Data::Random(noise) => Some(noise.key),
+            Data::Random(noise) => Some(noise),
+            _ => None,
         }
     }
 
@@ -67,7 +103,7 @@ impl Tensor {
         if let Data::Random(noise) = self.data {
             return noise.fill(first, out);
         }
-        let bytes = self.elements(first, out.len());
+        let bytes = &*self.elements(first, out.len());
         match self.dtype {
             Dtype::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
             // A shift vectorizes, which `bf16::to_f32` with its test for NaN does not.
@@ -89,8 +125,8 @@ impl Tensor {
     }
 
     pub(crate) fn copy_bf16(&self, first: usize, out: &mut [bf16]) {
-        if let (Data::Mapped { .. }, Dtype::BF16) = (&self.data, self.dtype) {
-            let bytes = self.elements(first, out.len());
+        if self.dtype == Dtype::BF16 && self.noise().is_none() {
+            let bytes = &*self.elements(first, out.len());
             return bytemuck::cast_slice_mut(out).copy_from_slice(bytes);
         }
         let mut staged = [0.0; STAGED_ELEMENTS];
@@ -101,8 +137,40 @@ impl Tensor {
         }
     }
 
-    fn elements(&self, first: usize, count: usize) -> &[u8] {
-        let size = self.dtype.bitsize() / 8;
-        &self.bytes()[first * size..][..count * size]
+    /// The bytes of `count` elements from index `first` on, in row-major order.
+    fn elements(&self, first: usize, count: usize) -> Cow<'_, [u8]> {
+        let size = self.element_bytes();
+        match self.data {
+            Data::Strided { strides, .. } if size == 2 => {
+                self.gather::<2>(strides, first, count).into()
+            }
+            Data::Strided { strides, .. } => self.gather::<4>(strides, first, count).into(),
+            _ => self.bytes()[first * size..][..count * size].into(),
+        }
+    }
+
+    fn gather<const SIZE: usize>(
+        &self,
+        strides: [usize; 2],
+        first: usize,
+        count: usize,
+    ) -> Vec<u8> {
+        let (stored, columns) =
+            (self.bytes().as_chunks::<SIZE>().0, self.shape[self.shape.len() - 1]);
+        let (mut out, end) = (vec![[0; SIZE]; count], first + count);
+        for left in (0..columns).step_by(GATHERED_COLUMNS) {
+            let right = columns.min(left + GATHERED_COLUMNS);
+            for row in first / columns..end.div_ceil(columns) {
+                let start = row * columns;
+                for index in (start + left).max(first)..(start + right).min(end) {
+                    out[index - first] = stored[row * strides[0] + (index - start) * strides[1]];
+                }
+            }
+        }
+        out.into_flattened()
+    }
+
+    fn element_bytes(&self) -> usize {
+        self.dtype.bitsize() / 8
     }
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 pub(crate) use self::{codes::Codes, zero_points::ZeroPoints};
 use super::{AffineOffset, Encoding, Layout, bits, rows::Block, rows::map};
-use crate::weights::Tensor;
+use crate::{spec::Outputs, weights::Tensor};
 
 /// The stored tensors of one quantized matrix.
 pub(crate) struct Packed {
@@ -79,7 +79,17 @@ impl Packed {
         (tensors.map(|tensor| tensor.bytes().len()).sum::<usize>() + order) as u64
     }
 
-    pub(super) fn fill(&self, mut block: Block) {
+    /// Fills a block of the matrix that consists of `outputs` among the stored rows.
+    pub(super) fn fill(&self, outputs: Outputs, block: Block) {
+        let adjacent_rows = if outputs.step == 1 { block.rows.len() } else { 1 };
+        for mut run in block.split(adjacent_rows) {
+            let first = outputs.position(run.rows.start);
+            run.rows = first..first + run.rows.len();
+            self.fill_stored(run);
+        }
+    }
+
+    fn fill_stored(&self, mut block: Block) {
         let (layout, rows) = (block.layout, block.rows.clone());
         self.codes.fill(&mut block);
         match &self.scales {

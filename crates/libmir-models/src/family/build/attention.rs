@@ -1,0 +1,150 @@
+//! Each layer's window, heads and attention tensors.
+
+use super::{Layer, MAX_LAYERS};
+use crate::{
+    AttentionSpec, Error, Result,
+    config::{Config, MAIN_FILE, MAX_CONTEXT, read_rope},
+    family::{Architecture, SlidingLayers},
+};
+
+const MAX_HEADS: usize = 1 << 10;
+const MAX_HEAD_SIZE: usize = 1 << 12;
+
+const FULL: &str = "full_attention";
+const SLIDING: &str = "sliding_attention";
+const HEAD_SIZE: &str = "head_dim";
+const KV_HEADS: &str = "num_key_value_heads";
+const PER_LAYER: &str = "per_layer_config";
+
+impl Architecture {
+    /// The window of each layer.
+    pub(super) fn windows(&self) -> Result<Vec<Option<usize>>> {
+        let config = &self.config;
+        let count = config.required_size("num_hidden_layers", MAX_LAYERS)?;
+        let types = config.texts("layer_types")?;
+        if types.iter().flatten().any(|name| ![FULL, SLIDING].contains(name)) {
+            return Err(config.unsupported("layer_types", format!("layers: {FULL}, {SLIDING}")));
+        }
+        let (window, rule) = match self.family.sliding {
+            Some((switch, rule)) if self.is_on(switch)? => {
+                (config.size("sliding_window", MAX_CONTEXT)?, rule)
+            }
+            _ => return Ok(vec![None; count]),
+        };
+        let slides = |index: usize| match (&types, rule) {
+            (Some(types), _) if types.len() != count => {
+                Err(config.invalid("layer_types", format!("a list of {count} layers")))
+            }
+            _ if index + 1 == count && self.family.full_layers.is_some() => Ok(false),
+            (Some(types), _) => Ok(types[index] == SLIDING),
+            (None, SlidingLayers::All) => Ok(window.is_some()),
+            (None, SlidingLayers::From(key)) => {
+                Ok(window.is_some() && index >= config.whole(key, 0, MAX_LAYERS)?.unwrap_or(0))
+            }
+            (None, SlidingLayers::ExceptEvery(key)) => {
+                Ok(!(index + 1).is_multiple_of(config.required_size(key, MAX_LAYERS)?))
+            }
+        };
+        let required_window = || config.required_size("sliding_window", MAX_CONTEXT);
+        (0..count).map(|index| slides(index)?.then(required_window).transpose()).collect()
+    }
+}
+
+impl Layer<'_> {
+    pub(super) fn attention(&self) -> Result<AttentionSpec> {
+        let Self { model, hidden_size, window, .. } = *self;
+        let family = model.family;
+        let (query_heads, kv_heads, head_size) = self.heads()?;
+        let input = |module, heads: usize| {
+            self.projection(module, [heads * head_size, hidden_size], family.query_key_value_bias)
+        };
+        let output_shape = [hidden_size, query_heads * head_size];
+        let value = if self.keys_are_values()? { "self_attn.k_proj" } else { "self_attn.v_proj" };
+        let head_norm = |module| model.norm(&self.name(module), head_size);
+        let (layer_type, local_theta) =
+            if window.is_some() { (SLIDING, family.local_theta) } else { (FULL, None) };
+        Ok(AttentionSpec {
+            query_heads,
+            kv_heads,
+            head_size,
+            query: input("self_attn.q_proj", query_heads)?,
+            key: input("self_attn.k_proj", kv_heads)?,
+            value: input(value, kv_heads)?,
+            output: self.projection("self_attn.o_proj", output_shape, family.output_bias)?,
+            query_norm: family.norms.query.map(head_norm).transpose()?,
+            key_norm: family.norms.key.map(head_norm).transpose()?,
+            value_norm_epsilon: family.norms.value.then(|| model.epsilon()).transpose()?,
+            rope: read_rope(&model.config, layer_type, local_theta, head_size)?,
+            scale: model.factor(family.scales.scores)?.unwrap_or((head_size as f32).sqrt().recip()),
+            window,
+            sinks: family.sinks.map(|tensor| self.vector(tensor, query_heads)),
+        })
+    }
+
+    /// Query heads, KV heads and the head size.
+    fn heads(&self) -> Result<(usize, usize, usize)> {
+        let config = &self.model.config;
+        let (own, [kv_key, size_key]) = self.own_sizes()?;
+        let source = |own_key, key| match own.get(own_key) {
+            Some(_) => (&own, own_key),
+            None => (config, key),
+        };
+        let query_heads = config.required_size("num_attention_heads", MAX_HEADS)?;
+        let (settings, key) = source(kv_key, KV_HEADS);
+        let kv_heads = settings.size(key, MAX_HEADS)?.unwrap_or(query_heads);
+        if !query_heads.is_multiple_of(kv_heads) {
+            let expected = format!("a divisor of `num_attention_heads`, {query_heads}");
+            return Err(settings.invalid(key, expected));
+        }
+        let (settings, key) = source(size_key, HEAD_SIZE);
+        let head_size =
+            settings.size(key, MAX_HEAD_SIZE)?.unwrap_or(self.hidden_size / query_heads);
+        if !(2..=MAX_HEAD_SIZE).contains(&head_size) || !head_size.is_multiple_of(2) {
+            return Err(Error::InvalidSetting {
+                file: MAIN_FILE,
+                key: key.into(),
+                expected: format!("an even number from 2 to {MAX_HEAD_SIZE}"),
+                actual: head_size.to_string(),
+            });
+        }
+        Ok((query_heads, kv_heads, head_size))
+    }
+
+    /// The settings in which this layer may differ, with their keys for KV heads and head size.
+    fn own_sizes(&self) -> Result<(Config, [&'static str; 2])> {
+        let (config, usual) = (&self.model.config, [KV_HEADS, HEAD_SIZE]);
+        let layers = config.section(PER_LAYER)?;
+        match (&self.model.family.full_layers, layers) {
+            (None, Some(layers)) if !layers.is_empty() => {
+                Err(config.unsupported(PER_LAYER, "all layers must have the same sizes"))
+            }
+            (_, Some(layers)) => Ok((self.own_entry(&layers)?, usual)),
+            (Some(full), None) if self.window.is_none() => {
+                let keys = [full.kv_heads, full.head_size];
+                let counted = if self.keys_are_values()? { &keys[..] } else { &keys[1..] };
+                Ok((config.only(counted), keys))
+            }
+            _ => Ok((Config::default(), usual)),
+        }
+    }
+
+    /// This layer's entry in `per_layer_config`, whose keys are numbers padded with zeros.
+    fn own_entry(&self, layers: &Config) -> Result<Config> {
+        let Some(key) = layers.keys().find(|key| key.parse() == Ok(self.index)) else {
+            return Ok(Config::default());
+        };
+        let entry = layers.section(key)?.unwrap_or_default();
+        if entry.keys().any(|key| ![KV_HEADS, HEAD_SIZE].contains(&key)) {
+            let supported = format!("layers may differ in {HEAD_SIZE} and {KV_HEADS}");
+            return Err(self.model.config.unsupported(PER_LAYER, supported));
+        }
+        Ok(entry)
+    }
+
+    fn keys_are_values(&self) -> Result<bool> {
+        match &self.model.family.full_layers {
+            Some(full) if self.window.is_none() => self.model.is_on(full.keys_are_values),
+            _ => Ok(false),
+        }
+    }
+}

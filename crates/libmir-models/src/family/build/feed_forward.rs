@@ -1,0 +1,167 @@
+//! Each layer's MLP, or its router and experts.
+
+use super::{Layer, MAX_LAYERS};
+use crate::{
+    Activation, DenseBesideSpec, FeedForwardSpec, MlpSpec, NormSpec, ProjectionSpec, Result,
+    RoutedSpec, RouterSpec, Weighting,
+    family::{Beside, ExpertLayout, Experts, Fusion, Gate, PROJECTIONS},
+    spec::{BankSlice, Outputs},
+};
+
+const MAX_MLP_WIDTH: usize = 1 << 20;
+const MAX_EXPERTS: usize = 1 << 10;
+
+/// What all experts of a layer have in common.
+#[derive(Clone, Copy)]
+struct Bank {
+    count: usize,
+    width: usize,
+    has_bias: bool,
+    activation: Activation,
+}
+
+impl Layer<'_> {
+    pub(super) fn feed_forward(&self) -> Result<FeedForwardSpec> {
+        match &self.model.family.experts {
+            Some(experts) if self.is_routed(experts)? => {
+                self.routed(experts).map(FeedForwardSpec::Routed)
+            }
+            _ => self.mlp().map(FeedForwardSpec::Dense),
+        }
+    }
+
+    fn mlp(&self) -> Result<MlpSpec> {
+        let width = self.model.config.required_size("intermediate_size", MAX_MLP_WIDTH)?;
+        let has_bias = self.model.is_on(self.model.family.mlp_bias)?;
+        let projections = self.projections(&self.name("mlp"), PROJECTIONS, width, has_bias);
+        Ok(MlpSpec::new(projections, self.activation()?))
+    }
+
+    fn activation(&self) -> Result<Activation> {
+        let config = &self.model.config;
+        match self.model.family.activation {
+            Gate::Clamped { alpha, limit } => {
+                Ok(Activation::Clamped { alpha, limit: config.required_positive(limit)? })
+            }
+            Gate::Named(key) => match config.text(key)? {
+                Some("silu" | "swish") => Ok(Activation::Silu),
+                Some("gelu_pytorch_tanh" | "gelu_new" | "gelu_fast") => Ok(Activation::GeluTanh),
+                _ => Err(config.unsupported(key, "activations: silu, gelu_pytorch_tanh")),
+            },
+        }
+    }
+
+    fn is_routed(&self, experts: &Experts) -> Result<bool> {
+        let config = &self.model.config;
+        let every = experts.routed_every.map_or(Ok(None), |key| config.size(key, MAX_LAYERS))?;
+        let dense = experts.dense_layers.map_or(Ok(None), |key| config.indices(key))?;
+        Ok(self.model.is_on(experts.enabled)?
+            && (self.index + 1).is_multiple_of(every.unwrap_or(1))
+            && !dense.unwrap_or_default().contains(&self.index))
+    }
+
+    fn routed(&self, experts: &Experts) -> Result<RoutedSpec> {
+        let config = &self.model.config;
+        let [count, usual_count] = experts.count;
+        let count = if config.get(count).is_some() { count } else { usual_count };
+        let bank = Bank {
+            count: config.required_size(count, MAX_EXPERTS)?,
+            width: config.required_size(experts.width, MAX_MLP_WIDTH)?,
+            has_bias: self.model.is_on(experts.bias)?,
+            activation: self.activation()?,
+        };
+        let layout = stored_or_first(experts.layouts, |layout| {
+            let first = self.expert(layout, bank, 0);
+            first.projections().iter().any(|part| (self.is_stored)(part.weight.stored_name()))
+        });
+        Ok(RoutedSpec {
+            router: self.router(experts, bank.count)?,
+            experts: (0..bank.count).map(|expert| self.expert(layout, bank, expert)).collect(),
+            beside: experts.beside.as_ref().map(|norms| self.beside(norms)).transpose()?,
+        })
+    }
+
+    fn router(&self, experts: &Experts, count: usize) -> Result<RouterSpec> {
+        let Self { model, hidden_size, .. } = *self;
+        let module = stored_or_first(experts.routers, |module| {
+            (self.is_stored)(&format!("{}.weight", self.name(module)))
+        });
+        let epsilon = model.epsilon()?;
+        let norm = (experts.router_norm).map(|tensor| NormSpec {
+            weight: self.vector(tensor, hidden_size),
+            epsilon,
+            offset: 0.0,
+        });
+        let renormalized = model.is_on(experts.renormalized)?;
+        Ok(RouterSpec {
+            projection: self.projection(module, [count, hidden_size], experts.bias)?,
+            logit_scale: if norm.is_some() { (hidden_size as f32).sqrt().recip() } else { 1.0 },
+            norm,
+            selected: model.config.required_size(experts.selected, count)?,
+            weighting: if renormalized { Weighting::AmongSelected } else { Weighting::AmongAll },
+            expert_scales: experts.expert_scales.map(|tensor| self.vector(tensor, count)),
+        })
+    }
+
+    fn beside(&self, norms: &Beside) -> Result<DenseBesideSpec> {
+        Ok(DenseBesideSpec {
+            mlp: self.mlp()?,
+            mlp_output_norm: self.norm(norms.mlp_output)?,
+            experts_norm: self.norm(norms.experts)?,
+            experts_output_norm: self.norm(norms.experts_output)?,
+        })
+    }
+
+    fn expert(&self, layout: ExpertLayout, bank: Bank, expert: usize) -> MlpSpec {
+        let (hidden_size, width) = (self.hidden_size, bank.width);
+        let slice =
+            |outputs, transposed| BankSlice { experts: bank.count, expert, outputs, transposed };
+        let projections = match layout {
+            ExpertLayout::Separate(module, names) => {
+                let module = format!("{}.{expert}", self.name(module));
+                self.projections(&module, names, width, bank.has_bias)
+            }
+            ExpertLayout::Stacked(module) => self
+                .projections(&self.name(module), PROJECTIONS, width, bank.has_bias)
+                .map(|whole| {
+                    let outputs = Outputs::all(whole.weight.rows);
+                    whole.sliced(slice(outputs, false))
+                }),
+            ExpertLayout::Fused(module, [gate_up, down], fusion) => {
+                let transposed = fusion == Fusion::InterleavedColumns;
+                let part = |tensor, shape, outputs| {
+                    let weight = format!("{}.{tensor}", self.name(module));
+                    ProjectionSpec::new(weight, shape, bank.has_bias)
+                        .sliced(slice(outputs, transposed))
+                };
+                let (first_up, step) = if transposed { (1, 2) } else { (width, 1) };
+                let fused = |first| Outputs { stored: 2 * width, first, step };
+                [
+                    part(gate_up, [width, hidden_size], fused(0)),
+                    part(gate_up, [width, hidden_size], fused(first_up)),
+                    part(down, [hidden_size, width], Outputs::all(hidden_size)),
+                ]
+            }
+        };
+        MlpSpec::new(projections, bank.activation)
+    }
+
+    /// Gate, up and down, as modules under `parent`.
+    fn projections(
+        &self,
+        parent: &str,
+        [gate, up, down]: [&str; 3],
+        width: usize,
+        has_bias: bool,
+    ) -> [ProjectionSpec; 3] {
+        let (widening, narrowing) = ([width, self.hidden_size], [self.hidden_size, width]);
+        [(gate, widening), (up, widening), (down, narrowing)].map(|(module, shape)| {
+            ProjectionSpec::new(format!("{parent}.{module}.weight"), shape, has_bias)
+        })
+    }
+}
+
+/// Without a match, the first choice serves random weights and the names in errors.
+fn stored_or_first<T: Copy>(choices: &[T], is_stored: impl Fn(T) -> bool) -> T {
+    choices.iter().copied().find(|&choice| is_stored(choice)).unwrap_or(choices[0])
+}

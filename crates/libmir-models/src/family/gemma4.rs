@@ -1,0 +1,72 @@
+use serde_json::json;
+
+use super::{
+    Beside, ExpertLayout, Experts, Factor, Family, FullLayers, Fusion, Norms, PROJECTIONS, Scales,
+    Softcap, Switch, gemma3::GEMMA3, mixtral::MIXTRAL_EXPERTS,
+};
+
+pub(super) const GEMMA4: Family = Family {
+    model_type: "gemma4_text",
+    multimodal_type: Some("gemma4"),
+    defaults: || {
+        json!({
+            "vocab_size": 262144,
+            "hidden_size": 2304,
+            "hidden_size_per_layer_input": 256,
+            "intermediate_size": 9216,
+            "num_hidden_layers": 30,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "global_head_dim": 512,
+            "max_position_embeddings": 131072,
+            "hidden_activation": "gelu_pytorch_tanh",
+            "rms_norm_eps": 1e-6,
+            "rope_parameters": {
+                "sliding_attention": { "rope_theta": 10000 },
+                "full_attention": {
+                    "rope_type": "proportional",
+                    "partial_rotary_factor": 0.25,
+                    "rope_theta": 1000000,
+                },
+            },
+            "sliding_window": 512,
+            "sliding_window_pattern": 6,
+            "tie_word_embeddings": true,
+        })
+    },
+    refused: &[
+        ("hidden_size_per_layer_input", "layers cannot have embeddings of their own"),
+        ("num_kv_shared_layers", "layers cannot share their keys and values"),
+    ],
+    norms: Norms { value: true, offset: 0.0, ..GEMMA3.norms },
+    scales: Scales { scores: Factor::Fixed(1.0), residual: Some("layer_scalar"), ..GEMMA3.scales },
+    full_layers: Some(FullLayers {
+        head_size: "global_head_dim",
+        kv_heads: "num_global_key_value_heads",
+        keys_are_values: Switch::Setting("attention_k_eq_v"),
+    }),
+    local_theta: None,
+    logit_softcap: Some(Softcap::Always("final_logit_softcapping")),
+    experts: Some(Experts {
+        enabled: Switch::Setting("enable_moe_block"),
+        count: ["num_local_experts", "num_experts"],
+        selected: "top_k_experts",
+        width: "moe_intermediate_size",
+        routers: &["router.proj"],
+        layouts: &[
+            ExpertLayout::gate_up_proj("experts", Fusion::Halves),
+            ExpertLayout::Separate("experts", PROJECTIONS),
+            ExpertLayout::Stacked("experts.switch_glu"),
+        ],
+        router_norm: Some("router.scale"),
+        expert_scales: Some("router.per_expert_scale"),
+        beside: Some(Beside {
+            mlp_output: "post_feedforward_layernorm_1",
+            experts: "pre_feedforward_layernorm_2",
+            experts_output: "post_feedforward_layernorm_2",
+        }),
+        ..MIXTRAL_EXPERTS
+    }),
+    ..GEMMA3
+};

@@ -1,0 +1,46 @@
+use serde_json::json;
+
+use super::{ExpertLayout, Experts, Family, Fusion, PROJECTIONS, Switch, mistral::MISTRAL};
+
+pub(super) const MIXTRAL: Family = Family {
+    model_type: "mixtral",
+    defaults: || {
+        json!({
+            "vocab_size": 32000,
+            "hidden_size": 4096,
+            "intermediate_size": 14336,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 32,
+            "num_key_value_heads": 8,
+            "max_position_embeddings": 131072,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1000000,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
+        })
+    },
+    experts: Some(MIXTRAL_EXPERTS),
+    ..MISTRAL
+};
+
+pub(super) const MIXTRAL_EXPERTS: Experts = Experts {
+    enabled: Switch::On,
+    count: ["num_experts", "num_local_experts"],
+    selected: "num_experts_per_tok",
+    width: "intermediate_size",
+    renormalized: Switch::On,
+    routed_every: None,
+    dense_layers: None,
+    bias: Switch::Off,
+    routers: &["block_sparse_moe.gate", "mlp.gate"],
+    layouts: &[
+        ExpertLayout::Separate("block_sparse_moe.experts", ["w1", "w3", "w2"]),
+        ExpertLayout::Separate("mlp.experts", PROJECTIONS),
+        ExpertLayout::gate_up_proj("mlp.experts", Fusion::Halves),
+        ExpertLayout::Stacked("block_sparse_moe.switch_mlp"),
+    ],
+    router_norm: None,
+    expert_scales: None,
+    beside: None,
+};

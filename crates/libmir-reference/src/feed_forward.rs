@@ -1,0 +1,83 @@
+//! The feed-forward branch: an MLP, experts, or both.
+
+use libmir_models::{Activation, FeedForwardSpec, LayerSpec, MlpSpec, RoutedSpec, RouterSpec};
+use rayon::prelude::*;
+
+use crate::{Error, ReferenceModel, Result, math, router};
+
+/// The rows that selected one expert, each with the expert's weight.
+type Group = Vec<(usize, f32)>;
+
+impl ReferenceModel {
+    /// The branch's output, before its output norm.
+    pub(crate) fn feed_forward(&self, layer: &LayerSpec, residual: &[f32]) -> Result<Vec<f32>> {
+        let input = self.norm(residual.to_vec(), &layer.feed_forward_norm)?;
+        let routed = match &layer.feed_forward {
+            FeedForwardSpec::Dense(mlp) => return self.mlp(mlp, &input),
+            FeedForwardSpec::Routed(routed) => routed,
+            _ => return Err(Error::Unsupported("this kind of feed-forward layer".into())),
+        };
+        let Some(beside) = &routed.beside else {
+            return self.experts(routed, residual, &input);
+        };
+        let mut output = self.norm(self.mlp(&beside.mlp, &input)?, &beside.mlp_output_norm)?;
+        let input = self.norm(residual.to_vec(), &beside.experts_norm)?;
+        let experts = self.experts(routed, residual, &input)?;
+        math::add(&mut output, &self.norm(experts, &beside.experts_output_norm)?);
+        Ok(output)
+    }
+
+    /// Runs each expert once, on all rows that selected it. A row sums its experts by their ids.
+    fn experts(&self, spec: &RoutedSpec, residual: &[f32], input: &[f32]) -> Result<Vec<f32>> {
+        let width = self.spec().hidden_size;
+        let groups = match &spec.router.norm {
+            Some(norm) => self.route(&spec.router, &self.norm(residual.to_vec(), norm)?)?,
+            None => self.route(&spec.router, input)?,
+        };
+        let run = |(expert, group): (&MlpSpec, Group)| {
+            let rows = group.iter().flat_map(|(row, _)| &input[row * width..][..width]);
+            Ok((self.mlp(expert, &rows.copied().collect::<Vec<_>>())?, group))
+        };
+        let used = spec.experts.par_iter().zip(groups).filter(|(_, group)| !group.is_empty());
+        let mut sums = vec![0.0; input.len()];
+        for (outputs, group) in used.map(run).collect::<Result<Vec<_>>>()? {
+            for (output, (row, weight)) in outputs.chunks(width).zip(group) {
+                math::add_scaled(&mut sums[row * width..][..width], output, weight);
+            }
+        }
+        Ok(sums)
+    }
+
+    /// The group of each expert.
+    fn route(&self, spec: &RouterSpec, input: &[f32]) -> Result<Vec<Group>> {
+        let count = spec.projection.weight.rows;
+        let mut logits = self.project(input, &spec.projection)?;
+        math::scale(&mut logits, spec.logit_scale);
+        let scales = match &spec.expert_scales {
+            Some(scales) => self.checkpoint.vector(scales)?,
+            None => vec![1.0; count],
+        };
+        let mut groups = vec![Group::new(); count];
+        for (row, logits) in logits.chunks(count).enumerate() {
+            for (expert, weight) in router::select(logits, spec.selected, spec.weighting)? {
+                groups[expert].push((row, weight * scales[expert]));
+            }
+        }
+        Ok(groups)
+    }
+
+    fn mlp(&self, spec: &MlpSpec, input: &[f32]) -> Result<Vec<f32>> {
+        let (gate, up) = (self.project(input, &spec.gate)?, self.project(input, &spec.up)?);
+        let pairs = gate.into_iter().zip(up);
+        let gated: Vec<_> = match spec.activation {
+            Activation::Silu => pairs.map(|(gate, up)| math::swish(gate, 1.0) * up).collect(),
+            Activation::GeluTanh => pairs.map(|(gate, up)| math::gelu_tanh(gate) * up).collect(),
+            Activation::Clamped { alpha, limit } => pairs
+                .map(|(gate, up)| (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit)))
+                .map(|(gate, up)| math::swish(gate, alpha) * (up + 1.0))
+                .collect(),
+            other => return Err(Error::Unsupported(format!("the activation {other:?}"))),
+        };
+        self.project(&gated, &spec.down)
+    }
+}
