@@ -1,5 +1,6 @@
 //! Checkpoints as users have them, and as they get damaged.
 
+mod experts;
 mod files;
 mod quantized;
 mod random;

@@ -73,10 +73,7 @@ fn unknown_and_incomplete_scalings_are_refused() {
     for (settings, cause) in [
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2}}), "dynamic"),
         (json!({"rope_parameters": {"rope_type": "longrope"}}), "longrope"),
-        (
-            json!({"rope_parameters": {"full_attention": {"rope_type": "proportional"}}}),
-            "proportional",
-        ),
+        (json!({"rope_parameters": {"full_attention": {"rope_type": "mrope"}}}), "mrope"),
         (json!({"rope_scaling": {"factor": 2}}), "`rope_type`"),
         (json!({"rope_scaling": {"type": "linear"}}), "`factor`"),
         (json!({"rope_scaling": {"type": "llama3", "factor": 8}}), "`low_freq_factor`"),

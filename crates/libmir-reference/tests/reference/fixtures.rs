@@ -35,9 +35,11 @@ fn decode_matches_transformers() {
 
 #[test]
 fn chunking_changes_no_bit() {
-    let Fixture { folder, tokens, .. } = Fixture::open("gemma3-pattern");
-    let logits = |chunk| logits_in_chunks(&folder, &tokens[..18], chunk);
-    assert_eq!(logits(18), logits(1));
+    for name in ["gemma3-pattern", "qwen3-moe-stacked"] {
+        let Fixture { folder, tokens, .. } = Fixture::open(name);
+        let logits = |chunk| logits_in_chunks(&folder, &tokens[..18], chunk);
+        assert_eq!(logits(18), logits(1));
+    }
 }
 
 #[test]

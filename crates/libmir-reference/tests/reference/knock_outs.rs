@@ -177,3 +177,65 @@ fn scattered_groups() {
     });
     assert_fails(&fixture, copy.path(), "g_idx");
 }
+
+#[test]
+fn selection_and_weighting_of_experts() {
+    knock_out_settings("mixtral", [("/num_experts_per_tok", json!(3))]);
+    knock_out_settings("qwen3-moe", [("/norm_topk_prob", json!(true))]);
+    knock_out_settings("qwen3-moe-stacked", [("/norm_topk_prob", json!(false))]);
+}
+
+#[test]
+fn granite_multipliers() {
+    let keys = [
+        "/embedding_multiplier",
+        "/attention_multiplier",
+        "/residual_multiplier",
+        "/logits_scaling",
+    ];
+    knock_out_settings("granite-moe", keys.map(|key| (key, json!(null))));
+}
+
+#[test]
+fn gpt_oss_clamp_sinks_and_biases() {
+    for name in ["gpt-oss", "gpt-oss-mxfp4"] {
+        knock_out_settings(name, [("/swiglu_limit", json!(1000)), ("/sliding_window", json!(10))]);
+        knock_out_tensors(
+            name,
+            &["sinks", "router.bias", "gate_up_proj_bias", "down_proj_bias"],
+            0,
+        );
+    }
+}
+
+#[test]
+fn gemma_4_scales_and_norms() {
+    let one = libmir_models::bf16::ONE.to_bits();
+    let tensors = [
+        "layer_scalar",
+        "router.scale",
+        "router.per_expert_scale",
+        "post_feedforward_layernorm_1.weight",
+        "pre_feedforward_layernorm_2.weight",
+        "post_feedforward_layernorm_2.weight",
+    ];
+    knock_out_tensors("gemma4-routed-multimodal", &tensors, one);
+    knock_out_settings(
+        "gemma4-routed-multimodal",
+        [
+            ("/text_config/enable_moe_block", json!(false)),
+            ("/text_config/final_logit_softcapping", json!(null)),
+        ],
+    );
+}
+
+#[test]
+fn proportional_rope() {
+    knock_out_settings(
+        "gemma4",
+        [
+            ("/rope_parameters/full_attention/rope_type", json!("default")),
+            ("/rope_parameters/full_attention/partial_rotary_factor", json!(1)),
+        ],
+    );
+}

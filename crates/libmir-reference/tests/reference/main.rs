@@ -3,6 +3,7 @@
 mod fixtures;
 mod knock_outs;
 mod quantized;
+mod random_routing;
 mod sampler;
 mod session;
 mod support;

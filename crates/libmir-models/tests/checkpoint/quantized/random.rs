@@ -53,9 +53,9 @@ fn a_config_alone_gives_the_encodings_that_its_tool_wrote() {
     for folder in fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path()) {
         let (stored, random) =
             (Checkpoint::open(&folder).unwrap(), Checkpoint::random(&folder, 0).unwrap());
-        for spec in random.spec().matrices() {
+        for (spec, twin) in stored.spec().matrices().zip(random.spec().matrices()) {
             let [stored, random]: [Encoding; 2] =
-                [&stored, &random].map(|one| one.matrix(spec).unwrap().encoding());
+                [stored.matrix(spec), random.matrix(twin)].map(|one| one.unwrap().encoding());
             // MLX does not list the modules that it was told to skip.
             let is_skipped = stored == Encoding::Dense && folder.ends_with("mlx-affine-mixed");
             assert!(random == stored || is_skipped, "{} in {}", spec.name, folder.display());
