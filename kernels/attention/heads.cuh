@@ -87,7 +87,16 @@ struct CachedHead {
 
   MIR_DEVICE void append_value(const Heads& heads, u32 row, u32 slot) const {
     const bf16* source = heads.values + u64(row) * heads.value_stride + head * cache.value_size;
-    for (u32 i = lane_id() * 8; i < cache.value_size; i += 32 * 8) Chunk::load(source + i).store(value(slot) + i);
+    float factor = 1;
+    if (heads.value_epsilon >= 0) {
+      float squares = 0;
+      for (u32 i = lane_id() * 8; i < cache.value_size; i += 32 * 8) squares += Chunk::load(source + i).sum_of_squares();
+      factor = inverse_rms(lanes_sum(squares), cache.value_size, Norm{.epsilon = heads.value_epsilon});
+    }
+    for (u32 i = lane_id() * 8; i < cache.value_size; i += 32 * 8) {
+      const Chunk values = Chunk::load(source + i);
+      Chunk::of([&](int e) { return values[e] * factor; }).store(value(slot) + i);
+    }
   }
 };
 

@@ -25,17 +25,22 @@ MIR_DEVICE float apply_softcap(float cap, float value) {
   return cap - __fdividef(2 * cap, 1 + fast_exp2(2 * kLog2e * __fdividef(value, cap)));
 }
 
-// Finishes the weight rows `16 * tile + row` and 8 further on, which an MMA leaves in one thread.
+// Finishes the features `first_feature + row` and 8 further on, which an MMA leaves in one thread.
 // They are two outputs, or the gate and up values of one.
 class FeaturePair {
  public:
-  MIR_DEVICE FeaturePair(const Product& product, u32 tile, u32 row)
-      : epilogue_(product.epilogue), column_(tile * (is_fused() ? 8 : 16) + row) {
-    const u32 feature = tile * 16 + row;
-    const u32 low = min(feature, product.weight.features - 1), high = min(feature + 8, product.weight.features - 1);
+  // It writes the tokens before `end_token`.
+  MIR_DEVICE FeaturePair(const Epilogue& epilogue, u32 first_feature, u32 row, u32 end_token)
+      : epilogue_(epilogue), column_((has_halves() ? first_feature / 2 : first_feature) + row), end_token_(end_token) {}
+
+  // Takes the bias and the scale of weight row `row`, and of the one 8 further on.
+  MIR_DEVICE void use_rows(const Matrix& weight, u32 row) {
+    const u32 low = min(row, weight.rows - 1), high = min(row + 8, weight.rows - 1);
     if (epilogue_.bias != nullptr) bias_ = {float(epilogue_.bias[low]), float(epilogue_.bias[high])};
     if (epilogue_.row_scales != nullptr) scale_ = {epilogue_.row_scales[low], epilogue_.row_scales[high]};
   }
+
+  MIR_DEVICE void set_bias(float2 bias) { bias_ = bias; }
 
   MIR_DEVICE bool is_fused() const { return epilogue_.gating == GATING_FUSED; }
 
@@ -53,14 +58,14 @@ class FeaturePair {
     float2 old = {0, 0};
     if (epilogue_.keep == 0 && epilogue_.gating != GATING_OUTPUT) return old;
     if (has_low(token)) old.x = load_one(index(token));
-    if (has_high(token)) old.y = load_one(index(token) + 8);
+    if (has_high(token)) old.y = load_one(index(token) + high_offset());
     return old;
   }
 
   MIR_DEVICE void store(u32 token, float low, float high, float2 old) const {
     const float2 values = is_fused() ? float2{gated(low, high), 0} : biased(low, high);
     if (has_low(token)) store_one(index(token), values.x, old.x);
-    if (has_high(token)) store_one(index(token) + 8, values.y, old.y);
+    if (has_high(token)) store_one(index(token) + high_offset(), values.y, old.y);
   }
 
   // Stores an MMA's sums for the eight tokens from `first_token`.
@@ -72,10 +77,12 @@ class FeaturePair {
   }
 
  private:
+  MIR_DEVICE bool has_halves() const { return is_fused() || epilogue_.gating == GATING_APART; }
+  MIR_DEVICE u32 high_offset() const { return has_halves() ? epilogue_.output_features : 8; }
   MIR_DEVICE u64 index(u32 token) const { return u64(token) * epilogue_.output_stride + column_; }
-  MIR_DEVICE bool has_low(u32 token) const { return token < epilogue_.rows && column_ < epilogue_.output_features; }
+  MIR_DEVICE bool has_low(u32 token) const { return token < end_token_ && column_ < epilogue_.output_features; }
   MIR_DEVICE bool has_high(u32 token) const {
-    return token < epilogue_.rows && !is_fused() && column_ + 8 < epilogue_.output_features;
+    return has_low(token) && !is_fused() && (has_halves() || column_ + 8 < epilogue_.output_features);
   }
 
   MIR_DEVICE float load_one(u64 index) const {
@@ -85,8 +92,9 @@ class FeaturePair {
 
   MIR_DEVICE void store_one(u64 index, float value, float old) const {
     if (epilogue_.gating == GATING_OUTPUT) value = apply_gate(epilogue_.gate, value, old);
+    value *= epilogue_.scale;
     if (epilogue_.softcap != 0) value = apply_softcap(epilogue_.softcap, value);
-    value = epilogue_.scale * value + epilogue_.keep * old;
+    value += epilogue_.keep * old;
     if (epilogue_.is_f32) {
       static_cast<float*>(epilogue_.output)[index] = value;
     } else {
@@ -95,6 +103,6 @@ class FeaturePair {
   }
 
   const Epilogue& epilogue_;
-  u32 column_;
+  u32 column_, end_token_;
   float2 scale_ = {1, 1}, bias_ = {0, 0};
 };

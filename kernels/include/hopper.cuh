@@ -53,7 +53,7 @@ MIR_DEVICE void load_box(u32 target, const TensorMap& map, u32 column, u32 row, 
       : "memory");
 }
 
-// Stores a box, or adds it to what is there, as one group of bulk copies.
+// Stores a box, or adds it to what is there.
 MIR_DEVICE void store_box(const TensorMap& map, u32 column, u32 row, u32 source, bool adds) {
   if (adds) {
     asm volatile("cp.reduce.async.bulk.tensor.2d.global.shared::cta.add.bulk_group [%0, {%1, %2}], [%3];" ::"l"(&map),
@@ -64,10 +64,11 @@ MIR_DEVICE void store_box(const TensorMap& map, u32 column, u32 row, u32 source,
                  "r"(column), "r"(row), "r"(source)
                  : "memory");
   }
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
-// Returns when all but the newest kPending stores have read their shared memory.
+MIR_DEVICE void commit_box_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Returns when all but the newest kPending groups of stores have read their shared memory.
 template <int kPending>
 MIR_DEVICE void wait_for_box_reads() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");

@@ -36,11 +36,13 @@ typedef enum Gating {
   GATING_NONE,
   /** Gate rows and up rows alternate in the weight. */
   GATING_FUSED,
+  /** They alternate, and a row of output has all gate values and then all up values. */
+  GATING_APART,
   /** The weight has the gate rows, and the output holds the up values. */
   GATING_OUTPUT,
 } Gating;
 
-/** Turns sums into `keep * output + scale * softcap(gate(sum * row_scale + bias))`. */
+/** Turns sums into `keep * output + softcap(scale * gate(sum * row_scale + bias))`. */
 typedef struct Epilogue {
   void* output;
   /** One value for each weight row, or null. */
@@ -83,7 +85,7 @@ typedef enum Record {
   RECORD_BIASES = 64,
 } Record;
 
-/** A weight `[features, columns]`. BF16 is row-major; `layout.h` describes quantized blocks. */
+/** One or more matrices `[features, columns]`. BF16 is row-major; `layout.h` has quantized blocks. */
 typedef struct Matrix {
   /** Quantized: `[tile of 16 rows][block of 64 columns]`. */
   const void* values;
@@ -91,6 +93,10 @@ typedef struct Matrix {
   const uint8_t* records;
   uint32_t features;
   uint32_t columns;
+  /** The rows from one matrix to the next. */
+  uint32_t matrix_rows;
+  /** The rows of all matrices. */
+  uint32_t rows;
   Format format;
   uint32_t bits;
   Record record;
@@ -99,15 +105,40 @@ typedef struct Matrix {
   uint32_t groups;
 } Matrix;
 
+/** Consecutive rows of a product's input and output that belong to one expert. */
+typedef struct Group {
+  uint32_t expert;
+  uint32_t first_row;
+  uint32_t rows;
+} Group;
+
 /** `input` `[epilogue.rows, weight.columns]` times the transpose of `weight`. */
 typedef struct Product {
   const bf16* input;
   Matrix weight;
   Epilogue epilogue;
+  /** If not null, the rows to multiply, in groups of at most a tile's tokens. */
+  const Group* groups;
+  const uint32_t* group_count;
 } Product;
+
+/** Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`. */
+typedef struct Assignments {
+  const uint32_t* selected;
+  const float* weights;
+  uint64_t* fault;
+  uint32_t selections;
+  uint32_t experts;
+} Assignments;
 
 typedef struct StreamingParams {
   Product product;
+  /** Used by the kernels of experts. */
+  Assignments assignments;
+  /** Whether the assignments were complete before the previous kernel let this one start. */
+  uint32_t is_routed_early;
+  /** The blocks that share the tiles of one token, or of all rows of a plain product. */
+  uint32_t team;
   Norm norm;
   /** How many rounds of input columns fit in shared memory. */
   uint32_t panel_rounds;
@@ -130,8 +161,67 @@ typedef struct WarpgroupParams {
   uint32_t is_staged;
 } WarpgroupParams;
 
+typedef struct RouteParams {
+  const float* logits;
+  /** One factor for each expert, or null. */
+  const float* expert_scales;
+  uint32_t* selected;
+  float* weights;
+  uint32_t tokens;
+  uint32_t experts;
+  uint32_t selections;
+  /** Whether the softmax runs over all experts, and not only the selected ones. */
+  uint32_t is_among_all;
+} RouteParams;
+
+typedef struct SortParams {
+  Assignments assignments;
+  /** Each assignment's row, once they are sorted by expert. */
+  uint32_t* positions;
+  Group* groups;
+  uint32_t* group_count;
+  uint32_t count;
+  /** The most rows of a group. */
+  uint32_t group_rows;
+  /** An expert's first row is a multiple of this. */
+  uint32_t alignment;
+} SortParams;
+
+/** Which row of a buffer belongs to an assignment. */
+typedef enum RowOrder {
+  ROW_OF_TOKEN,
+  ROW_OF_ASSIGNMENT,
+  ROW_OF_POSITION,
+} RowOrder;
+
+typedef struct MoveParams {
+  const bf16* source;
+  bf16* target;
+  Assignments assignments;
+  const uint32_t* positions;
+  /** If not null, `[expert][feature]`: the source feature that each target feature comes from. */
+  const uint32_t* orders;
+  Norm norm;
+  RowOrder source_order;
+  RowOrder target_order;
+  uint32_t features;
+} MoveParams;
+
+/** `output = keep * output + scale * (the weighted sum of a token's sorted rows)`. */
+typedef struct CombineParams {
+  const bf16* source;
+  bf16* output;
+  Assignments assignments;
+  const uint32_t* positions;
+  uint32_t features;
+  float scale;
+  float keep;
+} CombineParams;
+
 /** Where consecutive rows go in a weight. */
 typedef struct Placement {
+  /** The first row of their matrix. */
+  uint32_t matrix_row;
   uint32_t first_row;
   uint32_t is_gated;
   /** 0 for gate rows, 1 for up rows. */
@@ -165,7 +255,9 @@ typedef struct NormParams {
   const uint32_t* order;
   Norm norm;
   uint32_t features;
+  /** Whether the output's old value is added before the scale. */
   uint32_t accumulate;
+  float scale;
 } NormParams;
 
 typedef struct EmbeddingParams {
@@ -238,6 +330,8 @@ typedef struct Heads {
   uint32_t value_stride;
   Norm query_norm;
   Norm key_norm;
+  /** The epsilon of a weightless norm of each value head. Negative means none. */
+  float value_epsilon;
   Rotation rotation;
 } Heads;
 

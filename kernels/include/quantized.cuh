@@ -82,13 +82,13 @@ class Unpacker {
 };
 
 // The A operand at `column` of a row-major MXFP8 weight. `two_codes(row, column)` reads codes, with
-// both counted within the operand. Features past the last repeat it, and columns past it are zero.
+// both counted within the operand. Rows past the last repeat it, and columns past it are zero.
 template <class TwoCodes>
-MIR_DEVICE Fragment unpack_row_major(const Matrix& weight, u32 tile, u32 column, TwoCodes two_codes) {
+MIR_DEVICE Fragment unpack_row_major(const Matrix& weight, u32 first_row, u32 column, TwoCodes two_codes) {
   Fragment a = {};
   if (column >= weight.columns) return a;
   auto scale = [&](u32 row) -> u32 {
-    return __ldg(weight.records + u64(min(tile * 16 + row, weight.features - 1)) * weight.groups + column / 32);
+    return __ldg(weight.records + u64(min(first_row + row, weight.rows - 1)) * weight.groups + column / 32);
   };
   const Bf16Pair scales = Bf16Pair::of(e8m0_pair(scale(lane_id() / 4) | scale(lane_id() / 4 + 8) << 16));
 #pragma unroll

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "async_copy.cuh"
-#include "epilogue.cuh"
+#include "patches.cuh"
 
 namespace tiled {
 
@@ -42,21 +42,22 @@ template <class Weight>
 MIR_DEVICE void multiply(const Product& product, const Weight& weight) {
   extern __shared__ __align__(128) char stages[];
   const RowMajor input{product.input, product.epilogue.rows, product.weight.columns};
-  const u32 feature_tiles = ceil_div(product.weight.features, kSide);
-  const TileIndex tile = banded_tile(blockIdx.x, feature_tiles, ceil_div(input.rows, kSide));
+  wait_for_previous_kernel();
+  const Patches<kSide, kSide> patches{product};
+  if (blockIdx.x >= patches.count()) return;
+  const Patch patch = patches[blockIdx.x];
   const u32 steps = ceil_div(input.columns, kColumns);
 
   auto weight_tile = [&](u32 step) { return Tile{shared_address(stages) + step % kStages * 2 * kTileBytes}; };
   auto input_tile = [&](u32 step) { return Tile{weight_tile(step).base + kTileBytes}; };
   auto fetch = [&](u32 step) {
     if (step < steps) {
-      weight.fetch(weight_tile(step), tile.feature * kSide, step * kColumns);
-      input.fetch(input_tile(step), tile.token * kSide, step * kColumns);
+      weight.fetch(weight_tile(step), patch.first_weight_row, step * kColumns);
+      input.fetch(input_tile(step), patch.first_token, step * kColumns);
     }
     commit_copies();
   };
 
-  wait_for_previous_kernel();
   for (u32 step = 0; step < kStages - 1; ++step) fetch(step);
 
   // A warp computes 2 x 16 features for 4 x 16 tokens.
@@ -80,9 +81,9 @@ MIR_DEVICE void multiply(const Product& product, const Weight& weight) {
 
 #pragma unroll
   for (u32 m = 0; m < 2; ++m) {
-    const FeaturePair pair(product, tile.feature * kSide / 16 + first_a + m, lane_id() / 4);
+    const FeaturePair pair = patch.feature_pair(product, (first_a + m) * 16);
 #pragma unroll
-    for (u32 n = 0; n < 8; ++n) pair.store(tile.token * kSide + first_b * 16 + n * 8, sums[m][n]);
+    for (u32 n = 0; n < 8; ++n) pair.store(patch.first_token + first_b * 16 + n * 8, sums[m][n]);
   }
 }
 

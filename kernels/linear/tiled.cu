@@ -3,5 +3,5 @@
 
 extern "C" __global__ void __launch_bounds__(tiled::kThreads, 2) tiled_bf16(const __grid_constant__ Product product) {
   const Matrix& weight = product.weight;
-  tiled::multiply(product, tiled::RowMajor{static_cast<const bf16*>(weight.values), weight.features, weight.columns});
+  tiled::multiply(product, tiled::RowMajor{static_cast<const bf16*>(weight.values), weight.rows, weight.columns});
 }

@@ -7,11 +7,12 @@ struct QuantizedWeight {
   const Matrix& weight;
 
   __device__ __noinline__ void fetch(tiled::Tile target, u32 first_row, u32 column) const {
-    // Tiles past the last repeat it. The epilogue drops their sums.
-    const u32 tile = min(first_row / 16 + threadIdx.x / 32, (weight.features - 1) / 16);
+    const u32 row = first_row + threadIdx.x / 32 * 16;
     if (weight.format == FORMAT_ROW_MAJOR_MXFP8) {
-      return store(target, [&](u32 step) { return unpack_from_memory(tile, column + step * 16); });
+      return store(target, [&](u32 step) { return unpack_from_memory(row, column + step * 16); });
     }
+    // Tiles past the last repeat it. The epilogue drops their sums.
+    const u32 tile = min(row, weight.rows - 1) / 16;
     const uint8_t* block = find_block(weight, tile, column);
     if (column + 2 * kBlockColumns < weight.columns) {
       prefetch_to_l2(block + 2 * block_bytes(weight) + lane_id() * block_bytes(weight) / 32);
@@ -22,9 +23,9 @@ struct QuantizedWeight {
   }
 
  private:
-  MIR_DEVICE Fragment unpack_from_memory(u32 tile, u32 first_column) const {
-    return unpack_row_major(weight, tile, first_column, [&](u32 row, u32 column) {
-      const u64 index = u64(min(tile * 16 + row, weight.features - 1)) * weight.columns + first_column + column;
+  MIR_DEVICE Fragment unpack_from_memory(u32 first_row, u32 first_column) const {
+    return unpack_row_major(weight, first_row, first_column, [&](u32 row, u32 column) {
+      const u64 index = u64(min(first_row + row, weight.rows - 1)) * weight.columns + first_column + column;
       return __ldg(static_cast<const uint16_t*>(weight.values) + index / 2);
     });
   }

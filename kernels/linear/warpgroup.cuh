@@ -31,39 +31,36 @@ struct Block {
 
   Weights weights{p};
   u32 stage_bytes = kInputBytes + ceil_div(weights.bytes(), 1024) * 1024;
-  u32 feature_tiles = ceil_div(p.product.weight.features, kFeatures);
-  u32 token_tiles = ceil_div(p.product.epilogue.rows, kTokens);
+  Patches<kFeatures, kTokens> patches{p.product};
   u32 first_tile = blockIdx.x / p.splits, tile_stride = gridDim.x / p.splits;
   Span steps = {step_of(blockIdx.x % p.splits), step_of(blockIdx.x % p.splits + 1)};
 
   MIR_DEVICE u32 step_of(u32 rank) const { return ceil_div(p.product.weight.columns, kColumns) * rank / p.splits; }
-  MIR_DEVICE u32 tiles() const { return feature_tiles * token_tiles; }
-  MIR_DEVICE TileIndex locate(u32 tile) const { return banded_tile(tile, feature_tiles, token_tiles); }
   MIR_DEVICE u32 stage_address(u32 stage) const { return shared_address(memory) + stage * stage_bytes; }
 
-  MIR_DEVICE void fetch_weights(u32 stage, TileIndex tile, u32 step) const {
+  MIR_DEVICE void fetch_weights(u32 stage, const Patch& patch, u32 step) const {
     filled[stage].arrive_expecting(kInputBytes + weights.bytes());
-    weights.fetch(stage_address(stage) + kInputBytes, tile.feature, step, filled[stage]);
+    weights.fetch(stage_address(stage) + kInputBytes, patch.first_weight_row, step, filled[stage]);
   }
 
   MIR_DEVICE void produce() const {
     // Weights are constant, so the first lap's are requested while the previous kernel drains.
-    u32 primed = min(p.stages, steps.end - steps.begin);
+    u32 primed = p.product.groups == nullptr ? min(p.stages, steps.end - steps.begin) : 0;
     prefetch_map(p.input_map);
-    for (u32 stage = 0; stage < primed; ++stage) fetch_weights(stage, locate(first_tile), steps.begin + stage);
+    for (u32 stage = 0; stage < primed; ++stage) fetch_weights(stage, patches[first_tile], steps.begin + stage);
     wait_for_previous_kernel();
 
     RingPosition ring;
-    for (u32 index = first_tile; index < tiles(); index += tile_stride) {
-      const TileIndex tile = locate(index);
+    for (u32 index = first_tile; index < patches.count(); index += tile_stride) {
+      const Patch patch = patches[index];
       for (u32 step = steps.begin; step < steps.end; ++step, ring.advance(p.stages)) {
         if (primed > 0) {
           --primed;
         } else {
           emptied[ring.stage].wait(ring.parity ^ 1);
-          fetch_weights(ring.stage, tile, step);
+          fetch_weights(ring.stage, patch, step);
         }
-        load_box(stage_address(ring.stage), p.input_map, step * kColumns, tile.token * kTokens, filled[ring.stage]);
+        load_box(stage_address(ring.stage), p.input_map, step * kColumns, patch.first_token, filled[ring.stage]);
       }
     }
   }
@@ -87,10 +84,10 @@ struct Block {
   MIR_DEVICE void consume() const {
     wait_for_previous_kernel();
     RingPosition ring;
-    for (u32 index = first_tile; index < tiles(); index += tile_stride) {
+    for (u32 index = first_tile; index < patches.count(); index += tile_stride) {
       Sums sums[kTokens / 8] = {};
       weights.with_multiplier([&](auto multiplier) { accumulate(sums, ring, multiplier); });
-      const Output<kTokens> output(p, locate(index));
+      const Output<kTokens> output(p, patches[index]);
       if constexpr (kTokens >= 128) {
         // The widest tile is always staged: its other epilogues would spill registers.
         if (kTokens == 256 || p.is_staged) {
@@ -119,6 +116,8 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
   }
   __syncthreads();
 
+  // Which experts have rows is an input too.
+  if (p.product.groups != nullptr) wait_for_previous_kernel();
   const Block<kTokens, Weights> block{p, memory, filled, emptied};
   if (warp_id() < kConsumers / 32) {
     if constexpr (kTokens == 256) grow_registers<232>();

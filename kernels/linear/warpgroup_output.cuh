@@ -1,8 +1,8 @@
 // The three ways in which the warpgroup product's sums reach the output.
 #pragma once
 
-#include "epilogue.cuh"
 #include "hopper.cuh"
+#include "patches.cuh"
 
 namespace warpgroup {
 
@@ -14,13 +14,13 @@ class Output {
  public:
   using Tile = Sums[kTokens / 8];
 
-  MIR_DEVICE Output(const WarpgroupParams& p, TileIndex tile)
-      : p_(p), tile_(tile), pair_(p.product, tile.feature * kFeatures / 16 + threadIdx.x / 32, lane_id() / 4) {}
+  MIR_DEVICE Output(const WarpgroupParams& p, const Patch& patch)
+      : p_(p), patch_(patch), pair_(patch.feature_pair(p.product, threadIdx.x / 32 * 16)) {}
 
   // Straight from registers. It handles every epilogue and alignment.
   MIR_DEVICE void store_direct(const Tile& sums) const {
 #pragma unroll
-    for (u32 set = 0; set < kTokens / 8; ++set) pair_.store(tile_.token * kTokens + set * 8, sums[set]);
+    for (u32 set = 0; set < kTokens / 8; ++set) pair_.store(patch_.first_token + set * 8, sums[set]);
   }
 
   // Adds the sums of the cluster's blocks in rank order. Each block finishes a share of the tokens.
@@ -39,19 +39,20 @@ class Output {
         const float4 part = load_from_block(shared_address(scratch + set * kConsumers + threadIdx.x), rank);
         total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
       }
-      pair_.store(tile_.token * kTokens + set * 8, total);
+      pair_.store(patch_.first_token + set * 8, total);
     }
     // A block's shared memory must outlive its neighbours' reads.
     sync_cluster();
   }
 
   // Transposes 64 tokens at a time into shared memory, from where a bulk copy takes them while the
-  // warpgroup goes on. For aligned BF16 output without a softcap.
+  // warpgroup goes on. For aligned BF16 output without a softcap. A box is written whole, so the
+  // groups of experts start at multiples of 64 rows.
   MIR_DEVICE void store_staged(const Tile& sums, u32 staging) const {
     static_assert(kTokens % 128 == 0, "the two buffers must alternate across tiles");
     constexpr u32 kBufferBytes = 64 * 128;
     const Epilogue& epilogue = p_.product.epilogue;
-    const u32 group = threadIdx.x / 128, feature = tile_.feature * kFeatures + group * 64;
+    const u32 group = threadIdx.x / 128, feature = patch_.first_feature + group * 64;
     const bool is_leader = threadIdx.x % 128 == 0;
 #pragma unroll
     for (u32 box = 0; box < kTokens / 64; ++box) {
@@ -65,10 +66,11 @@ class Output {
       }
       fence_async_proxy();
       sync_threads(2 + group, 128);
-      if (is_leader) {
-        store_box(p_.output_map, pair_.is_fused() ? feature / 2 : feature, tile_.token * kTokens + box * 64, buffer,
-                  epilogue.keep != 0);
+      const u32 token = patch_.first_token + box * 64;
+      if (is_leader && token < patch_.end_token) {
+        store_box(p_.output_map, pair_.is_fused() ? feature / 2 : feature, token, buffer, epilogue.keep != 0);
       }
+      if (is_leader) commit_box_stores();
     }
   }
 
@@ -110,7 +112,7 @@ class Output {
   }
 
   const WarpgroupParams& p_;
-  TileIndex tile_;
+  Patch patch_;
   FeaturePair pair_;
 };
 

@@ -15,12 +15,11 @@ struct QuantizedWeights {
   MIR_DEVICE u32 bytes() const { return kTiles * (block_bytes(weight) + record_bytes(weight, kColumns)); }
 
   // Both maps have a row for each tile of 16 features, and count in 32-bit words.
-  MIR_DEVICE void fetch(u32 target, u32 feature_tile, u32 step, Barrier& filled) const {
-    load_box(target, p.weight_map, step * (block_bytes(weight) / 4), feature_tile * kTiles, filled);
+  MIR_DEVICE void fetch(u32 target, u32 first_row, u32 step, Barrier& filled) const {
+    load_box(target, p.weight_map, step * (block_bytes(weight) / 4), first_row / 16, filled);
     if (weight.record == RECORD_NONE) return;
     const u32 group = step * kColumns >> weight.group_shift;
-    load_box(target + kTiles * block_bytes(weight), p.record_map, group * (weight.record / 4), feature_tile * kTiles,
-             filled);
+    load_box(target + kTiles * block_bytes(weight), p.record_map, group * (weight.record / 4), first_row / 16, filled);
   }
 
   // A multiplier unpacks each half of a step while the half before it is multiplied.

@@ -8,8 +8,8 @@ struct Bf16Weights {
 
   MIR_DEVICE static u32 bytes() { return kFeatures * Operand::kRowBytes; }
 
-  MIR_DEVICE void fetch(u32 target, u32 feature_tile, u32 step, Barrier& filled) const {
-    load_box(target, p.weight_map, step * kColumns, feature_tile * kFeatures, filled);
+  MIR_DEVICE void fetch(u32 target, u32 first_row, u32 step, Barrier& filled) const {
+    load_box(target, p.weight_map, step * kColumns, first_row, filled);
   }
 
   // A multiplier issues one step's products, and returns when the previous step's are done.

@@ -6,7 +6,7 @@ MIR_DEVICE void matmul(const bf16* input, const bf16* weight, Out* output, u32 m
                        float beta) {
   const Product product{
       .input = input,
-      .weight = {.features = n, .columns = k},
+      .weight = {.features = n, .columns = k, .rows = n},
       .epilogue = {.output = output,
                    .rows = m,
                    .output_features = n,

@@ -4,7 +4,7 @@
 
 MIR_DEVICE u32 placed_row(const Placement& placement) {
   const u32 row = placement.first_row + blockIdx.x;
-  return placement.is_gated ? gated_row(row, placement.half) : row;
+  return placement.matrix_row + (placement.is_gated ? gated_row(row, placement.half) : row);
 }
 
 extern "C" __global__ void __launch_bounds__(kThreads) place_rows(const __grid_constant__ PlaceParams p) {

@@ -2,7 +2,7 @@
 //
 // Tokens are ordered by logit, descending, and then by id. BF16 has so few values that counting
 // the tokens at each one replaces a sort: top-k, top-p and the draw are all read off the counts.
-#include "block.cuh"
+#include "logits.cuh"
 
 // The bins reach down 96 powers of two from the best logit. The last takes all that lies below.
 constexpr u32 kThreadBins = 12, kBins = kThreadBins * kThreads, kMaxCandidates = 256;

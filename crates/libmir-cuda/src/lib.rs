@@ -42,7 +42,7 @@ mod weight;
 pub use backend::CudaBackend;
 pub use error::{Error, Result};
 pub use mircuda_ops as kernels;
-pub use mircuda_ops::{AttentionSettings, GatedActivation};
+pub use mircuda_ops::{AttentionSettings, GatedActivation, Routing};
 pub use model::CudaModel;
 pub use prepared::{
     AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig,
@@ -50,7 +50,8 @@ pub use prepared::{
     Bf16Linear, Bf16LinearPack, Bf16LinearPackWeights, Bf16Projection, Bf16VectorLinear,
     DenseLinear, DensePlanRequest, DenseRole, DeviceSamplerBf16, ExecutionPhase, NvFp4Bf16Linear,
     NvFp4Config, NvFp4Tensors, PagedAttentionBf16, PagedDecodeBatch, PagedKvCache,
-    PagedPrefillBatch, RmsNormBf16, RopeBf16,
+    PagedPrefillBatch, RmsNormBf16, RopeBf16, SelectedAffineGatedBf16Linear,
+    SelectedAffinePairBf16Linear, SelectedAffinePairWeights, SelectedAffineReduceBf16Linear,
 };
 pub use session::{CudaModelSession, CudaMoeModelSession};
 pub use tensor::{CudaTensor, TensorType};

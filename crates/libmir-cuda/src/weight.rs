@@ -38,52 +38,43 @@ pub(crate) fn layout(matrix: &Matrix) -> Result<WeightLayout> {
     Ok(WeightLayout::new(matrix.rows(), matrix.columns())?.with_encoding(encoding(matrix)?)?)
 }
 
-fn chunk_rows(matrix: &Matrix) -> usize {
-    let row_bits = matrix.columns() * matrix.encoding().bits().unwrap_or(16);
-    (CHUNK_BITS / row_bits.max(1)).min(matrix.rows()).max(1)
-}
-
 /// Moves matrices to the device a few megabytes at a time.
 pub(crate) struct WeightCopier {
     backend: CudaBackend,
+    /// It grows to the longest chunk of BF16 values.
     staging: StagedBuffer<bf16>,
 }
 
 impl WeightCopier {
-    /// Sizes its staging buffer for `matrices`.
-    pub fn new(backend: &CudaBackend, matrices: &[Matrix]) -> Result<Self> {
-        let dense = matrices.iter().filter(|matrix| matrix.encoding() == models::Encoding::Dense);
-        let longest = dense.map(|matrix| chunk_rows(matrix) * matrix.columns()).max().unwrap_or(0);
+    pub fn new(backend: &CudaBackend) -> Result<Self> {
         Ok(Self {
             backend: backend.clone(),
-            staging: StagedBuffer::new(backend.pool(), backend.stream(), longest)?,
+            staging: StagedBuffer::new(backend.pool(), backend.stream(), 0)?,
         })
     }
 
-    /// Stacks `parts`, which share the layout's encoding and one column order. `progress` is told
-    /// the parameters of each chunk.
-    pub fn stack(
+    /// Writes `matrix` from `first_row` on. The builder has its encoding, or else BF16, into which any
+    /// matrix can be read. `progress` is told the parameters of each chunk.
+    pub fn write(
         &mut self,
-        layout: WeightLayout,
-        parts: &[&Matrix],
+        matrix: &Matrix,
+        builder: &mut WeightBuilder,
+        first_row: usize,
         mut progress: impl FnMut(usize),
-    ) -> Result<WeightBuilder> {
-        let mut builder = self.backend.weight_builder(layout)?;
-        if let Some(order) = parts.first().and_then(|matrix| matrix.column_order()) {
+    ) -> Result<()> {
+        let encoding = builder.layout().encoding();
+        if let Some(order) = matrix.column_order().filter(|_| encoding != Encoding::Bf16) {
             builder.set_column_order(order)?;
         }
-        let mut first_row = 0;
-        for matrix in parts {
-            for start in (0..matrix.rows()).step_by(chunk_rows(matrix)) {
-                let rows = start..matrix.rows().min(start + chunk_rows(matrix));
-                let parameters = rows.len() * matrix.columns();
-                self.copy(matrix, rows, &mut builder, first_row + start)
-                    .map_err(|error| error.in_tensor(matrix.name()))?;
-                progress(parameters);
-            }
-            first_row += matrix.rows();
+        let chunk_rows = (CHUNK_BITS / (matrix.columns() * encoding.bits())).max(1);
+        for start in (0..matrix.rows()).step_by(chunk_rows) {
+            let rows = start..matrix.rows().min(start + chunk_rows);
+            let parameters = rows.len() * matrix.columns();
+            self.copy(matrix, rows, builder, first_row + start)
+                .map_err(|error| error.in_tensor(matrix.name()))?;
+            progress(parameters);
         }
-        Ok(builder)
+        Ok(())
     }
 
     /// The host reads each chunk while the device places the one before.
@@ -94,8 +85,15 @@ impl WeightCopier {
         builder: &mut WeightBuilder,
         target: usize,
     ) -> Result<()> {
-        if matrix.encoding() == models::Encoding::Dense {
+        if builder.layout().encoding() == Encoding::Bf16 {
             let len = rows.len() * matrix.columns();
+            if len > self.staging.device().len() {
+                self.staging = StagedBuffer::new(
+                    self.backend.pool(),
+                    self.backend.stream(),
+                    len.next_power_of_two(),
+                )?;
+            }
             let read = |chunk: &mut [bf16]| {
                 matrix.read_bf16(rows, 0..matrix.columns(), chunk).map_err(Error::from)
             };
@@ -120,9 +118,9 @@ impl CudaBackend {
 
     /// Loads a checkpoint's matrix for the general operations. A quantized one stays packed.
     pub fn load_weight(&self, checkpoint: &Checkpoint, name: &str) -> Result<Weight> {
-        let matrix = [checkpoint.tensor(name)?];
-        let builder =
-            WeightCopier::new(self, &matrix)?.stack(layout(&matrix[0])?, &[&matrix[0]], drop)?;
+        let matrix = checkpoint.tensor(name)?;
+        let mut builder = self.weight_builder(layout(&matrix)?)?;
+        WeightCopier::new(self)?.write(&matrix, &mut builder, 0, drop)?;
         Ok(builder.finish()?)
     }
 }

@@ -46,8 +46,15 @@ impl Embedding {
     /// Enqueues the lookup.
     pub fn execute(&self, stream: &Stream, operands: &mut EmbeddingOperands) -> Result<()> {
         let EmbeddingOperands { tokens, sampled, table, scale, output } = operands;
-        let is_plain = !table.layout().is_gated() && !table.has_column_order();
-        check::require(is_plain, "the table", "gated or in a column order", "a plain weight")?;
+        let is_plain = !table.layout().is_gated()
+            && table.layout().matrices() == 1
+            && !table.has_column_order();
+        check::require(
+            is_plain,
+            "the table",
+            "gated, a bank, or in a column order",
+            "a plain weight",
+        )?;
         let lookup = Lookup {
             indices: tokens,
             sampled: *sampled,
@@ -74,7 +81,7 @@ impl Embedding {
         )?;
         let table = params::Matrix {
             values: stream.pointer(source)?.cast(),
-            ..layout.packing().matrix(layout.rows(), features)
+            ..layout.packing().matrix(layout)
         };
         let lookup = Lookup {
             indices,

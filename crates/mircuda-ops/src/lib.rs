@@ -27,6 +27,7 @@ mod attention;
 mod check;
 mod embedding;
 mod error;
+mod experts;
 mod images;
 mod linear;
 mod norm;
@@ -43,6 +44,10 @@ pub use attention::{
 };
 pub use embedding::{Embedding, EmbeddingOperands};
 pub use error::{Error, Result};
+pub use experts::{
+    ExpertBank, ExpertMlpOperands, Experts, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands,
+    MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing, Weighting,
+};
 pub use linear::{
     Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, MxFp8Matmul, MxFp8Operands,
     MxFp8Spec,

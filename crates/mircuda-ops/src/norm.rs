@@ -70,17 +70,18 @@ impl RmsNorm {
         self.prepare_input(stream, input, weight.features, Some(weight), None, output)
     }
 
-    /// Enqueues `output += norm(input)`.
+    /// Enqueues `output = (output + norm(input)) * scale`.
     pub fn accumulate(
         &self,
         stream: &Stream,
         input: &DeviceBuffer<bf16>,
         weight: &NormWeight,
+        scale: f32,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
         let (rows, params) = Self::params(stream, input, weight.features, Some(weight), output)?;
         // SAFETY: the parameters were just built.
-        unsafe { self.launch(stream, rows, params::NormParams { accumulate: 1, ..params }) }
+        unsafe { self.launch(stream, rows, params::NormParams { accumulate: 1, scale, ..params }) }
     }
 
     /// Enqueues `output = norm(input)` with its features in a weight's column `order`.
@@ -118,6 +119,7 @@ impl RmsNorm {
             norm: NormWeight::params(norm, stream, features)?,
             features,
             accumulate: 0,
+            scale: 1.0,
         };
         Ok((rows, params))
     }

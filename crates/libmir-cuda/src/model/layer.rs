@@ -1,6 +1,17 @@
-use mircuda_ops::{AttentionSettings, HeadTransform, NormWeight};
+use mircuda_ops::{
+    AttentionSettings, Epilogue, ExpertBank, GatedActivation, HeadTransform, NormWeight,
+    RouterSettings,
+};
 
 use super::Projection;
+
+/// A norm between a branch and the residual stream.
+#[derive(Debug)]
+pub(crate) struct OutputNorm {
+    pub weight: NormWeight,
+    /// Multiplies the stream once the branch has been added.
+    pub residual_scale: f32,
+}
 
 /// What surrounds attention or an activation: a way out of the residual stream, and a way back.
 #[derive(Debug)]
@@ -10,7 +21,42 @@ pub(crate) struct Branch {
     pub input: Projection,
     /// Adds to the residual stream, unless `output_norm` comes between.
     pub output: Projection,
-    pub output_norm: Option<NormWeight>,
+    pub output_norm: Option<OutputNorm>,
+}
+
+/// A mixture of experts.
+#[derive(Debug)]
+pub(crate) struct Routed {
+    pub router_norm: Option<NormWeight>,
+    pub router: Projection,
+    pub settings: RouterSettings,
+    /// Normalizes the experts' input, and the router's unless that has a norm of its own.
+    pub input_norm: NormWeight,
+    pub gate_up: ExpertBank,
+    pub activation: GatedActivation,
+    pub down: ExpertBank,
+    /// Adds to the residual stream, unless a norm comes between.
+    pub epilogue: Epilogue,
+    pub merge: Merge,
+}
+
+/// How the experts' sum reaches the residual stream.
+#[derive(Debug)]
+pub(crate) enum Merge {
+    Directly,
+    Normed(OutputNorm),
+    /// It and an MLP's output are each normed, and their sum passes through the MLP's `output_norm`.
+    Beside {
+        mlp: Branch,
+        mlp_norm: NormWeight,
+        experts_norm: NormWeight,
+    },
+}
+
+#[derive(Debug)]
+pub(crate) enum FeedForward {
+    Dense(Box<Branch>),
+    Routed(Box<Routed>),
 }
 
 #[derive(Debug)]
@@ -18,5 +64,25 @@ pub(crate) struct Layer {
     pub attention: Branch,
     pub transform: HeadTransform,
     pub settings: AttentionSettings,
-    pub feed_forward: Branch,
+    pub feed_forward: FeedForward,
+}
+
+impl Layer {
+    pub fn branches(&self) -> impl Iterator<Item = &Branch> {
+        let mlp = match &self.feed_forward {
+            FeedForward::Dense(mlp) => Some(&**mlp),
+            FeedForward::Routed(routed) => match &routed.merge {
+                Merge::Beside { mlp, .. } => Some(mlp),
+                _ => None,
+            },
+        };
+        std::iter::once(&self.attention).chain(mlp)
+    }
+
+    pub fn routed(&self) -> Option<&Routed> {
+        match &self.feed_forward {
+            FeedForward::Dense(_) => None,
+            FeedForward::Routed(routed) => Some(routed),
+        }
+    }
 }

@@ -7,7 +7,10 @@ use libmir_models::{
     Checkpoint, Matrix, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec,
 };
 use mircuda::{DeviceBuffer, bf16};
-use mircuda_ops::{Epilogue, GatedActivation, Linear, NormWeight, RopeTable, Weight, WeightLayout};
+use mircuda_ops::{
+    Encoding, Epilogue, ExpertBank, GatedActivation, Linear, NormWeight, RopeTable, Weight,
+    WeightBuilder, WeightLayout,
+};
 
 use super::projection::{Product, Projection};
 use crate::weight::{self, WeightCopier};
@@ -29,7 +32,8 @@ struct Progress<'a> {
 
 impl Progress<'_> {
     fn advance(&mut self, parameters: usize) {
-        self.done += parameters as u64;
+        // A matrix that serves two projections is counted once, and copied twice.
+        self.done = self.total.min(self.done + parameters as u64);
         (self.report)(self.done, self.total);
     }
 }
@@ -66,7 +70,7 @@ impl<'a> Loader<'a> {
         Ok(Self {
             backend,
             checkpoint,
-            copier: WeightCopier::new(backend, &matrices)?,
+            copier: WeightCopier::new(backend)?,
             progress,
             device_bytes: 0,
         })
@@ -133,6 +137,44 @@ impl<'a> Loader<'a> {
         Ok(projection)
     }
 
+    /// One projection of each expert, or its gate and up projections.
+    ///
+    /// A bank has one encoding, so the rare one whose matrices differ is unpacked to BF16.
+    pub fn bank<const N: usize>(
+        &mut self,
+        experts: impl Iterator<Item = [&'a ProjectionSpec; N]>,
+    ) -> Result<ExpertBank> {
+        let experts = experts.map(|specs| self.parts(&specs)).collect::<Result<Vec<_>>>()?;
+        let first = &experts[0][0].matrix;
+        let fits = |parts: &Vec<Part>| {
+            parts[0].matrix.encoding() == first.encoding() && parts[0].fuses_with(&parts[N - 1])
+        };
+        let mut encoding = weight::encoding(first)?;
+        if !experts.iter().all(fits) {
+            tracing::warn!(
+                tensor = first.name(),
+                "experts differ in their encodings, so they are held in BF16"
+            );
+            encoding = Encoding::Bf16;
+        }
+        let shape = if N == 2 { WeightLayout::gated } else { WeightLayout::new };
+        let layout = shape(first.rows(), first.columns())?
+            .with_encoding(encoding)?
+            .with_matrices(experts.len())?;
+        let mut builder = self.builder(layout)?;
+        for (expert, parts) in experts.iter().enumerate() {
+            builder.select_matrix(expert)?;
+            self.stack(&mut builder, parts)?;
+        }
+        Ok(ExpertBank::new(self.backend.compiler(), builder.finish()?)?)
+    }
+
+    /// The value of a vector of one element.
+    pub fn scalar(&mut self, spec: &VectorSpec) -> Result<f32> {
+        self.progress.advance(spec.len);
+        Ok(self.checkpoint.vector(spec)?.into_iter().product())
+    }
+
     pub fn norm(&mut self, spec: &NormSpec) -> Result<NormWeight> {
         let values = self.vector(&spec.weight, bf16::from_f32)?;
         Ok(NormWeight::new(values, spec.epsilon)?.with_offset(spec.offset))
@@ -172,19 +214,29 @@ impl<'a> Loader<'a> {
 
     /// Fuses parts that have one encoding into a weight of that `shape`.
     fn weight(&mut self, parts: &[Part], shape: WeightLayout) -> Result<Arc<Weight>> {
-        let layout = shape.with_encoding(weight::encoding(&parts[0].matrix)?)?;
-        self.device_bytes += layout.bytes();
-        let matrices: Vec<_> = parts.iter().map(|part| &part.matrix).collect();
         let mut builder =
-            self.copier.stack(layout, &matrices, |parameters| self.progress.advance(parameters))?;
+            self.builder(shape.with_encoding(weight::encoding(&parts[0].matrix)?)?)?;
+        self.stack(&mut builder, parts)?;
+        Ok(Arc::new(builder.finish()?))
+    }
+
+    fn builder(&mut self, layout: WeightLayout) -> Result<WeightBuilder> {
+        self.device_bytes += layout.bytes();
+        self.backend.weight_builder(layout)
+    }
+
+    fn stack(&mut self, builder: &mut WeightBuilder, parts: &[Part]) -> Result<()> {
         let mut first_row = 0;
         for Part { matrix, bias } in parts {
+            self.copier.write(matrix, builder, first_row, |parameters| {
+                self.progress.advance(parameters)
+            })?;
             if let Some(bias) = bias {
                 builder.write_bias(first_row, &self.vector(bias, bf16::from_f32)?)?;
             }
             first_row += matrix.rows();
         }
-        Ok(Arc::new(builder.finish()?))
+        Ok(())
     }
 
     fn product(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Product> {

@@ -7,13 +7,13 @@ mod projection;
 
 use std::sync::Arc;
 
-pub(crate) use layer::{Branch, Layer};
+pub(crate) use layer::{Branch, FeedForward, Layer, Merge, OutputNorm, Routed};
 use libmir_models::{Checkpoint, DecoderSpec};
 use loader::Loader;
-use mircuda_ops::{KvLayout, NormWeight, Weight};
+use mircuda_ops::{NormWeight, Weight};
 pub(crate) use projection::Projection;
 
-use crate::{CudaBackend, Error, Result};
+use crate::{CudaBackend, Result};
 
 /// A model's weights on one GPU. Clones, and all sessions, share them.
 #[derive(Clone, Debug)]
@@ -52,13 +52,7 @@ impl CudaModel {
 
     /// Refuses a decoder that the kernels cannot run. It needs no GPU.
     pub fn check(spec: &DecoderSpec) -> Result<()> {
-        for layer in &spec.layers {
-            let size = layer.attention.head_size;
-            KvLayout::new(1, 1, layer.attention.kv_heads, size, size)
-                .map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))?;
-            lower::mlp(layer)?;
-        }
-        Ok(())
+        spec.layers.iter().try_for_each(lower::check)
     }
 
     /// The GPU that holds it.

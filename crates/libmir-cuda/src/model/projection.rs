@@ -1,7 +1,7 @@
 use std::sync::Arc;
 
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Linear, LinearInput, NormWeight, Weight};
+use mircuda_ops::{Linear, LinearInput, LinearOutput, NormWeight, Weight};
 
 use crate::Result;
 
@@ -27,13 +27,13 @@ impl Projection {
         if is_reordered { self.input_features } else { 0 }
     }
 
-    pub fn execute(
+    pub fn execute<Out: LinearOutput>(
         &self,
         stream: &Stream,
         values: &DeviceBuffer<bf16>,
         norm: Option<&NormWeight>,
         scratch: &mut DeviceBuffer<bf16>,
-        output: &mut DeviceBuffer<bf16>,
+        output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         for Product { linear, weight } in &self.products {
             linear.execute_with(stream, LinearInput { values, norm, scratch }, weight, output)?;

@@ -1,6 +1,7 @@
 //! Single operations on a backend's stream: typed fronts on [`kernels`](crate::kernels).
 
 mod affine;
+mod affine_weight;
 mod attention;
 mod batch;
 mod kv;
@@ -9,11 +10,10 @@ mod nvfp4;
 mod pack;
 mod rows;
 mod sampler;
+mod selected;
 
-pub use affine::{
-    AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig,
-    AffineQuantizedTensors, AffineQuantizedWeight,
-};
+pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig};
+pub use affine_weight::{AffineQuantizedTensors, AffineQuantizedWeight};
 pub use attention::{BatchedPagedAttentionBf16, PagedAttentionBf16};
 pub use batch::{PagedDecodeBatch, PagedPrefillBatch};
 pub use kv::PagedKvCache;
@@ -25,6 +25,10 @@ pub use nvfp4::{NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors};
 pub use pack::{Bf16LinearPack, Bf16LinearPackWeights};
 pub use rows::{RmsNormBf16, RopeBf16};
 pub use sampler::DeviceSamplerBf16;
+pub use selected::{
+    SelectedAffineGatedBf16Linear, SelectedAffinePairBf16Linear, SelectedAffinePairWeights,
+    SelectedAffineReduceBf16Linear,
+};
 
 use crate::{Error, Result};
 

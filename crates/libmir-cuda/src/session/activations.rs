@@ -1,7 +1,7 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::RmsNorm;
+use mircuda_ops::{LinearOutput, NormWeight, RmsNorm};
 
-use crate::model::{Branch, Weights};
+use crate::model::{Branch, Layer, OutputNorm, Projection, Weights};
 use crate::{CudaBackend, Result};
 
 /// The first `rows` rows of a buffer.
@@ -25,6 +25,7 @@ pub(super) struct Activations {
     unnormed: DeviceBuffer<bf16>,
     /// The output of a branch's first projection.
     projected: DeviceBuffer<bf16>,
+    /// The output of attention. After it, the sum of an MLP and the experts beside it.
     attended: DeviceBuffer<bf16>,
 }
 
@@ -48,19 +49,17 @@ impl Activations {
     }
 
     fn widths(weights: &Weights) -> [usize; 5] {
-        let branches =
-            || weights.layers.iter().flat_map(|layer| [&layer.attention, &layer.feed_forward]);
-        let widest = |width: fn(&Branch) -> usize| branches().map(width).max().unwrap_or(0);
         let hidden_size = weights.spec.hidden_size;
+        let widest = |width: fn(&Branch) -> usize| {
+            weights.layers.iter().flat_map(Layer::branches).map(width).fold(0, usize::max)
+        };
         let attended = weights.layers.iter().map(|layer| layer.attention.output.input_features);
         [
             hidden_size,
             widest(|branch| branch.output.scratch_features()).max(hidden_size),
-            widest(|branch| {
-                branch.output_norm.as_ref().map_or(0, |_| branch.output.output_features)
-            }),
+            hidden_size,
             widest(|branch| branch.input.output_features),
-            attended.max().unwrap_or(0),
+            attended.fold(hidden_size, usize::max),
         ]
     }
 
@@ -68,11 +67,27 @@ impl Activations {
         first_rows(&self.residual, rows, self.hidden_size)
     }
 
+    pub fn unnormed(&self, rows: usize) -> Result<DeviceBuffer<bf16>> {
+        first_rows(&self.unnormed, rows, self.hidden_size)
+    }
+
     pub fn attended(&self, branch: &Branch, rows: usize) -> Result<DeviceBuffer<bf16>> {
         first_rows(&self.attended, rows, branch.output.input_features)
     }
 
-    /// Norms the residual stream and runs the branch's first projection.
+    /// Norms the residual stream and projects it.
+    pub fn project<Out: LinearOutput>(
+        &mut self,
+        stream: &Stream,
+        projection: &Projection,
+        norm: &NormWeight,
+        rows: usize,
+        output: &mut DeviceBuffer<Out>,
+    ) -> Result<()> {
+        projection.execute(stream, &self.residual(rows)?, Some(norm), &mut self.scratch, output)
+    }
+
+    /// Runs the branch's norm and first projection.
     pub fn enter(
         &mut self,
         stream: &Stream,
@@ -80,8 +95,7 @@ impl Activations {
         rows: usize,
     ) -> Result<DeviceBuffer<bf16>> {
         let mut projected = first_rows(&self.projected, rows, branch.input.output_features)?;
-        let (residual, norm) = (self.residual(rows)?, Some(&branch.input_norm));
-        branch.input.execute(stream, &residual, norm, &mut self.scratch, &mut projected)?;
+        self.project(stream, &branch.input, &branch.input_norm, rows, &mut projected)?;
         Ok(projected)
     }
 
@@ -93,13 +107,47 @@ impl Activations {
         input: &DeviceBuffer<bf16>,
         rows: usize,
     ) -> Result<()> {
-        let (projection, mut residual) = (&branch.output, self.residual(rows)?);
-        let Some(norm) = &branch.output_norm else {
-            return projection.execute(stream, input, None, &mut self.scratch, &mut residual);
-        };
-        let mut output = first_rows(&self.unnormed, rows, self.hidden_size)?;
-        projection.execute(stream, input, None, &mut self.scratch, &mut output)?;
-        Ok(self.norm.accumulate(stream, &output, norm, &mut residual)?)
+        let mut output =
+            if branch.output_norm.is_some() { self.unnormed(rows)? } else { self.residual(rows)? };
+        branch.output.execute(stream, input, None, &mut self.scratch, &mut output)?;
+        branch
+            .output_norm
+            .as_ref()
+            .map_or(Ok(()), |norm| self.add_normed(stream, &output, norm, rows))
+    }
+
+    pub fn add_normed(
+        &mut self,
+        stream: &Stream,
+        values: &DeviceBuffer<bf16>,
+        norm: &OutputNorm,
+        rows: usize,
+    ) -> Result<()> {
+        Ok(self.norm.accumulate(
+            stream,
+            values,
+            &norm.weight,
+            norm.residual_scale,
+            &mut self.residual(rows)?,
+        )?)
+    }
+
+    /// Runs an MLP beside experts whose sum is in `unnormed`, and adds both to the residual stream.
+    pub fn merge_beside(
+        &mut self,
+        stream: &Stream,
+        mlp: &Branch,
+        mlp_norm: &NormWeight,
+        experts_norm: &NormWeight,
+        rows: usize,
+    ) -> Result<()> {
+        let (mut unnormed, mut sum) =
+            (self.unnormed(rows)?, first_rows(&self.attended, rows, self.hidden_size)?);
+        self.norm.execute(stream, &unnormed, experts_norm, &mut sum)?;
+        let activated = self.enter(stream, mlp, rows)?;
+        mlp.output.execute(stream, &activated, None, &mut self.scratch, &mut unnormed)?;
+        self.norm.accumulate(stream, &unnormed, mlp_norm, 1.0, &mut sum)?;
+        mlp.output_norm.as_ref().map_or(Ok(()), |norm| self.add_normed(stream, &sum, norm, rows))
     }
 
     /// Runs the final norm and the head on rows of the residual stream.

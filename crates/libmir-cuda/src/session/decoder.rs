@@ -8,6 +8,8 @@ use mircuda_ops::{
 
 use super::activations::{Activations, first_rows};
 use super::inputs::Inputs;
+use super::routing::Dispatcher;
+use crate::model::FeedForward;
 use crate::{CudaModel, PagedKvCache, Result};
 
 /// The launches of one step, from tokens to sampled tokens, and the memory that they write.
@@ -20,6 +22,8 @@ pub(super) struct Decoder {
     attention: Vec<Attention>,
     pub caches: Vec<PagedKvCache>,
     pub activations: Activations,
+    /// Present if any layer has experts.
+    pub dispatcher: Option<Dispatcher>,
     /// In prefill, the last row of the residual stream of each sequence.
     last_rows: DeviceBuffer<bf16>,
     logits: DeviceBuffer<bf16>,
@@ -47,8 +51,14 @@ impl Decoder {
         });
         let storage = storage.collect::<Result<Vec<_>, _>>()?;
         let logits = sequences.saturating_mul(limits.vocabulary);
-        let scratch =
-            [Activations::bytes(model.weights(), rows), logits.saturating_mul(2), other_bytes];
+        let experts = Dispatcher::spec(model.weights(), rows)?;
+        let sorted_bytes = experts.map_or(0, |spec| spec.scratch_bytes());
+        let scratch = [
+            Activations::bytes(model.weights(), rows),
+            sorted_bytes,
+            logits.saturating_mul(2),
+            other_bytes,
+        ];
         backend.check_room(
             storage.iter().map(KvStorageSpec::bytes).chain(scratch).fold(0, usize::saturating_add),
         )?;
@@ -75,6 +85,9 @@ impl Decoder {
             attention: attention.collect::<Result<_, _>>()?,
             caches,
             activations: Activations::new(backend, model.weights(), rows)?,
+            dispatcher: experts
+                .map(|spec| Dispatcher::new(backend, model.weights(), rows, spec))
+                .transpose()?,
             last_rows: pool.allocate(stream, sequences * limits.hidden_size)?,
             logits: pool.allocate(stream, logits)?,
             tokens: pool.upload(stream, &vec![NO_TOKEN; sequences])?,
@@ -110,12 +123,12 @@ impl Decoder {
         self.sample(stream, &inputs.sampler_rows()?)
     }
 
-    /// In decode, a layer is five launches.
+    /// In decode, a dense layer is five launches, and a routed one seven.
     fn run_layers(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
         let (activations, rows) = (&mut self.activations, batch.rows());
         let layers =
             self.model.weights().layers.iter().zip(&mut self.attention).zip(&mut self.caches);
-        for ((layer, attention), cache) in layers {
+        for (index, ((layer, attention), cache)) in layers.enumerate() {
             let mut attended = activations.attended(&layer.attention, rows)?;
             let mut operands = FusedAttentionOperands {
                 projections: &mut activations.enter(stream, &layer.attention, rows)?,
@@ -128,8 +141,13 @@ impl Decoder {
             attention.execute_fused(stream, &mut operands)?;
             activations.leave(stream, &layer.attention, &attended, rows)?;
 
-            let activated = activations.enter(stream, &layer.feed_forward, rows)?;
-            activations.leave(stream, &layer.feed_forward, &activated, rows)?;
+            if let FeedForward::Dense(mlp) = &layer.feed_forward {
+                let activated = activations.enter(stream, mlp, rows)?;
+                activations.leave(stream, mlp, &activated, rows)?;
+            }
+            if let (Some(routed), Some(dispatcher)) = (layer.routed(), &mut self.dispatcher) {
+                dispatcher.run(stream, activations, index, routed, rows)?;
+            }
         }
         Ok(())
     }

@@ -3,6 +3,7 @@ mod decoder;
 mod executor;
 mod inputs;
 mod readback;
+mod routing;
 mod sequence;
 
 use std::collections::hash_map::Entry;
@@ -119,6 +120,17 @@ impl CudaModelSession {
         let mut mailbox = self.take_mailbox()?;
         mailbox.post_tokens(&self.stream, &self.decoder, &self.listed)?;
         Ok(self.collect(mailbox)?.candidates)
+    }
+
+    /// Waits for the experts that the last step's rows chose: `[rows, selections]` for each routed
+    /// layer. It is a diagnostic; running a model never needs it.
+    pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
+        let batch = self.inputs.batch();
+        let rows = if batch.is_decode() { self.lengths.len() } else { batch.rows() };
+        let read = |dispatcher: &routing::Dispatcher| {
+            dispatcher.read(&self.stream, self.model.weights(), rows)
+        };
+        self.decoder.dispatcher.as_ref().map_or(Ok(Vec::new()), read)
     }
 
     /// Each layer's KV pages, to copy, export or import them.

@@ -6,5 +6,6 @@ mod paged;
 mod prepared;
 mod quantized;
 mod refusals;
+mod selected;
 mod sequences;
 mod support;

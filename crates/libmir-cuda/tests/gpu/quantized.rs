@@ -19,12 +19,12 @@ use crate::support::{
     table, upload, widen,
 };
 
-const FEATURES: usize = 21;
-const COLUMNS: usize = 192;
+pub const FEATURES: usize = 21;
+pub const COLUMNS: usize = 192;
 /// The weights and the output are each rounded to BF16.
-const TOLERANCE: f32 = 1.0 / 128.0;
+pub const TOLERANCE: f32 = 1.0 / 128.0;
 
-fn tensor<T: bytemuck::Pod>(
+pub fn tensor<T: bytemuck::Pod>(
     backend: &CudaBackend,
     name: &str,
     element: TensorType,
@@ -90,7 +90,7 @@ fn affine_products_pick_one_matrix_of_a_stack() {
 
         assert_refused(
             qmm.execute(&blank(&backend, COLUMNS), &weight, 2, &mut blank(&backend, FEATURES)),
-            "matrix number 2",
+            "number of a matrix is 2",
         );
         assert_refused(weight.infer_config(1, COLUMNS, FEATURES), "`w` is [2, 21, 192]");
         assert_refused(AffineQuantizedWeight::new(&backend, tensors, 100), "`w`");

@@ -5,7 +5,7 @@ use mircuda::{Stream, bf16};
 use super::KvLayout;
 use crate::{NormWeight, Result, RopeTable, params};
 
-/// What happens to each query and key head before attention: a norm, and then a rotation.
+/// What happens to each head before attention: a norm, and then a rotation.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct HeadTransform {
@@ -13,6 +13,8 @@ pub struct HeadTransform {
     pub query_norm: Option<NormWeight>,
     /// Normalizes each key head.
     pub key_norm: Option<NormWeight>,
+    /// The epsilon of a weightless RMS norm of each value head.
+    pub value_norm_epsilon: Option<f32>,
     /// Rotates queries and keys by their position.
     pub rope: Option<RopeTable>,
 }
@@ -52,6 +54,7 @@ impl HeadTransform {
             value_stride: 0,
             query_norm: NormWeight::params(self.query_norm.as_ref(), stream, layout.key_size)?,
             key_norm: NormWeight::params(self.key_norm.as_ref(), stream, layout.key_size)?,
+            value_epsilon: self.value_norm_epsilon.map_or(-1.0, f32::abs),
             rotation: RopeTable::params(self.rope.as_ref(), stream, layout.key_size)?,
         })
     }

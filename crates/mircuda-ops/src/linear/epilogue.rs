@@ -38,10 +38,11 @@ impl GatedActivation {
     }
 }
 
-/// What happens to a product after its bias, in this order: activation, softcap, residual.
+/// What happens to a product after its bias, in this order: activation, scale, softcap, residual.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Epilogue {
     activation: Option<GatedActivation>,
+    scale: Option<f32>,
     softcap: Option<f32>,
     accumulates: bool,
     window: Option<Window>,
@@ -49,7 +50,7 @@ pub struct Epilogue {
 
 /// The part of each row of output that a product writes.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Window {
+pub(crate) struct Window {
     pub first_column: usize,
     pub row_width: usize,
 }
@@ -60,13 +61,20 @@ impl Epilogue {
         Self::default()
     }
 
-    /// Combines the halves of a gated weight, which needs this.
+    /// Combines the halves of a gated weight. Without it, a row of output has the gate values and
+    /// then the up values.
     ///
     /// Any other weight gives the gate values alone, and the output must already hold the up
     /// values. That serves gate and up projections whose encodings differ.
     #[must_use]
     pub fn with_activation(self, activation: GatedActivation) -> Self {
         Self { activation: Some(activation), ..self }
+    }
+
+    /// Multiplies each value.
+    #[must_use]
+    pub fn with_scale(self, scale: f32) -> Self {
+        Self { scale: Some(scale), ..self }
     }
 
     /// Turns each value `x` into `cap * tanh(x / cap)`.
@@ -88,14 +96,7 @@ impl Epilogue {
         Self { window: Some(Window { first_column, row_width }), ..self }
     }
 
-    pub(super) fn check(&self, layout: WeightLayout) -> Result<()> {
-        let has_activation = self.activation.is_some();
-        check::require(
-            has_activation || !layout.is_gated(),
-            "the weight",
-            layout,
-            "given an activation",
-        )?;
+    pub(crate) fn check(&self, layout: WeightLayout) -> Result<()> {
         let reads_output_twice = self.accumulates && self.gating(layout) == params::GATING_OUTPUT;
         check::require(
             !reads_output_twice,
@@ -107,7 +108,7 @@ impl Epilogue {
         check::count("the width of a row of output", row_width)?;
         check::at_most(
             "the end of the output columns",
-            first_column.saturating_add(layout.output_features()),
+            first_column.saturating_add(self.written_features(layout)),
             row_width,
         )?;
         if let Some(GatedActivation::Clamped { alpha, limit }) = self.activation {
@@ -117,22 +118,36 @@ impl Epilogue {
         self.softcap.map_or(Ok(()), |cap| check::positive("the softcap", cap))
     }
 
-    pub(super) fn window(&self, layout: WeightLayout) -> Window {
-        self.window.unwrap_or(Window { first_column: 0, row_width: layout.output_features() })
+    pub(crate) fn window(&self, layout: WeightLayout) -> Window {
+        self.window.unwrap_or(Window { first_column: 0, row_width: self.written_features(layout) })
     }
 
     /// Whether a bulk copy can write the result, given an aligned BF16 output.
-    pub(super) fn can_stage(&self, layout: WeightLayout) -> bool {
+    pub(crate) fn can_stage(&self, layout: WeightLayout) -> bool {
         let Window { first_column, row_width } = self.window(layout);
         [first_column, row_width, layout.output_features()]
             .iter()
             .all(|size| size.is_multiple_of(8))
             && self.softcap.is_none()
-            && self.gating(layout) != params::GATING_OUTPUT
+            && matches!(self.gating(layout), params::GATING_NONE | params::GATING_FUSED)
+    }
+
+    pub(crate) fn has_activation(&self) -> bool {
+        self.activation.is_some()
+    }
+
+    /// Whether it has at most a scale and a residual.
+    pub(crate) fn is_linear(&self) -> bool {
+        self.activation.is_none() && self.softcap.is_none() && self.window.is_none()
+    }
+
+    fn written_features(&self, layout: WeightLayout) -> usize {
+        layout.output_features() * if self.gating(layout) == params::GATING_APART { 2 } else { 1 }
     }
 
     fn gating(&self, layout: WeightLayout) -> params::Gating {
         match self.activation {
+            None if layout.is_gated() => params::GATING_APART,
             None => params::GATING_NONE,
             Some(_) if layout.is_gated() => params::GATING_FUSED,
             Some(_) => params::GATING_OUTPUT,
@@ -140,7 +155,7 @@ impl Epilogue {
     }
 
     /// `output` is the first element to write. The result has no bias and no row scales.
-    pub(super) fn params<Out: LinearOutput>(
+    pub(crate) fn params<Out: LinearOutput>(
         &self,
         output: *mut Out,
         rows: u32,
@@ -157,7 +172,7 @@ impl Epilogue {
             gating: self.gating(layout),
             gate: self.activation.unwrap_or(GatedActivation::Silu).params(),
             softcap: self.softcap.unwrap_or(0.0),
-            scale: 1.0,
+            scale: self.scale.unwrap_or(1.0),
             keep: self.accumulates.into(),
         }
     }

@@ -1,45 +1,105 @@
 //! Launches a planned product.
 
-use mircuda::{Compiler, Stream, TypedKernel, cuda_export};
+use std::ptr;
+
+use mircuda::{Compiler, Image, Stream, TypedKernel, cuda_export};
 
 use super::LinearOutput;
 use super::maps::{Buffers, warpgroup_params};
-use super::plan::{Device, Plan, Streaming, Tiled, Warpgroup};
+use super::plan::{Device, Streaming, Tiles, Warpgroup};
 use crate::weight::Packing;
 use crate::{Result, images, params};
 
-cuda_export!(StreamingKernel = "streaming_bf16"(params: params::StreamingParams));
-cuda_export!(TiledKernel = "tiled_bf16"(product: params::Product));
-cuda_export!(WarpgroupKernel = "warpgroup_bf16_16"(params: params::WarpgroupParams));
+cuda_export!(StreamingSignature = "streaming_bf16"(params: params::StreamingParams));
+cuda_export!(TiledSignature = "tiled_bf16"(product: params::Product));
+cuda_export!(WarpgroupSignature = "warpgroup_bf16_16"(params: params::WarpgroupParams));
 
-#[derive(Clone, Debug)]
-pub(super) struct Kernels {
-    streaming: TypedKernel<StreamingKernel>,
-    tiled: TypedKernel<TiledKernel>,
-    /// One for each token tile, or none on the portable path.
-    warpgroup: Vec<TypedKernel<WarpgroupKernel>>,
+/// What a streaming kernel computes.
+#[derive(Clone, Copy)]
+pub(crate) struct StreamingWork {
+    pub product: params::Product,
+    pub norm: params::Norm,
+    /// For the kernels of experts.
+    pub assignments: Option<params::Assignments>,
+    pub is_routed_early: bool,
 }
 
-impl Kernels {
+impl StreamingWork {
+    pub fn new(product: params::Product, norm: params::Norm) -> Self {
+        Self { product, norm, assignments: None, is_routed_early: false }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct StreamingKernel(TypedKernel<StreamingSignature>);
+
+impl StreamingKernel {
+    /// Loads `{name}_bf16` from the first image, or `{name}_quantized` from the second.
+    pub fn load(
+        compiler: &Compiler,
+        name: &str,
+        images: [&Image; 2],
+        packing: Packing,
+    ) -> Result<Self> {
+        let (image, kind) = by_kind(images, packing);
+        Ok(Self(images::load_dependent(compiler, image, &format!("{name}_{kind}"))?))
+    }
+
+    /// Loads a kernel that never starts early, for weights that any kernel may be writing.
+    pub fn load_in_order(compiler: &Compiler, image: &Image, symbol: &str) -> Result<Self> {
+        Ok(Self(compiler.load(image)?.kernel_named(symbol)?))
+    }
+
+    /// # Safety
+    ///
+    /// `work` must describe live, aligned buffers, in the packing and with the assignments that this
+    /// kernel takes. Its norm must have a weight for each column, or none. `plan` must have been
+    /// made for that work and this device.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        plan: Streaming,
+        work: StreamingWork,
+    ) -> Result<()> {
+        let unrouted = params::Assignments {
+            selected: ptr::null(),
+            weights: ptr::null(),
+            fault: ptr::null_mut(),
+            selections: 0,
+            experts: 0,
+        };
+        let params = params::StreamingParams {
+            product: work.product,
+            assignments: work.assignments.unwrap_or(unrouted),
+            is_routed_early: work.is_routed_early.into(),
+            team: plan.team,
+            norm: work.norm,
+            panel_rounds: plan.panel_rounds,
+            stages: plan.stages,
+        };
+        let config = images::blocks(plan.blocks, plan.threads, plan.shared_bytes);
+        // SAFETY: the kernel stays inside the product's shape, bounds each expert, and has the
+        // shared memory that the plan laid out.
+        Ok(unsafe { self.0.launch(stream, config, (params,)) }?)
+    }
+}
+
+fn by_kind([bf16, quantized]: [&Image; 2], packing: Packing) -> (&Image, &'static str) {
+    if packing.is_bf16() { (bf16, "bf16") } else { (quantized, "quantized") }
+}
+
+/// The kernels for many rows.
+#[derive(Clone, Debug)]
+pub(crate) struct TileKernels {
+    tiled: TypedKernel<TiledSignature>,
+    /// One for each token tile, or none on the portable path.
+    warpgroup: Vec<TypedKernel<WarpgroupSignature>>,
+}
+
+impl TileKernels {
     pub fn load(compiler: &Compiler, device: Device, packing: Packing) -> Result<Self> {
-        let (kind, [streaming, tiled, warpgroup]) = if packing.is_bf16() {
-            ("bf16", [&images::STREAMING, &images::TILED, &images::WARPGROUP])
-        } else {
-            (
-                "quantized",
-                [
-                    &images::STREAMING_QUANTIZED,
-                    &images::TILED_QUANTIZED,
-                    &images::WARPGROUP_QUANTIZED,
-                ],
-            )
-        };
-        let streaming = if packing == Packing::ROW_MAJOR_MXFP8 {
-            // It may not start early: its weight is a plain buffer, which any kernel may be writing.
-            compiler.load(streaming)?.kernel_named("streaming_row_major_mxfp8")?
-        } else {
-            images::load_dependent(compiler, streaming, &format!("streaming_{kind}"))?
-        };
+        let (tiled, kind) = by_kind([&images::TILED, &images::TILED_QUANTIZED], packing);
+        let (image, _) = by_kind([&images::WARPGROUP, &images::WARPGROUP_QUANTIZED], packing);
         let width = match packing.bits {
             16 => "bf16",
             4 => "4bit",
@@ -48,55 +108,56 @@ impl Kernels {
         };
         let tiles = Warpgroup::TOKEN_TILES.iter().filter(|_| device.has_warpgroups);
         let warpgroup = tiles.map(|tokens| {
-            images::load_dependent(compiler, warpgroup, &format!("warpgroup_{width}_{tokens}"))
+            images::load_dependent(compiler, image, &format!("warpgroup_{width}_{tokens}"))
         });
         Ok(Self {
-            streaming,
             tiled: images::load_dependent(compiler, tiled, &format!("tiled_{kind}"))?,
             warpgroup: warpgroup.collect::<Result<_>>()?,
         })
     }
 
-    /// Only the streaming kernel applies `norm`, and only the warpgroup kernel needs `buffers`.
-    ///
     /// # Safety
     ///
-    /// `product` must describe live buffers, with the packing that the kernels were loaded for.
-    /// `norm` must have a weight for each column or none. `plan` must have been chosen for these
-    /// operands and this device.
+    /// `product` must describe `buffers`, in the packing that the kernels were loaded for. Any
+    /// groups must lie inside its rows and its bank, and fit the plan's tiles. `plan` must have been
+    /// made for that product and this device.
     pub unsafe fn launch<Out: LinearOutput>(
         &self,
         stream: &Stream,
-        plan: Plan,
+        plan: Tiles,
         product: params::Product,
-        norm: params::Norm,
-        buffers: Option<Buffers<Out>>,
+        buffers: Buffers<Out>,
     ) -> Result<()> {
-        match (plan, buffers) {
-            (Plan::Streaming(Streaming { blocks, panel_rounds, stages, shared_bytes }), _) => {
-                let params = params::StreamingParams { product, norm, panel_rounds, stages };
-                let config = images::blocks(blocks, Streaming::THREADS, shared_bytes);
-                // SAFETY: the kernel stays inside the product's shape, and the plan sized its panel.
-                unsafe { self.streaming.launch(stream, config, (params,)) }?;
+        let plan = match plan {
+            Tiles::Warpgroup(plan) => plan,
+            // SAFETY: the caller's promises cover this kernel's.
+            Tiles::Portable { blocks } => {
+                return unsafe { self.launch_portable(stream, blocks, product) };
             }
-            (Plan::Warpgroup(plan), Some(buffers)) => {
-                let params = warpgroup_params(stream, plan, product, buffers)?;
-                let config = images::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
-                let mut kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone();
-                if plan.splits > 1 {
-                    kernel = kernel.with_cluster((plan.splits, 1, 1));
-                }
-                // SAFETY: tensor maps bound the bulk copies, whose boxes are the plan's stages.
-                // Other stores stay inside the product's shape.
-                unsafe { kernel.launch(stream, config, (params,)) }?;
-            }
-            _ => {
-                let blocks = Tiled::blocks(product.epilogue.rows, product.weight.features);
-                let config = images::blocks(blocks, Tiled::THREADS, Tiled::SHARED_BYTES);
-                // SAFETY: the kernel stays inside the product's shape, at any alignment.
-                unsafe { self.tiled.launch(stream, config, (product,)) }?;
-            }
+        };
+        let params = warpgroup_params(stream, plan, product, buffers)?;
+        let config = images::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
+        let mut kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone();
+        if plan.splits > 1 {
+            kernel = kernel.with_cluster((plan.splits, 1, 1));
         }
-        Ok(())
+        // SAFETY: tensor maps bound the bulk copies, whose boxes are the plan's stages. Other
+        // stores stay inside the product's shape.
+        Ok(unsafe { kernel.launch(stream, config, (params,)) }?)
+    }
+
+    /// # Safety
+    ///
+    /// `product` must describe live buffers, in the packing that the kernels were loaded for. Any
+    /// groups must lie inside its rows and its bank.
+    pub unsafe fn launch_portable(
+        &self,
+        stream: &Stream,
+        blocks: u32,
+        product: params::Product,
+    ) -> Result<()> {
+        let config = images::blocks(blocks, Tiles::PORTABLE_THREADS, Tiles::PORTABLE_SHARED_BYTES);
+        // SAFETY: the kernel stays inside the product's shape, at any alignment.
+        Ok(unsafe { self.tiled.launch(stream, config, (product,)) }?)
     }
 }

@@ -8,7 +8,7 @@ use crate::weight::BLOCK_ROWS;
 use crate::{Result, Weight, params};
 
 /// The buffers behind a product's pointers. `output` starts at the product's first column.
-pub(super) struct Buffers<'a, Out: LinearOutput> {
+pub(crate) struct Buffers<'a, Out: LinearOutput> {
     pub input: &'a DeviceBuffer<bf16>,
     pub weight: &'a Weight,
     pub output: &'a DeviceBuffer<Out>,
@@ -20,7 +20,7 @@ pub(super) fn warpgroup_params<Out: LinearOutput>(
     product: params::Product,
     Buffers { input, weight, output }: Buffers<Out>,
 ) -> Result<params::WarpgroupParams> {
-    let params::Matrix { features, columns, .. } = product.weight;
+    let params::Matrix { rows: features, columns, .. } = product.weight;
     let packing = weight.layout().packing();
     let (mut record_map, mut output_map) = (TensorMap::zeroed(), TensorMap::zeroed());
     let weight_map = if packing.is_bf16() {

@@ -1,18 +1,18 @@
 mod epilogue;
-mod kernels;
-mod maps;
-mod mxfp8;
-mod plan;
+pub(crate) mod kernels;
+pub(crate) mod maps;
+pub(crate) mod mxfp8;
+pub(crate) mod plan;
 
 pub use epilogue::{Epilogue, GatedActivation, LinearOutput};
-use kernels::Kernels;
+use kernels::{StreamingKernel, StreamingWork, TileKernels};
 use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
 use plan::{Device, Plan, Problem};
 
 use crate::check::{self, Operand};
-use crate::{NormWeight, Result, RmsNorm, Weight, WeightLayout, params};
+use crate::{NormWeight, Result, RmsNorm, Weight, WeightLayout, images};
 
 /// An input that is normed, or put in a weight's column order, on its way into a [`Linear`].
 #[derive(Debug)]
@@ -35,7 +35,8 @@ pub struct Linear {
     layout: WeightLayout,
     epilogue: Epilogue,
     device: Device,
-    kernels: Kernels,
+    streaming: StreamingKernel,
+    tiles: TileKernels,
     norm: RmsNorm,
 }
 
@@ -43,9 +44,17 @@ impl Linear {
     /// Loads the kernels for weights of `layout`.
     pub fn compile(compiler: &Compiler, layout: WeightLayout, epilogue: Epilogue) -> Result<Self> {
         epilogue.check(layout)?;
-        let device = Device::of(compiler.context());
-        let kernels = Kernels::load(compiler, device, layout.packing())?;
-        Ok(Self { layout, epilogue, device, kernels, norm: RmsNorm::compile(compiler)? })
+        check::require(layout.matrices() == 1, "the weight", layout, "one matrix")?;
+        let (device, packing) = (Device::of(compiler.context()), layout.packing());
+        let images = [&images::STREAMING, &images::STREAMING_QUANTIZED];
+        Ok(Self {
+            layout,
+            epilogue,
+            device,
+            streaming: StreamingKernel::load(compiler, "streaming", images, packing)?,
+            tiles: TileKernels::load(compiler, device, packing)?,
+            norm: RmsNorm::compile(compiler)?,
+        })
     }
 
     /// The layout of the weights that it takes.
@@ -142,19 +151,21 @@ impl Linear {
     ) -> Result<()> {
         let (rows, plan) = self.plan(input, weight, output)?;
         let mut output = output.view(self.epilogue.window(self.layout).first_column..)?;
-        let product = params::Product {
-            input: stream.pointer(input)?,
-            weight: weight.params(stream)?,
-            epilogue: params::Epilogue {
-                bias: params::optional(stream, weight.bias.as_ref())?,
-                row_scales: params::optional(stream, weight.row_scales.as_ref())?,
-                ..self.epilogue.params(stream.pointer_mut(&mut output)?, rows, self.layout)
-            },
-        };
-        let norm = NormWeight::params(norm, stream, self.layout.columns())?;
-        let buffers = Buffers { input, weight, output: &output };
+        let product = weight.product(stream, self.epilogue, input, &mut output, rows)?;
+        let work =
+            StreamingWork::new(product, NormWeight::params(norm, stream, self.layout.columns())?);
         // SAFETY: `plan` checked these buffers against the layout and chose the kernel for them,
         // and `NormWeight::params` checked the norm.
-        unsafe { self.kernels.launch(stream, plan, product, norm, Some(buffers)) }
+        unsafe {
+            match plan {
+                Plan::Streaming(plan) => self.streaming.launch(stream, plan, work),
+                Plan::Tiles(plan) => self.tiles.launch(
+                    stream,
+                    plan,
+                    product,
+                    Buffers { input, weight, output: &output },
+                ),
+            }
+        }
     }
 }

@@ -1,14 +1,70 @@
 //! A product on MXFP8 weights that stay as a checkpoint has them.
 
+use std::ptr;
+
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
-use super::kernels::Kernels;
-use super::plan::{Device, Plan, Problem};
+use super::kernels::{StreamingKernel, StreamingWork, TileKernels};
+use super::plan::{Device, Plan, Problem, Tiles};
 use crate::check::{self, Operand};
 use crate::weight::Packing;
-use crate::{Epilogue, NormWeight, Result, WeightLayout, params};
+use crate::{Epilogue, NormWeight, Result, WeightLayout, images, params};
 
 const GROUP: u32 = 32;
+
+/// Row-major MXFP8 matrices in the caller's buffers.
+pub(crate) struct RowMajorWeight<'a> {
+    pub layout: WeightLayout,
+    pub codes: &'a DeviceBuffer<u32>,
+    pub scales: &'a DeviceBuffer<u8>,
+    pub bias: Option<&'a DeviceBuffer<bf16>>,
+}
+
+impl RowMajorWeight<'_> {
+    pub fn layout(input_features: usize, output_features: usize) -> Result<WeightLayout> {
+        let is_valid = input_features.is_multiple_of(GROUP as usize);
+        check::require(
+            is_valid,
+            "the number of input features",
+            input_features,
+            "a multiple of 32",
+        )?;
+        WeightLayout::new(output_features, input_features)
+    }
+
+    /// Checks the weight, and an output of `rows` rows.
+    pub fn product(
+        &self,
+        stream: &Stream,
+        input: &DeviceBuffer<bf16>,
+        output: &mut DeviceBuffer<bf16>,
+        rows: u32,
+    ) -> Result<params::Product> {
+        let (layout, weight_rows) = (self.layout, self.layout.total_rows());
+        Operand("weight", self.codes).has_shape(weight_rows, layout.columns() / 4)?;
+        Operand("scales", self.scales).has_shape(weight_rows, layout.columns() / GROUP)?;
+        if let Some(bias) = self.bias {
+            Operand("bias", bias).has_shape(weight_rows, 1)?;
+        }
+        Operand("output", output)
+            .has_shape(rows, layout.rows())?
+            .is_apart_from(&Operand("input", input))?;
+        Ok(params::Product {
+            input: stream.pointer(input)?,
+            weight: params::Matrix {
+                values: stream.pointer(self.codes)?.cast(),
+                records: stream.pointer(self.scales)?,
+                ..Packing::ROW_MAJOR_MXFP8.matrix(layout)
+            },
+            epilogue: params::Epilogue {
+                bias: params::optional(stream, self.bias)?,
+                ..Epilogue::new().params(stream.pointer_mut(output)?, rows, layout)
+            },
+            groups: ptr::null(),
+            group_count: ptr::null(),
+        })
+    }
+}
 
 /// The checked geometry of an [`MxFp8Matmul`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,14 +76,7 @@ pub struct MxFp8Spec {
 impl MxFp8Spec {
     /// Up to `tokens` rows of `input_features`, a multiple of 32. Refuses zero and overflow.
     pub fn new(tokens: usize, input_features: usize, output_features: usize) -> Result<Self> {
-        let layout = WeightLayout::new(output_features, input_features)?;
-        let is_valid = layout.columns().is_multiple_of(GROUP);
-        check::require(
-            is_valid,
-            "the number of input features",
-            input_features,
-            "a multiple of 32",
-        )?;
+        let layout = RowMajorWeight::layout(input_features, output_features)?;
         Ok(Self { tokens: check::count("the number of tokens", tokens)?, layout })
     }
 }
@@ -53,54 +102,48 @@ pub struct MxFp8Operands<'a> {
 pub struct MxFp8Matmul {
     spec: MxFp8Spec,
     device: Device,
-    kernels: Kernels,
+    streaming: StreamingKernel,
+    tiles: TileKernels,
 }
 
 impl MxFp8Matmul {
     /// Loads the kernels.
     pub fn compile(compiler: &Compiler, spec: MxFp8Spec) -> Result<Self> {
         let device = Device { has_warpgroups: false, ..Device::of(compiler.context()) };
+        let streaming = StreamingKernel::load_in_order(
+            compiler,
+            &images::STREAMING_QUANTIZED,
+            "streaming_row_major_mxfp8",
+        )?;
         Ok(Self {
             spec,
             device,
-            kernels: Kernels::load(compiler, device, Packing::ROW_MAJOR_MXFP8)?,
+            streaming,
+            tiles: TileKernels::load(compiler, device, Packing::ROW_MAJOR_MXFP8)?,
         })
     }
 
     /// Enqueues the product.
     pub fn execute(&self, stream: &Stream, operands: &mut MxFp8Operands) -> Result<()> {
-        let MxFp8Operands { input, weight, scales, bias, output } = operands;
+        let MxFp8Operands { input, weight, scales, bias, ref mut output } = *operands;
         let (layout, packing) = (self.spec.layout, Packing::ROW_MAJOR_MXFP8);
-        let (features, columns, source) =
-            (layout.rows(), layout.columns(), Operand("input", input));
-        let rows = source.rows(columns)?;
+        let (features, columns) = (layout.rows(), layout.columns());
+        let rows = Operand("input", input).rows(columns)?;
         check::at_most("the number of rows", rows as usize, self.spec.tokens as usize)?;
-        Operand("weight", weight).has_shape(features, columns / 4)?;
-        Operand("scales", scales).has_shape(features, columns / GROUP)?;
-        if let Some(bias) = bias {
-            Operand("bias", bias).has_shape(features, 1)?;
-        }
-        Operand("output", output).has_shape(rows, features)?.is_apart_from(&source)?;
+        let product = RowMajorWeight { layout, codes: weight, scales, bias }
+            .product(stream, input, output, rows)?;
+        let work = StreamingWork::new(product, NormWeight::params(None, stream, columns)?);
 
         let is_aligned = input.is_aligned_to(16) && weight.is_aligned_to(16);
-        let plan = Plan::choose(
-            self.device,
-            Problem { rows, features, columns, packing, is_aligned, can_stage: false },
-        );
-        let product = params::Product {
-            input: stream.pointer(input)?,
-            weight: params::Matrix {
-                values: stream.pointer(weight)?.cast(),
-                records: stream.pointer(scales)?,
-                ..packing.matrix(features, columns)
-            },
-            epilogue: params::Epilogue {
-                bias: params::optional(stream, *bias)?,
-                ..Epilogue::new().params(stream.pointer_mut(output)?, rows, layout)
-            },
-        };
-        let norm = NormWeight::params(None, stream, columns)?;
-        // SAFETY: every operand has the product's shape, and the plan was chosen for them.
-        unsafe { self.kernels.launch::<bf16>(stream, plan, product, norm, None) }
+        let problem = Problem { rows, features, columns, packing, is_aligned, can_stage: false };
+        // SAFETY: every operand has the product's shape, and the plan is chosen for them.
+        unsafe {
+            match Plan::choose(self.device, problem) {
+                Plan::Streaming(plan) => self.streaming.launch(stream, plan, work),
+                Plan::Tiles(_) => {
+                    self.tiles.launch_portable(stream, Tiles::portable_blocks(problem), product)
+                }
+            }
+        }
     }
 }

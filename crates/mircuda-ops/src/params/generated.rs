@@ -23,10 +23,12 @@ pub struct Gate {
 pub const GATING_NONE: Gating = 0;
 /// Gate rows and up rows alternate in the weight.
 pub const GATING_FUSED: Gating = 1;
+/// They alternate, and a row of output has all gate values and then all up values.
+pub const GATING_APART: Gating = 2;
 /// The weight has the gate rows, and the output holds the up values.
-pub const GATING_OUTPUT: Gating = 2;
+pub const GATING_OUTPUT: Gating = 3;
 pub type Gating = u32;
-/// Turns sums into `keep * output + scale * softcap(gate(sum * row_scale + bias))`.
+/// Turns sums into `keep * output + softcap(scale * gate(sum * row_scale + bias))`.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Epilogue {
@@ -66,7 +68,7 @@ pub const RECORD_ZERO_POINTS: Record = 48;
 pub const RECORD_BIASES: Record = 64;
 /// The bytes of a record, which also say what it holds for each of its 16 rows.
 pub type Record = u32;
-/// A weight `[features, columns]`. BF16 is row-major; `layout.h` describes quantized blocks.
+/// One or more matrices `[features, columns]`. BF16 is row-major; `layout.h` has quantized blocks.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Matrix {
@@ -76,12 +78,24 @@ pub struct Matrix {
     pub(crate) records: *const u8,
     pub(crate) features: u32,
     pub(crate) columns: u32,
+    /// The rows from one matrix to the next.
+    pub(crate) matrix_rows: u32,
+    /// The rows of all matrices.
+    pub(crate) rows: u32,
     pub(crate) format: Format,
     pub(crate) bits: u32,
     pub(crate) record: Record,
     /// A column's group is the column shifted right by this.
     pub(crate) group_shift: u32,
     pub(crate) groups: u32,
+}
+/// Consecutive rows of a product's input and output that belong to one expert.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Group {
+    pub(crate) expert: u32,
+    pub(crate) first_row: u32,
+    pub(crate) rows: u32,
 }
 /// `input` `[epilogue.rows, weight.columns]` times the transpose of `weight`.
 #[repr(C)]
@@ -90,11 +104,30 @@ pub struct Product {
     pub(crate) input: *const bf16,
     pub(crate) weight: Matrix,
     pub(crate) epilogue: Epilogue,
+    /// If not null, the rows to multiply, in groups of at most a tile's tokens.
+    pub(crate) groups: *const Group,
+    pub(crate) group_count: *const u32,
+}
+/// Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Assignments {
+    pub(crate) selected: *const u32,
+    pub(crate) weights: *const f32,
+    pub(crate) fault: *mut u64,
+    pub(crate) selections: u32,
+    pub(crate) experts: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct StreamingParams {
     pub(crate) product: Product,
+    /// Used by the kernels of experts.
+    pub(crate) assignments: Assignments,
+    /// Whether the assignments were complete before the previous kernel let this one start.
+    pub(crate) is_routed_early: u32,
+    /// The blocks that share the tiles of one token, or of all rows of a plain product.
+    pub(crate) team: u32,
     pub(crate) norm: Norm,
     /// How many rounds of input columns fit in shared memory.
     pub(crate) panel_rounds: u32,
@@ -118,10 +151,71 @@ pub struct WarpgroupParams {
     /// Whether the output leaves through shared memory, by bulk copies.
     pub(crate) is_staged: u32,
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RouteParams {
+    pub(crate) logits: *const f32,
+    /// One factor for each expert, or null.
+    pub(crate) expert_scales: *const f32,
+    pub(crate) selected: *mut u32,
+    pub(crate) weights: *mut f32,
+    pub(crate) tokens: u32,
+    pub(crate) experts: u32,
+    pub(crate) selections: u32,
+    /// Whether the softmax runs over all experts, and not only the selected ones.
+    pub(crate) is_among_all: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct SortParams {
+    pub(crate) assignments: Assignments,
+    /// Each assignment's row, once they are sorted by expert.
+    pub(crate) positions: *mut u32,
+    pub(crate) groups: *mut Group,
+    pub(crate) group_count: *mut u32,
+    pub(crate) count: u32,
+    /// The most rows of a group.
+    pub(crate) group_rows: u32,
+    /// An expert's first row is a multiple of this.
+    pub(crate) alignment: u32,
+}
+pub const ROW_OF_TOKEN: RowOrder = 0;
+pub const ROW_OF_ASSIGNMENT: RowOrder = 1;
+pub const ROW_OF_POSITION: RowOrder = 2;
+/// Which row of a buffer belongs to an assignment.
+pub type RowOrder = u32;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct MoveParams {
+    pub(crate) source: *const bf16,
+    pub(crate) target: *mut bf16,
+    pub(crate) assignments: Assignments,
+    pub(crate) positions: *const u32,
+    /// If not null, `[expert][feature]`: the source feature that each target feature comes from.
+    pub(crate) orders: *const u32,
+    pub(crate) norm: Norm,
+    pub(crate) source_order: RowOrder,
+    pub(crate) target_order: RowOrder,
+    pub(crate) features: u32,
+}
+/// `output = keep * output + scale * (the weighted sum of a token's sorted rows)`.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CombineParams {
+    pub(crate) source: *const bf16,
+    pub(crate) output: *mut bf16,
+    pub(crate) assignments: Assignments,
+    pub(crate) positions: *const u32,
+    pub(crate) features: u32,
+    pub(crate) scale: f32,
+    pub(crate) keep: f32,
+}
 /// Where consecutive rows go in a weight.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Placement {
+    /// The first row of their matrix.
+    pub(crate) matrix_row: u32,
     pub(crate) first_row: u32,
     pub(crate) is_gated: u32,
     /// 0 for gate rows, 1 for up rows.
@@ -158,7 +252,9 @@ pub struct NormParams {
     pub(crate) order: *const u32,
     pub(crate) norm: Norm,
     pub(crate) features: u32,
+    /// Whether the output's old value is added before the scale.
     pub(crate) accumulate: u32,
+    pub(crate) scale: f32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -239,6 +335,8 @@ pub struct Heads {
     pub(crate) value_stride: u32,
     pub(crate) query_norm: Norm,
     pub(crate) key_norm: Norm,
+    /// The epsilon of a weightless norm of each value head. Negative means none.
+    pub(crate) value_epsilon: f32,
     pub(crate) rotation: Rotation,
 }
 #[repr(C)]

@@ -20,13 +20,17 @@ macro_rules! kernel_values {
 kernel_values!(
     AppendParams,
     AttentionParams,
+    CombineParams,
     EmbeddingParams,
+    MoveParams,
     NormParams,
     PlaceParams,
     Product,
     RepackParams,
     RopeParams,
+    RouteParams,
     SamplerParams,
+    SortParams,
     StreamingParams,
     WarpgroupParams
 );

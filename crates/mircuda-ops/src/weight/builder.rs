@@ -22,6 +22,10 @@ pub struct WeightBuilder {
     pool: MemoryPool,
     stream: Stream,
     weight: Weight,
+    /// The matrix that is being written.
+    matrix: u32,
+    /// Empty, or an order for every matrix.
+    column_orders: Vec<u32>,
 }
 
 /// Rows of one write that all lie in the gate half or in the up half.
@@ -56,7 +60,21 @@ impl WeightBuilder {
             pool: pool.clone(),
             stream: stream.clone(),
             weight,
+            matrix: 0,
+            column_orders: Vec::new(),
         })
+    }
+
+    /// The layout of the weight.
+    pub fn layout(&self) -> WeightLayout {
+        self.weight.layout
+    }
+
+    /// Directs the writes that follow to matrix number `index`. They start at matrix 0.
+    pub fn select_matrix(&mut self, index: usize) -> Result<()> {
+        check::at_most("the number of a matrix", index, self.weight.layout.matrices() - 1)?;
+        self.matrix = index as u32;
+        Ok(())
     }
 
     /// Enqueues a copy of whole rows of a BF16 weight, from `first_row` on.
@@ -101,7 +119,7 @@ impl WeightBuilder {
 
     /// Enqueues a copy of the bias of the rows from `first_row` on.
     pub fn write_bias(&mut self, first_row: usize, bias: &DeviceBuffer<bf16>) -> Result<()> {
-        let rows = self.weight.layout.rows() as usize;
+        let rows = self.weight.layout.total_rows() as usize;
         let mut target = match &self.weight.bias {
             Some(target) => target.view(..)?,
             None => self.weight.bias.insert(self.pool.allocate(&self.stream, rows)?).view(..)?,
@@ -120,12 +138,20 @@ impl WeightBuilder {
             "not a permutation",
             "each input feature once",
         )?;
-        self.weight.column_order = Some(self.pool.upload(&self.stream, order)?);
+        if self.column_orders.is_empty() {
+            self.column_orders =
+                Vec::from_iter(0..order.len() as u32).repeat(self.weight.layout.matrices());
+        }
+        self.column_orders[self.matrix as usize * order.len()..][..order.len()]
+            .copy_from_slice(order);
         Ok(())
     }
 
     /// Waits for the copies.
-    pub fn finish(self) -> Result<Weight> {
+    pub fn finish(mut self) -> Result<Weight> {
+        if !self.column_orders.is_empty() {
+            self.weight.column_order = Some(self.pool.upload(&self.stream, &self.column_orders)?);
+        }
         self.stream.synchronize()?;
         Ok(self.weight)
     }
@@ -138,6 +164,7 @@ impl WeightBuilder {
         let runs = (0..halves).filter_map(|half| {
             let rows = first_row.max(half * half_rows)..end.min((half + 1) * half_rows);
             let placement = params::Placement {
+                matrix_row: self.matrix * layout.matrix_rows(),
                 first_row: (rows.start - half * half_rows) as u32,
                 is_gated: layout.is_gated().into(),
                 half: half as u32,

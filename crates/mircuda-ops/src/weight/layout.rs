@@ -10,6 +10,7 @@ pub struct WeightLayout {
     input_features: u32,
     is_gated: bool,
     encoding: Encoding,
+    matrices: u32,
 }
 
 impl WeightLayout {
@@ -20,6 +21,7 @@ impl WeightLayout {
             input_features: check::count("the number of input features", input_features)?,
             is_gated: false,
             encoding: Encoding::Bf16,
+            matrices: 1,
         })
     }
 
@@ -33,6 +35,18 @@ impl WeightLayout {
     pub fn with_encoding(self, encoding: Encoding) -> Result<Self> {
         encoding.check(self.input_features())?;
         Ok(Self { encoding, ..self })
+    }
+
+    /// That many matrices of this shape, such as one for each expert.
+    pub fn with_matrices(self, matrices: usize) -> Result<Self> {
+        let rows = self.rows().next_multiple_of(BLOCK_ROWS) as usize;
+        check::count("the number of matrices times their rows", matrices.saturating_mul(rows))?;
+        Ok(Self { matrices: matrices as u32, ..self })
+    }
+
+    /// The number of matrices.
+    pub fn matrices(&self) -> usize {
+        self.matrices as usize
     }
 
     /// How the values are stored.
@@ -55,7 +69,7 @@ impl WeightLayout {
         self.is_gated
     }
 
-    /// The device memory that the matrix takes.
+    /// The device memory that the matrices take.
     pub fn bytes(&self) -> usize {
         let [values, records, row_scales] = self.lengths();
         values + records + row_scales * size_of::<f32>()
@@ -63,7 +77,7 @@ impl WeightLayout {
 
     /// The bytes of the values or codes, the bytes of the records, and the number of row scales.
     pub(super) fn lengths(&self) -> [usize; 3] {
-        let (packing, rows) = (self.packing(), self.rows() as usize);
+        let (packing, rows) = (self.packing(), self.total_rows() as usize);
         if packing.is_bf16() {
             return [rows * self.input_features() * 2, 0, 0];
         }
@@ -85,6 +99,19 @@ impl WeightLayout {
         }
     }
 
+    /// The rows from one matrix to the next. Quantized matrices share no block.
+    pub(crate) fn matrix_rows(&self) -> u32 {
+        if self.encoding == Encoding::Bf16 {
+            self.rows()
+        } else {
+            self.rows().next_multiple_of(BLOCK_ROWS)
+        }
+    }
+
+    pub(crate) fn total_rows(&self) -> u32 {
+        self.matrices * self.matrix_rows()
+    }
+
     pub(crate) fn columns(&self) -> u32 {
         self.input_features
     }
@@ -98,6 +125,9 @@ impl fmt::Display for WeightLayout {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let kind = if self.is_gated { "gated " } else { "" };
         let Self { encoding, output_features, input_features, .. } = self;
+        if self.matrices > 1 {
+            write!(formatter, "{} of ", self.matrices)?;
+        }
         write!(formatter, "{kind}{encoding:?} [{output_features}, {input_features}]")
     }
 }

@@ -4,6 +4,8 @@ mod layout;
 mod packing;
 mod quantized;
 
+use std::ptr;
+
 pub use builder::WeightBuilder;
 pub use encoding::{AffineOffset, Encoding};
 pub use layout::WeightLayout;
@@ -11,10 +13,10 @@ use mircuda::{DeviceBuffer, Stream, bf16};
 pub(crate) use packing::{BLOCK_ROWS, Packing};
 pub use quantized::QuantizedRows;
 
-use crate::check::Operand;
-use crate::{Result, params};
+use crate::check::{self, Operand};
+use crate::{Epilogue, LinearOutput, Result, params};
 
-/// The matrix of a linear layer or an embedding, in any encoding, with any bias.
+/// The matrix of a linear layer or an embedding, or those of experts, in any encoding, with any bias.
 ///
 /// Kernels start to read a weight before earlier kernels have ended, so it must not be written
 /// through another view once it is made.
@@ -26,7 +28,7 @@ pub struct Weight {
     pub(crate) records: Option<DeviceBuffer<u8>>,
     pub(crate) row_scales: Option<DeviceBuffer<f32>>,
     pub(crate) bias: Option<DeviceBuffer<bf16>>,
-    /// The input feature of each column, unless they are the same.
+    /// For each matrix, the input feature of each column, unless they are the same.
     pub(crate) column_order: Option<DeviceBuffer<u32>>,
 }
 
@@ -56,11 +58,62 @@ impl Weight {
         self.column_order.is_some()
     }
 
+    /// One of its matrices, in the same memory.
+    pub fn matrix(&self, index: usize) -> Result<Self> {
+        let matrices = self.layout.matrices();
+        check::at_most("the number of a matrix", index, matrices - 1)?;
+        fn part<T: bytemuck::Pod>(
+            all: &DeviceBuffer<T>,
+            index: usize,
+            parts: usize,
+        ) -> Result<DeviceBuffer<T>> {
+            Ok(all.view(all.len() / parts * index..all.len() / parts * (index + 1))?)
+        }
+        Ok(Self {
+            layout: self.layout.with_matrices(1)?,
+            values: part(&self.values, index, matrices)?,
+            records: self.records.as_ref().map(|all| part(all, index, matrices)).transpose()?,
+            row_scales: self
+                .row_scales
+                .as_ref()
+                .map(|all| part(all, index, matrices))
+                .transpose()?,
+            bias: self.bias.as_ref().map(|all| part(all, index, matrices)).transpose()?,
+            column_order: self
+                .column_order
+                .as_ref()
+                .map(|all| part(all, index, matrices))
+                .transpose()?,
+        })
+    }
+
+    /// Describes a product that writes `rows` rows. It checks nothing.
+    pub(crate) fn product<Out: LinearOutput>(
+        &self,
+        stream: &Stream,
+        epilogue: Epilogue,
+        input: &DeviceBuffer<bf16>,
+        output: &mut DeviceBuffer<Out>,
+        rows: u32,
+    ) -> Result<params::Product> {
+        Ok(params::Product {
+            input: stream.pointer(input)?,
+            weight: self.params(stream)?,
+            epilogue: params::Epilogue {
+                bias: params::optional(stream, self.bias.as_ref())?,
+                row_scales: params::optional(stream, self.row_scales.as_ref())?,
+                ..epilogue.params(stream.pointer_mut(output)?, rows, self.layout)
+            },
+            groups: ptr::null(),
+            group_count: ptr::null(),
+        })
+    }
+
     pub(crate) fn params(&self, stream: &Stream) -> Result<params::Matrix> {
         Ok(params::Matrix {
             values: stream.pointer(&self.values)?.cast(),
             records: params::optional(stream, self.records.as_ref())?,
-            ..self.layout.packing().matrix(self.layout.rows(), self.layout.columns())
+            ..self.layout.packing().matrix(self.layout)
         })
     }
 }

@@ -1,6 +1,6 @@
 use std::ptr;
 
-use super::Encoding;
+use super::{Encoding, WeightLayout};
 use crate::params;
 
 /// Quantized weights lie in blocks of this many rows and columns: see `kernels/include/layout.h`.
@@ -65,7 +65,8 @@ impl Packing {
     }
 
     /// Describes a weight, without its addresses.
-    pub fn matrix(self, features: u32, columns: u32) -> params::Matrix {
+    pub fn matrix(self, layout: WeightLayout) -> params::Matrix {
+        let (features, columns) = (layout.rows(), layout.columns());
         let Self { format, bits, record, group_shift } = self;
         let groups = self.groups(self.padded(columns));
         params::Matrix {
@@ -73,6 +74,8 @@ impl Packing {
             records: ptr::null(),
             features,
             columns,
+            matrix_rows: layout.matrix_rows(),
+            rows: layout.total_rows(),
             format,
             bits,
             record,

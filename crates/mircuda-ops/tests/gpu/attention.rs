@@ -4,7 +4,7 @@ use mircuda_ops::{
     HeadTransform, KvLayout, KvPages, KvWrite, RopeTable,
 };
 
-use crate::attention_host::{AMPLITUDE, Sequence, Shape};
+use crate::attention_host::{AMPLITUDE, Sequence, Shape, VALUE_EPSILON};
 use crate::support::{BF16_ROUNDING, Gpu, Guarded, assert_close, gpus};
 
 /// The weights and the output are each rounded to BF16.
@@ -132,6 +132,7 @@ impl<'a> Scene<'a> {
         let mut transform = HeadTransform::default();
         [transform.query_norm, transform.key_norm] =
             shape.norms().map(|norm| Some(norm.upload(gpu)));
+        transform.value_norm_epsilon = Some(VALUE_EPSILON);
         transform.rope =
             Some(RopeTable::new(&gpu.pool, &gpu.stream, &shape.frequencies(), AMPLITUDE).unwrap());
         let mut output = gpu.output(self.output_len());

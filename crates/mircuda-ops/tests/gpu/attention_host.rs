@@ -5,6 +5,7 @@ use rayon::prelude::*;
 use crate::support::{HostNorm, frequencies, random, rotate, rounded};
 
 pub const AMPLITUDE: f32 = 1.1;
+pub const VALUE_EPSILON: f32 = 0.5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -72,7 +73,7 @@ impl Shape {
         }
     }
 
-    /// Norms and rotates the queries and the new keys.
+    /// Norms and rotates the queries and the new keys, and norms the new values.
     pub fn transform(&self, sequence: &Sequence) -> Sequence {
         let (mut result, first, frequencies) =
             (sequence.clone(), sequence.length - sequence.rows, self.frequencies());
@@ -84,6 +85,13 @@ impl Shape {
                 rotate(head, first + index / per_row, &frequencies, AMPLITUDE);
                 head.iter_mut().for_each(|value| *value = rounded(*value));
             }
+        }
+        for head in
+            result.values[first * self.kv_heads * self.value_size..].chunks_mut(self.value_size)
+        {
+            let mean = head.iter().map(|value| value * value).sum::<f32>() / head.len() as f32;
+            head.iter_mut()
+                .for_each(|value| *value = rounded(*value / (mean + VALUE_EPSILON).sqrt()));
         }
         result
     }

@@ -1,10 +1,12 @@
 //! Offsets past 2^31 elements, and more rows than a grid's y dimension holds.
 
 use mircuda::bf16;
-use mircuda_ops::{Embedding, EmbeddingOperands, Epilogue, Linear, Weight};
+use mircuda_ops::{Embedding, EmbeddingOperands, Encoding, Epilogue, Linear, Weight};
 
 use crate::attention::Scene;
 use crate::attention_host::Shape;
+use crate::experts;
+use crate::experts_case::Layer;
 use crate::support::{BF16_ROUNDING, assert_close, gpus, random};
 
 #[test]
@@ -63,4 +65,21 @@ fn a_product_takes_more_than_65_536_rows() {
         linear.execute(&gpu.stream, &gpu.input(&input), &weight, &mut output.buffer).unwrap();
         assert_close(&gpu.read(&output), &input, 8, BF16_ROUNDING, "the identity");
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_last_experts_of_a_huge_bank_work() {
+    let layers = [(1, None), (20, None), (1, Some(Encoding::MxFp4)), (20, Some(Encoding::MxFp4))];
+    experts::check(layers.map(|(tokens, encoding)| Layer {
+        used: 2,
+        encoding,
+        ..Layer::new(tokens, 2, 1024, 1024, 1056)
+    }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn experts_take_8192_tokens_with_8_selections() {
+    experts::check([Layer::new(8192, 8, 128, 64, 64)]);
 }

@@ -119,7 +119,10 @@ fn bad_operands_are_named() {
         other.execute(&gpu.stream, &input, &weight, &mut output),
         "is Bf16 [16, 32], but must be Bf16 [32, 16]",
     );
-    assert_refused(compile(WeightLayout::gated(16, 32).unwrap(), Epilogue::new()), "an activation");
+    assert_refused(
+        compile(weight.layout().with_matrices(2).unwrap(), Epilogue::new()),
+        "one matrix",
+    );
     assert_refused(
         compile(weight.layout(), Epilogue::new().with_output_columns(1, 16)),
         "output columns",

@@ -40,7 +40,7 @@ pub fn shape(rows: usize, features: usize, columns: usize) -> Case {
     Case { rows, features, columns, ..Case::default() }
 }
 
-fn activate(activation: GatedActivation, gate: f32, up: f32) -> f32 {
+pub fn activate(activation: GatedActivation, gate: f32, up: f32) -> f32 {
     let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
     match activation {
         GatedActivation::Silu => gate * sigmoid(gate) * up,
@@ -109,9 +109,9 @@ impl Case {
         for (part, rows) in operands.weight.chunks(part_rows * self.columns).enumerate() {
             let first = part * part_rows;
             match &operands.quantized {
-                Some(host) => {
-                    host.write(&mut builder, first..first + rows.len() / self.columns).unwrap()
-                }
+                Some(host) => host
+                    .write(&mut builder, first, first..first + rows.len() / self.columns)
+                    .unwrap(),
                 None => builder.write_rows(first, &gpu.input(rows)).unwrap(),
             }
         }

@@ -2,6 +2,8 @@
 
 mod attention;
 mod attention_host;
+mod experts;
+mod experts_case;
 mod large;
 mod linear;
 mod linear_case;

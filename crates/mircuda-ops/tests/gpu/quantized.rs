@@ -43,7 +43,7 @@ fn builder(gpu: &Gpu, host: &HostMatrix) -> WeightBuilder {
 
 fn upload(gpu: &Gpu, host: &HostMatrix) -> Weight {
     let mut builder = builder(gpu, host);
-    host.write(&mut builder, 0..host.row_scales.len()).unwrap();
+    host.write(&mut builder, 0, 0..host.row_scales.len()).unwrap();
     builder.finish().unwrap()
 }
 
@@ -241,7 +241,7 @@ fn bad_quantized_rows_are_named() {
         let mut host = HostMatrix::random(encoding, 4, 64);
         let mut builder = builder(&gpu, &host);
         spoil(&mut host);
-        host.write(&mut builder, 0..4)
+        host.write(&mut builder, 0, 0..4)
     };
     assert_refused(write(Encoding::MxFp8, |host| host.codes[9] = 0x7f), "NaN");
     assert_refused(write(Encoding::NvFp4, |host| host.scale_codes[2] = 0xff), "NaN");

@@ -134,6 +134,7 @@ impl HostMatrix {
     pub fn write(
         &self,
         builder: &mut WeightBuilder,
+        first_row: usize,
         rows: Range<usize>,
     ) -> mircuda_ops::Result<()> {
         let (codes, groups) =
@@ -156,6 +157,6 @@ impl HostMatrix {
             }
             _ => {}
         }
-        builder.write_quantized(rows.start, &lists)
+        builder.write_quantized(first_row, &lists)
     }
 }

@@ -22,9 +22,9 @@ fn norms_match_and_accumulate() {
             norm.execute(&gpu.stream, &input, &weight, &mut output.buffer).unwrap();
             assert_close(&gpu.read(&output), &expected, features, BF16_ROUNDING, features);
 
-            norm.accumulate(&gpu.stream, &input, &weight, &mut output.buffer).unwrap();
-            let doubled: Vec<_> = expected.iter().map(|value| value * 2.0).collect();
-            assert_close(&gpu.read(&output), &doubled, features, BF16_ROUNDING, features);
+            norm.accumulate(&gpu.stream, &input, &weight, 1.5, &mut output.buffer).unwrap();
+            let tripled: Vec<_> = expected.iter().map(|value| value * 3.0).collect();
+            assert_close(&gpu.read(&output), &tripled, features, BF16_ROUNDING, features);
         }
     }
 }

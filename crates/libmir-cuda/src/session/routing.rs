@@ -1,0 +1,117 @@
+use mircuda::{DeviceBuffer, Stream};
+use mircuda_ops::{ExpertMlpOperands, Experts, ExpertsSpec, Router, RouterOperands, Routing};
+
+use super::activations::Activations;
+use crate::model::{Layer, Merge, Routed, Weights};
+use crate::{CudaBackend, Result};
+
+/// What the routed layers of a step share, and each one's choice of experts.
+#[derive(Debug)]
+pub(super) struct Dispatcher {
+    router: Router,
+    experts: Experts,
+    logits: DeviceBuffer<f32>,
+    weights: DeviceBuffer<f32>,
+    /// One for each layer. A dense layer's is empty.
+    selected: Vec<DeviceBuffer<u32>>,
+}
+
+fn largest(weights: &Weights, size: fn(&Routed) -> usize) -> usize {
+    weights.layers.iter().filter_map(Layer::routed).map(size).max().unwrap_or(0)
+}
+
+fn selections(layer: &Layer) -> usize {
+    layer.routed().map_or(0, |routed| routed.settings.selections)
+}
+
+impl Dispatcher {
+    /// The capacity for steps of `rows`, unless the model has no experts.
+    pub fn spec(weights: &Weights, rows: usize) -> Result<Option<ExpertsSpec>> {
+        let experts = largest(weights, |routed| routed.down.layout().matrices());
+        let width = largest(weights, |routed| routed.down.layout().input_features())
+            .max(weights.spec.hidden_size);
+        let selections = largest(weights, |routed| routed.settings.selections);
+        Ok((experts > 0).then(|| ExpertsSpec::new(rows, selections, experts, width)).transpose()?)
+    }
+
+    pub fn new(
+        backend: &CudaBackend,
+        weights: &Weights,
+        rows: usize,
+        spec: ExpertsSpec,
+    ) -> Result<Self> {
+        let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
+        let selected =
+            weights.layers.iter().map(|layer| pool.allocate(stream, rows * selections(layer)));
+        Ok(Self {
+            router: Router::compile(compiler)?,
+            experts: Experts::prepare(compiler, pool, stream, spec)?,
+            logits: pool.allocate(
+                stream,
+                rows * largest(weights, |routed| routed.router.output_features),
+            )?,
+            weights: pool
+                .allocate(stream, rows * largest(weights, |routed| routed.settings.selections))?,
+            selected: selected.collect::<Result<_, _>>()?,
+        })
+    }
+
+    /// Enqueues the feed-forward branch of layer number `layer`. In decode it is four launches: the
+    /// router's product, its top-k, gate and up, and down with the weighted sum.
+    pub fn run(
+        &mut self,
+        stream: &Stream,
+        activations: &mut Activations,
+        layer: usize,
+        routed: &Routed,
+        rows: usize,
+    ) -> Result<()> {
+        let assignments = rows * routed.settings.selections;
+        let (mut selected, mut weights) =
+            (self.selected[layer].view(..assignments)?, self.weights.view(..assignments)?);
+        let mut logits = self.logits.view(..rows * routed.router.output_features)?;
+        let router_norm = routed.router_norm.as_ref().unwrap_or(&routed.input_norm);
+        activations.project(stream, &routed.router, router_norm, rows, &mut logits)?;
+        let mut choice = RouterOperands {
+            logits: &logits,
+            settings: &routed.settings,
+            selected: &mut selected,
+            weights: &mut weights,
+        };
+        self.router.execute(stream, &mut choice)?;
+
+        let is_direct = matches!(routed.merge, Merge::Directly);
+        let (residual, mut output) = (
+            activations.residual(rows)?,
+            if is_direct { activations.residual(rows)? } else { activations.unnormed(rows)? },
+        );
+        let mut operands = ExpertMlpOperands {
+            input: &residual,
+            norm: Some(&routed.input_norm),
+            routing: Routing { selected: &selected, weights: &weights },
+            gate_up: &routed.gate_up,
+            activation: routed.activation,
+            down: &routed.down,
+            epilogue: routed.epilogue,
+            output: &mut output,
+        };
+        self.experts.mlp(stream, &mut operands)?;
+
+        match &routed.merge {
+            Merge::Directly => Ok(()),
+            Merge::Normed(norm) => activations.add_normed(stream, &output, norm, rows),
+            Merge::Beside { mlp, mlp_norm, experts_norm } => {
+                activations.merge_beside(stream, mlp, mlp_norm, experts_norm, rows)
+            }
+        }
+    }
+
+    /// Waits for the experts that the first `rows` rows chose, in each routed layer.
+    pub fn read(&self, stream: &Stream, weights: &Weights, rows: usize) -> Result<Vec<Vec<u32>>> {
+        let layers =
+            weights.layers.iter().zip(&self.selected).filter(|(layer, _)| layer.routed().is_some());
+        layers
+            .map(|(layer, selected)| Ok(stream.read(&selected.view(..rows * selections(layer))?)?))
+            .collect()
+    }
+}

@@ -1,0 +1,154 @@
+use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
+
+use super::grouping::Grouping;
+use crate::linear::kernels::{StreamingKernel, StreamingWork, TileKernels};
+use crate::linear::maps::Buffers;
+use crate::linear::plan::{Device, Problem, Streaming, StreamingShape, Tiles};
+use crate::{Epilogue, Result, Weight, WeightLayout, images, params};
+
+/// A weight that has one matrix for each expert, with the kernels of its encoding.
+#[derive(Debug)]
+pub struct ExpertBank {
+    weight: Weight,
+    device: Device,
+    project: StreamingKernel,
+    reduce: StreamingKernel,
+    tiles: TileKernels,
+}
+
+impl ExpertBank {
+    /// Loads the kernels for `weight`, whose layout comes from [`WeightLayout::with_matrices`].
+    pub fn new(compiler: &Compiler, weight: Weight) -> Result<Self> {
+        let (device, packing) = (Device::of(compiler.context()), weight.layout().packing());
+        let load = |name| {
+            StreamingKernel::load(
+                compiler,
+                name,
+                [&images::SELECTED, &images::SELECTED_QUANTIZED],
+                packing,
+            )
+        };
+        Ok(Self {
+            device,
+            project: load("project")?,
+            reduce: load("reduce")?,
+            tiles: TileKernels::load(compiler, device, packing)?,
+            weight,
+        })
+    }
+
+    /// The experts' matrices.
+    pub fn weight(&self) -> &Weight {
+        &self.weight
+    }
+
+    /// Their shape, number and encoding.
+    pub fn layout(&self) -> WeightLayout {
+        self.weight.layout()
+    }
+
+    /// Whether the streaming kernels can multiply it by rows that start at multiples of 16 bytes.
+    pub(super) fn can_stream(&self) -> bool {
+        self.is_aligned() && !self.weight.has_column_order()
+    }
+
+    fn is_aligned(&self) -> bool {
+        self.layout().columns().is_multiple_of(8) && self.weight.values.is_aligned_to(16)
+    }
+
+    /// Its product with `rows` aligned rows.
+    pub(super) fn problem(&self, epilogue: Epilogue, rows: u32) -> Problem {
+        let layout = self.layout();
+        let (features, columns, packing) = (layout.rows(), layout.columns(), layout.packing());
+        Problem {
+            rows,
+            features,
+            columns,
+            packing,
+            is_aligned: self.is_aligned(),
+            can_stage: epilogue.can_stage(layout),
+        }
+    }
+
+    /// Enqueues each token's row times each of its experts, into a row for each assignment.
+    ///
+    /// # Safety
+    ///
+    /// The bank must be able to stream. `work` must be a product of its weight with `tokens` aligned
+    /// rows, with assignments for them and an output row for each assignment.
+    pub(super) unsafe fn stream_project(
+        &self,
+        stream: &Stream,
+        work: StreamingWork,
+        tokens: u32,
+        selections: u32,
+    ) -> Result<()> {
+        let layout = self.layout();
+        let shape = StreamingShape::new(
+            selections * layout.rows().div_ceil(16),
+            layout.columns(),
+            layout.packing(),
+        );
+        let plan = Streaming::new(self.device, StreamingShape { teams: tokens, ..shape });
+        // SAFETY: the plan has a team for each token, and the caller vouches for the rest.
+        unsafe { self.project.launch(stream, plan, work) }
+    }
+
+    /// Enqueues each assignment's row times its expert, summed into a row for each token.
+    ///
+    /// # Safety
+    ///
+    /// The bank must be able to stream. `work` must be a product of its weight with an aligned row
+    /// for each assignment of `tokens` tokens, with an output row for each token and no norm.
+    pub(super) unsafe fn stream_reduce(
+        &self,
+        stream: &Stream,
+        work: StreamingWork,
+        tokens: u32,
+        selections: u32,
+    ) -> Result<()> {
+        let (layout, packing) = (self.layout(), self.layout().packing());
+        let columns =
+            selections * layout.columns().next_multiple_of(StreamingShape::slice_columns(packing));
+        let shape = StreamingShape::new(layout.rows().div_ceil(16), columns, packing);
+        let plan = Streaming::new(self.device, StreamingShape { teams: tokens, ..shape });
+        // SAFETY: the plan has a team for each token, and the caller vouches for the rest.
+        unsafe { self.reduce.launch(stream, plan, work) }
+    }
+
+    /// Enqueues each group of sorted rows times its expert.
+    ///
+    /// # Safety
+    ///
+    /// `groups` must come from a sort with `grouping`, chosen for this bank and epilogue. The buffers
+    /// must be aligned, apart, and hold the grouping's rows at this product's widths.
+    pub(super) unsafe fn multiply_groups(
+        &self,
+        stream: &Stream,
+        epilogue: Epilogue,
+        (grouping, groups, group_count): (Grouping, *const params::Group, *const u32),
+        input: &DeviceBuffer<bf16>,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
+        let product = params::Product {
+            groups,
+            group_count,
+            ..self.weight.product(stream, epilogue, input, output, grouping.rows)?
+        };
+        let plan = Tiles::grouped(
+            self.device,
+            self.problem(epilogue, grouping.rows),
+            grouping.tokens,
+            grouping.max_groups,
+        );
+        // SAFETY: the plan's tiles are the grouping's, and the caller vouches for the rest.
+        unsafe {
+            self.tiles.launch(
+                stream,
+                plan,
+                product,
+                Buffers { input, weight: &self.weight, output },
+            )
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Chooses how assignments reach their experts, as a pure function of device and shape.
+
+use crate::linear::plan::{Device, Problem, Tiles};
+
+/// A staged tile is written in boxes of this many rows.
+const BOX_ROWS: u32 = 64;
+const SMALLEST_TILE: u32 = 16;
+
+/// Whether each token should read its own experts. Sorting costs three more launches, and pays
+/// once tokens often share an expert.
+pub(super) fn should_stream(tokens: u32, selections: u32, experts: u32) -> bool {
+    tokens == 1 || (tokens <= 8 && tokens * selections * 2 <= experts)
+}
+
+/// The sorted rows of a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Grouping {
+    /// The most rows of a group: a product's tile.
+    pub tokens: u32,
+    /// Each expert's rows start at a multiple of this.
+    pub alignment: u32,
+    /// Bounds that hold however the assignments fall.
+    pub rows: u32,
+    pub max_groups: u32,
+}
+
+impl Grouping {
+    /// One grouping for all the `products` that will run on the sorted rows.
+    pub fn choose(device: Device, assignments: u32, experts: u32, products: &[Problem]) -> Self {
+        let mean = assignments.div_ceil(experts);
+        let tokens = if !device.has_warpgroups || products.iter().any(|product| !product.is_aligned)
+        {
+            Tiles::PORTABLE_TOKENS
+        } else if mean >= 384 && products.iter().all(|product| product.can_stage) {
+            256
+        } else {
+            // At twice the mean, most experts fit in one tile and are read once.
+            (mean.min(64) * 2).next_power_of_two().max(SMALLEST_TILE)
+        };
+        Self::new(assignments, experts, tokens, if tokens >= 128 { BOX_ROWS } else { 1 })
+    }
+
+    /// Bounds for every grouping of as many assignments and experts, or fewer.
+    pub fn largest(assignments: u32, experts: u32) -> Self {
+        Self::new(assignments, experts, SMALLEST_TILE, BOX_ROWS)
+    }
+
+    fn new(assignments: u32, experts: u32, tokens: u32, alignment: u32) -> Self {
+        let used = experts.min(assignments);
+        let max_groups = (assignments / tokens + used).min(assignments);
+        Self { tokens, alignment, rows: assignments + used * (alignment - 1), max_groups }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::Encoding;
+    use crate::weight::Packing;
+
+    proptest! {
+        #[test]
+        fn the_bounds_hold_however_the_assignments_fall(
+            counts in prop::collection::vec(prop_oneof![Just(0), 0u32..4, 0u32..3000], 1..200),
+            has_warpgroups: bool,
+            can_stage: bool,
+        ) {
+            let (assignments, experts) = (counts.iter().sum::<u32>(), counts.len() as u32);
+            prop_assume!(assignments > 0);
+            let device = Device { multiprocessors: 132, shared_bytes: 227 * 1024, has_warpgroups };
+            let packing = Packing::new(Encoding::Bf16, 64);
+            let problem = Problem { rows: 1, features: 64, columns: 64, packing, is_aligned: true, can_stage };
+            let grouping = Grouping::choose(device, assignments, experts, &[problem]);
+            let largest = Grouping::largest(assignments, experts);
+
+            let rows: u32 = counts.iter().map(|count| count.next_multiple_of(grouping.alignment)).sum();
+            let groups: u32 = counts.iter().map(|count| count.div_ceil(grouping.tokens)).sum();
+            prop_assert!(rows <= grouping.rows && grouping.rows <= largest.rows);
+            prop_assert!(groups <= grouping.max_groups && grouping.max_groups <= largest.max_groups);
+            prop_assert!(grouping.tokens < 256 || can_stage);
+        }
+    }
+}

@@ -1,0 +1,374 @@
+mod bank;
+mod gathered;
+mod grouping;
+mod route;
+mod sorted;
+
+pub use bank::ExpertBank;
+pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
+use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
+pub use route::{Router, RouterOperands, RouterSettings, Weighting};
+use sorted::Sorter;
+
+use crate::check::{self, Operand};
+use crate::linear::kernels::StreamingWork;
+use crate::{Epilogue, GatedActivation, NormWeight, Result, params};
+
+const MAX_SELECTIONS: usize = 32;
+const MAX_EXPERTS: usize = 1024;
+/// Keeps the padded columns of a token's experts, side by side, within 32 bits.
+const MAX_WIDTH: usize = 1 << 24;
+
+fn check_routing(tokens: usize, selections: usize, experts: usize) -> Result<()> {
+    check::at_most("the number of selections", selections, MAX_SELECTIONS)?;
+    check::at_most("the number of experts", experts, MAX_EXPERTS)?;
+    check::count("the number of experts", experts)?;
+    check::count("tokens times selections", tokens.saturating_mul(selections)).map(drop)
+}
+
+/// The checked capacity of [`Experts`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertsSpec {
+    tokens: u32,
+    selections: u32,
+    experts: u32,
+    width: u32,
+}
+
+impl ExpertsSpec {
+    /// Up to `tokens` tokens with up to 32 `selections` each, among up to 1,024 `experts`. No row of
+    /// input or output is wider than `width`.
+    pub fn new(tokens: usize, selections: usize, experts: usize, width: usize) -> Result<Self> {
+        check_routing(tokens, selections, experts)?;
+        check::at_most("the width of an expert", width, MAX_WIDTH)?;
+        let width = check::count("the width of an expert", width)?;
+        Ok(Self {
+            tokens: tokens as u32,
+            selections: selections as u32,
+            experts: experts as u32,
+            width,
+        })
+    }
+
+    /// The device memory that [`Experts::prepare`] allocates.
+    pub fn scratch_bytes(&self) -> usize {
+        sorted::scratch_bytes(*self)
+    }
+
+    fn assignments(&self) -> u32 {
+        self.tokens * self.selections
+    }
+}
+
+/// A step's choice of experts. Assignment `a` belongs to token `a / selections`.
+#[derive(Clone, Copy, Debug)]
+pub struct Routing<'a> {
+    /// The expert of each assignment, `[tokens, selections]`.
+    pub selected: &'a DeviceBuffer<u32>,
+    /// The weight of each assignment.
+    pub weights: &'a DeviceBuffer<f32>,
+}
+
+/// The operands of [`Experts::mlp`].
+#[derive(Debug)]
+pub struct ExpertMlpOperands<'a> {
+    /// `[tokens, input_features]`.
+    pub input: &'a DeviceBuffer<bf16>,
+    /// An RMS norm of the input.
+    pub norm: Option<&'a NormWeight>,
+    /// Each token's experts.
+    pub routing: Routing<'a>,
+    /// A gated bank.
+    pub gate_up: &'a ExpertBank,
+    /// Joins its halves.
+    pub activation: GatedActivation,
+    /// The down projections.
+    pub down: &'a ExpertBank,
+    /// The scale and residual of the weighted sum.
+    pub epilogue: Epilogue,
+    /// `[tokens, output_features]`. It may be the input, which is read before it is written.
+    pub output: &'a mut DeviceBuffer<bf16>,
+}
+
+/// Assignments whose buffers have been checked.
+#[derive(Clone, Copy)]
+struct Routed {
+    assignments: params::Assignments,
+    tokens: u32,
+}
+
+impl Routed {
+    fn count(&self) -> u32 {
+        self.tokens * self.assignments.selections
+    }
+
+    fn should_stream(&self, input: &DeviceBuffer<bf16>, banks: &[&ExpertBank]) -> bool {
+        let params::Assignments { selections, experts, .. } = self.assignments;
+        grouping::should_stream(self.tokens, selections, experts)
+            && input.is_aligned_to(16)
+            && banks.iter().all(|bank| bank.can_stream())
+    }
+}
+
+/// Products with the experts that each token selected, on banks of any encoding.
+///
+/// A few tokens each read their own experts, in one launch a product. More are first sorted by
+/// expert on the device. An expert outside its bank is never read, and makes the next
+/// synchronization fail. One `Experts` serves every layer that fits its spec.
+#[derive(Debug)]
+pub struct Experts {
+    spec: ExpertsSpec,
+    sorter: Sorter,
+}
+
+impl Experts {
+    /// Loads the kernels that sort, and allocates their scratch.
+    pub fn prepare(
+        compiler: &Compiler,
+        pool: &MemoryPool,
+        stream: &Stream,
+        spec: ExpertsSpec,
+    ) -> Result<Self> {
+        Ok(Self { spec, sorter: Sorter::prepare(compiler, pool, stream, spec)? })
+    }
+
+    /// Enqueues each token's row times each of its experts, into a row for each assignment. A gated
+    /// bank gives its `activation`, or without one its gate values and then its up values.
+    pub fn project(
+        &mut self,
+        stream: &Stream,
+        input: &DeviceBuffer<bf16>,
+        selected: &DeviceBuffer<u32>,
+        bank: &ExpertBank,
+        activation: Option<GatedActivation>,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
+        let (source, epilogue) = (
+            Operand("input", input),
+            activation.into_iter().fold(Epilogue::new(), Epilogue::with_activation),
+        );
+        let width = self.check_bank(bank, epilogue)?;
+        let routed = self.check_assignments(
+            stream,
+            source.rows(bank.layout().columns())?,
+            selected,
+            None,
+            bank,
+        )?;
+        Operand("output", output).has_shape(routed.count(), width)?.is_apart_from(&source)?;
+        if routed.should_stream(input, &[bank]) {
+            let work = routed_work(
+                stream,
+                routed,
+                bank,
+                epilogue,
+                (input, None),
+                (output, routed.count()),
+            )?;
+            // SAFETY: the operands were just checked against the bank.
+            return unsafe {
+                bank.stream_project(stream, work, routed.tokens, routed.assignments.selections)
+            };
+        }
+        // SAFETY: the operands were just checked against the bank and the spec.
+        unsafe {
+            let mut sorted = self.sorter.sort(stream, routed, &[(bank, epilogue)])?;
+            sorted.gather(input, params::ROW_OF_TOKEN, None, bank)?;
+            sorted.multiply(bank, epilogue)?;
+            sorted.scatter(width, output)
+        }
+    }
+
+    /// Enqueues each assignment's row times its expert, and the weighted sum of each token's results
+    /// in a fixed order. `epilogue` may have a scale and a residual.
+    pub fn reduce(
+        &mut self,
+        stream: &Stream,
+        input: &DeviceBuffer<bf16>,
+        routing: Routing,
+        bank: &ExpertBank,
+        epilogue: Epilogue,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
+        let (source, routed) =
+            (Operand("input", input), self.check_sum(stream, routing, bank, epilogue, output)?);
+        source.has_shape(routed.count(), bank.layout().columns())?;
+        Operand("output", output).is_apart_from(&source)?;
+        if routed.should_stream(input, &[bank]) {
+            let work = routed_work(
+                stream,
+                routed,
+                bank,
+                epilogue,
+                (input, None),
+                (output, routed.tokens),
+            )?;
+            // SAFETY: the operands were just checked against the bank.
+            return unsafe {
+                bank.stream_reduce(stream, work, routed.tokens, routed.assignments.selections)
+            };
+        }
+        // SAFETY: the operands were just checked against the bank and the spec.
+        unsafe {
+            let mut sorted = self.sorter.sort(stream, routed, &[(bank, Epilogue::new())])?;
+            sorted.gather(input, params::ROW_OF_ASSIGNMENT, None, bank)?;
+            sorted.multiply(bank, Epilogue::new())?;
+            sorted.combine(bank.layout(), epilogue, output)
+        }
+    }
+
+    /// Enqueues a norm, [`project`](Self::project) and [`reduce`](Self::reduce), with one sort or none.
+    pub fn mlp(&mut self, stream: &Stream, operands: &mut ExpertMlpOperands) -> Result<()> {
+        let ExpertMlpOperands {
+            input,
+            norm,
+            routing,
+            gate_up,
+            activation,
+            down,
+            epilogue,
+            ref mut output,
+        } = *operands;
+        let (source, gating) =
+            (Operand("input", input), Epilogue::new().with_activation(activation));
+        let (width, routed) = (
+            self.check_bank(gate_up, gating)?,
+            self.check_sum(stream, routing, down, epilogue, output)?,
+        );
+        let fits = width == down.layout().columns()
+            && gate_up.layout().matrices() == down.layout().matrices();
+        check::require(
+            fits,
+            "the down bank",
+            down.layout(),
+            format_args!("made for {}", gate_up.layout()),
+        )?;
+        source.has_shape(routed.tokens, gate_up.layout().columns())?;
+
+        if routed.should_stream(input, &[gate_up, down]) {
+            let mut activated = self.sorter.scratch(routed.count() as usize * width as usize)?;
+            let first = routed_work(
+                stream,
+                routed,
+                gate_up,
+                gating,
+                (input, norm),
+                (&mut activated, routed.count()),
+            )?;
+            let second = routed_work(
+                stream,
+                routed,
+                down,
+                epilogue,
+                (&activated, None),
+                (output, routed.tokens),
+            )?;
+            // SAFETY: the operands were just checked against both banks. The first kernel waits for
+            // the routing before it lets the second start.
+            return unsafe {
+                gate_up.stream_project(
+                    stream,
+                    first,
+                    routed.tokens,
+                    routed.assignments.selections,
+                )?;
+                down.stream_reduce(
+                    stream,
+                    StreamingWork { is_routed_early: true, ..second },
+                    routed.tokens,
+                    routed.assignments.selections,
+                )
+            };
+        }
+        // SAFETY: the operands were just checked against both banks and the spec.
+        unsafe {
+            let mut sorted =
+                self.sorter.sort(stream, routed, &[(gate_up, gating), (down, Epilogue::new())])?;
+            sorted.gather(input, params::ROW_OF_TOKEN, norm, gate_up)?;
+            sorted.multiply(gate_up, gating)?;
+            sorted.reorder_columns(down)?;
+            sorted.multiply(down, Epilogue::new())?;
+            sorted.combine(down.layout(), epilogue, output)
+        }
+    }
+
+    /// Returns the width of the product's rows.
+    fn check_bank(&self, bank: &ExpertBank, epilogue: Epilogue) -> Result<u32> {
+        let (layout, width) = (bank.layout(), epilogue.window(bank.layout()).row_width);
+        epilogue.check(layout)?;
+        check::require(
+            layout.is_gated() || !epilogue.has_activation(),
+            "the bank",
+            layout,
+            "gated, for an activation",
+        )?;
+        check::at_most("the number of experts", layout.matrices(), self.spec.experts as usize)?;
+        check::at_most(
+            "the width of an expert",
+            width.max(layout.input_features()),
+            self.spec.width as usize,
+        )?;
+        Ok(width as u32)
+    }
+
+    /// Checks all but the input of a weighted sum.
+    fn check_sum(
+        &self,
+        stream: &Stream,
+        routing: Routing,
+        bank: &ExpertBank,
+        epilogue: Epilogue,
+        output: &DeviceBuffer<bf16>,
+    ) -> Result<Routed> {
+        let is_linear = epilogue.is_linear() && !bank.layout().is_gated();
+        check::require(
+            is_linear,
+            "a sum of experts",
+            "gated, capped or in a part of its rows",
+            "plain, but for a scale and a residual",
+        )?;
+        let tokens = Operand("output", output).rows(self.check_bank(bank, epilogue)?)?;
+        self.check_assignments(stream, tokens, routing.selected, Some(routing.weights), bank)
+    }
+
+    fn check_assignments(
+        &self,
+        stream: &Stream,
+        tokens: u32,
+        selected: &DeviceBuffer<u32>,
+        weights: Option<&DeviceBuffer<f32>>,
+        bank: &ExpertBank,
+    ) -> Result<Routed> {
+        check::at_most("the number of tokens", tokens as usize, self.spec.tokens as usize)?;
+        let selections = Operand("selected", selected).rows(tokens)?;
+        check::at_most(
+            "the number of selections",
+            selections as usize,
+            self.spec.selections as usize,
+        )?;
+        if let Some(weights) = weights {
+            Operand("weights", weights).has_shape(tokens, selections)?;
+        }
+        let assignments = params::Assignments {
+            selected: stream.pointer(selected)?,
+            weights: params::optional(stream, weights)?,
+            fault: stream.context().fault_flag(),
+            selections,
+            experts: bank.layout().matrices() as u32,
+        };
+        Ok(Routed { assignments, tokens })
+    }
+}
+
+fn routed_work(
+    stream: &Stream,
+    routed: Routed,
+    bank: &ExpertBank,
+    epilogue: Epilogue,
+    (input, norm): (&DeviceBuffer<bf16>, Option<&NormWeight>),
+    (output, rows): (&mut DeviceBuffer<bf16>, u32),
+) -> Result<StreamingWork> {
+    let product = bank.weight().product(stream, epilogue, input, output, rows)?;
+    let norm = NormWeight::params(norm, stream, bank.layout().columns())?;
+    Ok(StreamingWork { assignments: Some(routed.assignments), ..StreamingWork::new(product, norm) })
+}

@@ -1,0 +1,69 @@
+//! See `kernels/linear/streaming.cuh`.
+
+use super::{Device, KIB};
+use crate::weight::Packing;
+
+/// `teams` independent products, each of `rows` rows and `tiles` tiles of 16 features.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct StreamingShape {
+    pub rows: u32,
+    pub tiles: u32,
+    pub columns: u32,
+    pub packing: Packing,
+    pub teams: u32,
+    pub warps: u32,
+}
+
+impl StreamingShape {
+    /// One product of one row.
+    pub fn new(tiles: u32, columns: u32, packing: Packing) -> Self {
+        Self { rows: 1, tiles, columns, packing, teams: 1, warps: 8 }
+    }
+
+    /// A slice has up to 2 KiB of values or codes.
+    pub fn slice_columns(packing: Packing) -> u32 {
+        1024 / packing.bits.next_power_of_two().max(4)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Streaming {
+    pub blocks: u32,
+    pub threads: u32,
+    /// The blocks that share one product.
+    pub team: u32,
+    pub panel_rounds: u32,
+    pub stages: u32,
+    pub shared_bytes: u32,
+}
+
+impl Streaming {
+    pub(super) const MAX_ROWS: u32 = 8;
+    /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
+    pub(super) const MAX_HOPPER_BYTES: u32 = 140 * KIB;
+    pub(super) const STATIC_BYTES: u32 = 9 * KIB;
+    const MAX_STAGES: u32 = 4;
+    const ROW_PADDING_BYTES: u32 = 16;
+
+    pub fn new(device: Device, shape: StreamingShape) -> Self {
+        let StreamingShape { rows, tiles, columns, packing, teams, warps } = shape;
+        let slice_columns = StreamingShape::slice_columns(packing);
+        let slice_bytes =
+            (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
+        let (stage_bytes, round_columns) = (warps * slice_bytes, warps * slice_columns);
+        let panel_bytes = |rounds| rows * (rounds * round_columns * 2 + Self::ROW_PADDING_BYTES);
+
+        // The ring leaves room for at least one round of the input.
+        let room = device.shared_bytes - Self::STATIC_BYTES;
+        let stages = ((room - panel_bytes(1)) / stage_bytes).min(Self::MAX_STAGES);
+        let fitting_rounds =
+            (room - stages * stage_bytes - panel_bytes(0)) / (rows * round_columns * 2);
+        let panel_rounds = columns.div_ceil(round_columns).min(fitting_rounds);
+        let shared_bytes = stages * stage_bytes + panel_bytes(panel_rounds);
+
+        // A second block keeps a multiprocessor's loads in flight while the first reduces a tile.
+        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(16 / warps);
+        let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
+        Self { blocks: team * teams, threads: warps * 32, team, panel_rounds, stages, shared_bytes }
+    }
+}

@@ -1,0 +1,185 @@
+use mircuda_ops::AffineOffset::{Bias, ZeroPoint};
+use mircuda_ops::{
+    Encoding, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec, Router,
+    RouterOperands, RouterSettings, Weighting,
+};
+
+use crate::experts_case::Layer;
+use crate::linear_case::{Case, shape};
+use crate::quantized_host::affine;
+use crate::support::{BF16_ROUNDING, Gpu, assert_close, assert_refused, gpus, random};
+
+pub fn check(layers: impl IntoIterator<Item = Layer>) {
+    let gpus: Vec<_> = gpus().collect();
+    for host in layers.into_iter().map(Layer::on_host) {
+        gpus.iter().for_each(|gpu| host.upload(gpu).check());
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_kind_of_encoding_matches_for_one_token_and_for_many() {
+    let fp8 = Encoding::Fp8 { group_size: None };
+    let quantized =
+        [affine(4, 64, Bias), affine(3, 32, ZeroPoint), Encoding::NvFp4, Encoding::MxFp4, fp8];
+    let encodings = quantized.into_iter().map(Some).chain([None]);
+    check(encodings.flat_map(|encoding| {
+        [1, 30].map(|tokens| Layer { encoding, ..Layer::new(tokens, 3, 5, 96, 160) })
+    }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_size_of_group_matches() {
+    check(
+        [2, 3, 40, 100, 250, 1100]
+            .map(|tokens| Layer::new(tokens, 2, if tokens < 4 { 8 } else { 5 }, 64, 72)),
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn awkward_widths_match() {
+    let widths =
+        [(704, Some(Encoding::NvFp4)), (2880, Some(Encoding::MxFp4)), (704, None), (43, None)];
+    check(widths.into_iter().flat_map(|(width, encoding)| {
+        [1, 5].map(|tokens| Layer { encoding, ..Layer::new(tokens, 4, 3, 64, width) })
+    }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_token_may_take_the_same_expert() {
+    check([2, 300].map(|tokens| Layer { used: 1, ..Layer::new(tokens, 1, 16, 64, 64) }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn each_expert_may_have_its_own_column_order() {
+    check([1, 20].map(|tokens| Layer {
+        reorders: true,
+        encoding: Some(affine(4, 32, ZeroPoint)),
+        ..Layer::new(tokens, 2, 4, 64, 96)
+    }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn an_expert_out_of_range_is_a_fault_and_the_stream_goes_on() {
+    for gpu in gpus() {
+        for host in [1, 9].map(|tokens| Layer::new(tokens, 2, 4, 64, 64).on_host()) {
+            let (mut layer, mut selected) = (host.upload(&gpu), host.selected.clone());
+            selected[1] = 4_000_000;
+            layer.mlp(&selected).unwrap();
+            assert_refused(gpu.stream.synchronize(), "expert 4000000");
+            assert_refused(layer.mlp(&selected.repeat(2)), "selections is 4");
+            layer.check();
+        }
+    }
+    assert_refused(ExpertsSpec::new(1, 33, 64, 8), "at most 32");
+    assert_refused(ExpertsSpec::new(1, 2, 1025, 8), "at most 1024");
+}
+
+fn route(
+    gpu: &Gpu,
+    logits: &[f32],
+    experts: usize,
+    settings: &RouterSettings,
+) -> (Vec<u32>, Vec<f32>) {
+    let assignments = logits.len() / experts * settings.selections;
+    let (mut selected, mut weights) =
+        (gpu.upload(&vec![u32::MAX; assignments]), gpu.output(assignments));
+    let logits = &gpu.guarded(logits).buffer;
+    let mut operands =
+        RouterOperands { logits, settings, selected: &mut selected, weights: &mut weights.buffer };
+    Router::compile(&gpu.compiler).unwrap().execute(&gpu.stream, &mut operands).unwrap();
+    (gpu.stream.read(&selected).unwrap(), gpu.read(&weights))
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_router_takes_the_best_experts_with_each_weighting() {
+    for gpu in gpus() {
+        for (experts, selections, weighting) in [
+            (128, 8, Weighting::AmongAll),
+            (1000, 32, Weighting::AmongSelected),
+            (3, 3, Weighting::AmongAll),
+        ] {
+            // These are BF16 values, so many of them tie.
+            let (logits, scales) = (random(1, 9 * experts, 2.0), random(2, experts, 1.0));
+            let (mut best, mut weights) = (Vec::new(), Vec::new());
+            for row in logits.chunks(experts) {
+                let mut order: Vec<usize> = (0..experts).collect();
+                order.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
+                let counted = if weighting == Weighting::AmongAll { experts } else { selections };
+                let total: f32 = order[..counted].iter().map(|&expert| row[expert].exp()).sum();
+                best.extend(order[..selections].iter().map(|&expert| expert as u32));
+                weights.extend(
+                    order[..selections]
+                        .iter()
+                        .map(|&expert| row[expert].exp() / total * scales[expert]),
+                );
+            }
+            let mut settings = RouterSettings::new(selections, weighting);
+            settings.expert_scales = Some(gpu.guarded(&scales).buffer);
+            let actual = route(&gpu, &logits, experts, &settings);
+            assert_eq!(actual.0, best);
+            assert_close(&actual.1, &weights, selections, 1e-5, experts);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_row_of_nan_gets_distinct_valid_experts() {
+    let (nan, low) = (f32::NAN, f32::NEG_INFINITY);
+    let logits = [[nan; 4], [nan, low, nan, 1.0], [0.0, 2.0, 2.0, 2.0]].concat();
+    for gpu in gpus() {
+        let (selected, weights) =
+            route(&gpu, &logits, 4, &RouterSettings::new(3, Weighting::AmongSelected));
+        assert_eq!(selected, [0, 1, 2, 3, 1, 0, 1, 2, 3]);
+        assert_eq!(weights[6..], [1.0 / 3.0; 3]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn gathered_mxfp8_reads_the_selected_matrices_in_place() {
+    let (matrices, features, selected) = (4, 21, [3, 0, 1, 1, 2, 3]);
+    let case =
+        Case { encoding: Some(Encoding::MxFp8), bias: true, ..shape(3, matrices * features, 1056) };
+    let operands = case.operands();
+    let (host, all) = (operands.quantized.as_ref().unwrap(), case.expected(&operands));
+    let part = |(a, &matrix): (usize, &u32)| {
+        &all[(a / 2 * matrices + matrix as usize) * features..][..features]
+    };
+    let expected: Vec<f32> = selected.iter().enumerate().flat_map(part).copied().collect();
+    let spec = MxFp8GatheredSpec::new_routed(3, 2, matrices, 1056, features).unwrap();
+    for gpu in gpus() {
+        for gathered in [
+            MxFp8Gathered::compile(&gpu.compiler, spec),
+            MxFp8Gathered::compile_warps(&gpu.compiler, spec, 4),
+        ] {
+            let (gathered, mut output) = (gathered.unwrap(), gpu.output(expected.len()));
+            let mut execute = |selected: &[u32]| {
+                let mut operands = MxFp8GatheredOperands {
+                    input: &gpu.input(&operands.input),
+                    weight: &gpu.upload(&host.packed(0..matrices * features)),
+                    scales: &gpu.upload(&host.scale_codes),
+                    bias: Some(&gpu.input(&operands.bias)),
+                    selected: &gpu.upload(selected),
+                    output: &mut output.buffer,
+                };
+                gathered.execute(&gpu.stream, &mut operands)
+            };
+            assert_refused(execute(&selected[1..]), "`selected` has 5 elements, but needs 6");
+            execute(&[0, 0, 4, 0, 0, 0]).unwrap();
+            assert_refused(gpu.stream.synchronize(), "expert 4");
+            execute(&selected).unwrap();
+            assert_close(&gpu.read(&output), &expected, features, BF16_ROUNDING, spec);
+        }
+        assert_refused(MxFp8Gathered::compile_warps(&gpu.compiler, spec, 6), "4 or 8");
+    }
+    assert_refused(MxFp8GatheredSpec::new_routed(1, 0, 4, 32, 8), "is 0");
+    assert_refused(MxFp8GatheredSpec::new_routed(1, 1, usize::MAX, 32, 8), "matrices");
+}

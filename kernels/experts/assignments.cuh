@@ -1,0 +1,14 @@
+// Reads which expert an assignment names.
+#pragma once
+
+#include "device.cuh"
+
+constexpr u32 kMaxSelections = 32, kMaxExperts = 1024;
+
+// An expert outside the bank raises a fault, and expert 0 stands in for it.
+MIR_DEVICE u32 expert_of(const Assignments& assignments, u32 assignment) {
+  const u32 expert = __ldcg(assignments.selected + assignment);
+  if (expert < assignments.experts) return expert;
+  raise_fault(assignments.fault, Fault::Expert, expert);
+  return 0;
+}

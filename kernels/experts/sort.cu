@@ -1,0 +1,34 @@
+// Sorts the assignments by expert, and cuts each expert's rows into groups. It is one block, with
+// a thread for each expert.
+//
+// The order within an expert depends on timing. No result does, since a row's sums are the same
+// wherever it lies in a tile.
+#include "block.cuh"
+#include "assignments.cuh"
+
+static_assert(kThreads == kMaxExperts);
+
+extern "C" __global__ void __launch_bounds__(kThreads) sort_assignments(const __grid_constant__ SortParams p) {
+  __shared__ u32 counters[kMaxExperts];
+  counters[threadIdx.x] = 0;
+  __syncthreads();
+  wait_for_previous_kernel();
+  release_next_kernel();
+#pragma unroll 4
+  for (u32 a = threadIdx.x; a < p.count; a += kThreads) atomicAdd(counters + expert_of(p.assignments, a), 1);
+  __syncthreads();
+
+  const u32 rows = counters[threadIdx.x];
+  const u32 first_row = block_scan(ceil_div(rows, p.alignment) * p.alignment).before;
+  const Scan<u32> groups = block_scan(ceil_div(rows, p.group_rows));
+  for (u32 done = 0, group = groups.before; done < rows; done += p.group_rows, ++group) {
+    p.groups[group] = {threadIdx.x, first_row + done, min(rows - done, p.group_rows)};
+  }
+  if (threadIdx.x == 0) *p.group_count = groups.total;
+  counters[threadIdx.x] = first_row;
+  __syncthreads();
+#pragma unroll 4
+  for (u32 a = threadIdx.x; a < p.count; a += kThreads) {
+    p.positions[a] = atomicAdd(counters + expert_of(p.assignments, a), 1);
+  }
+}
