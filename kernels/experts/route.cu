@@ -1,28 +1,26 @@
 // Picks each token's experts and their weights, with a warp for each token.
 #include "assignments.cuh"
 
+constexpr u32 kTaken = 0;
+
 // Larger for a higher logit. NaN comes last, so that any row has distinct experts to give.
 MIR_DEVICE u32 rank_key(float logit) {
   const u32 bits = __float_as_uint(logit + 0.0f);
-  return logit != logit ? 0 : bits >> 31 ? ~bits : bits | 1u << 31;
+  return logit != logit ? kTaken + 1 : bits >> 31 ? ~bits : bits | 1u << 31;
 }
 
-struct Pick {
-  u32 key, expert;
-
-  MIR_DEVICE bool comes_before(Pick other) const { return key != other.key ? key > other.key : expert < other.expert; }
-};
-
-// The best expert that comes after `previous`.
-MIR_DEVICE Pick pick_next(const float* logits, u32 experts, Pick previous) {
-  Pick best = {0, kMaxExperts};
+// Removes the best expert that is left, and returns it. A lane reads and writes only its own keys.
+MIR_DEVICE u32 take_best(u32* keys, u32 experts) {
+  u32 best_key = kTaken, best = 0;
 #pragma unroll 4
   for (u32 expert = lane_id(); expert < experts; expert += 32) {
-    const Pick pick = {rank_key(logits[expert]), expert};
-    if (previous.comes_before(pick) && pick.comes_before(best)) best = pick;
+    const u32 key = keys[expert];
+    best = key > best_key ? expert : best;
+    best_key = max(key, best_key);
   }
-  const u32 key = __reduce_max_sync(kAllLanes, best.key);
-  return {key, __reduce_min_sync(kAllLanes, best.key == key ? best.expert : kMaxExperts)};
+  best = __reduce_min_sync(kAllLanes, best_key == __reduce_max_sync(kAllLanes, best_key) ? best : kMaxExperts);
+  if (best % 32 == lane_id()) keys[best] = kTaken;
+  return best;
 }
 
 extern "C" __global__ void __launch_bounds__(128) route(const __grid_constant__ RouteParams p) {
@@ -32,13 +30,16 @@ extern "C" __global__ void __launch_bounds__(128) route(const __grid_constant__ 
   wait_for_previous_kernel();
   if (token >= p.tokens) return;
   const float* logits = p.logits + u64(token) * p.experts;
+  __shared__ u32 rows[4][kMaxExperts];
+  u32* keys = rows[warp_id()];
+#pragma unroll 4
+  for (u32 expert = lane_id(); expert < p.experts; expert += 32) keys[expert] = rank_key(logits[expert]);
 
-  // Lane j keeps the j-th pick. No number has the key that the first one comes after.
-  Pick pick = {kAllLanes, 0};
+  // Lane j keeps the j-th pick.
   u32 own = 0;
   for (u32 slot = 0; slot < p.selections; ++slot) {
-    pick = pick_next(logits, p.experts, pick);
-    if (lane_id() == slot) own = pick.expert;
+    const u32 expert = take_best(keys, p.experts);
+    own = lane_id() == slot ? expert : own;
   }
 
   const float best = logits[__shfl_sync(kAllLanes, own, 0)];

@@ -27,42 +27,44 @@ MIR_DEVICE float apply_softcap(float cap, float value) {
 
 // Finishes the features `first_feature + row` and 8 further on, which an MMA leaves in one thread.
 // They are two outputs, or the gate and up values of one.
+//
+// What it loads stays as raw bits until it is used, since a conversion would wait for the load.
 class FeaturePair {
  public:
   // It writes the tokens before `end_token`.
   MIR_DEVICE FeaturePair(const Epilogue& epilogue, u32 first_feature, u32 row, u32 end_token)
-      : epilogue_(epilogue), column_((has_halves() ? first_feature / 2 : first_feature) + row), end_token_(end_token) {}
+      : epilogue_(&epilogue), column_((has_halves() ? first_feature / 2 : first_feature) + row), end_token_(end_token) {}
 
   // Takes the bias and the scale of weight row `row`, and of the one 8 further on.
   MIR_DEVICE void use_rows(const Matrix& weight, u32 row) {
     const u32 low = min(row, weight.rows - 1), high = min(row + 8, weight.rows - 1);
-    if (epilogue_.bias != nullptr) bias_ = {float(epilogue_.bias[low]), float(epilogue_.bias[high])};
-    if (epilogue_.row_scales != nullptr) scale_ = {epilogue_.row_scales[low], epilogue_.row_scales[high]};
+    if (epilogue_->bias != nullptr) bias_bits_ = {bits_of(epilogue_->bias[low]), bits_of(epilogue_->bias[high])};
+    if (epilogue_->row_scales != nullptr) scale_ = {epilogue_->row_scales[low], epilogue_->row_scales[high]};
   }
 
-  MIR_DEVICE void set_bias(float2 bias) { bias_ = bias; }
+  MIR_DEVICE void set_bias(float2 bias) { bias_bits_ = {bits_of(bf16(bias.x)), bits_of(bf16(bias.y))}; }
 
-  MIR_DEVICE bool is_fused() const { return epilogue_.gating == GATING_FUSED; }
+  MIR_DEVICE bool is_fused() const { return epilogue_->gating == GATING_FUSED; }
 
   MIR_DEVICE float2 biased(float low, float high) const {
-    return {low * scale_.x + bias_.x, high * scale_.y + bias_.y};
+    return {low * scale_.x + low_bf16(bias_bits_.x), high * scale_.y + low_bf16(bias_bits_.y)};
   }
 
   MIR_DEVICE float gated(float low, float high) const {
     const float2 values = biased(low, high);
-    return apply_gate(epilogue_.gate, values.x, values.y);
+    return apply_gate(epilogue_->gate, values.x, values.y);
   }
 
   // The outputs' old values. A separate step, so that a kernel can start the loads early.
-  MIR_DEVICE float2 load(u32 token) const {
-    float2 old = {0, 0};
-    if (epilogue_.keep == 0 && epilogue_.gating != GATING_OUTPUT) return old;
+  MIR_DEVICE uint2 load(u32 token) const {
+    uint2 old = {0, 0};
+    if (epilogue_->keep == 0 && epilogue_->gating != GATING_OUTPUT) return old;
     if (has_low(token)) old.x = load_one(index(token));
     if (has_high(token)) old.y = load_one(index(token) + high_offset());
     return old;
   }
 
-  MIR_DEVICE void store(u32 token, float low, float high, float2 old) const {
+  MIR_DEVICE void store(u32 token, float low, float high, uint2 old) const {
     const float2 values = is_fused() ? float2{gated(low, high), 0} : biased(low, high);
     if (has_low(token)) store_one(index(token), values.x, old.x);
     if (has_high(token)) store_one(index(token) + high_offset(), values.y, old.y);
@@ -71,38 +73,42 @@ class FeaturePair {
   // Stores an MMA's sums for the eight tokens from `first_token`.
   MIR_DEVICE void store(u32 first_token, const Sums& sums) const {
     const u32 token = first_token + lane_id() % 4 * 2;
-    const float2 old[2] = {load(token), load(token + 1)};
+    const uint2 old[2] = {load(token), load(token + 1)};
     store(token, sums[0], sums[2], old[0]);
     store(token + 1, sums[1], sums[3], old[1]);
   }
 
  private:
-  MIR_DEVICE bool has_halves() const { return is_fused() || epilogue_.gating == GATING_APART; }
-  MIR_DEVICE u32 high_offset() const { return has_halves() ? epilogue_.output_features : 8; }
-  MIR_DEVICE u64 index(u32 token) const { return u64(token) * epilogue_.output_stride + column_; }
-  MIR_DEVICE bool has_low(u32 token) const { return token < end_token_ && column_ < epilogue_.output_features; }
+  MIR_DEVICE bool has_halves() const { return is_fused() || epilogue_->gating == GATING_APART; }
+  MIR_DEVICE u32 high_offset() const { return has_halves() ? epilogue_->output_features : 8; }
+  MIR_DEVICE u64 index(u32 token) const { return u64(token) * epilogue_->output_stride + column_; }
+  MIR_DEVICE bool has_low(u32 token) const { return token < end_token_ && column_ < epilogue_->output_features; }
   MIR_DEVICE bool has_high(u32 token) const {
-    return has_low(token) && !is_fused() && (has_halves() || column_ + 8 < epilogue_.output_features);
+    return has_low(token) && !is_fused() && (has_halves() || column_ + 8 < epilogue_->output_features);
   }
 
-  MIR_DEVICE float load_one(u64 index) const {
-    return epilogue_.is_f32 ? static_cast<const float*>(epilogue_.output)[index]
-                            : float(static_cast<const bf16*>(epilogue_.output)[index]);
+  MIR_DEVICE static u32 bits_of(bf16 value) { return __bfloat16_as_ushort(value); }
+
+  MIR_DEVICE u32 load_one(u64 index) const {
+    if (epilogue_->is_f32) return static_cast<const u32*>(epilogue_->output)[index];
+    return static_cast<const uint16_t*>(epilogue_->output)[index];
   }
 
-  MIR_DEVICE void store_one(u64 index, float value, float old) const {
-    if (epilogue_.gating == GATING_OUTPUT) value = apply_gate(epilogue_.gate, value, old);
-    value *= epilogue_.scale;
-    if (epilogue_.softcap != 0) value = apply_softcap(epilogue_.softcap, value);
-    value += epilogue_.keep * old;
-    if (epilogue_.is_f32) {
-      static_cast<float*>(epilogue_.output)[index] = value;
+  MIR_DEVICE void store_one(u64 index, float value, u32 old_bits) const {
+    const float old = epilogue_->is_f32 ? __uint_as_float(old_bits) : low_bf16(old_bits);
+    if (epilogue_->gating == GATING_OUTPUT) value = apply_gate(epilogue_->gate, value, old);
+    value *= epilogue_->scale;
+    if (epilogue_->softcap != 0) value = apply_softcap(epilogue_->softcap, value);
+    value += epilogue_->keep * old;
+    if (epilogue_->is_f32) {
+      static_cast<float*>(epilogue_->output)[index] = value;
     } else {
-      static_cast<bf16*>(epilogue_.output)[index] = bf16(value);
+      static_cast<bf16*>(epilogue_->output)[index] = bf16(value);
     }
   }
 
-  const Epilogue& epilogue_;
+  const Epilogue* epilogue_;
   u32 column_, end_token_;
-  float2 scale_ = {1, 1}, bias_ = {0, 0};
+  float2 scale_ = {1, 1};
+  uint2 bias_bits_ = {0, 0};
 };

@@ -103,6 +103,8 @@ struct Fp8 : ScaledFloat<8, 32> {
 // Each of these calls `use` with the format of a repacked weight, among a few. The branches are the
 // same for the whole grid, and let one kernel serve several formats.
 struct FourBitFormats {
+  MIR_DEVICE static u32 bits(const Matrix&) { return 4; }
+
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
     if (weight.format == FORMAT_AFFINE) return use(Affine<4>{});
@@ -111,6 +113,8 @@ struct FourBitFormats {
 };
 
 struct EightBitFormats {
+  MIR_DEVICE static u32 bits(const Matrix&) { return 8; }
+
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
     if (weight.format == FORMAT_AFFINE) return use(Affine<8>{});
@@ -119,6 +123,8 @@ struct EightBitFormats {
 };
 
 struct OtherFormats {
+  MIR_DEVICE static u32 bits(const Matrix& weight) { return weight.bits; }
+
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
     if (weight.bits < 4) return weight.bits == 2 ? use(Affine<2>{}) : use(Affine<3>{});

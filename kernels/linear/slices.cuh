@@ -47,8 +47,12 @@ struct Bf16Slices : RowMajorSlices<2> {
 };
 
 // A slice is up to 2 KiB of blocks, and then their records.
+template <class Formats>
 struct QuantizedSlices {
-  const Matrix& weight;
+  Matrix weight;
+
+  // A constant width takes a tenth off a small product, whose time goes to finding its slices.
+  MIR_DEVICE explicit QuantizedSlices(const Matrix& stored) : weight(stored) { weight.bits = Formats::bits(stored); }
 
   MIR_DEVICE static constexpr u32 columns_of(u32 bits) { return bits <= 4 ? 256 : 128; }
   MIR_DEVICE u32 columns() const { return columns_of(weight.bits); }
@@ -70,7 +74,7 @@ struct QuantizedSlices {
   }
 
   MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, u32, u32) const {
-    with_format(weight, [&]<class Format>(Format) {
+    Formats::select(weight, [&]<class Format>(Format) {
       // Most checkpoints have groups of 128, which need a quarter of the reads of records.
       if constexpr (Format::kHasWideGroups) {
         if (weight.group_shift >= 7) return multiply_as<Format, 128>(sums, stage, operands);

@@ -108,16 +108,17 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
   prefetch_vector(p.norm.weight, work.columns);
   work.start();
   for (u32 stage = 0; stage < p.stages; ++stage) fetch(stage);
+  const u32 feature = threadIdx.x % 8, row = threadIdx.x / 8;
+  FeaturePair pair = work.feature_pair(first_tile, feature);
   wait_for_previous_kernel();
 
   const u32 panel = shared_address(memory) + Work::kWarps * ring_bytes;
   InputPanel<Work> input(work, p.norm, panel, p.panel_rounds * round_columns, squares);
-  const u32 feature = threadIdx.x % 8, row = threadIdx.x / 8;
 
   for (u32 tile = first_tile, stage = 0, set = 0; tile < work.tiles; tile += p.team, set ^= 1) {
-    const FeaturePair pair = work.feature_pair(tile, feature);
+    if (tile != first_tile && row < work.rows) pair = work.feature_pair(tile, feature);
     const u32 output_row = work.output_row(tile, row);
-    const float2 old = row < work.rows ? pair.load(output_row) : float2{};
+    const uint2 old = row < work.rows ? pair.load(output_row) : uint2{};
     Sums sums = {};
     for (u32 first = 0; first < rounds; first += p.panel_rounds) {
       if (tile == first_tile || p.panel_rounds < rounds) {
@@ -154,9 +155,15 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
 
 }  // namespace streaming
 
-// With BLOCKS of 4, a thread's 64 registers leave room for the kernels before and after this one.
+// BLOCKS of 3 leave registers for two blocks of this kernel and one of the next. Any more would
+// spill, which costs a BF16 model a twentieth of its speed.
 #define MIR_STREAMING_KERNEL(NAME, SLICES, WORK, BLOCKS)                  \
   extern "C" __global__ void __launch_bounds__(WORK::kWarps * 32, BLOCKS) \
       NAME(const __grid_constant__ StreamingParams p) {                   \
     streaming::multiply<streaming::SLICES, WORK>(p);                      \
   }
+
+#define MIR_QUANTIZED_STREAMING_KERNELS(NAME, WORK)                            \
+  MIR_STREAMING_KERNEL(NAME##_4bit, QuantizedSlices<FourBitFormats>, WORK, 3)  \
+  MIR_STREAMING_KERNEL(NAME##_8bit, QuantizedSlices<EightBitFormats>, WORK, 3) \
+  MIR_STREAMING_KERNEL(NAME##_other, QuantizedSlices<OtherFormats>, WORK, 3)

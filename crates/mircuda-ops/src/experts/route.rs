@@ -87,7 +87,7 @@ impl Router {
             is_among_all: (settings.weighting == Weighting::AmongAll).into(),
         };
         // SAFETY: a warp touches one token's rows. There are no more selections than experts or
-        // lanes, and nothing writes the logits meanwhile, so every pick is an expert.
+        // lanes, so every pick is an expert.
         Ok(unsafe {
             self.kernel.launch(stream, images::blocks(tokens.div_ceil(4), 128, 0), (params,))
         }?)

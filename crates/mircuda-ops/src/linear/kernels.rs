@@ -34,15 +34,15 @@ impl StreamingWork {
 pub(crate) struct StreamingKernel(TypedKernel<StreamingSignature>);
 
 impl StreamingKernel {
-    /// Loads `{name}_bf16` from the first image, or `{name}_quantized` from the second.
+    /// Loads `name` for the packing's width, from the BF16 image or the quantized one.
     pub fn load(
         compiler: &Compiler,
         name: &str,
         images: [&Image; 2],
         packing: Packing,
     ) -> Result<Self> {
-        let (image, kind) = by_kind(images, packing);
-        Ok(Self(images::load_dependent(compiler, image, &format!("{name}_{kind}"))?))
+        let symbol = format!("{name}_{}", width_name(packing));
+        Ok(Self(images::load_dependent(compiler, by_kind(images, packing).0, &symbol)?))
     }
 
     /// Loads a kernel that never starts early, for weights that any kernel may be writing.
@@ -84,6 +84,16 @@ impl StreamingKernel {
     }
 }
 
+/// One kernel serves all the formats of a width.
+fn width_name(packing: Packing) -> &'static str {
+    match packing.bits {
+        16 => "bf16",
+        4 => "4bit",
+        8 => "8bit",
+        _ => "other",
+    }
+}
+
 fn by_kind([bf16, quantized]: [&Image; 2], packing: Packing) -> (&Image, &'static str) {
     if packing.is_bf16() { (bf16, "bf16") } else { (quantized, "quantized") }
 }
@@ -100,12 +110,7 @@ impl TileKernels {
     pub fn load(compiler: &Compiler, device: Device, packing: Packing) -> Result<Self> {
         let (tiled, kind) = by_kind([&images::TILED, &images::TILED_QUANTIZED], packing);
         let (image, _) = by_kind([&images::WARPGROUP, &images::WARPGROUP_QUANTIZED], packing);
-        let width = match packing.bits {
-            16 => "bf16",
-            4 => "4bit",
-            8 => "8bit",
-            _ => "other",
-        };
+        let width = width_name(packing);
         let tiles = Warpgroup::TOKEN_TILES.iter().filter(|_| device.has_warpgroups);
         let warpgroup = tiles.map(|tokens| {
             images::load_dependent(compiler, image, &format!("warpgroup_{width}_{tokens}"))
