@@ -99,3 +99,28 @@ fn a_captured_decode_batch_follows_its_updates() {
         assert!(relative_error(&read(&backend, &output), &expected) < TOLERANCE);
     }
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_captured_write_replays_with_fewer_sequences() {
+    let (keys, values) = (random(30, 4 * SIZE), random(31, 4 * SIZE));
+    for backend in backends() {
+        let mut cache = filled_cache(&backend);
+        let mut batch = backend.prepare_paged_decode_batch(cache.spec(), 1, 4).unwrap();
+        let tables = [0, 1, 2, 3].map(|page| BlockTable::from_pages(vec![page], 1));
+        batch.update(&tables.each_ref()).unwrap();
+        let (key_rows, value_rows) = (upload(&backend, &keys), upload(&backend, &values));
+        let graph =
+            backend.stream().capture(|_| cache.write(&key_rows, &value_rows, &batch)).unwrap();
+        batch.update(&[&tables[0], &tables[1]]).unwrap();
+        graph.launch(backend.stream()).unwrap();
+
+        let mut page = blank(&backend, 2 * PAGE_SIZE * SIZE);
+        for (row, expected) in
+            [&keys[..SIZE], &keys[SIZE..2 * SIZE], &[bf16::ZERO; SIZE]].into_iter().enumerate()
+        {
+            cache.export_page(row as u32, &mut page).unwrap();
+            assert_eq!(read(&backend, &page)[..SIZE], widen(expected));
+        }
+    }
+}

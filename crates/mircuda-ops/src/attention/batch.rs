@@ -1,3 +1,5 @@
+use std::iter;
+
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
 use super::KvLayout;
@@ -24,7 +26,7 @@ impl BatchSequence<'_> {
 /// Where the sequences of a step lie in the rows and in the KV pages. Every layer reads the same.
 ///
 /// The sequences' rows follow each other. If none has more than one, it is a decode batch, and a
-/// graph captured with it replays with any later decode batch of the same size.
+/// graph captured with it replays with any later decode batch of that size or less.
 #[derive(Debug)]
 pub struct Batch {
     /// The sequences, the payload, and then the page numbers in use: one copy brings them all.
@@ -85,11 +87,12 @@ impl Batch {
         let len = pages_start + sequences.iter().map(used_pages).sum::<usize>();
 
         self.words.upload(stream, len, |words| {
-            // Unused entries are padding, in case a graph of a larger batch replays.
-            words[..pages_start].fill(0);
+            words[payload_start..pages_start].fill(0);
             words[payload_start..][..payload.len()].copy_from_slice(payload);
             let (mut first_row, mut first_page) = (0, 0);
-            for (index, sequence) in sequences.iter().enumerate() {
+            // Unused entries are padding, in case a graph of a larger batch replays.
+            let padded = sequences.iter().chain(iter::repeat(&BatchSequence::PADDING));
+            for (index, sequence) in padded.take(payload_start / SEQUENCE_WORDS).enumerate() {
                 let (rows, length) = (sequence.rows as u32, sequence.length as u32);
                 let entry = params::Sequence { first_row, rows, length, first_page };
                 words[index * SEQUENCE_WORDS..][..SEQUENCE_WORDS]
