@@ -53,8 +53,8 @@ impl WeightCopier {
         })
     }
 
-    /// Writes `matrix` from `first_row` on. The builder has its encoding, or else BF16, into which any
-    /// matrix can be read. `progress` is told the parameters of each chunk.
+    /// Writes `matrix` from `first_row` on, into a builder of its encoding. `progress` is told the
+    /// parameters of each chunk.
     pub fn write(
         &mut self,
         matrix: &Matrix,
@@ -63,7 +63,7 @@ impl WeightCopier {
         mut progress: impl FnMut(usize),
     ) -> Result<()> {
         let encoding = builder.layout().encoding();
-        if let Some(order) = matrix.column_order().filter(|_| encoding != Encoding::Bf16) {
+        if let Some(order) = matrix.column_order() {
             builder.set_column_order(order)?;
         }
         let chunk_rows = (CHUNK_BITS / (matrix.columns() * encoding.bits())).max(1);

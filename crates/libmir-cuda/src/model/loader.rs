@@ -8,13 +8,13 @@ use libmir_models::{
 };
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{
-    Encoding, Epilogue, ExpertBank, GatedActivation, Linear, NormWeight, RopeTable, Weight,
-    WeightBuilder, WeightLayout,
+    Epilogue, ExpertBank, GatedActivation, Linear, NormWeight, RopeTable, Weight, WeightBuilder,
+    WeightLayout,
 };
 
 use super::projection::{Product, Projection};
 use crate::weight::{self, WeightCopier};
-use crate::{CudaBackend, Result};
+use crate::{CudaBackend, Error, Result};
 
 pub(super) struct Loader<'a> {
     backend: &'a CudaBackend,
@@ -138,25 +138,22 @@ impl<'a> Loader<'a> {
     }
 
     /// One projection of each expert, or its gate and up projections.
-    ///
-    /// A bank has one encoding, so the rare one whose matrices differ is unpacked to BF16.
     pub fn bank<const N: usize>(
         &mut self,
         experts: impl Iterator<Item = [&'a ProjectionSpec; N]>,
     ) -> Result<ExpertBank> {
         let experts = experts.map(|specs| self.parts(&specs)).collect::<Result<Vec<_>>>()?;
         let first = &experts[0][0].matrix;
-        let fits = |parts: &Vec<Part>| {
-            parts[0].matrix.encoding() == first.encoding() && parts[0].fuses_with(&parts[N - 1])
+        let differs = |parts: &&Vec<Part>| {
+            parts[0].matrix.encoding() != first.encoding() || !parts[0].fuses_with(&parts[N - 1])
         };
-        let mut encoding = weight::encoding(first)?;
-        if !experts.iter().all(fits) {
-            tracing::warn!(
-                tensor = first.name(),
-                "experts differ in their encodings, so they are held in BF16"
-            );
-            encoding = Encoding::Bf16;
+        if let Some(parts) = experts.iter().find(differs) {
+            let (name, other) = (parts[N - 1].matrix.name(), first.name());
+            return Err(Error::Unsupported(format!(
+                "experts of one layer that are quantized differently: `{name}` and `{other}`"
+            )));
         }
+        let encoding = weight::encoding(first)?;
         let shape = if N == 2 { WeightLayout::gated } else { WeightLayout::new };
         let layout = shape(first.rows(), first.columns())?
             .with_encoding(encoding)?
