@@ -1,4 +1,9 @@
-use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    path::Path,
+    sync::Arc,
+};
 
 use crate::{
     DecoderSpec, Encoding, Error, Matrix, MatrixSpec, NormSpec, Quantization, Result, StoredType,
@@ -7,6 +12,7 @@ use crate::{
     dialect::{self, QuantizedMatrices},
     family::Architecture,
     quantized::Quantized,
+    spec::without_index,
     weights::{Tensor, Tensors, expert_views, map_tensors, random_tensors},
 };
 
@@ -99,6 +105,22 @@ impl Checkpoint {
     /// than it was asked for, or left dense.
     pub fn quantization_notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// The weights and biases that are stored among the decoder's layers, but that its configuration
+    /// leaves out. Any such tensor suggests that the configuration is not this checkpoint's.
+    pub fn ignored_tensors(&self) -> Vec<&str> {
+        let first = self.spec.layers.first().map_or("", |layer| &layer.attention_norm.weight.name);
+        let Some((layers, _)) = first.split_once(".0.") else { return Vec::new() };
+        let matrices = self.spec.matrices().map(|matrix| &matrix.name);
+        let names = matrices.chain(self.spec.vectors().map(|vector| &vector.name));
+        let used: HashSet<_> = names.map(|name| without_index(name)).collect();
+        let mut ignored: Vec<_> = (self.tensors.keys().map(String::as_str))
+            .filter(|name| name.starts_with(layers) && !used.contains(name))
+            .filter(|name| name.ends_with(".weight") || name.ends_with(".bias"))
+            .collect();
+        ignored.sort_unstable();
+        ignored
     }
 
     /// What the decoder computes.

@@ -96,3 +96,16 @@ fn stored_types_are_counted_tensor_by_tensor() {
     );
     assert_eq!(checkpoint.stored_bytes(), 2 * all + 2 * head);
 }
+
+#[test]
+fn only_a_wrong_configuration_leaves_tensors_unused() {
+    for entry in std::fs::read_dir(fixture("")).unwrap() {
+        let folder = entry.unwrap().path();
+        assert_eq!(Checkpoint::open(&folder).unwrap().ignored_tensors(), [""; 0], "{folder:?}");
+    }
+    let shortened =
+        Folder::copy_of("llama").edit_json(CONFIG, |config| config["num_hidden_layers"] = 1.into());
+    let checkpoint = shortened.open().unwrap();
+    let ignored = checkpoint.ignored_tensors();
+    assert_eq!((ignored.len(), ignored[0]), (9, "model.layers.1.input_layernorm.weight"));
+}
