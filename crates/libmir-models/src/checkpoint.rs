@@ -1,13 +1,19 @@
-use std::{collections::BTreeMap, fmt, path::Path, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    path::Path,
+    sync::Arc,
+};
 
 use crate::{
-    DecoderSpec, Encoding, Error, LayerSpec, Matrix, MatrixSpec, NormSpec, Quantization, Result,
-    StoredType, VectorSpec,
+    DecoderSpec, Encoding, Error, Matrix, MatrixSpec, NormSpec, Quantization, Result, StoredType,
+    VectorSpec,
     config::Config,
     dialect::{self, QuantizedMatrices},
     family::Architecture,
     quantized::Quantized,
-    weights::{Tensor, Tensors, map_tensors, random_tensors},
+    spec::without_index,
+    weights::{Tensor, Tensors, expert_views, map_tensors, random_tensors},
 };
 
 /// A decoder's description and its weights. Clones share both.
@@ -35,7 +41,7 @@ impl Checkpoint {
         let architecture = Architecture::select(config)?;
         // An unsupported setting is worth knowing before the weights are downloaded.
         architecture.decoder(|_| false)?;
-        let tensors = match map_tensors(folder) {
+        let mut tensors = match map_tensors(folder) {
             Ok(tensors) => tensors,
             Err(error) => return Err(dialect.err().unwrap_or(error)),
         };
@@ -45,6 +51,7 @@ impl Checkpoint {
             Ok(None) => QuantizedMatrices::new(),
             Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
         };
+        tensors.extend(expert_views(&spec, &tensors, |name| quantized.contains_key(name))?);
         let checkpoint = Self::new(spec, tensors, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
@@ -54,7 +61,8 @@ impl Checkpoint {
     /// quantized as the configuration says.
     ///
     /// The weights are generated as they are read, take no memory and depend only on the
-    /// configuration and `seed`. They are scaled so that activations stay near 1.
+    /// configuration and `seed`. They are scaled so that activations stay finite, and so that
+    /// tokens spread over all experts.
     pub fn random(folder: impl AsRef<Path>, seed: u64) -> Result<Self> {
         let config = Config::read(folder.as_ref())?;
         let spec = Architecture::select(config.clone())?.decoder(|_| false)?;
@@ -66,7 +74,8 @@ impl Checkpoint {
         Ok(Self::new(spec, tensors, quantized))
     }
 
-    /// Quantizes the projections of a dense checkpoint. The embedding and the head stay dense.
+    /// Quantizes the projections and experts of a dense checkpoint. The embedding, the head and
+    /// routers stay dense.
     ///
     /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
     /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.
@@ -79,8 +88,8 @@ impl Checkpoint {
                 return Err(Error::AlreadyQuantized { name: spec.name.clone(), encoding });
             }
         }
-        let projections = self.spec.layers.iter().flat_map(LayerSpec::projections);
-        let matrices: Vec<_> = projections.map(|projection| &projection.weight).collect();
+        let bulk = self.spec.matrices_with_roles().filter(|(_, role)| role.is_bulk());
+        let matrices: Vec<_> = bulk.map(|(matrix, _)| matrix).collect();
         let mut quantized = QuantizedMatrices::new();
         for spec in &matrices {
             let encoding = format.encoding(spec.columns);
@@ -96,6 +105,22 @@ impl Checkpoint {
     /// than it was asked for, or left dense.
     pub fn quantization_notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// The weights and biases that are stored among the decoder's layers, but that its configuration
+    /// leaves out. Any such tensor suggests that the configuration is not this checkpoint's.
+    pub fn ignored_tensors(&self) -> Vec<&str> {
+        let first = self.spec.layers.first().map_or("", |layer| &layer.attention_norm.weight.name);
+        let Some((layers, _)) = first.split_once(".0.") else { return Vec::new() };
+        let matrices = self.spec.matrices().map(|matrix| &matrix.name);
+        let names = matrices.chain(self.spec.vectors().map(|vector| &vector.name));
+        let used: HashSet<_> = names.map(|name| without_index(name)).collect();
+        let mut ignored: Vec<_> = (self.tensors.keys().map(String::as_str))
+            .filter(|name| name.starts_with(layers) && !used.contains(name))
+            .filter(|name| name.ends_with(".weight") || name.ends_with(".bias"))
+            .collect();
+        ignored.sort_unstable();
+        ignored
     }
 
     /// What the decoder computes.
