@@ -41,7 +41,8 @@ struct DecodeBlock {
 
   // Puts the queries in shared memory. The last split also appends the new key and value; if a KV
   // head has several teams, each writes the same bytes.
-  MIR_DEVICE void prepare(typename Warp::Queries& queries, const HeadRotor<kSize>& rotor, u32 slot, bool appends) const {
+  MIR_DEVICE void prepare(typename Warp::Queries& queries, const HeadRotor<kSize>& rotor, u32 slot,
+                          bool appends) const {
     for (u32 task = warp_id(); task < heads + (appends ? 2 : 0); task += kWarps) {
       if (task < heads) {
         const bf16* query = query_of(p.heads, row, first_head + task, p.cache.key_size);

@@ -131,7 +131,9 @@ class DecodeWarp {
 #pragma unroll
     for (u32 i = 0; i < kPart / 16; ++i) {
       const Chunk(&values)[4] = values_[i / 4];
-      auto join = [&](u32 k, u32 halves) { return __byte_perm(values[k].words[i % 4], values[k + 1].words[i % 4], halves); };
+      auto join = [&](u32 k, u32 halves) {
+        return __byte_perm(values[k].words[i % 4], values[k + 1].words[i % 4], halves);
+      };
       const Fragment elements = {join(0, kLowHalves), join(0, kHighHalves), join(2, kLowHalves), join(2, kHighHalves)};
       mma(output_[part * kPart / 16 + i], elements, weights.x, weights.y);
     }

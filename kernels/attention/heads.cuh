@@ -90,7 +90,8 @@ struct CachedHead {
     float factor = 1;
     if (heads.value_epsilon >= 0) {
       float squares = 0;
-      for (u32 i = lane_id() * 8; i < cache.value_size; i += 32 * 8) squares += Chunk::load(source + i).sum_of_squares();
+      for (u32 i = lane_id() * 8; i < cache.value_size; i += 32 * 8)
+        squares += Chunk::load(source + i).sum_of_squares();
       factor = inverse_rms(lanes_sum(squares), cache.value_size, Norm{.epsilon = heads.value_epsilon});
     }
     for (u32 i = lane_id() * 8; i < cache.value_size; i += 32 * 8) {

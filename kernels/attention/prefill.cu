@@ -65,7 +65,9 @@ struct PrefillBlock {
 
     // Keys that no query sees repeat one that some does: unused slots may hold NaN, which a weight
     // of 0 keeps.
-    auto find_slot = [&](u32 tile) { return cached.slot(min(max(tile + threadIdx.x % kKeys, first.begin), last.end - 1)); };
+    auto find_slot = [&](u32 tile) {
+      return cached.slot(min(max(tile + threadIdx.x % kKeys, first.begin), last.end - 1));
+    };
     auto fetch_keys = [&](u32 set) {
       fetch_rows<kKeys>(keys, p.cache.key_size, [&](u32 row) { return cached.key(slots[set][row]); });
     };

@@ -75,13 +75,15 @@ class PrefillWarp {
 #pragma unroll
     for (u32 n = 0; n < kValueSize / 8; ++n) {
       const float* pair = output_[r / 2][n] + r % 2 * 2;
-      if (n * 8 < count) reinterpret_cast<u32*>(target)[n * 4 + lane_id() % 4] = pack_bf16(pair[0] * factor, pair[1] * factor);
+      if (n * 8 < count)
+        reinterpret_cast<u32*>(target)[n * 4 + lane_id() % 4] = pack_bf16(pair[0] * factor, pair[1] * factor);
     }
   }
 
  private:
   template <u32 kSets>
-  MIR_DEVICE static void multiply(Sums (&sums)[kRowTiles][kSets], u32 n, const Fragment (&a)[kRowTiles], const Fragment& b) {
+  MIR_DEVICE static void multiply(Sums (&sums)[kRowTiles][kSets], u32 n, const Fragment (&a)[kRowTiles],
+                                  const Fragment& b) {
 #pragma unroll
     for (u32 i = 0; i < kRowTiles * 2; ++i) mma(sums[i / 2][2 * n + i % 2], a[i / 2], b, i % 2);
   }

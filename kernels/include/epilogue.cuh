@@ -33,7 +33,9 @@ class FeaturePair {
  public:
   // It writes the tokens before `end_token`.
   MIR_DEVICE FeaturePair(const Epilogue& epilogue, u32 first_feature, u32 row, u32 end_token)
-      : epilogue_(&epilogue), column_((has_halves() ? first_feature / 2 : first_feature) + row), end_token_(end_token) {}
+      : epilogue_(&epilogue),
+        column_((has_halves() ? first_feature / 2 : first_feature) + row),
+        end_token_(end_token) {}
 
   // Takes the bias and the scale of weight row `row`, and of the one 8 further on.
   MIR_DEVICE void use_rows(const Matrix& weight, u32 row) {

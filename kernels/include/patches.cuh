@@ -30,6 +30,7 @@ struct Patches {
     const u32 feature = tile.feature * kFeatures;
     if (product.groups == nullptr) return {feature, feature, tile.token * kTokens, product.epilogue.rows};
     const Group group = product.groups[tile.token];
-    return {feature, group.expert * product.weight.matrix_rows + feature, group.first_row, group.first_row + group.rows};
+    return {feature, group.expert * product.weight.matrix_rows + feature, group.first_row,
+            group.first_row + group.rows};
   }
 };

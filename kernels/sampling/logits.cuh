@@ -12,7 +12,8 @@ struct Logits {
   template <class Visit>
   MIR_DEVICE void visit(Span span, u32 share, u32 shares, Visit visit) const {
     auto visit_singly = [&](u32 begin, u32 end) {
-      for (u32 token = begin + share; token < end; token += shares) visit(token, u32(__bfloat16_as_ushort(values[token])));
+      for (u32 token = begin + share; token < end; token += shares)
+        visit(token, u32(__bfloat16_as_ushort(values[token])));
     };
     const u32 begin = min(span.end, span.begin + u32(-u64(values + span.begin) % 16 / 2));
     const u32 end = begin + (span.end - begin) / 8 * 8;

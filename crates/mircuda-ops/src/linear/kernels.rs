@@ -135,8 +135,8 @@ impl TileKernels {
     ) -> Result<()> {
         let plan = match plan {
             Tiles::Warpgroup(plan) => plan,
-            // SAFETY: the caller's promises cover this kernel's.
             Tiles::Portable { blocks } => {
+                // SAFETY: the caller's promises cover this kernel's.
                 return unsafe { self.launch_portable(stream, blocks, product) };
             }
         };
