@@ -54,6 +54,12 @@ impl Detokenizer {
         self.unshown(&self.tokenizer.decode(&self.window)?)
     }
 
+    /// Like [`finish`](Self::finish), and then starts a text of its own.
+    pub(super) fn restart(&mut self) -> Result<String> {
+        let fresh = Self::new(self.tokenizer.clone(), &[])?;
+        std::mem::replace(self, fresh).finish()
+    }
+
     /// The part of the window's text that has not been shown.
     fn unshown(&self, whole: &str) -> Result<String> {
         if let Some(new) = whole.strip_prefix(&self.shown_text) {

@@ -3,7 +3,7 @@ use std::{fmt, path::Path, sync::Arc};
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 use super::{
-    Detokenizer, Error, Result,
+    Detokenizer, Error, Result, Splitter,
     disguise::Disguise,
     files::TOKENIZER_FILE,
     special_tokens::{NamedTokens, SpecialTokens},
@@ -78,6 +78,11 @@ impl Tokenizer {
     /// answer in a chat, `prompt` is empty.
     pub fn detokenizer(&self, prompt: &[u32]) -> Result<Detokenizer> {
         Detokenizer::new(self.clone(), prompt)
+    }
+
+    /// Starts to decode the reply to the chat `prompt`, with its reasoning kept apart.
+    pub fn splitter(&self, prompt: &[u32]) -> Result<Splitter> {
+        Splitter::new(self, prompt)
     }
 
     /// Whether [`decode`](Self::decode) shows the token.

@@ -1,0 +1,148 @@
+use libmir_models::text::{Chat, Part, Splitter, TextModel};
+use serde_json::{Value, json};
+
+use crate::support::{Folder, TOKENIZERS, user};
+
+const CHANNELS: &[&str] =
+    &["<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|return|>", "<|constrain|>"];
+const THOUGHT: &[&str] = &["<|channel>", "<channel|>", "<|turn>", "<turn|>"];
+
+const CHANNELS_TEMPLATE: &str = r#"
+{%- macro preamble() -%}
+    {%- if effort is not defined %}{% set effort = "medium" %}{% endif %}
+    {{- "Effort: " + effort }}
+{%- endmacro -%}
+{{- "<|start|>system<|message|>" + preamble() + "<|end|>" }}
+{%- for message in messages -%}
+    {%- if "thinking" in message and not messages[loop.index:] %}{{ message.thinking }}{% endif %}
+    {{- "<|start|>" + message.role }}
+    {{- "<|channel|>final" if message.role == "assistant" }}
+    {{- "<|message|>" + message.content + "<|end|>" }}
+{%- endfor -%}
+<|start|>assistant"#;
+
+const THOUGHT_TEMPLATE: &str = r"
+{%- macro plain(text) -%}
+    {%- set kept = namespace(text='') -%}
+    {%- for part in text.split('~') %}{% set kept.text = kept.text + part %}{% endfor -%}
+    {{- kept.text | trim -}}
+{%- endmacro -%}
+{%- for message in messages if not message.get('tool_calls') -%}
+    {{- '<|turn>' + message['role'] + '\n' + plain(message['content']) + '<turn|>\n' -}}
+{%- endfor -%}
+{{- '<|turn>model\n' -}}
+{%- if not enable_thinking | default(false) %}{{ '<|channel>thought\n<channel|>' }}{% endif -%}";
+
+/// Each tokenizer with further control tokens. Both have `<think>` and `</think>` already.
+fn models(controls: &[&str], template: &str) -> [TextModel; 2] {
+    TOKENIZERS.map(|name| {
+        let folder = Folder::new(name).with("chat_template.jinja", template);
+        let first = folder.open().tokenizer().vocabulary();
+        let mut file: Value = serde_json::from_str(&folder.read("tokenizer.json")).unwrap();
+        let added = file["added_tokens"].as_array_mut().unwrap();
+        for (control, id) in controls.iter().zip(first..) {
+            let mut token = added[0].clone();
+            (token["id"], token["content"]) = (json!(id), json!(control));
+            added.push(token);
+        }
+        folder.with("tokenizer.json", file).open()
+    })
+}
+
+fn encode(model: &TextModel, text: &str) -> Vec<u32> {
+    model.tokenizer().encode_without_added_tokens(text).unwrap()
+}
+
+/// The reasoning and the answer.
+fn split(mut splitter: Splitter, reply: &[u32]) -> [String; 2] {
+    let mut pieces: Vec<_> = reply.iter().filter_map(|&id| splitter.push(id).unwrap()).collect();
+    pieces.extend(splitter.finish().unwrap());
+    assert!(pieces.iter().all(|piece| !piece.text.is_empty()));
+    [Part::Reasoning, Part::Answer].map(|part| {
+        pieces.iter().filter(|piece| piece.part == part).map(|piece| &*piece.text).collect()
+    })
+}
+
+/// Checks cases of prompt, reply, reasoning and answer.
+fn check(controls: &[&str], cases: &[[&str; 4]]) {
+    for model in models(controls, "") {
+        for [prompt, reply, reasoning, answer] in cases {
+            let splitter = model.tokenizer().splitter(&encode(&model, prompt)).unwrap();
+            assert_eq!(split(splitter, &encode(&model, reply)), [*reasoning, *answer], "{reply}");
+        }
+    }
+}
+
+#[test]
+fn think_blocks_are_reasoning() {
+    let cases = [
+        ["Hi", "<think>So 🦀</think>\n\nYes\n\nNo</s>", "So 🦀", "Yes\n\nNo"],
+        ["Hi<think>\n", "So</think>Yes", "So", "Yes"],
+        ["Hi<think>\n\n</think>\n\n", "Yes", "", "Yes"],
+        ["What is <think> for?", "Yes", "", "Yes"],
+        ["Hi", "<think>Cut", "Cut", ""],
+    ];
+    check(&[], &cases);
+}
+
+#[test]
+fn only_the_final_channel_is_the_answer() {
+    let prompt = "<|start|>user<|message|>Hi<|end|><|start|>assistant";
+    let both = "<|channel|>analysis<|message|>So 🦀<|end|>\
+                <|start|>assistant<|channel|>final<|message|>analysis done<|return|>";
+    let call = "<|channel|>commentary to=functions.add <|constrain|>json<|message|>{}";
+    let cases = [
+        [prompt, both, "So 🦀", "analysis done"],
+        [prompt, call, "{}", ""],
+        [prompt, "<|channel|>final<|message|><think>", "", "<think>"],
+        [prompt, "<|channel|>analy", "", ""],
+        [prompt, "No header", "", "No header"],
+    ];
+    check(CHANNELS, &cases);
+}
+
+#[test]
+fn the_thought_channel_is_reasoning() {
+    let cases = [
+        ["<|turn>model\n", "<|channel>thought\nSo\n🦀<channel|>Yes<turn|>", "So\n🦀", "Yes"],
+        ["<|channel>thought\n<channel|>", "Yes", "", "Yes"],
+        ["<|channel>thought\n", "So\nso<channel|>Yes", "So\nso", "Yes"],
+    ];
+    check(THOUGHT, &cases);
+}
+
+#[test]
+fn an_unfinished_character_stays_in_its_part() {
+    let [model, _] = models(&[], "");
+    let mut reply = encode(&model, "<think>🦀");
+    reply.pop();
+    reply.extend(encode(&model, "</think>Yes"));
+    assert_eq!(split(model.tokenizer().splitter(&[]).unwrap(), &reply), ["\u{fffd}", "Yes"]);
+}
+
+#[test]
+fn a_plain_detokenizer_gives_only_an_answer() {
+    let [model, _] = models(&[], "");
+    let splitter = model.tokenizer().detokenizer(&[]).unwrap().into();
+    assert_eq!(split(splitter, &encode(&model, "<think>So")), ["", "<think>So"]);
+}
+
+#[test]
+fn templates_with_channels_render_and_keep_markers_out_of_messages() {
+    let check = |controls, template, chat: &Chat, expected: &str| {
+        let [model, _] = models(controls, template);
+        assert_eq!(model.render_chat(chat).unwrap(), expected);
+        assert_eq!(model.encode_chat(chat).unwrap(), encode(&model, expected));
+
+        let marker = model.tokenizer().token_id(controls[1]).unwrap();
+        let count = |text| {
+            model.encode_chat(&user(text)).unwrap().into_iter().filter(|&id| id == marker).count()
+        };
+        assert_eq!(count(controls[1]), count("Hi"));
+    };
+    let channels = "<|start|>system<|message|>Effort: medium<|end|><|start|>user<|message|>Hi\
+        <|end|><|start|>assistant<|channel|>final<|message|>Yes<|end|><|start|>assistant";
+    check(CHANNELS, CHANNELS_TEMPLATE, &user("Hi").with_message("assistant", "Yes"), channels);
+    let thought = "<|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>";
+    check(THOUGHT, THOUGHT_TEMPLATE, &user(" H~i "), thought);
+}
