@@ -148,6 +148,14 @@ impl Session {
         }))
     }
 
+    /// The experts that the last step's rows chose in each routed layer. The CPU lists no layers.
+    pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
+        match self {
+            Self::Gpu(session) => Ok(session.read_routing()?),
+            Self::Cpu(_) => Ok(Vec::new()),
+        }
+    }
+
     /// The device memory of the KV pages.
     pub fn device_kv_bytes(&self) -> usize {
         match self {

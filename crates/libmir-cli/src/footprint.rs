@@ -2,7 +2,9 @@
 //! and all else as BF16.
 
 use anyhow::Result;
-use libmir_models::{AttentionSpec, Checkpoint, DecoderSpec, Encoding, MatrixSpec};
+use libmir_models::{
+    AttentionSpec, Checkpoint, DecoderSpec, Encoding, MatrixSpec, MlpSpec, RoutedSpec, VectorSpec,
+};
 use libmir_runtime::kv::KvElement;
 
 const DENSE_BYTES: u64 = size_of::<libmir_models::bf16>() as u64;
@@ -11,24 +13,51 @@ pub struct Footprint<'a> {
     spec: &'a DecoderSpec,
     pub weight_bytes: u64,
     embedding_bytes: u64,
+    banks: Vec<Bank>,
+}
+
+/// The experts of one layer.
+struct Bank {
+    experts: f64,
+    selected: f64,
+    bytes: u64,
+}
+
+impl Bank {
+    fn new(checkpoint: &Checkpoint, routed: &RoutedSpec) -> Result<Self> {
+        let mut bytes = 0;
+        for projection in routed.experts.iter().flat_map(MlpSpec::projections) {
+            bytes += matrix_bytes(checkpoint, &projection.weight)?;
+            bytes += projection.bias.as_ref().map_or(0, vector_bytes);
+        }
+        Ok(Self {
+            experts: routed.experts.len() as f64,
+            selected: routed.router.selected as f64,
+            bytes,
+        })
+    }
+
+    /// The bytes of the experts that no row of a step chooses.
+    fn idle_bytes(&self, batch: usize, chosen: Option<f64>) -> u64 {
+        let idle_share = match chosen {
+            Some(chosen) => 1.0 - chosen / self.experts,
+            None => (1.0 - self.selected / self.experts).powf(batch as f64),
+        };
+        (self.bytes as f64 * idle_share).round() as u64
+    }
 }
 
 impl<'a> Footprint<'a> {
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         let spec = checkpoint.spec();
-        let bytes = |spec: &MatrixSpec| {
-            let matrix = checkpoint.matrix(spec)?;
-            Ok(match matrix.encoding() {
-                Encoding::Dense => spec.elements() * DENSE_BYTES,
-                _ => matrix.packed_bytes(),
-            })
-        };
-        let matrices = spec.matrices().map(bytes).sum::<Result<u64>>()?;
-        let vectors: u64 = spec.vectors().map(|vector| vector.len as u64 * DENSE_BYTES).sum();
+        let matrices = spec.matrices().map(|matrix| matrix_bytes(checkpoint, matrix));
+        let vectors: u64 = spec.vectors().map(vector_bytes).sum();
+        let routed = spec.layers.iter().filter_map(|layer| layer.feed_forward.routed());
         Ok(Self {
             spec,
-            weight_bytes: matrices + vectors,
-            embedding_bytes: bytes(&spec.embedding)?,
+            weight_bytes: matrices.sum::<Result<u64>>()? + vectors,
+            embedding_bytes: matrix_bytes(checkpoint, &spec.embedding)?,
+            banks: routed.map(|routed| Bank::new(checkpoint, routed)).collect::<Result<_>>()?,
         })
     }
 
@@ -39,15 +68,31 @@ impl<'a> Footprint<'a> {
 
     /// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of
     /// the embedding only a row a sequence, and the keys and values that attention sees.
-    pub fn decode_step_bytes(&self, batch: usize, context: usize) -> u64 {
+    ///
+    /// Only the `chosen` experts of each layer count. Without that figure, rows are taken to choose
+    /// evenly and independently.
+    pub fn decode_step_bytes(&self, batch: usize, context: usize, chosen: Option<f64>) -> u64 {
+        let idle: u64 = self.banks.iter().map(|bank| bank.idle_bytes(batch, chosen)).sum();
         let unread = if self.spec.has_tied_head() { 0 } else { self.embedding_bytes };
         let embedding_row = self.embedding_bytes / self.spec.vocabulary as u64;
         let seen = |attention: &AttentionSpec| {
             context.min(attention.window.unwrap_or(context)) as u64 * key_and_value_bytes(attention)
         };
         let kv: u64 = self.spec.layers.iter().map(|layer| seen(&layer.attention)).sum();
-        self.weight_bytes - unread + batch as u64 * (embedding_row + kv)
+        self.weight_bytes - idle - unread + batch as u64 * (embedding_row + kv)
     }
+}
+
+fn matrix_bytes(checkpoint: &Checkpoint, spec: &MatrixSpec) -> Result<u64> {
+    let matrix = checkpoint.matrix(spec)?;
+    Ok(match matrix.encoding() {
+        Encoding::Dense => spec.elements() * DENSE_BYTES,
+        _ => matrix.packed_bytes(),
+    })
+}
+
+fn vector_bytes(spec: &VectorSpec) -> u64 {
+    spec.len as u64 * DENSE_BYTES
 }
 
 fn key_and_value_bytes(attention: &AttentionSpec) -> u64 {

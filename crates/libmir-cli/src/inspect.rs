@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
-use libmir_models::{Checkpoint, DecoderSpec, FeedForwardSpec, LayerSpec, StoredType};
+use libmir_models::{Activation, Checkpoint, DecoderSpec, LayerSpec, MlpSpec, StoredType};
 
 use crate::backend::DeviceArgs;
 use crate::cuda;
@@ -52,6 +52,10 @@ pub fn run(args: &Args) -> Result<()> {
 fn print_architecture(spec: &DecoderSpec) -> Result<()> {
     print_field("architecture", &spec.family)?;
     print_field("parameters", HumanCount(spec.parameter_count()))?;
+    let active = spec.active_parameter_count();
+    if active < spec.parameter_count() {
+        print_field("active", format_args!("{} for each token", HumanCount(active)))?;
+    }
     print_field("hidden size", spec.hidden_size)?;
     let head = if spec.has_tied_head() { "tied" } else { "separate" };
     print_field("vocabulary", format_args!("{}, with a {head} head", spec.vocabulary))?;
@@ -74,13 +78,22 @@ fn describe_layer(layer: &LayerSpec) -> String {
     let attention = &layer.attention;
     let (queries, keys, size) = (attention.query_heads, attention.kv_heads, attention.head_size);
     let reach = attention.window.map_or("full attention".into(), |w| format!("a window of {w}"));
-    let feed_forward = match &layer.feed_forward {
-        FeedForwardSpec::Dense(mlp) => {
-            format!("a {:?} MLP of {}", mlp.activation, mlp.gate.weight.rows)
-        }
-        _ => "another kind of feed-forward branch".into(),
-    };
+    let dense = layer.feed_forward.dense().map(|mlp| format!("a {}", describe_mlp(mlp)));
+    let experts = layer.feed_forward.routed().and_then(|routed| {
+        let (selected, count) = (routed.router.selected, routed.experts.len());
+        let mlp = describe_mlp(routed.experts.first()?);
+        Some(format!("{selected} of {count} experts, each a {mlp}"))
+    });
+    let feed_forward = dense.into_iter().chain(experts).collect::<Vec<_>>().join(" beside ");
     format!("{queries} query and {keys} KV heads of {size}, {reach}, {feed_forward}")
+}
+
+fn describe_mlp(mlp: &MlpSpec) -> String {
+    let width = mlp.gate.weight.rows;
+    match &mlp.activation {
+        Activation::Clamped { .. } => format!("clamped MLP of {width}"),
+        activation => format!("{activation:?} MLP of {width}"),
+    }
 }
 
 /// The size, and each format with its share of the parameters, the commonest first.

@@ -1,6 +1,7 @@
 //! `mir bench`
 
 mod report;
+mod routing;
 mod workload;
 
 use std::num::NonZeroUsize;
@@ -10,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use libmir_models::{Checkpoint, DecoderSpec};
 use libmir_runtime::SessionOptions;
 
-use self::report::{GpuFigures, Report};
+use self::report::{Cell, GpuFigures, Report};
 use self::workload::Workload;
 use crate::backend::{DeviceArgs, limits};
 use crate::cuda::Gpu;
@@ -74,10 +75,14 @@ pub fn run(args: &Args) -> Result<()> {
     session.warm_up()?;
     let bar = progress_bar("timing".into(), "{pos}/{len}")?;
     bar.set_length(workloads.len() as u64);
-    let cells = bar
-        .wrap_iter(workloads.into_iter())
-        .map(|workload| Ok((workload, workload.median_time(&mut session, args.runs)?)))
-        .collect::<Result<_>>()?;
+    let is_routed = checkpoint.spec().layers.iter().any(|l| l.feed_forward.routed().is_some());
+    let mut cells = Vec::new();
+    for workload in bar.wrap_iter(workloads.into_iter()) {
+        let time = workload.median_time(&mut session, args.runs)?;
+        let has_routing = is_routed && workload.is_decode() && device.gpu().is_some();
+        let routing = if has_routing { workload.routing(&mut session)? } else { None };
+        cells.push(Cell { workload, time, routing });
+    }
 
     let (weights, kv) = (model.device_bytes(), session.device_kv_bytes());
     let gpu = device.gpu().map(|gpu| gpu_figures(gpu, weights, kv)).transpose()?;

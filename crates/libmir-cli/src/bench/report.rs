@@ -4,6 +4,7 @@ use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
+use super::routing::Routing;
 use super::workload::Workload;
 use crate::footprint::Footprint;
 use crate::terminal::{print, print_field};
@@ -12,7 +13,13 @@ pub struct Report<'a> {
     pub footprint: Footprint<'a>,
     pub device: &'a str,
     pub gpu: Option<GpuFigures>,
-    pub cells: Vec<(Workload, Duration)>,
+    pub cells: Vec<Cell>,
+}
+
+pub struct Cell {
+    pub workload: Workload,
+    pub time: Duration,
+    pub routing: Option<Routing>,
 }
 
 #[derive(Serialize)]
@@ -38,6 +45,8 @@ struct Row<'a> {
     bytes_per_step: Option<u64>,
     bytes_per_second: Option<f64>,
     share_of_read: Option<f64>,
+    experts_per_step: Option<f64>,
+    experts_per_run: Option<f64>,
     device: &'a str,
     #[serde(flatten)]
     gpu: Option<&'a GpuFigures>,
@@ -49,7 +58,9 @@ impl Report<'_> {
     }
 
     pub fn print_table(&self) -> Result<()> {
+        let is_routed = self.cells.iter().any(|cell| cell.routing.is_some());
         print_cells(["phase", "batch", "prompt", "tokens/s", "bytes/step", "GB/s", "of read"])?;
+        print(if is_routed { "  experts a layer\n" } else { "\n" })?;
         for row in self.rows() {
             let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
             print_cells([
@@ -61,6 +72,10 @@ impl Report<'_> {
                 &or_dash(row.bytes_per_second.map(|rate| format!("{:.1}", rate / 1e9))),
                 &or_dash(row.share_of_read.map(|share| format!("{:.1}%", share * 100.0))),
             ])?;
+            if let Some((step, run)) = row.experts_per_step.zip(row.experts_per_run) {
+                print(format_args!("  {step:.1} a step, {run:.1} in all"))?;
+            }
+            print("\n")?;
         }
         print("\n")?;
         print_field("device", self.device)?;
@@ -68,14 +83,17 @@ impl Report<'_> {
     }
 
     fn rows(&self) -> impl Iterator<Item = Row<'_>> {
-        self.cells.iter().map(|(workload, time)| self.row(workload, time.as_secs_f64()))
+        self.cells.iter().map(|cell| self.row(cell))
     }
 
-    fn row(&self, workload: &Workload, seconds: f64) -> Row<'_> {
-        let Workload { batch, prompt, generate } = *workload;
+    fn row(&self, cell: &Cell) -> Row<'_> {
+        let (workload, seconds) = (cell.workload, cell.time.as_secs_f64());
+        let Workload { batch, prompt, generate } = workload;
+        let experts_per_step = cell.routing.map(|routing| routing.experts_per_step);
         let mean_context = prompt + generate.div_ceil(2);
-        let bytes_per_step =
-            workload.is_decode().then(|| self.footprint.decode_step_bytes(batch, mean_context));
+        let bytes_per_step = workload
+            .is_decode()
+            .then(|| self.footprint.decode_step_bytes(batch, mean_context, experts_per_step));
         let bytes_per_second = bytes_per_step.map(|bytes| bytes as f64 * generate as f64 / seconds);
         let read_rate = self.gpu.as_ref().map(|gpu| gpu.read_bytes_per_second);
         Row {
@@ -88,6 +106,8 @@ impl Report<'_> {
             bytes_per_step,
             bytes_per_second,
             share_of_read: bytes_per_second.zip(read_rate).map(|(rate, read)| rate / read),
+            experts_per_step,
+            experts_per_run: cell.routing.map(|routing| routing.experts_per_run),
             device: self.device,
             gpu: self.gpu.as_ref(),
         }
@@ -115,5 +135,5 @@ impl GpuFigures {
 }
 
 fn print_cells([phase, figures @ ..]: [&str; 7]) -> Result<()> {
-    print(format_args!("{phase:<8}{}\n", figures.map(|figure| format!("{figure:>12}")).concat()))
+    print(format_args!("{phase:<8}{}", figures.map(|figure| format!("{figure:>12}")).concat()))
 }

@@ -9,6 +9,7 @@ use libmir_runtime::Uuid;
 use libmir_runtime::backend::{Executor, Input, NO_TOKEN, SamplingLogits, SequenceStep, Step};
 use libmir_runtime::kv::{BlockTable, PageAllocator};
 
+use super::routing::Routing;
 use crate::backend::Session;
 
 /// `batch` sequences of `prompt` tokens, and then `generate` decode steps. The decode steps are
@@ -41,22 +42,32 @@ impl Workload {
         Ok(times[times.len() / 2])
     }
 
+    /// Repeats the decode steps of a timed run, and waits after each for the experts it chose.
+    pub fn routing(&self, session: &mut Session) -> Result<Option<Routing>> {
+        let prompts = self.prompts(session);
+        let mut run = Run::new(session, self.batch)?;
+        let mut tokens = run.prefill(&prompts)?;
+        let mut steps = Vec::new();
+        for _ in 0..self.generate {
+            let inputs: Vec<_> = tokens.chunks(1).map(Input::Tokens).collect();
+            run.enqueue(0, &inputs)?;
+            tokens = run.read()?;
+            steps.push(run.session.read_routing()?);
+        }
+        Ok(Routing::of(&steps))
+    }
+
+    fn prompts(&self, session: &Session) -> Vec<Vec<u32>> {
+        let vocabulary = session.limits().vocabulary;
+        (0..self.batch).map(|row| random_tokens(row, self.prompt, vocabulary)).collect()
+    }
+
     fn time(&self, session: &mut Session) -> Result<Duration> {
-        let limits = *session.limits();
-        let prompts: Vec<_> =
-            (0..self.batch).map(|row| random_tokens(row, self.prompt, limits.vocabulary)).collect();
-        let mut run = Run {
-            session,
-            pages: PageAllocator::new(limits.page_size, limits.page_count)?,
-            sequences: (0..self.batch).map(|_| (Uuid::new_v4(), BlockTable::new())).collect(),
-        };
+        let prompts = self.prompts(session);
+        let mut run = Run::new(session, self.batch)?;
 
         let mut started = Instant::now();
-        let mut first_tokens = Vec::new();
-        for (row, prompt) in prompts.iter().enumerate() {
-            let chunks = prompt.chunks(limits.max_rows).map(|chunk| vec![Input::Tokens(chunk)]);
-            first_tokens.extend(run.steps(row, chunks)?);
-        }
+        let first_tokens = run.prefill(&prompts)?;
         if self.is_decode() {
             started = Instant::now();
             let first = first_tokens.chunks(1).map(Input::Tokens).collect();
@@ -73,7 +84,24 @@ struct Run<'a> {
     sequences: Vec<(Uuid, BlockTable)>,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    fn new(session: &'a mut Session, batch: usize) -> Result<Self> {
+        let pages = PageAllocator::new(session.limits().page_size, session.limits().page_count)?;
+        let sequences = (0..batch).map(|_| (Uuid::new_v4(), BlockTable::new())).collect();
+        Ok(Self { session, pages, sequences })
+    }
+
+    /// Runs each sequence's prompt, and returns the token that follows each.
+    fn prefill(&mut self, prompts: &[Vec<u32>]) -> Result<Vec<u32>> {
+        let max_rows = self.session.limits().max_rows;
+        let mut tokens = Vec::new();
+        for (row, prompt) in prompts.iter().enumerate() {
+            let chunks = prompt.chunks(max_rows).map(|chunk| vec![Input::Tokens(chunk)]);
+            tokens.extend(self.steps(row, chunks)?);
+        }
+        Ok(tokens)
+    }
+
     /// Runs steps for the sequences from `first` on, each enqueued before the one before it is
     /// read. Returns the last step's tokens.
     fn steps<'t>(

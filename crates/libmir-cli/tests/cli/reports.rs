@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::folder::Folder;
-use crate::support::{LLAMA, Run, logits_error, mir};
+use crate::support::{LLAMA, MIXTRAL, Run, logits_error, mir};
 
 #[test]
 fn logits_match_transformers_wherever_prefill_ends() {
@@ -50,6 +50,19 @@ fn inspect_describes_architecture_formats_and_memory() {
     }
     let (report, _) = Folder::copy(LLAMA).without("model.safetensors").mir("inspect").succeeds();
     assert!(report.contains("78,144") && report.contains("no weight files"), "{report}");
+}
+
+#[test]
+fn only_the_selected_experts_count_as_active_and_as_read() {
+    let (report, _) = mir(&format!("inspect --model {MIXTRAL}")).succeeds();
+    for fact in ["136,000", "86,848 for each token", "2 of 4 experts, each a Silu MLP of 64"] {
+        assert!(report.contains(fact), "{fact}: {report}");
+    }
+
+    let cells = "--batch 1 --prompt 6 --generate 4 --runs 1";
+    let rows = mir(&format!("bench --model {MIXTRAL} --device cpu --json {cells}")).json_lines();
+    let (weights, sequence) = (86_848 - 96 * 64, 64 + 8 * 2 * 2 * 32);
+    assert_eq!(rows[0]["bytes_per_step"], 2 * (weights + sequence));
 }
 
 #[test]

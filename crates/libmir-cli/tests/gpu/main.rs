@@ -3,7 +3,7 @@
 #[path = "../support/mod.rs"]
 mod support;
 
-use support::{CHAT_MODEL, LLAMA, Run, logits_error, mir, perplexity};
+use support::{CHAT_MODEL, LLAMA, MIXTRAL, Run, logits_error, mir, perplexity};
 
 const KERNEL_FLAGS: [&str; 2] = ["", "--portable-kernels"];
 
@@ -69,6 +69,19 @@ fn bench_reports_bandwidth_and_memory() {
             assert!(rows[1][key].as_f64().is_some_and(|value| value > 0.0), "{key}: {}", rows[1]);
         }
         assert!(rows[1]["pool_overhead_bytes"].as_u64().unwrap() < 1 << 30);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bench_counts_the_distinct_experts() {
+    for kernels in KERNEL_FLAGS {
+        let cells = "--batch 1,5 --prompt 20 --generate 9 --runs 1";
+        let rows = mir(&format!("bench --model {MIXTRAL} {cells} --json {kernels}")).json_lines();
+        assert_eq!(rows[0]["experts_per_step"], 2.0);
+        let [step, run] =
+            ["experts_per_step", "experts_per_run"].map(|key| rows[1][key].as_f64().unwrap());
+        assert!(2.0 < step && step <= run && run <= 4.0, "{}", rows[1]);
     }
 }
 

@@ -9,6 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 pub const LLAMA: &str = "../../fixtures/models/llama";
+pub const MIXTRAL: &str = "../../fixtures/models/mixtral";
 pub const CHAT_MODEL: &str = "../../fixtures/text/byte-level";
 
 /// `mir` with the words of `line` as its first arguments.
