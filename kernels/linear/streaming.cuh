@@ -125,7 +125,7 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
         if (tile != first_tile || first != 0) __syncthreads();
         input.load(first * round_columns);
         __syncthreads();
-        // Any sooner, and the next kernel's weights would queue ahead of this one's input.
+        // Only now, so that the next kernel's weights do not queue ahead of this one's input.
         release_next_kernel();
       }
       for (u32 round = first; round < min(rounds, first + p.panel_rounds); ++round) {
