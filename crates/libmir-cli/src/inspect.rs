@@ -11,7 +11,7 @@ use crate::backend::DeviceArgs;
 use crate::cuda;
 use crate::footprint::Footprint;
 use crate::quantize::QuantizeArgs;
-use crate::source::{Needs, locate};
+use crate::source::{self, Needs, locate};
 use crate::terminal::print_field;
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let folder = locate(&args.model, Needs::Config)?;
-    let (stored, label) = match Checkpoint::open(&folder) {
+    let (stored, label) = match source::open(&folder) {
         Err(libmir_models::Error::NoWeights { .. }) => {
             (Checkpoint::random(&folder, 0)?, "no weight files; the config implies ")
         }

@@ -4,13 +4,12 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use libmir_models::Checkpoint;
 use libmir_runtime::SessionOptions;
 use safetensors::{Dtype, tensor::TensorView};
 
 use crate::backend::{DeviceArgs, limits};
 use crate::quantize::QuantizeArgs;
-use crate::source::{Needs, locate};
+use crate::source::{self, Needs, locate};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -38,8 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
     let prefill = args.prefill.unwrap_or(count);
     ensure!(prefill <= count, "--prefill is {prefill}, but there are only {count} tokens");
 
-    let checkpoint =
-        args.quantize.apply(Checkpoint::open(locate(&args.model, Needs::Weights)?)?)?;
+    let checkpoint = args.quantize.apply(source::open(locate(&args.model, Needs::Weights)?)?)?;
     let defaults = SessionOptions::new();
     let options =
         defaults.with_capacity(1, count).with_max_rows(prefill.clamp(1, defaults.max_rows));

@@ -5,14 +5,13 @@ use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use libmir_models::Checkpoint;
 use libmir_models::text::Tokenizer;
 use libmir_runtime::SessionOptions;
 use rayon::prelude::*;
 
 use crate::backend::{DeviceArgs, Session, limits};
 use crate::quantize::QuantizeArgs;
-use crate::source::{Needs, locate};
+use crate::source::{self, Needs, locate};
 use crate::terminal::{print_field, progress_bar};
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -48,7 +47,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let text = read_text(&args.file)?;
     let folder = locate(&args.model, Needs::Text)?;
-    let checkpoint = args.quantize.apply(Checkpoint::open(&folder)?)?;
+    let checkpoint = args.quantize.apply(source::open(&folder)?)?;
     let most = checkpoint.spec().max_context;
     let context = args.context.unwrap_or(DEFAULT_CONTEXT.min(most));
     ensure!((2..=most).contains(&context), "--context is {context}, but must be from 2 to {most}");

@@ -18,13 +18,8 @@ impl QuantizeArgs {
         self.quantize.is_some()
     }
 
-    /// Quantizes if that was asked for. Says what the configuration leaves out, and where the format
-    /// did not fit.
+    /// Quantizes if that was asked for, and says where the format did not fit.
     pub fn apply(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
-        if let ignored @ [first, ..] = &checkpoint.ignored_tensors()[..] {
-            let count = ignored.len();
-            note(format!("config.json leaves {count} stored tensors unused, such as `{first}`"));
-        }
         let Some(format) = self.quantize else { return Ok(checkpoint) };
         let checkpoint = checkpoint.quantize(format)?;
         checkpoint.quantization_notes().iter().for_each(note);

@@ -11,7 +11,7 @@ use indicatif::ProgressBar;
 use libmir_models::{Checkpoint, text};
 use serde::Deserialize;
 
-use crate::terminal::progress_bar;
+use crate::terminal::{note, progress_bar};
 
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
@@ -39,6 +39,16 @@ pub fn locate(model: &Path, needs: Needs) -> Result<PathBuf> {
         return Ok(folder);
     }
     repository.download(needs)
+}
+
+/// Opens a folder's checkpoint, and says if its configuration leaves stored tensors unused.
+pub fn open(folder: impl AsRef<Path>) -> libmir_models::Result<Checkpoint> {
+    let checkpoint = Checkpoint::open(folder)?;
+    if let ignored @ [first, ..] = &checkpoint.ignored_tensors()[..] {
+        let count = ignored.len();
+        note(format!("config.json leaves {count} stored tensors unused, such as `{first}`"));
+    }
+    Ok(checkpoint)
 }
 
 struct Repository<'a> {

@@ -17,7 +17,7 @@ use crate::backend::{DeviceArgs, limits};
 use crate::cuda::Gpu;
 use crate::footprint::Footprint;
 use crate::quantize::QuantizeArgs;
-use crate::source::{Needs, locate};
+use crate::source::{self, Needs, locate};
 use crate::terminal::progress_bar;
 
 const DEFAULT_PREFILL: [usize; 2] = [2048, 8192];
@@ -62,7 +62,7 @@ pub fn run(args: &Args) -> Result<()> {
     let checkpoint = if args.random_weights {
         Checkpoint::random(locate(&args.model, Needs::Config)?, 0)?
     } else {
-        Checkpoint::open(locate(&args.model, Needs::Weights)?)?
+        source::open(locate(&args.model, Needs::Weights)?)?
     };
     let checkpoint = args.quantize.apply(checkpoint)?;
     let workloads = workloads(args, checkpoint.spec())?;

@@ -19,7 +19,7 @@ use self::answer::Answer;
 use self::sampling::SamplingArgs;
 use crate::backend::{Device, DeviceArgs, Model, limits};
 use crate::quantize::QuantizeArgs;
-use crate::source::{Needs, locate};
+use crate::source::{self, Needs, locate};
 use crate::terminal::note;
 
 #[derive(clap::Args)]
@@ -85,7 +85,7 @@ pub fn run(args: &Args) -> Result<()> {
 /// Reads the tokenizer while the device starts and the weights load, each of which takes a good
 /// part of a second.
 fn start(args: &Args, folder: &Path) -> Result<(Device, Model, Request)> {
-    let checkpoint = args.quantize.apply(Checkpoint::open(folder)?)?;
+    let checkpoint = args.quantize.apply(source::open(folder)?)?;
     thread::scope(|scope| {
         let worker = scope.spawn(|| Request::new(args, folder, &checkpoint));
         let device = args.device.start()?;

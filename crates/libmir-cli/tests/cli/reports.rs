@@ -70,3 +70,11 @@ fn doctor_fails_without_a_gpu_unless_the_cpu_is_asked_for() {
     mir("doctor").env("CUDA_VISIBLE_DEVICES", "").fails_with("");
     assert!(mir("doctor --device cpu").succeeds().0.contains("threads"));
 }
+
+#[test]
+fn tensors_that_the_config_leaves_out_are_noted() {
+    let model =
+        Folder::copy(LLAMA).edit("config.json", |config| config["num_hidden_layers"] = json!(1));
+    let (_, notes) = model.mir("inspect").succeeds();
+    assert!(notes.contains("9 stored tensors unused, such as `model.layers.1."), "{notes}");
+}
