@@ -59,11 +59,9 @@ impl<'a> Loader<'a> {
         report: &'a mut dyn FnMut(u64, u64),
     ) -> Result<Self> {
         let spec = checkpoint.spec();
-        let matrices =
-            spec.matrices().map(|spec| checkpoint.matrix(spec)).collect::<Result<Vec<_>, _>>()?;
         let mut bytes = spec.vectors().map(|vector| vector.len * size_of::<bf16>()).sum::<usize>();
-        for matrix in &matrices {
-            bytes += weight::layout(matrix)?.bytes();
+        for matrix in spec.matrices() {
+            bytes += weight::layout(&checkpoint.matrix(matrix)?)?.bytes();
         }
         backend.check_room(bytes)?;
         let progress = Progress { report, done: 0, total: spec.parameter_count() };

@@ -4,7 +4,7 @@ use std::ops::Range;
 use mircuda::{DeviceBuffer, MemoryPool, Stream, bf16};
 
 use crate::check::{self, Operand};
-use crate::{Error, Result, params};
+use crate::{Result, params};
 
 pub(crate) const MAX_HEAD_SIZE: usize = 512;
 
@@ -127,11 +127,9 @@ impl KvPages {
         Ok([keys, self.values.view(range(self.layout.value_size))?])
     }
 
-    fn halves_of(&self, Operand(operand, buffer): Operand<bf16>) -> Result<Halves> {
-        let (expected, actual) = (self.layout.page_len(), buffer.len());
-        if actual != expected {
-            return Err(Error::Length { operand, expected, actual });
-        }
+    fn halves_of(&self, exported: Operand<bf16>) -> Result<Halves> {
+        let KvLayout { page_size, heads, key_size, value_size, .. } = self.layout;
+        let buffer = exported.has_shape(page_size * heads, key_size + value_size)?.1;
         let keys = self.layout.page_slots() * self.layout.key_size as usize;
         Ok([buffer.view(..keys)?, buffer.view(keys..)?])
     }
