@@ -198,6 +198,13 @@ impl Executor for Session {
             Self::Cpu(session) => Ok(session.read()?),
         }
     }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), SessionError> {
+        match self {
+            Self::Gpu(session) => Ok(session.copy_page(from, to)?),
+            Self::Cpu(session) => Ok(session.copy_page(from, to)?),
+        }
+    }
 }
 
 /// The limits that a session of `checkpoint` would have, to refuse input before weights are loaded.

@@ -36,6 +36,15 @@ impl KvCache {
         }
     }
 
+    pub(crate) fn copy_page(&mut self, from: u32, to: u32) {
+        for offset in 0..self.page_size {
+            match self.slots.get(&(from, offset)).cloned() {
+                Some(slot) => self.slots.insert((to, offset), slot),
+                None => self.slots.remove(&(to, offset)),
+            };
+        }
+    }
+
     /// Attends from one row of `queries` at each place to what that place may see.
     pub(crate) fn attend(
         &self,

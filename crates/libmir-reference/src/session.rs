@@ -84,6 +84,7 @@ impl ReferenceSession {
                 sequence.sampling,
                 sequence.table.token_count(),
             ));
+            output.log_probabilities.push(None);
             output.candidates.push(match sequence.sampling {
                 SamplingLogits::TopK { k } => best_candidates(logits, k),
                 _ => Vec::new(),
@@ -115,6 +116,13 @@ impl Executor for ReferenceSession {
 
     fn read(&mut self) -> Result<StepOutput> {
         Ok(self.unread.pop_front().ok_or(RuntimeError::NothingToRead)?)
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        self.limits.check_page(from)?;
+        self.limits.check_page(to)?;
+        self.caches.iter_mut().for_each(|cache| cache.copy_page(from, to));
+        Ok(())
     }
 }
 

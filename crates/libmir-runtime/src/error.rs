@@ -39,8 +39,8 @@ pub enum Error {
         /// Pages in the table.
         pages: usize,
     },
-    /// A block table names a page that the pool does not have.
-    #[error("page {page} of the block table is out of range: the KV pool has {page_count} pages")]
+    /// A block table or a copy names a page that the pool does not have.
+    #[error("page {page} is out of range: the KV pool has {page_count} pages")]
     PageOutOfRange {
         /// The page named.
         page: u32,
@@ -118,6 +118,24 @@ pub enum Error {
     NotSampled {
         /// The sequence.
         id: Uuid,
+    },
+    /// A token mask was given the wrong number of words.
+    #[error("a mask of {vocabulary} tokens has {expected} words, but {words} were given")]
+    MaskLength {
+        /// Words given.
+        words: usize,
+        /// Words that the vocabulary fills.
+        expected: usize,
+        /// Ids that the mask is to cover.
+        vocabulary: usize,
+    },
+    /// A token mask was made for another vocabulary.
+    #[error("the mask covers {covered} tokens, but the session samples from {vocabulary}")]
+    MaskVocabulary {
+        /// Ids that the mask covers.
+        covered: usize,
+        /// The session's sampled vocabulary.
+        vocabulary: usize,
     },
     /// A step was enqueued while the queue was full.
     #[error("{MAX_STEPS_IN_FLIGHT} steps are already in flight: read one before enqueueing more")]

@@ -33,6 +33,10 @@ impl Executor for CudaModelSession {
         let mailbox = self.unread.pop_front().ok_or(RuntimeError::NothingToRead)?;
         self.collect(mailbox)
     }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        self.decoder.caches.iter_mut().try_for_each(|cache| cache.copy_page(from, to))
+    }
 }
 
 impl CudaModelSession {

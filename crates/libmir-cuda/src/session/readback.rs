@@ -74,6 +74,9 @@ impl Mailbox {
             values.extend(chunk.as_slice()?.iter().map(|value| value.to_f32()));
         }
         self.spare = chunks.pop().or(self.spare.take());
-        Ok(StepOutput::new(tokens, candidates, values))
+        let mut output = StepOutput::default();
+        output.log_probabilities = vec![None; tokens.len()];
+        (output.tokens, output.candidates, output.values) = (tokens, candidates, values);
+        Ok(output)
     }
 }

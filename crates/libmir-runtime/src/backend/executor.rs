@@ -7,6 +7,9 @@ pub const MAX_STEPS_IN_FLIGHT: usize = 2;
 ///
 /// Enqueueing and reading are separate, so that a device runs step n + 1 while the host looks at
 /// step n. [`Input::Sampled`](super::Input::Sampled) continues from a token not yet read.
+///
+/// A back end keeps each token's id beside its KV slot. Penalties therefore need no history from
+/// the host, and hold across shared and copied pages.
 pub trait Executor {
     /// The back end's error.
     type Error: std::error::Error + From<crate::Error> + Send + Sync + 'static;
@@ -25,4 +28,8 @@ pub trait Executor {
     ///
     /// Fails with [`NothingToRead`](crate::Error::NothingToRead) if no step is in flight.
     fn read(&mut self) -> Result<StepOutput, Self::Error>;
+
+    /// Enqueues a copy of page `from` over page `to`, in every layer and with its token ids. It
+    /// runs after the steps enqueued so far, and is not counted as a step.
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), Self::Error>;
 }

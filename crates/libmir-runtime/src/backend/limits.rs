@@ -1,7 +1,8 @@
-use std::collections::HashSet;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::{Input, SequenceStep, SessionOptions, Step};
-use crate::error::{Error, Result, check_positive};
+use super::{Input, MAX_CANDIDATES, SequenceStep, SessionOptions, Step, TokenMask};
+use crate::error::{Error, Result, check_positive, check_setting};
+use crate::kv::KvElement;
 
 /// What a session can run: its options, narrowed by its model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,6 +24,10 @@ pub struct Limits {
     pub max_sequences: usize,
     /// The most new tokens in a step.
     pub max_rows: usize,
+    /// The number type of stored keys and values.
+    pub kv_element: KvElement,
+    /// Whether a sequence's logits are the same to the bit however it is batched and chunked.
+    pub deterministic: bool,
 }
 
 impl Limits {
@@ -46,6 +51,8 @@ impl Limits {
             page_count: options.page_count,
             max_sequences: options.max_sequences,
             max_rows: options.max_rows,
+            kv_element: options.kv_element,
+            deterministic: options.deterministic,
         })
     }
 
@@ -58,9 +65,9 @@ impl Limits {
         if sequences > self.max_sequences {
             return Err(Error::TooManySequences { sequences, max_sequences: self.max_sequences });
         }
-        let mut seen = HashSet::with_capacity(sequences);
+        let mut seen = FxHashSet::with_capacity_and_hasher(sequences, FxBuildHasher);
         for sequence in step.sequences {
-            if !seen.insert(sequence.id) {
+            if !seen.insert(sequence.id.as_u128()) {
                 return Err(Error::DuplicateSequence { id: sequence.id });
             }
             self.check_sequence(sequence)?;
@@ -91,6 +98,23 @@ impl Limits {
         Ok(())
     }
 
+    /// Checks that the pool has this page.
+    pub fn check_page(&self, page: u32) -> Result<()> {
+        if page as usize >= self.page_count {
+            return Err(Error::PageOutOfRange { page, page_count: self.page_count });
+        }
+        Ok(())
+    }
+
+    /// Checks that the mask covers the sampled vocabulary exactly.
+    pub fn check_mask(&self, mask: &TokenMask) -> Result<()> {
+        let (covered, vocabulary) = (mask.vocabulary(), self.sampled_vocabulary);
+        if covered != vocabulary {
+            return Err(Error::MaskVocabulary { covered, vocabulary });
+        }
+        Ok(())
+    }
+
     fn check_sequence(&self, sequence: &SequenceStep) -> Result<()> {
         let (tokens, rows) = (sequence.table.token_count(), sequence.rows());
         self.check_context(tokens)?;
@@ -101,6 +125,12 @@ impl Limits {
             return Err(Error::TokensNotCounted { tokens, rows });
         }
         sequence.table.check(self.page_size, self.page_count)?;
+        sequence.allowed.map_or(Ok(()), |mask| self.check_mask(mask))?;
+        sequence.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
         sequence.sampling.check()
     }
+}
+
+pub(crate) fn check_log_probabilities(count: usize) -> Result<()> {
+    check_setting("log_probabilities", count, count <= MAX_CANDIDATES, "from 0 to 256")
 }

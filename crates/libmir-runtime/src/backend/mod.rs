@@ -2,12 +2,18 @@
 
 mod executor;
 mod limits;
+mod mask;
 mod options;
+mod output;
+mod penalties;
 mod sampling;
 mod step;
 
 pub use executor::{Executor, MAX_STEPS_IN_FLIGHT};
 pub use limits::Limits;
+pub use mask::TokenMask;
 pub use options::SessionOptions;
+pub use output::{Candidate, LogProbabilities, StepOutput, TokenLogProbability};
+pub use penalties::Penalties;
 pub use sampling::{MAX_CANDIDATES, NO_TOKEN, Sampling, SamplingLogits};
-pub use step::{Candidate, Input, Positions, Readback, SequenceStep, Step, StepOutput};
+pub use step::{Input, Positions, Readback, SequenceStep, Step};

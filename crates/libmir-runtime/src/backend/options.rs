@@ -1,5 +1,5 @@
 use crate::error::{Result, check_positive};
-use crate::kv::check_pages;
+use crate::kv::{KvElement, check_pages};
 
 /// The sizes that a session allocates for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,6 +17,11 @@ pub struct SessionOptions {
     pub max_context: usize,
     /// Ids from here on are never sampled: they pad a head that is wider than its tokenizer.
     pub sampled_vocabulary: Option<usize>,
+    /// The number type of stored keys and values. Default: BF16.
+    pub kv_element: KvElement,
+    /// Makes a sequence's logits the same to the bit in any batch, under any chunking, and over
+    /// shared pages. Default: off.
+    pub deterministic: bool,
 }
 
 impl Default for SessionOptions {
@@ -28,6 +33,8 @@ impl Default for SessionOptions {
             max_rows: 2048,
             max_context: 4096,
             sampled_vocabulary: None,
+            kv_element: KvElement::Bf16,
+            deterministic: false,
         }
     }
 }
@@ -80,6 +87,18 @@ impl SessionOptions {
     #[must_use]
     pub fn with_sampled_vocabulary(self, sampled_vocabulary: usize) -> Self {
         Self { sampled_vocabulary: Some(sampled_vocabulary), ..self }
+    }
+
+    /// Sets [`kv_element`](Self::kv_element).
+    #[must_use]
+    pub fn with_kv_element(self, kv_element: KvElement) -> Self {
+        Self { kv_element, ..self }
+    }
+
+    /// Sets [`deterministic`](Self::deterministic).
+    #[must_use]
+    pub fn with_deterministic(self, deterministic: bool) -> Self {
+        Self { deterministic, ..self }
     }
 
     /// Refuses a count of zero, and pages that kernels cannot address.

@@ -48,14 +48,15 @@ impl From<Sampling> for SamplingLogits {
 /// Every back end follows one rule:
 ///
 /// 1. Order the tokens by logit, descending, and then by id. Keep the first `top_k`.
-/// 2. Weigh each with `exp((logit - best) / temperature)`.
-/// 3. Keep the shortest prefix, of at least one token, whose weight reaches `top_p` of the total.
+/// 2. Weigh each with `exp((logit - best) / temperature)`. Drop those that weigh less than `min_p`.
+/// 3. Keep the shortest prefix, of at least one token, whose weight reaches `top_p` of what is left.
 /// 4. Pick the first token whose running sum exceeds [`draw`](Self::draw) times the kept weight.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sampling {
     temperature: f32,
     top_k: usize,
     top_p: f32,
+    min_p: f32,
     seed: u64,
 }
 
@@ -66,7 +67,13 @@ impl Sampling {
         check_setting("temperature", temperature, temperature_is_valid, "finite and at least 0")?;
         check_setting("top-p", top_p, (0.0..=1.0).contains(&top_p), "from 0 to 1")?;
         // `abs` turns -0 into 0, for kernels that compare bits.
-        Ok(Self { temperature: temperature.abs(), top_k, top_p: top_p.abs(), seed })
+        Ok(Self { temperature: temperature.abs(), top_k, top_p: top_p.abs(), min_p: 0.0, seed })
+    }
+
+    /// Drops tokens that are less than `min_p` times as likely as the best. The default is 0.
+    pub fn with_min_p(self, min_p: f32) -> Result<Self> {
+        check_setting("min-p", min_p, (0.0..=1.0).contains(&min_p), "from 0 to 1")?;
+        Ok(Self { min_p: min_p.abs(), ..self })
     }
 
     /// What logits are divided by; 0 is greedy.
@@ -82,6 +89,11 @@ impl Sampling {
     /// The share of the weight that is kept.
     pub const fn top_p(&self) -> f32 {
         self.top_p
+    }
+
+    /// The least weight that is kept; the best token weighs 1.
+    pub const fn min_p(&self) -> f32 {
+        self.min_p
     }
 
     /// The seed of [`draw`](Self::draw).

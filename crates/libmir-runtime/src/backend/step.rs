@@ -1,6 +1,6 @@
 use uuid::Uuid;
 
-use super::SamplingLogits;
+use super::{Penalties, SamplingLogits, TokenMask};
 use crate::kv::BlockTable;
 
 /// A sequence's new tokens.
@@ -34,6 +34,15 @@ pub struct SequenceStep<'a> {
     pub table: &'a BlockTable,
     /// How the next token is chosen.
     pub sampling: SamplingLogits,
+    /// Applied to the logits first. The back end finds the sequence's tokens through its table.
+    pub penalties: Option<Penalties>,
+    /// Presence and frequency penalties count the tokens from this position on.
+    pub prompt_length: usize,
+    /// The tokens that may be chosen. It covers the session's sampled vocabulary.
+    pub allowed: Option<&'a TokenMask>,
+    /// Asks for the chosen token's log-probability, and for those of this many of the best tokens:
+    /// 0 to [`MAX_CANDIDATES`](super::MAX_CANDIDATES).
+    pub log_probabilities: Option<usize>,
 }
 
 impl<'a> SequenceStep<'a> {
@@ -44,7 +53,34 @@ impl<'a> SequenceStep<'a> {
         table: &'a BlockTable,
         sampling: SamplingLogits,
     ) -> Self {
-        Self { id, input, table, sampling }
+        Self {
+            id,
+            input,
+            table,
+            sampling,
+            penalties: None,
+            prompt_length: 0,
+            allowed: None,
+            log_probabilities: None,
+        }
+    }
+
+    /// Sets [`penalties`](Self::penalties) and [`prompt_length`](Self::prompt_length).
+    #[must_use]
+    pub fn with_penalties(self, penalties: Penalties, prompt_length: usize) -> Self {
+        Self { penalties: Some(penalties), prompt_length, ..self }
+    }
+
+    /// Sets [`allowed`](Self::allowed).
+    #[must_use]
+    pub fn with_allowed(self, allowed: &'a TokenMask) -> Self {
+        Self { allowed: Some(allowed), ..self }
+    }
+
+    /// Sets [`log_probabilities`](Self::log_probabilities).
+    #[must_use]
+    pub fn with_log_probabilities(self, best_tokens: usize) -> Self {
+        Self { log_probabilities: Some(best_tokens), ..self }
     }
 
     /// The number of new tokens.
@@ -67,13 +103,13 @@ pub enum Positions {
     All,
 }
 
-/// What a step copies to [`StepOutput::values`].
+/// What a step copies to [`StepOutput::values`](super::StepOutput::values).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Readback {
     /// No values.
     #[default]
     Nothing,
-    /// Rows of logits, softcapped where the model says so.
+    /// Rows of the model's own logits: softcapped where it says so, with no penalty or mask.
     Logits(Positions),
     /// Rows of hidden states, after the final norm.
     Hidden(Positions),
@@ -103,33 +139,5 @@ impl<'a> Step<'a> {
     /// The number of new tokens in all sequences.
     pub fn rows(&self) -> usize {
         self.sequences.iter().map(SequenceStep::rows).sum()
-    }
-}
-
-/// One of the best next tokens.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Candidate {
-    /// The token's id.
-    pub token: u32,
-    /// Its logit.
-    pub logit: f32,
-}
-
-/// What a step produced, in the order of its sequences.
-#[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
-pub struct StepOutput {
-    /// Each sequence's next token, or [`NO_TOKEN`](super::NO_TOKEN).
-    pub tokens: Vec<u32>,
-    /// Each sequence's best tokens, best first. Empty unless it asked for [`SamplingLogits::TopK`].
-    pub candidates: Vec<Vec<Candidate>>,
-    /// The rows that the step's [`Readback`] asked for, row-major.
-    pub values: Vec<f32>,
-}
-
-impl StepOutput {
-    /// Gathers a step's results.
-    pub fn new(tokens: Vec<u32>, candidates: Vec<Vec<Candidate>>, values: Vec<f32>) -> Self {
-        Self { tokens, candidates, values }
     }
 }

@@ -9,6 +9,8 @@ pub const MAX_PAGE_SIZE: usize = 256;
 pub enum KvElement {
     /// Brain floating point, 16 bits.
     Bf16,
+    /// E4M3 floating point, 8 bits, with no scale. Values saturate at ±448.
+    Fp8,
 }
 
 impl KvElement {
@@ -16,6 +18,7 @@ impl KvElement {
     pub const fn bytes(self) -> usize {
         match self {
             Self::Bf16 => 2,
+            Self::Fp8 => 1,
         }
     }
 }

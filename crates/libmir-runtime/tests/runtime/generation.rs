@@ -52,7 +52,13 @@ impl Executor for Toy {
 
     fn read(&mut self) -> Result<StepOutput> {
         let token = self.unread.pop_front().ok_or(Error::NothingToRead)?;
-        Ok(StepOutput::new(vec![token], vec![Vec::new()], Vec::new()))
+        let mut output = StepOutput::default();
+        output.tokens.push(token);
+        Ok(output)
+    }
+
+    fn copy_page(&mut self, _: u32, to: u32) -> Result<()> {
+        self.limits.check_page(to)
     }
 }
 
