@@ -62,10 +62,15 @@ impl CudaBackend {
         Ok(mircuda_ops::read_bandwidth(&self.compiler, &self.pool, &self.stream, bytes)?)
     }
 
+    /// The device's free memory, and what the pool keeps for reuse.
+    pub(crate) fn free_bytes(&self) -> Result<usize> {
+        let reusable = self.pool.reserved_bytes()?.saturating_sub(self.pool.used_bytes());
+        Ok(self.context().free_memory()? + reusable)
+    }
+
     /// Refuses a job of many allocations before its first, so that the error names its whole size.
     pub(crate) fn check_room(&self, needed: usize) -> Result<()> {
-        let reusable = self.pool.reserved_bytes()?.saturating_sub(self.pool.used_bytes());
-        let free = self.context().free_memory()? + reusable;
+        let free = self.free_bytes()?;
         if needed > free {
             return Err(mircuda::Error::OutOfMemory { needed, free }.into());
         }

@@ -1,5 +1,4 @@
 use libmir_runtime::backend::{Limits, NO_TOKEN, Positions};
-use libmir_runtime::kv::{KvElement, KvStorageSpec};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
     Attention, Batch, Candidate, Embedding, EmbeddingOperands, FusedAttentionOperands,
@@ -7,6 +6,7 @@ use mircuda_ops::{
 };
 
 use super::activations::{Activations, first_rows};
+use super::capacity::activation_rows;
 use super::inputs::Inputs;
 use super::routing::Dispatcher;
 use crate::model::FeedForward;
@@ -32,37 +32,14 @@ pub(super) struct Decoder {
 }
 
 impl Decoder {
-    /// `other_bytes` is what the rest of the session will allocate.
-    pub fn new(model: &CudaModel, limits: Limits, other_bytes: usize) -> Result<Self> {
+    pub fn new(model: &CudaModel, limits: Limits) -> Result<Self> {
         let (backend, layers) = (model.backend(), &model.spec().layers);
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
-        let (sequences, rows) = (limits.max_sequences, limits.max_rows.max(limits.max_sequences));
-
-        let storage = layers.iter().map(|layer| {
-            let (heads, size) = (layer.attention.kv_heads, layer.attention.head_size);
-            KvStorageSpec::new(
-                limits.page_size,
-                limits.page_count,
-                KvElement::Bf16,
-                heads,
-                size,
-                size,
-            )
-        });
-        let storage = storage.collect::<Result<Vec<_>, _>>()?;
-        let logits = sequences.saturating_mul(limits.vocabulary);
+        let (sequences, rows) = (limits.max_sequences, activation_rows(&limits));
+        let logits = sequences * limits.vocabulary;
         let experts = Dispatcher::spec(model.weights(), rows)?;
-        let sorted_bytes = experts.map_or(0, |spec| spec.scratch_bytes());
-        let scratch = [
-            Activations::bytes(model.weights(), rows),
-            sorted_bytes,
-            logits.saturating_mul(2),
-            other_bytes,
-        ];
-        backend.check_room(
-            storage.iter().map(KvStorageSpec::bytes).chain(scratch).fold(0, usize::saturating_add),
-        )?;
 
+        let storage = model.storage(&limits)?;
         let caches = storage
             .into_iter()
             .enumerate()

@@ -1,4 +1,5 @@
 mod activations;
+mod capacity;
 mod decoder;
 mod executor;
 mod inputs;
@@ -18,9 +19,6 @@ use mircuda_ops::{SamplerRow, StagedBuffer};
 use readback::Mailbox;
 
 use crate::{CudaModel, Error, PagedKvCache, Result, sampling};
-
-/// Rows of logits computed at a time when those of a whole prompt are read back.
-const PROMPT_LOGIT_ROWS: usize = 128;
 
 /// A model with a KV pool of its own. The caller hands out the page numbers.
 ///
@@ -55,11 +53,12 @@ pub type CudaMoeModelSession = CudaModelSession;
 impl CudaModelSession {
     /// Allocates the KV pool and all scratch memory. Steps allocate no device memory.
     pub fn new(model: &CudaModel, options: SessionOptions) -> Result<Self> {
-        let (backend, spec) = (model.backend(), model.spec());
+        let backend = model.backend();
         let (pool, stream) = (backend.pool(), backend.stream());
-        let limits = Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
-        let prompt_logits = PROMPT_LOGIT_ROWS.min(limits.max_rows) * limits.vocabulary;
-        let decoder = Decoder::new(model, limits, prompt_logits * size_of::<bf16>())?;
+        let limits = model.limits(&options)?;
+        model.check_room(&limits)?;
+        let prompt_logits = capacity::spare_logit_rows(&limits) * limits.vocabulary;
+        let decoder = Decoder::new(model, limits)?;
         Ok(Self {
             model: model.clone(),
             stream: stream.clone(),
