@@ -1,46 +1,42 @@
 // Rotation on its own, and rotation with the KV write ahead of prefill attention.
-// A block takes one row, and each warp reuses that position's angles for several heads.
+// A block takes one row, 16 heads at a time, and each lane reuses its angles for several heads.
 #include "heads.cuh"
+#include "sequences.cuh"
 
-constexpr u32 kWarps = 8;
-
-extern "C" __global__ void __launch_bounds__(kWarps * 32) rope(const __grid_constant__ RopeParams p) {
+extern "C" __global__ void __launch_bounds__(256) rope(const __grid_constant__ RopeParams p) {
   wait_for_previous_kernel();
+  const HeadLanes<512> lanes(p.rotation, p.head_size % 8 == 0 && are_aligned(p.input, p.output));
   const HeadRotor<512> rotor(p.rotation, p.positions[blockIdx.x]);
-  for (u32 head = warp_id(); head < p.heads; head += kWarps) {
+  for (u32 head = warp_id(); head < p.heads; head += blockDim.x / 32) {
     const u64 first = (u64(blockIdx.x) * p.heads + head) * p.head_size;
-    rotor.apply(p.input + first, p.output + first, p.head_size, Norm{});
+    lanes.store(rotor.apply(lanes.load(p.input + first, p.head_size), {}), p.output + first, p.head_size);
   }
+}
+
+// The last sequence that starts at or before `row`.
+MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) {
+  const u32 started = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return s.first_row <= row; });
+  return batch.sequences[started - 1];
 }
 
 // Rotates the queries in place, and writes keys and values to their pages.
 template <u32 kSize>
 MIR_DEVICE void append(const AppendParams& p) {
   const u32 row = blockIdx.x;
-  const Sequence* sequences = p.batch.sequences;
-  const Sequence sequence = sequences[find_sequence(p.batch, row, [&](u32 i) { return sequences[i].first_row; })];
+  const Sequence sequence = sequence_of(p.batch, row);
   if (row - sequence.first_row >= sequence.rows) return wait_for_previous_kernel();
   const u32 position = sequence.length - sequence.rows + (row - sequence.first_row);
-  const HeadRotor<kSize> rotor(p.heads.rotation, position);
+  const u32 first_slot = CachedHead{p.cache, p.batch, sequence.first_page, 0}.slot(position);
+  const RowHeads<kSize> heads{p.heads, p.cache, row, position, {0, p.heads.query_heads}, {0, p.cache.heads}, first_slot};
   release_next_kernel();
-  wait_for_previous_kernel();
-
-  for (u32 head = warp_id(); head < p.cache.heads; head += kWarps) {
-    const CachedHead cached{p.cache, p.batch, sequence.first_page, head};
-    const u32 slot = cached.slot(position);
-    if (!cached.can_write(position)) break;
-    cached.append_value(p.heads, row, slot);
-    cached.append_key(p.heads, row, slot, rotor);
-  }
-  for (u32 head = warp_id(); head < p.heads.query_heads; head += kWarps) {
-    bf16* query = query_of(p.heads, row, head, p.cache.key_size);
-    rotor.apply(query, query, p.cache.key_size, p.heads.query_norm);
-  }
+  heads.transform(p.cache.element_bytes == 1, [&](const HeadTask& task, const Pairs& pairs) {
+    if (task.is_query) heads.lanes.store(pairs, const_cast<bf16*>(task.source), p.cache.key_size);
+  });
 }
 
-#define MIR_APPEND(SIZE)                                                                                       \
-  extern "C" __global__ void __launch_bounds__(kWarps * 32) append_##SIZE(const __grid_constant__ AppendParams p) { \
-    append<SIZE>(p);                                                                                           \
+#define MIR_APPEND(SIZE)                                                                                    \
+  extern "C" __global__ void __launch_bounds__(SIZE) append_##SIZE(const __grid_constant__ AppendParams p) { \
+    append<SIZE>(p);                                                                                        \
   }
 
 MIR_APPEND(64)

@@ -1,158 +1,158 @@
 // Attention for one new token of each sequence, with its norm, rotation, KV write and merge.
 //
-// Grid x counts rows, KV heads, and teams of up to 8 query heads that share a KV head. Grid y
-// splits a long context. Its length lives on the device, so splits that it does not need end at once.
+// A block serves one team of query heads over one split of a context, and its warps take the tiles
+// in turn. Earlier keys and values do not depend on the previous kernel, so they load while it runs.
+#include "decode_split.cuh"
+#include "decode_stream.cuh"
 #include "decode_warp.cuh"
+#include "heads.cuh"
 
-template <u32 kSize, u32 kWarps>
+template <class Element, u32 kSize, u32 kMaxWarps>
 struct DecodeBlock {
-  using Warp = DecodeWarp<kSize>;
-  static constexpr u32 kTile = 16, kRound = kWarps * kTile, kPrefetchedRounds = 4;
-  static constexpr u32 kPartialStride = kSize + 4;
+  using Warp = DecodeWarp<Element, kSize>;
+  using Stream = TileStream<typename Warp::Tile, Warp::kKeys>;
+  using Result = typename Warp::Result;
+  static_assert(8 * sizeof(Result) <= Stream::kBytes, "a warp's results replace its ring");
 
-  const AttentionParams& p;
+  // The new token. Its key and value are used from here, which saves a trip through the L2 cache.
+  struct Token {
+    typename Warp::Query queries[8];
+    Chunk key[Warp::kChunks], value[Warp::kChunks];
+  };
 
-  u32 group = p.heads.query_heads / p.cache.heads, teams = ceil_div(group, 8);
-  u32 row = blockIdx.x / teams / p.cache.heads, team = blockIdx.x % teams;
-  Sequence sequence = p.batch.sequences[row];
-  CachedHead cached{p.cache, p.batch, sequence.first_page, blockIdx.x / teams % p.cache.heads};
-  u32 first_head = cached.head * group + team * 8, heads = min(8, group - team * 8);
+  const DecodeParams& params;
+  char* rings;
 
-  u32 position = sequence.length - 1, first_visible = window_begin(position, p.window);
-  u32 share = split_length(sequence.length - first_visible, gridDim.y);
-  u32 splits = ceil_div(sequence.length - first_visible, share);
-  Span span = {first_visible + blockIdx.y * share, min(first_visible + (blockIdx.y + 1) * share, sequence.length)};
+  const AttentionParams& p = params.attention;
+  u32 head_teams = ceil_div(p.group, 8), teams = p.cache.heads * head_teams, team = blockIdx.x % teams;
+  u32 kv_head = team / head_teams, first_in_group = team % head_teams * 8;
+  u32 first_head = kv_head * p.group + first_in_group, heads = min(8, p.group - first_in_group);
+  u32 warp_index = warp_id(), warps = blockDim.x / 32;
+  Split split{params, blockIdx.x / teams};
 
-  // Lanes past the span repeat its last key: unused slots may hold NaN, which a weight of 0 keeps.
-  MIR_DEVICE u32 slot_in(u32 tile) const { return cached.slot(min(tile + lane_id() % kTile, span.end - 1)); }
+  MIR_DEVICE Result* results(u32 warp) const { return reinterpret_cast<Result*>(rings + warp * Stream::kBytes); }
 
-  MIR_DEVICE void prefetch(u32 first_tile) const {
-    prefetch_vector(p.heads.query_norm.weight, p.cache.key_size);
-    prefetch_vector(p.heads.key_norm.weight, p.cache.key_size);
-#pragma unroll
-    for (u32 round = 0; round < kPrefetchedRounds; ++round) {
-      if (first_tile + round * kRound >= span.end) break;
-      const u32 slot = slot_in(first_tile + round * kRound);
-      const bool takes_key = lane_id() < kTile;
-      const bf16* vector = takes_key ? cached.key(slot) : cached.value(slot);
-      for (u32 i = 0; i < (takes_key ? p.cache.key_size : p.cache.value_size); i += 32) prefetch_to_l2(vector + i);
-    }
+  // The first warp of the first split brings the sinks in.
+  MIR_DEVICE float2 sinks() const {
+    auto sink = [&](u32 head) {
+      return split.number == 0 && warp_index == 0 && head < heads ? sink_score(p, first_head + head) : -INFINITY;
+    };
+    return {sink(lane_id() % 4 * 2), sink(lane_id() % 4 * 2 + 1)};
   }
 
-  // Puts the queries in shared memory. The last split also appends the new key and value; if a KV
-  // head has several teams, each writes the same bytes.
-  MIR_DEVICE void prepare(typename Warp::Queries& queries, const HeadRotor<kSize>& rotor, u32 slot,
-                          bool appends) const {
-    for (u32 task = warp_id(); task < heads + (appends ? 2 : 0); task += kWarps) {
-      if (task < heads) {
-        const bf16* query = query_of(p.heads, row, first_head + task, p.cache.key_size);
-        rotor.apply(query, queries[task], p.cache.key_size, p.heads.query_norm);
-      } else if (task == heads) {
-        cached.append_key(p.heads, row, slot, rotor);
-      } else {
-        cached.append_value(p.heads, row, slot);
-      }
-    }
-  }
-
-  MIR_DEVICE void attend(float* warp_partials) const {
-    __shared__ __align__(16) typename Warp::Queries queries;
-    u32 tile = span.begin + warp_id() * kTile;
-    u32 slot = slot_in(tile), next_slot = slot_in(tile + kRound);
-    const u32 new_slot = cached.slot(position);
-    const bool appends = p.heads.keys != nullptr && span.end == sequence.length && cached.can_write(position);
-    const HeadRotor<kSize> rotor(p.heads.rotation, position);
-    prefetch(tile);
-    for (u32 i = threadIdx.x * 8; i < sizeof queries / 2; i += kWarps * 32 * 8) Chunk{}.store(&queries[0][0] + i);
+  MIR_DEVICE void prepare(Token& token, const RowHeads<kSize>& row) const {
+    row.transform(kIsFp8<Element>, [&](const HeadTask& task, const Pairs& pairs) {
+      void* key_or_value = task.is_value ? token.value : token.key;
+      void* target = task.is_query ? token.queries[task.index - first_head] : key_or_value;
+      row.lanes.store(pairs, target, kSize, kIsFp8<Element> && !task.is_query);
+    });
     __syncthreads();
-    wait_for_previous_kernel();
-
-    // A tile is requested ahead of the queries, unless it holds the key that is about to be written.
-    Warp warp(cached);
-    const bool starts_early = tile + kTile <= position;
-    if (tile < span.end && starts_early) warp.start(slot);
-    prepare(queries, rotor, new_slot, appends);
-    __syncthreads();
-    if (tile < span.end && !starts_early) warp.start(slot);
-
-    for (; tile < span.end; tile += kRound) {
-      const u32 later_slot = slot_in(tile + 2 * kRound);
-      warp.step(queries, p.scale * kLog2e, slot, span.end - tile, next_slot, tile + kRound < span.end);
-      slot = next_slot, next_slot = later_slot;
-    }
-    warp.publish(warp_partials + warp_id() * heads * kPartialStride, heads, kPartialStride);
   }
 
+  // Puts `vector` in row `row` of the tile, if it has such a row.
+  MIR_DEVICE static typename Warp::Tile with_row(typename Warp::Tile tile, u32 row, const Chunk* vector) {
+    if (row >= Warp::kKeys) return tile;
+    for (u32 chunk = lane_id(); chunk < Warp::kChunks; chunk += 32) store_shared(tile.at(row, chunk), vector[chunk]);
+    __syncwarp();
+    return tile;
+  }
+
+  MIR_DEVICE void attend() const {
+    __shared__ Token token;
+    const Span span = split.span(Warp::kKeys);
+    const u32 position = split.sequence.length - 1, first = span.begin + warp_index * Warp::kKeys, stride = warps * Warp::kKeys;
+    const bool has_new = p.heads.keys != nullptr && span.end > position;
+    const CachedHead cached{p.cache, p.batch, split.sequence.first_page, kv_head};
+
+    if (!params.is_cache_settled) wait_for_previous_kernel();
+    const Lookup new_page = cached.look_up(position, {0, has_new && first_in_group == 0 ? span.end : 0});
+    Stream stream(cached, shared_address(results(warp_index)), {span.begin, span.end - has_new}, first, stride, span.end);
+    Warp warp(sinks());
+    prepare(token, {p.heads, p.cache, split.sequence.first_row, position, {first_head, first_head + heads},
+                    {kv_head, kv_head + has_new}, cached.slot(new_page)});
+    warp.load_queries(token.queries, heads);
+    for (u32 tile = first; tile < span.end; tile += stride) {
+      const u32 new_row = has_new ? position - tile : Warp::kKeys;
+      warp.score(with_row(stream.front(), new_row, token.key));
+      stream.pop_keys(tile);
+      warp.weigh(p.scale * kLog2e, span.end - tile);
+      warp.accumulate(with_row(stream.front(), new_row, token.value));
+      stream.pop_values(tile);
+    }
+    wait_for_all_copies();
+    __syncwarp();
+    warp.publish(results(warp_index), heads);
+  }
+
+  // Visits four elements at a time.
   template <class Visit>
   MIR_DEVICE void for_each_output(Visit visit) const {
-    for (u32 i = threadIdx.x; i < heads * kSize; i += kWarps * 32) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x * 4; i < heads * kSize; i += blockDim.x * 4) {
       if (i % kSize < p.cache.value_size) visit(i / kSize, i % kSize);
     }
   }
 
-  MIR_DEVICE u64 head_index(u32 head) const { return u64(row) * p.heads.query_heads + first_head + head; }
-
-  MIR_DEVICE void finish(u32 head, u32 element, Partial total) const {
-    p.output[head_index(head) * p.cache.value_size + element] = bf16(total.finish(p.sinks, first_head + head));
+  MIR_DEVICE bf16* output(u32 head) const {
+    return p.output + (u64(split.sequence.first_row) * p.heads.query_heads + first_head + head) * p.cache.value_size;
   }
 
-  MIR_DEVICE float* split_partial(u32 head, u32 split) const {
-    return p.partials + (head_index(head) * gridDim.y + split) * (p.cache.value_size + 2);
+  // A split's maximum and weight, two unused floats, and its values. A sequence has at most twice as
+  // many splits as further ones.
+  MIR_DEVICE float* partial(u32 number, u32 head) const {
+    const u32 place = (2 * split.earlier + number) * teams + team;
+    return params.splitting.partials + (place * min(p.group, 8) + head) * (p.cache.value_size + 4);
   }
 
-  MIR_DEVICE void merge_warps(const float* warp_partials) const {
+  MIR_DEVICE void merge_warps() const {
     for_each_output([&](u32 head, u32 element) {
-      Partial total;
-#pragma unroll
-      for (u32 warp = 0; warp < kWarps; ++warp) {
-        const float* part = warp_partials + (warp * heads + head) * kPartialStride;
-        total.merge({part[kSize], part[kSize + 1], part[element]});
-      }
-      if (splits == 1) return finish(head, element, total);
-      float* part = split_partial(head, blockIdx.y);
-      part[2 + element] = total.value;
-      if (element == 0) part[0] = total.max, part[1] = total.weight;
+      const Partial total = Partial::merge<kMaxWarps>(warps, [&](u32 warp) {
+        const Result& result = results(warp)[head];
+        return Partial{result.max, result.weight, *reinterpret_cast<const float4*>(result.values + element)};
+      });
+      if (split.count == 1) return total.finish(output(head) + element);
+      float* target = partial(split.number, head);
+      *reinterpret_cast<float4*>(target + 4 + element) = total.values;
+      if (element == 0) *reinterpret_cast<float2*>(target) = {total.max, total.weight};
     });
   }
 
-  // Whichever split ends last merges them all, in the order of their positions.
   MIR_DEVICE void merge_splits() const {
-    __threadfence();
-    __syncthreads();
-    const bool is_last = threadIdx.x == 0 && atomicInc(p.arrivals + blockIdx.x, splits - 1) == splits - 1;
-    if (!__syncthreads_or(is_last)) return;
-    __threadfence();
     for_each_output([&](u32 head, u32 element) {
-      Partial total;
-#pragma unroll 8
-      for (u32 split = 0; split < splits; ++split) {
-        const float* part = split_partial(head, split);
-        total.merge({__ldcg(part), __ldcg(part + 1), __ldcg(part + 2 + element)});
-      }
-      finish(head, element, total);
+      const Partial total = Partial::merge<16>(split.count, [&](u32 number) {
+        const float* source = partial(number, head);
+        const float2 softmax = __ldcg(reinterpret_cast<const float2*>(source));
+        return Partial{softmax.x, softmax.y, __ldcg(reinterpret_cast<const float4*>(source + 4 + element))};
+      });
+      total.finish(output(head) + element);
     });
   }
 
   MIR_DEVICE void run() const {
-    extern __shared__ __align__(16) float warp_partials[];
-    release_next_kernel();
     // A kernel that never waits would let the next one overtake the previous one.
-    if (sequence.rows == 0 && blockIdx.x == 0) wait_for_previous_kernel();
-    if (sequence.rows == 0 || blockIdx.y >= splits) return;
-    attend(warp_partials);
+    if (split.count == 0 && blockIdx.x == 0) wait_for_previous_kernel();
+    if (split.count == 0) return;
+    attend();
     __syncthreads();
-    merge_warps(warp_partials);
-    if (splits > 1) merge_splits();
+    merge_warps();
+    if (split.count > 1 && arrives_last(params.splitting.arrivals + split.earlier * teams + team, split.count)) {
+      merge_splits();
+    }
   }
 };
 
-#define MIR_DECODE(SIZE, WARPS, BLOCKS)                            \
-  extern "C" __global__ void __launch_bounds__(WARPS * 32, BLOCKS) \
-      decode_##SIZE(const __grid_constant__ AttentionParams p) {   \
-    DecodeBlock<SIZE, WARPS>{p}.run();                             \
+// A block takes at most half of the registers, so that it fits beside one of the previous kernel.
+#define MIR_DECODE_KERNEL(ELEMENT, SIZE, MAX_WARPS)                        \
+  extern "C" __global__ void __launch_bounds__(MAX_WARPS * 32, 2)          \
+      decode_##ELEMENT##_##SIZE(const __grid_constant__ DecodeParams p) {  \
+    extern __shared__ __align__(128) char rings[];                         \
+    release_next_kernel();                                                 \
+    DecodeBlock<ELEMENT, SIZE, MAX_WARPS>{p, rings}.run();                 \
   }
 
-MIR_DECODE(64, 8, 2)
-MIR_DECODE(128, 8, 2)
-MIR_DECODE(256, 8, 1)
-MIR_DECODE(512, 4, 1)
+#define MIR_DECODE(SIZE, MAX_WARPS) MIR_DECODE_KERNEL(bf16, SIZE, MAX_WARPS) MIR_DECODE_KERNEL(fp8, SIZE, MAX_WARPS)
+
+MIR_DECODE(64, 8)
+MIR_DECODE(128, 8)
+MIR_DECODE(256, 4)
+MIR_DECODE(512, 4)

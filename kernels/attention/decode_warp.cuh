@@ -1,146 +1,136 @@
-// One warp's share of decode attention: up to 8 query heads against tiles of 16 keys.
+// One warp's arithmetic in decode attention: up to 8 query heads against tiles of keys.
 //
-// Keys and values go from device memory straight to the registers of the MMA's wide side, since
-// each is used once. A sum does not depend on the order of its terms, so the elements of a head
-// are dealt to the lanes in whichever order makes every load 16 bytes wide.
+// Keys and values take the MMA's wide side, and the heads its narrow side. FP8 is widened in
+// registers, in whichever order of elements the loads of 16-bit matrices leave it.
 #pragma once
 
-#include "heads.cuh"
-#include "mma.cuh"
+#include "cache.cuh"
 #include "softmax.cuh"
 
-template <u32 kSize>
+template <class Element, u32 kSize>
 class DecodeWarp {
  public:
-  // Padding each query by 64 bytes keeps the lanes' 16-byte reads free of bank conflicts.
-  using Queries = bf16[8][kSize + 32];
+  static constexpr u32 kChunks = kSize * sizeof(Element) / 16, kKeys = kChunks <= 8 ? 32 : 16;
+  using Tile = Panels<kKeys, (kChunks + 7) / 8>;
 
-  MIR_DEVICE explicit DecodeWarp(const CachedHead& cached) : cached_(cached) {}
+  // The padding of both keeps the lanes' accesses free of bank conflicts.
+  using Query = bf16[kSize + 8];
+  struct alignas(16) Result {
+    float values[kSize], max, weight;
+  };
 
-  // Requests the first tile. Lane i brings the slot of key i % 16.
-  MIR_DEVICE void start(u32 slot) { load_keys(slot, 0), load_values(slot, 0); }
+  // `sinks` are those of the lane's two heads. A sink takes part in the softmax, but has no value.
+  MIR_DEVICE explicit DecodeWarp(float2 sinks) : max_{fmaxf(sinks.x, kNoScore), fmaxf(sinks.y, kNoScore)} {
+    if (lane_id() < 4) weight_[0] = fast_exp2(sinks.x - max_[0]), weight_[1] = fast_exp2(sinks.y - max_[1]);
+  }
 
-  // Takes in the first `count` keys of the tile at `slot`. Each register is refilled as soon as it
-  // has been used, with the tile at `next_slot` if `count` says that there is one.
-  MIR_DEVICE void step(const Queries& queries, float scale, u32 slot, u32 count, u32 next_slot, bool has_next) {
-    Sums scores = {};
+  MIR_DEVICE void load_queries(const Query* queries, u32 heads) {
+    const u32* words = reinterpret_cast<const u32*>(queries[min(lane_id() / 4, heads - 1)]);
+    const u32 t = lane_id() % 4;
 #pragma unroll
-    for (u32 part = 0; part < kParts; ++part) {
-      score(scores, queries, part);
-      if (part + 1 < kParts) {
-        load_keys(slot, part + 1);
-      } else if (has_next) {
-        load_keys(next_slot, 0);
-      }
-    }
-    const uint2 weights = weigh(scores, scale, count);
-#pragma unroll
-    for (u32 part = 0; part < kParts; ++part) {
-      accumulate(weights, part);
-      if (part + 1 < kParts) {
-        load_values(slot, part + 1);
-      } else if (has_next) {
-        load_values(next_slot, 0);
-      }
+    for (u32 k = 0; k < kSize / 16; ++k, words += 8) {
+      queries_[k] = kIsFp8<Element> ? uint2{words[2 * t], words[2 * t + 1]} : uint2{words[t], words[t + 4]};
     }
   }
 
-  // Writes, for each of `heads` heads, kSize values and then the maximum and the weight.
-  MIR_DEVICE void publish(float* target, u32 heads, u32 stride) const {
+  // Scores have keys for rows and heads for columns. Two sums halve the chain of dependent products.
+  MIR_DEVICE void score(Tile keys) {
+    Sums sums[kRowTiles][2] = {};
+    for_each_corner(keys, [&](u32 address, u32 m, u32 j) {
+      const Fragment f = load_matrices(address);
+      if constexpr (kIsFp8<Element>) {
+#pragma unroll
+        for (u32 c = 0; c < 2; ++c) {
+          const u32 upper = f.words[2 * c], lower = f.words[2 * c + 1];
+          const Fragment a = {widen_pair<0, 1>(upper), widen_pair<0, 1>(lower), widen_pair<2, 3>(upper),
+                              widen_pair<2, 3>(lower)};
+          mma(sums[m][c], a, queries_[2 * j + c].x, queries_[2 * j + c].y);
+        }
+      } else {
+        mma(sums[m][j % 2], f, queries_[j].x, queries_[j].y);
+      }
+    });
+#pragma unroll
+    for (u32 i = 0; i < kRowTiles * 4; ++i) scores_[i / 4][i % 4] = sums[i / 4][0][i % 4] + sums[i / 4][1][i % 4];
+  }
+
+  // Folds the scores of the tile's first `count` keys into the running softmax.
+  MIR_DEVICE void weigh(float scale, u32 count) {
 #pragma unroll
     for (u32 h = 0; h < 2; ++h) {
-      const u32 head = lane_id() % 4 * 2 + h;
+      float top = max_[h];
+      for_each_score(h, [&](float& score, u32 key) {
+        score = key < count ? score * scale : -INFINITY;
+        top = fmaxf(top, score);
+      });
+      top = lanes_max<4>(top);
+      const float shrink = fast_exp2(max_[h] - top);
+      max_[h] = top, weight_[h] *= shrink;
+      for_each_score(h, [&](float& score, u32) { weight_[h] += score = fast_exp2(score - top); });
+#pragma unroll
+      for (Sums& sums : output_) sums[h] *= shrink, sums[2 + h] *= shrink;
+    }
+  }
+
+  // The output has elements for rows.
+  MIR_DEVICE void accumulate(Tile values) {
+    uint2 weights[kRowTiles];
+#pragma unroll
+    for (u32 m = 0; m < kRowTiles; ++m) {
+      const Sums& s = scores_[m];
+      weights[m] = {transpose_matrix(pack_bf16(s[0], s[1])), transpose_matrix(pack_bf16(s[2], s[3]))};
+    }
+    for_each_corner(values, [&](u32 address, u32 m, u32 j) {
+      const Fragment f = load_matrices_transposed(address);
+      if constexpr (kIsFp8<Element>) {
+#pragma unroll
+        for (u32 c = 0; c < 2; ++c) {
+          const u32 early = f.words[2 * c], late = f.words[2 * c + 1];
+          const Fragment a = {widen_pair<0, 2>(early), widen_pair<1, 3>(early), widen_pair<0, 2>(late),
+                              widen_pair<1, 3>(late)};
+          mma(output_[2 * j + c], a, weights[m].x, weights[m].y);
+        }
+      } else {
+        mma(output_[j], {f.words[0], f.words[2], f.words[1], f.words[3]}, weights[m].x, weights[m].y);
+      }
+    });
+  }
+
+  MIR_DEVICE void publish(Result* results, u32 heads) const {
+#pragma unroll
+    for (u32 h = 0; h < 2; ++h) {
+      const u32 head = lane_id() % 4 * 2 + h, g = lane_id() / 4;
       const float weight = lanes_sum<4>(weight_[h]);
       if (head >= heads) continue;
-      float* row = target + head * stride;
-      if (lane_id() < 4) row[kSize] = max_[h], row[kSize + 1] = weight;
+      Result& result = results[head];
+      if (g == 0) result.max = max_[h], result.weight = weight;
 #pragma unroll
-      for (u32 i = 0; i < kSize / 16; i += 2) {
-        *reinterpret_cast<float4*>(row + i / 4 * 64 + lane_id() / 4 * 8 + i % 4 * 2) = {
-            output_[i][h], output_[i][2 + h], output_[i + 1][h], output_[i + 1][2 + h]};
+      for (u32 i = 0; i < kSize / 8; ++i) {
+        result.values[i / 2 * 16 + (kIsFp8<Element> ? 2 * g + i % 2 : i % 2 * 8 + g)] = output_[i / 2][i % 2 * 2 + h];
       }
     }
   }
 
  private:
-  // Registers hold at most 128 elements of each key and value at a time.
-  static constexpr u32 kPart = kSize < 128 ? kSize : 128, kParts = kSize / kPart;
+  static constexpr u32 kRowTiles = kKeys / 16;
 
-  // The load skips the L1 cache, where it would displace the page numbers.
-  MIR_DEVICE static Chunk load(const bf16* vector, u32 first, u32 size) {
-    if (first >= size) return {};
-    const uint4 words = __ldcg(reinterpret_cast<const uint4*>(vector + first));
-    return {words.x, words.y, words.z, words.w};
-  }
-
-  MIR_DEVICE void load_keys(u32 slot, u32 part) {
+  // Visits the tile in corners of 16 keys (m) by 32 bytes (j), with the address that the lane names.
+  template <class Visit>
+  MIR_DEVICE static void for_each_corner(Tile tile, Visit visit) {
 #pragma unroll
-    for (u32 half = 0; half < 2; ++half) {
-      const bf16* key = cached_.key(__shfl_sync(kAllLanes, slot, half * 8 + lane_id() / 4));
-#pragma unroll
-      for (u32 i = 0; i < kPart / 32; ++i) {
-        keys_[i][half] = load(key, part * kPart + i * 32 + lane_id() % 4 * 8, cached_.cache.key_size);
-      }
+    for (u32 i = 0; i < kRowTiles * kChunks / 2; ++i) {
+      const u32 m = i % kRowTiles, j = i / kRowTiles;
+      visit(tile.at(lane_id() % 16, j % 4 * 2 + lane_id() / 16) + m * 16 * 128 + j / 4 * Tile::kPanelBytes, m, j);
     }
   }
 
-  MIR_DEVICE void load_values(u32 slot, u32 part) {
+  template <class Visit>
+  MIR_DEVICE void for_each_score(u32 h, Visit visit) {
 #pragma unroll
-    for (u32 k = 0; k < 4; ++k) {
-      const bf16* value = cached_.value(__shfl_sync(kAllLanes, slot, k / 2 * 8 + lane_id() % 4 * 2 + k % 2));
-#pragma unroll
-      for (u32 i = 0; i < kPart / 64; ++i) {
-        values_[i][k] = load(value, part * kPart + i * 64 + lane_id() / 4 * 8, cached_.cache.value_size);
-      }
-    }
+    for (u32 i = 0; i < kKeys / 8; ++i) visit(scores_[i / 2][i % 2 * 2 + h], i * 8 + lane_id() / 4);
   }
 
-  // Scores have keys for rows and heads for columns.
-  MIR_DEVICE void score(Sums& scores, const Queries& queries, u32 part) const {
-#pragma unroll
-    for (u32 i = 0; i < kPart / 32; ++i) {
-      const Chunk query = Chunk::load(&queries[lane_id() / 4][part * kPart + i * 32 + lane_id() % 4 * 8]);
-      const u32 *upper = keys_[i][0].words, *lower = keys_[i][1].words;
-#pragma unroll
-      for (u32 w = 0; w < 4; w += 2) {
-        mma(scores, {upper[w], lower[w], upper[w + 1], lower[w + 1]}, query.words[w], query.words[w + 1]);
-      }
-    }
-  }
-
-  // Folds the scores into the running softmax, and returns their weights as a B operand.
-  MIR_DEVICE uint2 weigh(Sums& scores, float scale, u32 count) {
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) scores[i] = i / 2 * 8 + lane_id() / 4 < count ? scores[i] * scale : -INFINITY;
-#pragma unroll
-    for (u32 h = 0; h < 2; ++h) {
-      const float top = fmaxf(max_[h], lanes_max<4>(fmaxf(scores[h], scores[2 + h])));
-      const float shrink = fast_exp2(max_[h] - top);
-      scores[h] = fast_exp2(scores[h] - top), scores[2 + h] = fast_exp2(scores[2 + h] - top);
-      max_[h] = top;
-      weight_[h] = weight_[h] * shrink + scores[h] + scores[2 + h];
-#pragma unroll
-      for (Sums& sums : output_) sums[h] *= shrink, sums[2 + h] *= shrink;
-    }
-    return {transpose_matrix(pack_bf16(scores[0], scores[1])), transpose_matrix(pack_bf16(scores[2], scores[3]))};
-  }
-
-  // The output has elements for rows, so the same element of two keys must share a register.
-  MIR_DEVICE void accumulate(uint2 weights, u32 part) {
-    constexpr u32 kLowHalves = 0x5410, kHighHalves = 0x7632;
-#pragma unroll
-    for (u32 i = 0; i < kPart / 16; ++i) {
-      const Chunk(&values)[4] = values_[i / 4];
-      auto join = [&](u32 k, u32 halves) {
-        return __byte_perm(values[k].words[i % 4], values[k + 1].words[i % 4], halves);
-      };
-      const Fragment elements = {join(0, kLowHalves), join(0, kHighHalves), join(2, kLowHalves), join(2, kHighHalves)};
-      mma(output_[part * kPart / 16 + i], elements, weights.x, weights.y);
-    }
-  }
-
-  const CachedHead& cached_;
-  Chunk keys_[kPart / 32][2], values_[kPart / 64][4];
-  Sums output_[kSize / 16] = {};
-  float max_[2] = {kNoScore, kNoScore}, weight_[2] = {};
+  uint2 queries_[kSize / 16];
+  Sums scores_[kRowTiles], output_[kSize / 16] = {};
+  float max_[2], weight_[2] = {};
 };

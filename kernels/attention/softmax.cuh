@@ -1,23 +1,87 @@
 // Softmax over a set of keys that arrives in parts. Scores are in units of log2.
 #pragma once
 
-#include "device.cuh"
+#include "mma.cuh"
 
 // Stands in for -infinity as the maximum of no scores, since the difference of two is still 0.
 constexpr float kNoScore = -1e30f;
 
-// One output element over some of the keys. Weights are relative to the largest score.
-struct Partial {
-  float max = kNoScore, weight = 0, value = 0;
-
-  MIR_DEVICE void merge(const Partial& other) {
-    const float top = fmaxf(max, other.max), own = fast_exp2(max - top), theirs = fast_exp2(other.max - top);
-    *this = {top, weight * own + other.weight * theirs, value * own + other.value * theirs};
+// The softmax of the two queries that a lane holds of 16, whose scores are the rows of an MMA's sums.
+//
+// Roundings are spelled out, so that a query's result does not depend on the code around it, and
+// keys that it does not see change nothing.
+class RunningSoftmax {
+ public:
+  // Hides the keys of the tile at `first_key` that lie outside each query's span.
+  template <int kSets>
+  MIR_DEVICE static void mask(Sums (&scores)[kSets], u32 first_key, const Span (&visible)[2]) {
+    for_each_sum(scores, [&](float& score, u32 r, u32 column) {
+      const u32 past_begin = first_key + lane_id() % 4 * 2 - visible[r].begin + column;
+      if (past_begin >= visible[r].end - visible[r].begin) score = -INFINITY;
+    });
   }
 
-  // A sink takes part in the softmax, but has no value.
-  MIR_DEVICE float finish(const float* sinks, u32 head) {
-    if (sinks != nullptr) merge({sinks[head] * kLog2e, 1, 0});
-    return __fdividef(value, weight);
+  // Turns the scores into weights. `scale` is positive. Two partial results a query halve the
+  // chains of dependent instructions.
+  template <int kSets>
+  MIR_DEVICE void weigh(Sums (&scores)[kSets], float scale) {
+    float tops[2][2] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
+    for_each_sum(scores, [&](float& score, u32 r, u32 column) { tops[r][column % 2] = fmaxf(tops[r][column % 2], score); });
+#pragma unroll
+    for (u32 r = 0; r < 2; ++r) {
+      const float top = fmaxf(max_[r], __fmul_rn(lanes_max<1, 2>(fmaxf(tops[r][0], tops[r][1])), scale));
+      shrink_[r] = fast_exp2(max_[r] - top), max_[r] = top;
+    }
+    float sums[2][2] = {__fmul_rn(weight_[0], shrink_[0]), 0, __fmul_rn(weight_[1], shrink_[1]), 0};
+    for_each_sum(scores, [&](float& score, u32 r, u32 column) {
+      score = fast_exp2(fmaf(score, scale, -max_[r]));
+      sums[r][column % 2] += score;
+    });
+    weight_[0] = sums[0][0] + sums[0][1], weight_[1] = sums[1][0] + sums[1][1];
   }
+
+  // Two neighbouring sets of sums have the layout of one A operand, so weights stay in registers.
+  template <int kSets>
+  MIR_DEVICE static Fragment operand(const Sums (&weights)[kSets], u32 k) {
+    const Sums &low = weights[2 * k], &high = weights[2 * k + 1];
+    return {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]), pack_bf16(high[0], high[1]), pack_bf16(high[2], high[3])};
+  }
+
+  // Brings the output so far to the scale of the last weights. Far into a context, maxima seldom move.
+  template <int kSets>
+  MIR_DEVICE void rescale(Sums (&output)[kSets]) const {
+    if (__all_sync(kAllLanes, shrink_[0] == 1 && shrink_[1] == 1)) return;
+    for_each_sum(output, [&](float& sum, u32 r, u32) { sum *= shrink_[r]; });
+  }
+
+  // Writes the first `count` elements of query r. All lanes must call it. A sink takes part in the
+  // softmax, but has no value. Neighbours trade words, so that four lanes fill a sector of 32 bytes.
+  template <int kSets>
+  MIR_DEVICE void store(const Sums (&output)[kSets], u32 r, bf16* target, u32 count, float sink) const {
+    const float factor = __fdividef(1, lanes_sum<1, 2>(weight_[r]) + fast_exp2(sink - max_[r]));
+    const u32 is_odd = lane_id() % 2;
+    auto word = [&](u32 set) { return pack_bf16(output[set][2 * r] * factor, output[set][2 * r + 1] * factor); };
+#pragma unroll
+    for (u32 set = 0; set < kSets; set += 2) {
+      const u32 first = word(set), second = word(set + 1);
+      const u32 traded = __shfl_xor_sync(kAllLanes, is_odd ? first : second, 1);
+      const u32 element = (set + is_odd) * 8 + lane_id() / 2 % 2 * 4;
+      if (element < count) *reinterpret_cast<uint2*>(target + element) = {is_odd ? traded : first, is_odd ? second : traded};
+    }
+  }
+
+ private:
+  // Visits each sum with the number of its query, and its column less the lane's first.
+  template <int kSets, class Visit>
+  MIR_DEVICE static void for_each_sum(Sums (&sums)[kSets], Visit visit) {
+#pragma unroll
+    for (u32 i = 0; i < kSets * 4; ++i) visit(sums[i / 4][i % 4], i % 4 / 2, i / 4 * 8 + i % 2);
+  }
+
+  float max_[2] = {kNoScore, kNoScore}, weight_[2] = {}, shrink_[2];
 };
+
+// A head's sink as a score, or -infinity.
+MIR_DEVICE float sink_score(const AttentionParams& p, u32 head) {
+  return p.sinks != nullptr ? __fmul_rn(p.sinks[head], kLog2e) : -INFINITY;
+}

@@ -5,9 +5,11 @@
 
 // Copies 16 bytes, or writes zeros and reads nothing if `is_valid` is false.
 MIR_DEVICE void copy_async(u32 target, const void* source, bool is_valid = true) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(is_valid ? 16 : 0)
-               : "memory");
+  asm volatile(
+      "{ .reg .pred skips; setp.eq.u32 skips, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skips; }" ::"r"(target),
+      "l"(source), "r"(u32(is_valid))
+      : "memory");
 }
 
 MIR_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -110,3 +110,13 @@ MIR_DEVICE float4 load_from_block(u32 address, u32 rank) {
       : "memory");
   return value;
 }
+
+// Counts this thread at a barrier of sync_threads, and goes on.
+MIR_DEVICE void pass_threads(u32 barrier, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Arrives once this thread's earlier calls of copy_async have completed.
+MIR_DEVICE void arrive_after_copies(Barrier& barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}

@@ -34,16 +34,11 @@ MIR_SHARED uint32_t window_begin(uint32_t position, uint32_t window) {
   return window != 0 && position >= window ? position + 1 - window : 0;
 }
 
-// How many of `count` positions each block of decode attention takes, so that at most `max_splits`
-// blocks cover them. Merging blocks costs about as much as reading 512 positions in one.
-MIR_SHARED uint32_t split_length(uint32_t count, uint32_t max_splits) {
-  return count <= 512 ? 512 : ceil_div(ceil_div(count, max_splits), 128) * 128;
-}
-
-// The first block of prefill attention that serves sequence `index`, whose first query is number
-// `first_query` of the batch. One spare block for each sequence covers its partly filled last one.
-MIR_SHARED uint32_t first_query_block(uint32_t index, uint32_t first_query, uint32_t block_queries) {
-  return first_query / block_queries + index;
+// How many blocks of decode attention divide `count` keys, each taking about `share`. One block
+// merges them all, which beyond 32 costs more than they save.
+MIR_SHARED uint32_t split_count(uint32_t count, uint32_t share, uint32_t max_whole) {
+  const uint32_t splits = count <= max_whole ? 1 : ceil_div(count, share);
+  return splits < 32 ? splits : 32;
 }
 
 // Orders the tiles of a product in bands of 8 token tiles. Blocks that run together then share

@@ -291,8 +291,10 @@ typedef struct RopeParams {
 
 /** One layer's keys and values, each laid out as `[page][head][token in page][element]`. */
 typedef struct KvPages {
-  bf16* keys;
-  bf16* values;
+  uint8_t* keys;
+  uint8_t* values;
+  /** 2 for BF16, and 1 for E4M3. */
+  uint32_t element_bytes;
   uint32_t page_count;
   uint32_t page_shift;
   uint32_t heads;
@@ -348,14 +350,38 @@ typedef struct AttentionParams {
   bf16* output;
   /** One logit for each query head, or null. */
   const float* sinks;
-  /** Decode only: `[row][query head][split][value_size + 2]`. */
-  float* partials;
-  /** Decode only: one for each block of grid x, zero between launches. */
-  uint32_t* arrivals;
+  /** The query heads of a KV head. */
+  uint32_t group;
   float scale;
   /** 0 means unlimited. */
   uint32_t window;
 } AttentionParams;
+
+typedef struct PrefillParams {
+  AttentionParams attention;
+  /** Sequences with fewer rows are left out. */
+  uint32_t min_rows;
+} PrefillParams;
+
+/** How decode attention divides long contexts among blocks. */
+typedef struct Splitting {
+  /** `[2 * budget][team][head of the team][value_size + 4]`. */
+  float* partials;
+  /** `[budget][team]`, zero between launches. */
+  uint32_t* arrivals;
+  /** The keys of the whole batch are cut into at most this many shares. */
+  uint32_t budget;
+  uint32_t min_share;
+  /** A context of up to this many keys stays whole. */
+  uint32_t max_whole;
+} Splitting;
+
+typedef struct DecodeParams {
+  AttentionParams attention;
+  Splitting splitting;
+  /** Whether no kernel that may still run writes the cache. */
+  uint32_t is_cache_settled;
+} DecodeParams;
 
 /** How one row is sampled. */
 typedef struct SamplerRow {

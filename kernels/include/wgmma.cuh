@@ -74,3 +74,34 @@ MIR_WGMMA(32, "%16, %17", "{%16, %17, %18, %19}, %20")
 MIR_WGMMA(64, "%32, %33", "{%32, %33, %34, %35}, %36")
 MIR_WGMMA(128, "%64, %65", "{%64, %65, %66, %67}, %68")
 MIR_WGMMA(256, "%128, %129", "{%128, %129, %130, %131}, %132")
+
+// Describes 16 rows of B whose rows are summed over. Its columns lie in SharedTile<64>s that are
+// `panel_bytes` apart, and start at multiples of 1,024 bytes.
+MIR_DEVICE u64 describe_transposed_operand(u32 address, u32 panel_bytes) {
+  return describe_operand({address}, 0) | u64(panel_bytes / 16) << 16;
+}
+
+// Overwrites the sums, which saves clearing them.
+#define MIR_WGMMA_ANEW(N, OPERANDS)                                                                        \
+  MIR_DEVICE void wgmma_anew(Sums (&sums)[N / 8], u64 a, u64 b) {                                          \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MIR_NAMES_##N "}, " OPERANDS \
+                 ", 0, 1, 1, 0, 0;"                                                                        \
+                 : MIR_SUMS_##N(0)                                                                         \
+                 : "l"(a), "l"(b));                                                                        \
+  }
+
+MIR_WGMMA_ANEW(64, "%32, %33")
+MIR_WGMMA_ANEW(128, "%64, %65")
+
+// B comes from describe_transposed_operand.
+#define MIR_WGMMA_TRANSPOSED(N, OPERANDS)                                                                  \
+  MIR_DEVICE void wgmma_transposed(Sums (&sums)[N / 8], const Fragment& a, u64 b) {                        \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MIR_NAMES_##N "}, " OPERANDS \
+                 ", 1, 1, 1, 1;"                                                                           \
+                 : MIR_SUMS_##N(0)                                                                         \
+                 : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b));            \
+  }
+
+MIR_WGMMA_TRANSPOSED(64, "{%32, %33, %34, %35}, %36")
+MIR_WGMMA_TRANSPOSED(128, "{%64, %65, %66, %67}, %68")
+MIR_WGMMA_TRANSPOSED(256, "{%128, %129, %130, %131}, %132")

@@ -37,6 +37,7 @@ pub(crate) static STREAMING_QUANTIZED: Image = image!("streaming_quantized");
 pub(crate) static TILED: Image = image!("tiled");
 pub(crate) static TILED_QUANTIZED: Image = image!("tiled_quantized");
 pub(crate) static WARPGROUP: Image = hopper_image!("warpgroup_sm90");
+pub(crate) static WARPGROUP_PREFILL: Image = hopper_image!("prefill_sm90");
 pub(crate) static WARPGROUP_QUANTIZED: Image = hopper_image!("warpgroup_quantized_sm90");
 
 /// Loads a kernel that calls `wait_for_previous_kernel`, and so may start early.

@@ -40,7 +40,7 @@ mod weight;
 
 pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    HeadTransform, KvLayout, KvPages, KvWrite,
+    HeadTransform, KvFormat, KvLayout, KvPages, KvWrite,
 };
 pub use embedding::{Embedding, EmbeddingOperands};
 pub use error::{Error, Result};

@@ -81,32 +81,14 @@ fn a_window_counts_the_query_itself() {
 }
 
 #[test]
-fn splits_cover_the_context_in_the_fewest_whole_tiles() {
-    let counts = (0..5000).chain((5000..1 << 24).step_by(4093));
-    let arguments = iproduct!(counts, (1..=64).chain([132, 264])).map(Into::into);
-    Headers::compile().check("split_length", arguments, |[count, max_splits], length| {
-        let covers = |length: u32| length * max_splits >= count;
-        let is_right = if count <= 512 { length >= count } else { !covers(length - 128) };
-        length > 0 && length.is_multiple_of(128) && covers(length) && is_right
+fn further_splits_stay_within_their_shares_of_the_context() {
+    let counts = (0..5000).chain((5000..1 << 30).step_by(4_000_037));
+    let arguments = iproduct!(counts, [128, 256, 1000, 1 << 31], [256, 512]).map(Into::into);
+    Headers::compile().check("split_count", arguments, |[count, share, max_whole], splits| {
+        let further = u64::from(splits - 1) * u64::from(share);
+        let covers = further + u64::from(share) >= count.into() || splits == 32;
+        if count <= max_whole { splits == 1 } else { further < count.into() && splits <= 32 && covers }
     });
-}
-
-#[test]
-fn sequences_never_share_a_query_block() {
-    let headers = Headers::compile();
-    for (block, index) in iproduct!([1, 2, 3, 8, 16, 21, 25, 64, 128], 0..4) {
-        let first_blocks = |index: u32| {
-            let arguments = iproduct!([index], 0..300, [block]).map(Into::into).collect_vec();
-            headers.call::<3>("first_query_block", &arguments)
-        };
-        let (own, next) = (first_blocks(index), first_blocks(index + 1));
-        assert_eq!(own[0], index);
-        for (start, end) in (0..own.len()).tuple_combinations() {
-            let needed = ((end - start) as u32).div_ceil(block);
-            let given = next[end] - own[start];
-            assert!(given == needed || given == needed + 1, "{start}..{end} in blocks of {block}");
-        }
-    }
 }
 
 #[test]

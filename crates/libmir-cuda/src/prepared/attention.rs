@@ -15,6 +15,12 @@ pub struct BatchedPagedAttentionBf16 {
 }
 
 impl BatchedPagedAttentionBf16 {
+    /// See [`Attention::with_deterministic`].
+    #[must_use]
+    pub fn with_deterministic(self, is_deterministic: bool) -> Self {
+        Self { attention: self.attention.with_deterministic(is_deterministic), ..self }
+    }
+
     /// Enqueues attention from `queries` `[rows, query_heads, key_size]` to `output`
     /// `[rows, query_heads, value_size]`. The cache must already hold the batch's new tokens.
     pub fn execute(

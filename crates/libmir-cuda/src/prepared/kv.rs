@@ -1,25 +1,30 @@
+use bytemuck::Pod;
 use libmir_runtime::kv::{KvElement, KvStorageSpec};
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Batch, KvLayout, KvPages, KvWrite};
+use mircuda_ops::{Batch, KvFormat, KvLayout, KvPages, KvWrite};
 
 use crate::{CudaBackend, Error, Result};
 
 fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
-    if spec.element() != KvElement::Bf16 {
-        return Err(Error::unsupported(spec.element()));
-    }
-    Ok(KvLayout::new(
+    let format = match spec.element() {
+        KvElement::Bf16 => KvFormat::Bf16,
+        KvElement::Fp8 => KvFormat::Fp8,
+        element => return Err(Error::unsupported(element)),
+    };
+    let layout = KvLayout::new(
         spec.page_size(),
         spec.page_count(),
         spec.kv_heads(),
         spec.key_size(),
         spec.value_size(),
-    )?)
+    )?;
+    Ok(layout.with_format(format)?)
 }
 
 /// One layer's KV pages. The caller hands out their numbers.
 ///
-/// An exported page is its keys `[kv_heads, page_size, key_size]`, and then its values likewise.
+/// An exported page is its keys `[kv_heads, page_size, key_size]`, and then its values likewise,
+/// in the cache's element type. Its buffer may have any type, but must have a page's bytes.
 #[derive(Debug)]
 pub struct PagedKvCache {
     stream: Stream,
@@ -66,12 +71,12 @@ impl PagedKvCache {
     }
 
     /// Enqueues a copy of `page` into `target`.
-    pub fn export_page(&self, page: u32, target: &mut DeviceBuffer<bf16>) -> Result<()> {
+    pub fn export_page<T: Pod>(&self, page: u32, target: &mut DeviceBuffer<T>) -> Result<()> {
         Ok(self.pages.export_page(&self.stream, page, target)?)
     }
 
     /// Enqueues a copy of an exported page over `page`.
-    pub fn import_page(&mut self, page: u32, source: &DeviceBuffer<bf16>) -> Result<()> {
+    pub fn import_page<T: Pod>(&mut self, page: u32, source: &DeviceBuffer<T>) -> Result<()> {
         Ok(self.pages.import_page(&self.stream, page, source)?)
     }
 }

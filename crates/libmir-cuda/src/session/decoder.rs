@@ -1,11 +1,12 @@
 use libmir_runtime::backend::{Limits, NO_TOKEN, Positions};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Attention, Batch, Candidate, Embedding, EmbeddingOperands, FusedAttentionOperands,
-    MAX_CANDIDATES, Sampler, SamplerOperands, SamplerRow,
+    Batch, Candidate, Embedding, EmbeddingOperands, FusedAttentionOperands, MAX_CANDIDATES,
+    Sampler, SamplerOperands, SamplerRow,
 };
 
 use super::activations::{Activations, first_rows};
+use super::attention::LayerAttention;
 use super::capacity::activation_rows;
 use super::inputs::Inputs;
 use super::routing::Dispatcher;
@@ -19,7 +20,7 @@ pub(super) struct Decoder {
     limits: Limits,
     embedding: Embedding,
     sampler: Sampler,
-    attention: Vec<Attention>,
+    attention: LayerAttention,
     pub caches: Vec<PagedKvCache>,
     pub activations: Activations,
     /// Present if any layer has experts.
@@ -33,7 +34,7 @@ pub(super) struct Decoder {
 
 impl Decoder {
     pub fn new(model: &CudaModel, limits: Limits) -> Result<Self> {
-        let (backend, layers) = (model.backend(), &model.spec().layers);
+        let backend = model.backend();
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
         let (sequences, rows) = (limits.max_sequences, activation_rows(&limits));
         let logits = sequences * limits.vocabulary;
@@ -45,21 +46,12 @@ impl Decoder {
             .enumerate()
             .map(|(layer, spec)| backend.prepare_paged_kv(layer, spec));
         let caches = caches.collect::<Result<Vec<_>>>()?;
-        let attention = caches.iter().zip(layers).map(|(cache, layer)| {
-            Attention::prepare(
-                compiler,
-                pool,
-                stream,
-                cache.pages().layout(),
-                layer.attention.query_heads,
-            )
-        });
         Ok(Self {
             model: model.clone(),
             limits,
             embedding: Embedding::compile(compiler)?,
             sampler: Sampler::compile(compiler)?,
-            attention: attention.collect::<Result<_, _>>()?,
+            attention: LayerAttention::new(model, &caches, &limits)?,
             caches,
             activations: Activations::new(backend, model.weights(), rows)?,
             dispatcher: experts
@@ -103,9 +95,8 @@ impl Decoder {
     /// In decode, a dense layer is five launches, and a routed one seven.
     fn run_layers(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
         let (activations, rows) = (&mut self.activations, batch.rows());
-        let layers =
-            self.model.weights().layers.iter().zip(&mut self.attention).zip(&mut self.caches);
-        for (index, ((layer, attention), cache)) in layers.enumerate() {
+        let layers = self.model.weights().layers.iter().zip(&mut self.caches);
+        for (index, (layer, cache)) in layers.enumerate() {
             let mut attended = activations.attended(&layer.attention, rows)?;
             let mut operands = FusedAttentionOperands {
                 projections: &mut activations.enter(stream, &layer.attention, rows)?,
@@ -115,7 +106,7 @@ impl Decoder {
                 settings: &layer.settings,
                 output: &mut attended,
             };
-            attention.execute_fused(stream, &mut operands)?;
+            self.attention.of_layer(index).execute_fused(stream, &mut operands)?;
             activations.leave(stream, &layer.attention, &attended, rows)?;
 
             if let FeedForward::Dense(mlp) = &layer.feed_forward {

@@ -1,4 +1,5 @@
 mod activations;
+mod attention;
 mod capacity;
 mod decoder;
 mod executor;

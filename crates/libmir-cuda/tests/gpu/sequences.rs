@@ -118,7 +118,7 @@ fn a_sequence_moves_to_a_session_on_another_thread() {
             [(); 2].map(|()| CudaModelSession::new(&model, options(2)).unwrap());
         first.prefill(id, &fixture.tokens[..6], &table(0, 6), SamplingLogits::None).unwrap();
         for (from, to) in first.caches_mut().iter().zip(second.caches_mut()) {
-            let mut page = blank(&backend, from.pages().layout().page_len());
+            let mut page = blank(&backend, from.pages().layout().page_bytes() / 2);
             for index in 0..2 {
                 from.export_page(table(0, 6).pages()[index], &mut page).unwrap();
                 to.import_page(table(1, 6).pages()[index], &page).unwrap();

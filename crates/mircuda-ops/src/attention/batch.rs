@@ -3,6 +3,7 @@ use std::iter;
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
 use super::KvLayout;
+use super::moment::Moment;
 use crate::{Error, Result, StagedBuffer, check, params};
 
 const SEQUENCE_WORDS: usize = size_of::<params::Sequence>() / 4;
@@ -36,6 +37,7 @@ pub struct Batch {
     max_pages: usize,
     payload_len: usize,
     shape: Shape,
+    uploaded: Moment,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,6 +45,7 @@ struct Shape {
     sequences: u32,
     rows: u32,
     longest: usize,
+    decoding: u32,
     is_decode: bool,
 }
 
@@ -69,6 +72,7 @@ impl Batch {
             max_pages,
             payload_len,
             shape: Shape::default(),
+            uploaded: Moment::default(),
         })
     }
 
@@ -104,7 +108,7 @@ impl Batch {
             }
             Ok::<_, Error>(())
         })?;
-        self.shape = shape;
+        (self.shape, self.uploaded) = (shape, Moment::now());
         Ok(())
     }
 
@@ -133,6 +137,15 @@ impl Batch {
         self.shape.is_decode
     }
 
+    /// Its sequences of one row. A decode batch counts its padding, which a replay may fill.
+    pub(super) fn decoding(&self) -> u32 {
+        self.shape.decoding
+    }
+
+    pub(super) fn uploaded(&self) -> Moment {
+        self.uploaded
+    }
+
     fn payload_start(&self) -> usize {
         self.max_sequences * SEQUENCE_WORDS
     }
@@ -155,12 +168,16 @@ impl Batch {
                 expected,
             )?;
         }
+        let tokens = sequences.iter().map(|sequence| sequence.length).sum();
+        check::at_most("the number of tokens in all sequences", tokens, 1 << 31)?;
         let is_decode = sequences.iter().all(|sequence| sequence.rows <= 1);
         let rows = sequences.iter().map(|sequence| if is_decode { 1 } else { sequence.rows }).sum();
+        let decoding = sequences.iter().filter(|sequence| is_decode || sequence.rows == 1);
         Ok(Shape {
             sequences: sequences.len() as u32,
             rows: check::count("the number of rows", rows)?,
             longest: sequences.iter().map(|sequence| sequence.length).max().unwrap_or(0),
+            decoding: decoding.count() as u32,
             is_decode,
         })
     }

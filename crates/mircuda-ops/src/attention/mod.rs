@@ -1,21 +1,24 @@
 mod batch;
 mod heads;
+mod kernels;
+mod layout;
+mod moment;
 mod pages;
 mod plan;
 mod write;
 
 pub use batch::{Batch, BatchSequence};
 pub use heads::HeadTransform;
-use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cuda_export};
-pub(crate) use pages::MAX_HEAD_SIZE;
-pub use pages::{KvLayout, KvPages};
+use kernels::{DecodeKernel, PrefillKernel};
+pub(crate) use layout::MAX_HEAD_SIZE;
+pub use layout::{KvFormat, KvLayout};
+use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
+pub use pages::KvPages;
 use plan::Plan;
 pub use write::KvWrite;
 
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
-
-cuda_export!(AttentionKernel = "decode_64"(params: params::AttentionParams));
+use crate::{Result, params};
 
 /// How queries weigh the keys up to their own position.
 #[derive(Debug)]
@@ -75,14 +78,14 @@ pub struct FusedAttentionOperands<'a> {
 pub struct Attention {
     plan: Plan,
     write: KvWrite,
-    decode: TypedKernel<AttentionKernel>,
-    prefill: TypedKernel<AttentionKernel>,
-    partials: DeviceBuffer<f32>,
-    arrivals: DeviceBuffer<u32>,
+    decode: DecodeKernel,
+    prefill: PrefillKernel,
+    is_deterministic: bool,
 }
 
 impl Attention {
-    /// Loads the kernels and allocates scratch, whose size depends on no batch or context.
+    /// Loads the kernels and allocates scratch, whose size depends on no batch or context. Layers
+    /// of one shape can share the result.
     pub fn prepare(
         compiler: &Compiler,
         pool: &MemoryPool,
@@ -99,38 +102,29 @@ impl Attention {
             expected,
         )?;
         check::count("the width of a row of heads", query_heads.saturating_mul(MAX_HEAD_SIZE))?;
-        let multiprocessors = compiler.context().device().multiprocessors;
-        let plan = Plan {
-            layout,
-            query_heads: query_heads as u32,
-            multiprocessors: multiprocessors as u32,
-        };
-        let size = layout.kernel_size();
+        let plan = Plan::new(compiler.context(), layout, query_heads as u32);
         Ok(Self {
             plan,
             write: KvWrite::compile(compiler, layout)?,
-            decode: images::load_dependent(compiler, &images::DECODE, &format!("decode_{size}"))?,
-            prefill: images::load_dependent(
-                compiler,
-                &images::PREFILL,
-                &format!("prefill_{size}"),
-            )?,
-            partials: pool.allocate(stream, plan.partials_len())?,
-            arrivals: pool.allocate(stream, multiprocessors)?,
+            decode: DecodeKernel::prepare(compiler, pool, stream, plan)?,
+            prefill: PrefillKernel::load(compiler, plan)?,
+            is_deterministic: false,
         })
+    }
+
+    /// Sets whether a row's output is the same bit for bit in decode, in any prefill chunk and in any
+    /// batch. Decode rows then take the prefill kernel, which does not split a long context.
+    #[must_use]
+    pub fn with_deterministic(self, is_deterministic: bool) -> Self {
+        Self { is_deterministic, ..self }
     }
 
     /// Enqueues attention for queries that are ready, over a cache that is complete.
     pub fn execute(&mut self, stream: &Stream, operands: &mut AttentionOperands) -> Result<()> {
         let AttentionOperands { queries, cache, batch, settings, output } = operands;
         let Plan { layout, query_heads, .. } = self.plan;
-        let query_stride = query_heads * layout.key_size;
-        let heads = params::Heads {
-            queries: stream.pointer(queries)?.cast_mut(),
-            query_heads,
-            query_stride,
-            ..HeadTransform::default().without_rows(stream, layout)?
-        };
+        let (rows, stride) = (stream.pointer(queries)?.cast_mut(), query_heads * layout.key_size);
+        let heads = self.ready_queries(stream, rows, stride)?;
         let params = self.params(
             stream,
             (Operand("queries", queries), heads),
@@ -140,11 +134,11 @@ impl Attention {
             output,
         )?;
         // SAFETY: `params` was built for this batch. Without keys, only the output is written.
-        unsafe { self.attend(stream, batch, params) }
+        unsafe { self.attend(stream, batch, params, cache.is_settled_for(batch)) }
     }
 
-    /// Enqueues the norms, the rotation, the KV write and attention: one launch for a decode batch,
-    /// and two for any other.
+    /// Enqueues the norms, the rotation, the KV write and attention: one launch for a decode batch.
+    /// Any other batch, and any in deterministic mode, has its KV write in a launch ahead.
     pub fn execute_fused(
         &mut self,
         stream: &Stream,
@@ -157,18 +151,37 @@ impl Attention {
             transform.fused(stream, stream.pointer_mut(projections)?, query_heads, layout)?;
         let rows = (Operand("projections", projections), heads);
         let params = self.params(stream, rows, cache, batch, settings, output)?;
-        if !batch.is_decode() {
-            let append = params::AppendParams { heads, cache: params.cache, batch: params.batch };
-            // SAFETY: `params` checked the cache and the projections, and both are borrowed mutably.
-            unsafe { self.write.launch(stream, append) }?;
+        let is_settled = cache.is_settled_for(batch);
+        cache.note_write();
+        if batch.is_decode() && !self.is_deterministic {
+            // SAFETY: `params` was built for this batch, and the cache is borrowed mutably.
+            return unsafe { self.attend(stream, batch, params, is_settled) };
         }
-        // SAFETY: `params` was built for this batch, and the cache is borrowed mutably.
-        unsafe { self.attend(stream, batch, params) }
+        let ready = self.ready_queries(stream, heads.queries, heads.query_stride)?;
+        let append = params::AppendParams { heads, cache: params.cache, batch: params.batch };
+        // SAFETY: `params` checked the cache and the projections, and both are borrowed mutably.
+        // `ready` has the same queries.
+        unsafe {
+            self.write.launch(stream, append)?;
+            self.attend(stream, batch, params::AttentionParams { heads: ready, ..params }, false)
+        }
+    }
+
+    /// Describes queries that need no transform, and no keys or values.
+    fn ready_queries(
+        &self,
+        stream: &Stream,
+        queries: *mut bf16,
+        query_stride: u32,
+    ) -> Result<params::Heads> {
+        let Plan { layout, query_heads, .. } = self.plan;
+        let untransformed = HeadTransform::default().without_rows(stream, layout)?;
+        Ok(params::Heads { queries, query_heads, query_stride, ..untransformed })
     }
 
     /// Checks every operand. `heads` points into `rows`.
     fn params(
-        &mut self,
+        &self,
         stream: &Stream,
         (rows, heads): (Operand<bf16>, params::Heads),
         cache: &KvPages,
@@ -178,7 +191,8 @@ impl Attention {
     ) -> Result<params::AttentionParams> {
         let Plan { layout, query_heads, .. } = self.plan;
         let batch = batch.params(stream, layout)?;
-        check::count("rows times query heads", batch.rows as usize * query_heads as usize)?;
+        let rows_or_sequences = batch.rows.max(batch.count) as usize;
+        check::count("rows times query heads", rows_or_sequences * query_heads as usize)?;
         check::positive("the attention scale", *scale)?;
         check::require(*window != Some(0), "the window", 0, "at least 1")?;
         rows.has_shape(batch.rows, heads.query_stride)?.is_aligned()?;
@@ -195,31 +209,36 @@ impl Attention {
             batch,
             output: stream.pointer_mut(output)?,
             sinks: params::optional(stream, sinks.as_ref())?,
-            partials: stream.pointer_mut(&mut self.partials)?,
-            arrivals: stream.pointer_mut(&mut self.arrivals)?,
+            group: self.plan.group(),
             scale: *scale,
             window: window.and_then(|window| u32::try_from(window).ok()).unwrap_or(0),
         })
     }
 
+    /// Gives each sequence to the kernel that suits its rows.
+    ///
     /// # Safety
     ///
     /// `params` must come from [`Self::params`] for `batch`. If its heads have keys, the cache must
     /// be borrowed mutably.
     unsafe fn attend(
-        &self,
+        &mut self,
         stream: &Stream,
         batch: &Batch,
         params: params::AttentionParams,
+        is_cache_settled: bool,
     ) -> Result<()> {
-        let params::Batch { count, rows, .. } = params.batch;
-        let (kernel, config) = if batch.is_decode() {
-            (&self.decode, self.plan.decode(count))
-        } else {
-            (&self.prefill, self.plan.prefill(count, rows))
-        };
-        // SAFETY: the operands have the batch's rows, and the plan sized the scratch for any launch.
-        // A batch lists a page for each of its positions, and the kernels bound the page numbers.
-        Ok(unsafe { kernel.launch(stream, config, (params,)) }?)
+        let decoding = if self.is_deterministic { 0 } else { batch.decoding() };
+        let prefilling = params.batch.count - decoding;
+        if prefilling > 0 {
+            let min_rows = if self.is_deterministic { 1 } else { 2 };
+            // SAFETY: the caller's promise.
+            unsafe { self.prefill.launch(stream, params, prefilling, min_rows) }?;
+        }
+        if decoding > 0 {
+            // SAFETY: the caller's promise.
+            unsafe { self.decode.launch(stream, params, decoding, is_cache_settled) }?;
+        }
+        Ok(())
     }
 }

@@ -1,46 +1,119 @@
 //! The launches of the attention kernels, as pure functions of device and shape.
 
-use mircuda::LaunchConfig;
+use mircuda::{Context, KernelPath, LaunchConfig};
 
 use super::KvLayout;
+use crate::images;
 
 /// Query heads that one block of decode attention takes: the narrow side of an MMA.
 const TEAM: u32 = 8;
-/// The last split reads every split's result, which beyond this costs more than it saves.
-const MAX_SPLITS: u32 = 32;
+/// With fewer warps, a context that is longer than its neighbours would end long after them.
+const MIN_WARPS: u32 = 2;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Plan {
     pub layout: KvLayout,
     pub query_heads: u32,
-    pub multiprocessors: u32,
+    multiprocessors: u32,
+    shared_bytes: u32,
+    path: KernelPath,
+}
+
+/// A launch of decode attention. `params::Splitting` describes the other fields.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Decode {
+    pub config: LaunchConfig,
+    pub budget: u32,
+    pub min_share: u32,
+    pub max_whole: u32,
 }
 
 impl Plan {
-    fn group(&self) -> u32 {
-        self.query_heads / self.layout.heads
-    }
-
-    /// See `kernels/attention/decode.cu`. Contexts are split only to occupy idle multiprocessors.
-    pub fn decode(&self, sequences: u32) -> LaunchConfig {
-        let size = self.layout.kernel_size();
-        let warps = if size == 512 { 4 } else { 8 };
-        let blocks = sequences * self.layout.heads * self.group().div_ceil(TEAM);
-        LaunchConfig {
-            grid: (blocks, (self.multiprocessors / blocks).clamp(1, MAX_SPLITS), 1),
-            block: (warps * 32, 1, 1),
-            shared_memory_bytes: warps * self.group().min(TEAM) * (size + 4) * 4,
+    pub fn new(context: &Context, layout: KvLayout, query_heads: u32) -> Self {
+        Self {
+            layout,
+            query_heads,
+            multiprocessors: context.device().multiprocessors as u32,
+            shared_bytes: context.device().shared_memory_per_block as u32,
+            path: context.kernel_path(),
         }
     }
 
-    /// The floats that splits exchange. A launch with splits has at most one block a multiprocessor.
-    pub fn partials_len(&self) -> usize {
-        (self.multiprocessors * self.group().min(TEAM) * (self.layout.value_size + 2)) as usize
+    pub fn group(&self) -> u32 {
+        self.query_heads / self.layout.heads
     }
 
-    /// See `kernels/attention/prefill.cu`.
+    /// For a batch of `sequences`, of which `decoding` have one row. See
+    /// `kernels/attention/decode.cu`.
+    ///
+    /// Blocks shrink as the batch grows, so that all run at once and each starts and merges only
+    /// once. Contexts are split into about as many shares as fill half of the GPU, since the
+    /// previous kernel may hold the other half.
+    pub fn decode(&self, sequences: u32, decoding: u32) -> Decode {
+        let (teams, most) = (self.teams(), self.max_warps());
+        let half_of_gpu = self.multiprocessors * most;
+        let even_share = (2 * half_of_gpu / (decoding * teams)).max(MIN_WARPS).min(most);
+        let warps = 1 << even_share.ilog2();
+        let budget = (half_of_gpu / warps / teams).max(1);
+        let blocks = (sequences + budget - 1) * teams;
+        Decode {
+            config: images::blocks(blocks, warps * 32, warps * self.ring_bytes()),
+            budget,
+            min_share: 32 * most,
+            // Merging blocks costs about as much as reading this many keys in one.
+            max_whole: 64 * most,
+        }
+    }
+
+    /// The most blocks that the budgets of all teams add up to.
+    pub fn max_shares(&self) -> usize {
+        (self.multiprocessors * self.max_warps().div_ceil(MIN_WARPS)) as usize
+    }
+
+    /// The floats that splits exchange.
+    pub fn partials_len(&self) -> usize {
+        2 * self.max_shares() * (self.group().min(TEAM) * (self.layout.value_size + 4)) as usize
+    }
+
+    fn teams(&self) -> u32 {
+        self.layout.heads * self.group().div_ceil(TEAM)
+    }
+
+    /// One warp's three tiles.
+    fn ring_bytes(&self) -> u32 {
+        3 * (16 * self.layout.kernel_size() * self.layout.format.bytes()).max(4096)
+    }
+
+    fn max_warps(&self) -> u32 {
+        let size = self.layout.kernel_size();
+        let new_token_bytes = 22 * size;
+        let fitting = (self.shared_bytes - new_token_bytes) / self.ring_bytes();
+        (1 << fitting.ilog2()).min(if size <= 128 { 8 } else { 4 })
+    }
+
+    /// Whether prefill runs `kernels/attention/prefill_sm90.cu`, and not `prefill.cu`.
+    pub fn has_warpgroups(&self) -> bool {
+        self.path == KernelPath::Tuned && self.layout.kernel_size() <= 256
+    }
+
+    /// For at most `sequences` with at most `rows` between them.
     pub fn prefill(&self, sequences: u32, rows: u32) -> LaunchConfig {
         let size = self.layout.kernel_size();
+        let blocks = |queries| (rows * self.group() / queries + sequences) * self.layout.heads;
+        if self.has_warpgroups() {
+            let (queries, query_tiles, keys, key_tiles) = match size {
+                64 => (192, 2, 128, 8),
+                128 => (128, 2, 128, 5),
+                _ => (128, 1, 64, 5),
+            };
+            let shared_bytes = (query_tiles * queries + key_tiles * keys) * size * 2;
+            let threads = (queries / 64 + 1) * 128;
+            return images::blocks(
+                blocks(queries).min(self.multiprocessors),
+                threads,
+                shared_bytes,
+            );
+        }
         let (queries, keys) = match size {
             64 => (128, 64),
             128 => (128, 32),
@@ -48,9 +121,8 @@ impl Plan {
             _ => (64, 16),
         };
         let values = size.min(256);
-        let blocks = (rows * self.group() / queries + sequences) * self.layout.heads;
         LaunchConfig {
-            grid: (blocks, self.layout.value_size.div_ceil(values), 1),
+            grid: (blocks(queries), self.layout.value_size.div_ceil(values), 1),
             block: (128, 1, 1),
             shared_memory_bytes: ((queries + keys) * size + keys * values) * 2,
         }
@@ -62,26 +134,36 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::KvFormat;
 
     proptest! {
         #[test]
-        fn launches_fit_the_smallest_gpu_and_their_scratch(
+        fn launches_fit_the_gpu_and_their_scratch(
             heads in 1usize..9,
             group in 1u32..40,
-            key_chunks in 1usize..=64,
-            value_chunks in 1usize..=64,
-            sequences in 1u32..70,
+            key_chunks in 1usize..=32,
+            value_chunks in 1usize..=32,
+            format in prop::sample::select(&[KvFormat::Bf16, KvFormat::Fp8][..]),
+            sequences in 1u32..600,
             multiprocessors in 16u32..200,
+            (path, kib) in prop::sample::select(
+                &[(KernelPath::Portable, 99), (KernelPath::Portable, 163), (KernelPath::Tuned, 227)][..]
+            ),
         ) {
-            let layout = KvLayout::new(16, 4, heads, key_chunks * 8, value_chunks * 8).unwrap();
-            let plan = Plan { layout, query_heads: layout.heads * group, multiprocessors };
-            let (decode, prefill) = (plan.decode(sequences), plan.prefill(sequences, 4096));
-            prop_assert!(decode.shared_memory_bytes.max(prefill.shared_memory_bytes) <= 90 * 1024);
-            if decode.grid.1 > 1 {
-                let used = sequences * plan.query_heads * decode.grid.1 * (layout.value_size + 2);
-                prop_assert!(used as usize <= plan.partials_len());
-                prop_assert!(decode.grid.0 <= multiprocessors);
+            let layout = KvLayout::new(16, 4, heads, key_chunks * 16, value_chunks * 16).unwrap();
+            let plan = Plan {
+                layout: layout.with_format(format).unwrap(),
+                query_heads: layout.heads * group,
+                multiprocessors,
+                shared_bytes: kib * 1024,
+                path,
+            };
+            let decode = plan.decode(sequences, sequences);
+            for launch in [decode.config, plan.prefill(sequences, 4096)] {
+                prop_assert!(launch.shared_memory_bytes + 1024 <= plan.shared_bytes);
             }
+            let shares = (decode.budget * plan.teams()) as usize;
+            prop_assert!(decode.budget == 1 || shares <= plan.max_shares());
         }
     }
 }

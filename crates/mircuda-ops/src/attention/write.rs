@@ -6,7 +6,7 @@ use crate::{Result, images, params};
 
 cuda_export!(AppendKernel = "append_64"(params: params::AppendParams));
 
-/// Stores a step's keys and values in their pages.
+/// Stores a step's keys and values in their pages, rounded to the cache's format.
 ///
 /// A page outside the cache is not written, and makes the next synchronization fail.
 #[derive(Clone, Debug)]
@@ -32,10 +32,11 @@ impl KvWrite {
         cache: &mut KvPages,
     ) -> Result<()> {
         let layout = self.layout;
+        cache.note_write();
         let (cache, batch) = (cache.params(stream, layout)?, batch.params(stream, layout)?);
         let (key_stride, value_stride) =
             (layout.heads * layout.key_size, layout.heads * layout.value_size);
-        Operand("keys", keys).has_shape(batch.rows, key_stride)?;
+        Operand("keys", keys).has_shape(batch.rows, key_stride)?.is_aligned()?;
         Operand("values", values).has_shape(batch.rows, value_stride)?.is_aligned()?;
         let heads = params::Heads {
             keys: stream.pointer(keys)?,
@@ -51,13 +52,13 @@ impl KvWrite {
     /// # Safety
     ///
     /// The cache must have this operation's layout and be borrowed mutably. The heads must have a
-    /// row for each of the batch's, with values aligned to 16 bytes.
+    /// row for each of the batch's, aligned to 16 bytes.
     pub(super) unsafe fn launch(
         &self,
         stream: &Stream,
         params: params::AppendParams,
     ) -> Result<()> {
-        let config = images::blocks(params.batch.rows, 256, 0);
+        let config = images::blocks(params.batch.rows, self.layout.kernel_size(), 0);
         // SAFETY: block r touches row r. A batch lists a page for each of its positions, and the
         // kernel bounds the page numbers.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)

@@ -292,8 +292,10 @@ pub struct RopeParams {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct KvPages {
-    pub(crate) keys: *mut bf16,
-    pub(crate) values: *mut bf16,
+    pub(crate) keys: *mut u8,
+    pub(crate) values: *mut u8,
+    /// 2 for BF16, and 1 for E4M3.
+    pub(crate) element_bytes: u32,
     pub(crate) page_count: u32,
     pub(crate) page_shift: u32,
     pub(crate) heads: u32,
@@ -355,13 +357,41 @@ pub struct AttentionParams {
     pub(crate) output: *mut bf16,
     /// One logit for each query head, or null.
     pub(crate) sinks: *const f32,
-    /// Decode only: `[row][query head][split][value_size + 2]`.
-    pub(crate) partials: *mut f32,
-    /// Decode only: one for each block of grid x, zero between launches.
-    pub(crate) arrivals: *mut u32,
+    /// The query heads of a KV head.
+    pub(crate) group: u32,
     pub(crate) scale: f32,
     /// 0 means unlimited.
     pub(crate) window: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PrefillParams {
+    pub(crate) attention: AttentionParams,
+    /// Sequences with fewer rows are left out.
+    pub(crate) min_rows: u32,
+}
+/// How decode attention divides long contexts among blocks.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Splitting {
+    /// `[2 * budget][team][head of the team][value_size + 4]`.
+    pub(crate) partials: *mut f32,
+    /// `[budget][team]`, zero between launches.
+    pub(crate) arrivals: *mut u32,
+    /// The keys of the whole batch are cut into at most this many shares.
+    pub(crate) budget: u32,
+    pub(crate) min_share: u32,
+    /// A context of up to this many keys stays whole.
+    pub(crate) max_whole: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct DecodeParams {
+    pub(crate) attention: AttentionParams,
+    pub(crate) splitting: Splitting,
+    /// Whether no kernel that may still run writes the cache.
+    pub(crate) is_cache_settled: u32,
+    pub(crate) prefetched: u32,
 }
 /// How one row is sampled.
 #[repr(C)]

@@ -19,12 +19,13 @@ macro_rules! kernel_values {
 
 kernel_values!(
     AppendParams,
-    AttentionParams,
     CombineParams,
+    DecodeParams,
     EmbeddingParams,
     MoveParams,
     NormParams,
     PlaceParams,
+    PrefillParams,
     Product,
     RepackParams,
     RopeParams,

@@ -1,173 +1,8 @@
-use mircuda::bf16;
-use mircuda_ops::{
-    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    HeadTransform, KvLayout, KvPages, KvWrite, RopeTable,
-};
+use mircuda_ops::KvFormat;
 
-use crate::attention_host::{AMPLITUDE, Sequence, Shape, VALUE_EPSILON};
-use crate::support::{BF16_ROUNDING, Gpu, Guarded, assert_close, gpus};
-
-/// The weights and the output are each rounded to BF16.
-const TOLERANCE: f32 = 2.0 * BF16_ROUNDING;
-
-/// Sequences in shuffled pages of a cache whose unused slots hold NaN.
-pub struct Scene<'a> {
-    gpu: &'a Gpu,
-    shape: Shape,
-    sequences: Vec<Sequence>,
-    pub tables: Vec<Vec<u32>>,
-    pub cache: KvPages,
-    batch: Batch,
-    attention: Attention,
-    settings: AttentionSettings,
-}
-
-impl<'a> Scene<'a> {
-    /// Each step is a sequence's new tokens and its length. The first `unused_pages` stay unused.
-    pub fn new(gpu: &'a Gpu, shape: Shape, steps: &[(usize, usize)], unused_pages: usize) -> Self {
-        let Gpu { stream, pool, compiler } = gpu;
-        let counts: Vec<_> =
-            steps.iter().map(|&(_, length)| length.div_ceil(shape.page_size)).collect();
-        let used = counts.iter().sum::<usize>();
-        let layout = KvLayout::new(
-            shape.page_size,
-            unused_pages + used,
-            shape.kv_heads,
-            shape.key_size,
-            shape.value_size,
-        )
-        .unwrap();
-        let mut cache = KvPages::allocate(pool, stream, layout).unwrap();
-        let mut pages: Vec<u32> = (unused_pages as u32..).take(used).collect();
-        fastrand::Rng::with_seed(1).shuffle(&mut pages);
-        let dirt = gpu.output(layout.page_len()).buffer;
-        pages.iter().for_each(|&page| cache.import_page(stream, page, &dirt).unwrap());
-
-        let mut settings = AttentionSettings::new(shape.scale());
-        settings.window = shape.window;
-        settings.sinks = shape.sinks().map(|sinks| gpu.guarded(&sinks).buffer);
-        Self {
-            gpu,
-            shape,
-            sequences: steps
-                .iter()
-                .zip(10..)
-                .map(|(&(rows, length), seed)| shape.sequence(seed, rows, length))
-                .collect(),
-            tables: counts.iter().map(|&count| pages.drain(..count).collect()).collect(),
-            cache,
-            batch: Batch::new(pool, stream, shape.page_size, steps.len(), used, 0).unwrap(),
-            attention: Attention::prepare(compiler, pool, stream, layout, shape.query_heads())
-                .unwrap(),
-            settings,
-        }
-    }
-
-    /// Writes the first `count(sequence)` keys and values of each sequence.
-    pub fn write(&mut self, count: fn(&Sequence) -> usize) {
-        let (Gpu { stream, compiler, .. }, Shape { kv_heads, key_size, value_size, .. }) =
-            (self.gpu, self.shape);
-        let write = KvWrite::compile(compiler, self.cache.layout()).unwrap();
-        for (sequence, pages) in
-            self.sequences.iter().zip(&self.tables).filter(|(sequence, _)| count(sequence) > 0)
-        {
-            let rows = count(sequence);
-            self.batch.upload(stream, &[BatchSequence { rows, length: rows, pages }], &[]).unwrap();
-            let keys = self.gpu.input(&sequence.keys[..rows * kv_heads * key_size]);
-            let values = self.gpu.input(&sequence.values[..rows * kv_heads * value_size]);
-            write.execute(stream, &keys, &values, &self.batch, &mut self.cache).unwrap();
-        }
-    }
-
-    fn upload_step(&mut self) {
-        let sequences = self.sequences.iter().zip(&self.tables);
-        let sequences: Vec<_> = sequences
-            .map(|(&Sequence { rows, length, .. }, pages)| BatchSequence { rows, length, pages })
-            .collect();
-        self.batch.upload(&self.gpu.stream, &sequences, &[]).unwrap();
-    }
-
-    fn output_len(&self) -> usize {
-        self.batch.rows() * self.shape.query_heads() * self.shape.value_size
-    }
-
-    /// Enqueues attention over the cache as it is.
-    pub fn attend(&mut self, sequences: &[Sequence]) -> Guarded<bf16> {
-        self.upload_step();
-        let mut queries: Vec<f32> =
-            sequences.iter().flat_map(|sequence| sequence.queries.clone()).collect();
-        queries
-            .resize(self.batch.rows() * self.shape.query_heads() * self.shape.key_size, f32::NAN);
-        let mut output = self.gpu.output(self.output_len());
-        let (queries, cache, batch, settings) =
-            (&self.gpu.input(&queries), &self.cache, &self.batch, &self.settings);
-        let mut operands =
-            AttentionOperands { queries, cache, batch, settings, output: &mut output.buffer };
-        self.attention.execute(&self.gpu.stream, &mut operands).unwrap();
-        output
-    }
-
-    pub fn sequences(&self) -> Vec<Sequence> {
-        self.sequences.clone()
-    }
-
-    fn attend_fused(&mut self) -> Vec<f32> {
-        self.upload_step();
-        let (gpu, shape) = (self.gpu, self.shape);
-        let widths = [
-            shape.query_heads() * shape.key_size,
-            shape.kv_heads * shape.key_size,
-            shape.kv_heads * shape.value_size,
-        ];
-        let mut projections: Vec<f32> = Vec::new();
-        for Sequence { rows, queries, keys, values, .. } in &self.sequences {
-            for row in 0..*rows {
-                for (part, width) in [queries, keys, values].into_iter().zip(widths) {
-                    projections.extend(&part[part.len() - (rows - row) * width..][..width]);
-                }
-            }
-        }
-        projections.resize(self.batch.rows() * widths.iter().sum::<usize>(), f32::NAN);
-
-        let mut transform = HeadTransform::default();
-        [transform.query_norm, transform.key_norm] =
-            shape.norms().map(|norm| Some(norm.upload(gpu)));
-        transform.value_norm_epsilon = Some(VALUE_EPSILON);
-        transform.rope =
-            Some(RopeTable::new(&gpu.pool, &gpu.stream, &shape.frequencies(), AMPLITUDE).unwrap());
-        let mut output = gpu.output(self.output_len());
-        let mut operands = FusedAttentionOperands {
-            projections: &mut gpu.input(&projections),
-            transform: &transform,
-            cache: &mut self.cache,
-            batch: &self.batch,
-            settings: &self.settings,
-            output: &mut output.buffer,
-        };
-        self.attention.execute_fused(&gpu.stream, &mut operands).unwrap();
-        gpu.read(&output)
-    }
-
-    /// Checks the fused operation, and then the plain one on the cache that it left.
-    pub fn check(&mut self) {
-        let shape = self.shape;
-        let transformed: Vec<_> =
-            self.sequences.iter().map(|sequence| shape.transform(sequence)).collect();
-        let expected: Vec<f32> =
-            transformed.iter().flat_map(|sequence| shape.attend(sequence)).collect();
-        self.write(|sequence| sequence.length - sequence.rows);
-        for (name, actual) in
-            [("fused", self.attend_fused()), ("plain", self.gpu.read(&self.attend(&transformed)))]
-        {
-            let (rows, padding) = actual.split_at(expected.len());
-            assert_close(rows, &expected, shape.value_size, TOLERANCE, (name, shape));
-            assert!(
-                padding.iter().all(|value| value.is_nan()),
-                "padding rows should not be written"
-            );
-        }
-    }
-}
+use crate::attention_host::Shape;
+use crate::attention_scene::Scene;
+use crate::support::gpus;
 
 fn check(shapes: &[Shape], steps: &[(usize, usize)]) {
     for gpu in gpus() {
@@ -185,19 +20,29 @@ fn shapes() -> Vec<Shape> {
         Shape { window: Some(100), has_sinks: true, page_size: 1, ..Shape::new(1, 8, 128) },
         Shape { has_sinks: true, page_size: 256, value_size: 128, ..Shape::new(2, 3, 192) },
         Shape { value_size: 264, ..Shape::new(1, 2, 64) },
+        Shape { unturned: 8, ..Shape::new(2, 4, 128) },
+        Shape { unturned: 24, ..Shape::new(1, 3, 72) },
+        Shape { unturned: 60, window: Some(1), ..Shape::new(1, 2, 80) },
     ]);
-    shapes
+    with_fp8(&shapes)
+}
+
+/// The shapes, and in FP8 those that it can hold.
+fn with_fp8(shapes: &[Shape]) -> Vec<Shape> {
+    let narrow = shapes.iter().filter(|shape| (shape.key_size | shape.value_size) % 16 == 0);
+    let narrow = narrow.map(|&shape| Shape { format: KvFormat::Fp8, ..shape });
+    shapes.iter().copied().chain(narrow).collect()
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn decode_matches_at_every_shape() {
-    check(&shapes(), &[(1, 1), (1, 13), (1, 16), (1, 17), (1, 400)]);
+    check(&shapes(), &[(1, 1), (1, 13), (1, 16), (1, 17), (1, 33), (1, 400)]);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn ragged_prefill_matches_at_every_shape() {
+fn prefill_mixed_with_decode_matches_at_every_shape() {
     check(&shapes(), &[(13, 13), (1, 70), (150, 150), (33, 260), (1, 1)]);
 }
 
@@ -206,17 +51,67 @@ fn ragged_prefill_matches_at_every_shape() {
 fn long_contexts_split_and_merge() {
     let windowed = Shape { window: Some(700), has_sinks: true, ..Shape::new(1, 12, 64) };
     check(
-        &[Shape::new(2, 4, 128), Shape::new(1, 2, 512), windowed],
+        &with_fp8(&[Shape::new(2, 4, 128), Shape::new(1, 2, 512), windowed]),
         &[(1, 513), (1, 5000), (1, 30)],
     );
 }
 
 #[test]
 #[ignore = "needs a GPU"]
+fn a_few_long_contexts_split_among_many_short_ones() {
+    let shape = Shape { has_sinks: true, ..Shape::new(8, 2, 64) };
+    for count in [40, 100] {
+        let mut steps: Vec<_> = (1..=count).map(|length| (1, length)).collect();
+        (steps[3], steps[35]) = ((1, 3000), (1, 1100));
+        check(&[shape], &steps);
+        (steps[20], steps[34]) = ((7, 600), (40, 40));
+        check(&[shape], &steps);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_prompt_of_more_blocks_than_multiprocessors_matches() {
+    let windowed = Shape { window: Some(130), has_sinks: true, ..Shape::new(8, 8, 64) };
+    let wide = Shape { window: Some(70), ..Shape::new(4, 8, 144) };
+    check(&with_fp8(&[Shape::new(8, 4, 80), windowed, wide]), &[(560, 600), (30, 30)]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn deterministic_rows_are_the_same_in_any_chunk_and_batch() {
+    let lengths = [(300, 300), (90, 90), (0, 0)];
+    let steps = [
+        vec![(0, 0..1)],
+        vec![(1, 0..50), (0, 1..127)],
+        vec![(0, 127..128), (1, 50..51), (2, 0..0)],
+        vec![(1, 51..89), (0, 128..129)],
+        vec![(0, 129..299), (1, 89..90)],
+        vec![(0, 299..300)],
+    ];
+    for (gpu, shape) in gpus().flat_map(|gpu| shapes().into_iter().map(move |s| (gpu.clone(), s))) {
+        let scene = || Scene::new(&gpu, shape, &lengths, 1).deterministic();
+        let (whole, mut chunked) = (scene().attend_fused(&[(0, 0..300)]), scene());
+        let width = whole.len() / 300;
+        for step in &steps {
+            let mut rows = chunked.attend_fused(step).into_iter().map(f32::to_bits);
+            for (index, positions) in step {
+                let actual: Vec<_> = rows.by_ref().take(positions.len() * width).collect();
+                let expected = &whole[positions.start * width..positions.end * width];
+                let is_same = expected.iter().map(|value| value.to_bits()).eq(actual);
+                assert!(*index != 0 || is_same, "{positions:?} differ for {shape:?}");
+            }
+        }
+        Scene::new(&gpu, shape, &[(1, 140), (1, 3), (0, 0)], 1).deterministic().check();
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn unused_slots_of_a_page_may_hold_nan() {
-    let shape = Shape { page_size: 4, ..Shape::new(2, 2, 64) };
-    check(&[shape], &[(1, 13)]);
-    check(&[shape], &[(13, 13)]);
+    let shapes = with_fp8(&[Shape { page_size: 4, ..Shape::new(2, 2, 64) }]);
+    check(&shapes, &[(1, 13)]);
+    check(&shapes, &[(13, 13)]);
 }
 
 #[test]

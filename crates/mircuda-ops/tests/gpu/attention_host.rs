@@ -1,11 +1,19 @@
 //! Attention as its definition, for one sequence.
 
+use mircuda_ops::KvFormat;
 use rayon::prelude::*;
 
 use crate::support::{HostNorm, frequencies, random, rotate, rounded};
 
 pub const AMPLITUDE: f32 = 1.1;
 pub const VALUE_EPSILON: f32 = 0.5;
+
+/// The value of an E4M3 code that is not NaN.
+pub fn fp8_value(code: &u8) -> f32 {
+    let (exponent, fraction) = (i32::from(code >> 3 & 15), f32::from(code & 7) / 8.0);
+    let magnitude = (f32::from(exponent > 0) + fraction) * 2f32.powi(exponent.max(1) - 7);
+    if *code < 128 { magnitude } else { -magnitude }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Shape {
@@ -16,6 +24,9 @@ pub struct Shape {
     pub page_size: usize,
     pub window: Option<usize>,
     pub has_sinks: bool,
+    /// The last elements of a head, which do not turn.
+    pub unturned: usize,
+    pub format: KvFormat,
 }
 
 /// Every token's key and value, and the queries of the last `rows`.
@@ -38,6 +49,8 @@ impl Shape {
             page_size: 16,
             window: None,
             has_sinks: false,
+            unturned: 0,
+            format: KvFormat::Bf16,
         }
     }
 
@@ -58,9 +71,8 @@ impl Shape {
         [7, 8].map(|seed| HostNorm::new(seed, self.key_size))
     }
 
-    /// The last 8 elements of a head do not turn.
     pub fn frequencies(&self) -> Vec<f32> {
-        frequencies(self.key_size / 2 - 4)
+        frequencies((self.key_size - self.unturned) / 2)
     }
 
     pub fn sequence(&self, seed: u64, rows: usize, length: usize) -> Sequence {

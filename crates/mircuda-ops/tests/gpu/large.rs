@@ -3,8 +3,8 @@
 use mircuda::bf16;
 use mircuda_ops::{Embedding, EmbeddingOperands, Encoding, Epilogue, Linear, Weight};
 
-use crate::attention::Scene;
 use crate::attention_host::Shape;
+use crate::attention_scene::Scene;
 use crate::experts;
 use crate::experts_case::Layer;
 use crate::support::{BF16_ROUNDING, assert_close, gpus, random};

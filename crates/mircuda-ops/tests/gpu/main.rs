@@ -2,6 +2,7 @@
 
 mod attention;
 mod attention_host;
+mod attention_scene;
 mod experts;
 mod experts_case;
 mod large;

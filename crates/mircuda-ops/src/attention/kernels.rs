@@ -1,0 +1,106 @@
+//! Launches the attention kernels.
+
+use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, cuda_export};
+
+use super::plan::{Decode, Plan};
+use crate::{Result, images, params};
+
+cuda_export!(DecodeSignature = "decode_bf16_64"(params: params::DecodeParams));
+cuda_export!(PrefillSignature = "prefill_bf16_64"(params: params::PrefillParams));
+
+/// Attention for the sequences that have one row. Its scratch depends on no batch or context.
+#[derive(Debug)]
+pub(super) struct DecodeKernel {
+    kernel: TypedKernel<DecodeSignature>,
+    plan: Plan,
+    partials: DeviceBuffer<f32>,
+    arrivals: DeviceBuffer<u32>,
+}
+
+impl DecodeKernel {
+    pub fn prepare(
+        compiler: &Compiler,
+        pool: &MemoryPool,
+        stream: &Stream,
+        plan: Plan,
+    ) -> Result<Self> {
+        let symbol = plan.layout.kernel_symbol("decode");
+        Ok(Self {
+            kernel: images::load_dependent(compiler, &images::DECODE, &symbol)?,
+            plan,
+            partials: pool.allocate(stream, plan.partials_len())?,
+            arrivals: pool.allocate(stream, plan.max_shares())?,
+        })
+    }
+
+    /// `sequences` of the batch have one row. The kernel reads a settled cache while earlier kernels
+    /// still run.
+    ///
+    /// # Safety
+    ///
+    /// `attention` must describe live operands of the plan's shape, with the batch's rows. If its
+    /// heads have keys, the cache must be borrowed mutably.
+    pub unsafe fn launch(
+        &mut self,
+        stream: &Stream,
+        attention: params::AttentionParams,
+        sequences: u32,
+        is_cache_settled: bool,
+    ) -> Result<()> {
+        let Decode { config, budget, min_share, max_whole } =
+            self.plan.decode(attention.batch.count, sequences);
+        let splitting = params::Splitting {
+            partials: stream.pointer_mut(&mut self.partials)?,
+            arrivals: stream.pointer_mut(&mut self.arrivals)?,
+            budget,
+            min_share,
+            max_whole,
+        };
+        let params = params::DecodeParams {
+            attention,
+            splitting,
+            is_cache_settled: is_cache_settled.into(),
+        };
+        // SAFETY: the plan sized the scratch for any budget. A batch lists a page for each of its
+        // positions, and the kernel bounds the page numbers.
+        Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
+    }
+}
+
+/// Attention for any sequences whose keys and values are in the cache.
+#[derive(Debug)]
+pub(super) struct PrefillKernel {
+    kernel: TypedKernel<PrefillSignature>,
+    plan: Plan,
+}
+
+impl PrefillKernel {
+    pub fn load(compiler: &Compiler, plan: Plan) -> Result<Self> {
+        let (image, name) = if plan.has_warpgroups() {
+            (&images::WARPGROUP_PREFILL, "warpgroup_prefill")
+        } else {
+            (&images::PREFILL, "prefill")
+        };
+        let kernel = images::load_dependent(compiler, image, &plan.layout.kernel_symbol(name))?;
+        Ok(Self { kernel, plan })
+    }
+
+    /// Serves the sequences that have at least `min_rows`, of which there are at most `sequences`.
+    ///
+    /// # Safety
+    ///
+    /// `attention` must describe live operands of the plan's shape, with the batch's rows.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        attention: params::AttentionParams,
+        sequences: u32,
+        min_rows: u32,
+    ) -> Result<()> {
+        let config = self.plan.prefill(sequences, attention.batch.rows);
+        let params = params::PrefillParams { attention, min_rows };
+        // SAFETY: only the output is written. A batch lists a page for each of its positions, and
+        // the kernels bound the page numbers.
+        Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
+    }
+}

@@ -1,0 +1,104 @@
+use std::fmt;
+
+use crate::{Result, check};
+
+pub(crate) const MAX_HEAD_SIZE: usize = 512;
+
+/// The number type of cached keys and values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum KvFormat {
+    /// Two bytes, as they are computed.
+    Bf16,
+    /// One byte of E4M3, with no scale. It saturates at ±448.
+    Fp8,
+}
+
+impl KvFormat {
+    pub(super) fn bytes(self) -> u32 {
+        match self {
+            Self::Bf16 => 2,
+            Self::Fp8 => 1,
+        }
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::Fp8 => "fp8",
+        }
+    }
+}
+
+/// The checked geometry of one layer's [`KvPages`](super::KvPages).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct KvLayout {
+    pub(super) page_size: u32,
+    pub(super) page_count: u32,
+    pub(super) heads: u32,
+    pub(super) key_size: u32,
+    pub(super) value_size: u32,
+    pub(super) format: KvFormat,
+}
+
+impl KvLayout {
+    /// `page_count` pages of `page_size` tokens, a power of two. The sizes of a head's key and
+    /// value are multiples of 8, up to 512. The format is BF16.
+    pub fn new(
+        page_size: usize,
+        page_count: usize,
+        heads: usize,
+        key_size: usize,
+        value_size: usize,
+    ) -> Result<Self> {
+        check::require(page_size.is_power_of_two(), "the page size", page_size, "a power of two")?;
+        for size in [key_size, value_size] {
+            let is_valid = (8..=MAX_HEAD_SIZE).contains(&size) && size.is_multiple_of(8);
+            check::require(is_valid, "the head size", size, "a multiple of 8, up to 512")?;
+        }
+        let slots = page_size.saturating_mul(page_count).saturating_mul(heads);
+        check::count("the KV pool's tokens times its heads", slots)?;
+        check::count("the width of a row of heads", heads * key_size.max(value_size))?;
+        let [page_size, page_count, heads, key_size, value_size] =
+            [page_size, page_count, heads, key_size, value_size].map(|size| size as u32);
+        Ok(Self { page_size, page_count, heads, key_size, value_size, format: KvFormat::Bf16 })
+    }
+
+    /// The same pages in `format`. FP8 needs head sizes that are multiples of 16.
+    pub fn with_format(self, format: KvFormat) -> Result<Self> {
+        for size in [self.key_size, self.value_size] {
+            let is_valid = (size * format.bytes()).is_multiple_of(16);
+            check::require(is_valid, "the head size", size, "a multiple of 16, for FP8")?;
+        }
+        Ok(Self { format, ..self })
+    }
+
+    /// The size of one page: its keys and its values.
+    pub fn page_bytes(&self) -> usize {
+        self.half_page_bytes().iter().sum()
+    }
+
+    /// The size of a page's keys, and of its values.
+    pub(super) fn half_page_bytes(&self) -> [usize; 2] {
+        let slots = (self.page_size * self.heads) as usize;
+        [self.key_size, self.value_size].map(|size| slots * (size * self.format.bytes()) as usize)
+    }
+
+    /// The kernel of `family` for its format and head size.
+    pub(super) fn kernel_symbol(&self, family: &str) -> String {
+        format!("{family}_{}_{}", self.format.name(), self.kernel_size())
+    }
+
+    /// The head size of the kernels that serve it.
+    pub(super) fn kernel_size(&self) -> u32 {
+        self.key_size.max(self.value_size).next_power_of_two().max(64)
+    }
+}
+
+impl fmt::Display for KvLayout {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { page_size, page_count, heads, key_size, value_size, format } = self;
+        write!(formatter, "{page_count} pages of {page_size} tokens")?;
+        write!(formatter, " with {heads} heads of {key_size} + {value_size} in {}", format.name())
+    }
+}

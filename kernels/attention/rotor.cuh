@@ -1,0 +1,126 @@
+// The norm and the rotation of heads of up to kSize elements.
+//
+// kSize / 16 neighbouring lanes share a head. Each holds eight pairs of elements: those that turn
+// together, and after them elements that pass through.
+#pragma once
+
+#include "cache.cuh"
+
+struct Pairs {
+  Chunk halves[2];
+};
+
+// Where a lane's pairs lie in a head. Elements past the head's `size` read as zero.
+template <u32 kSize>
+class HeadLanes {
+ public:
+  static constexpr u32 kCount = kSize / 16;
+
+  MIR_DEVICE static u32 first_pair() { return threadIdx.x % kCount * 8; }
+
+  // `is_aligned` says that every head starts and ends at a multiple of 16 bytes.
+  MIR_DEVICE HeadLanes(const Rotation& rotation, bool is_aligned = true)
+      : turning_(rotation.pairs), is_chunked_(is_aligned && rotation.pairs % 8 == 0),
+        starts_{chunk_start(0), chunk_start(1)} {}
+
+  MIR_DEVICE Pairs load(const bf16* head, u32 size) const {
+    if (!is_chunked_) return gather(head, size, turning_);
+    auto chunk = [&](u32 half) { return starts_[half] < size ? Chunk::load(head + starts_[half]) : Chunk{}; };
+    return {chunk(0), chunk(1)};
+  }
+
+  MIR_DEVICE void store(const Pairs& pairs, void* head, u32 size, bool as_fp8 = false) const {
+    if (!is_chunked_) return scatter(pairs, head, size, as_fp8, turning_);
+    auto store_halves = [&](auto* chunks, auto convert) {
+      if (starts_[0] < size) chunks[starts_[0] / 8] = convert(pairs.halves[0]);
+      if (starts_[1] < size) chunks[starts_[1] / 8] = convert(pairs.halves[1]);
+    };
+    if (as_fp8) return store_halves(static_cast<uint2*>(head), [](const Chunk& chunk) { return narrow(chunk); });
+    store_halves(static_cast<uint4*>(head), [](const Chunk& c) { return uint4{c.words[0], c.words[1], c.words[2], c.words[3]}; });
+  }
+
+ private:
+  MIR_DEVICE u32 chunk_start(u32 half) const {
+    return first_pair() < turning_ ? first_pair() + half * turning_ : 2 * first_pair() + half * 8;
+  }
+
+  MIR_DEVICE static u32 element(u32 i, u32 turning) {
+    const u32 pair = first_pair() + i % 8, half = i / 8;
+    return pair < turning ? pair + half * turning : 2 * pair + half;
+  }
+
+  // Few models need these two, so they stay out of the others' instruction cache.
+  __device__ __noinline__ static Pairs gather(const bf16* head, u32 size, u32 turning) {
+    auto value = [&](u32 i) { return element(i, turning) < size ? float(head[element(i, turning)]) : 0.0f; };
+    return {Chunk::of(value), Chunk::of([&](u32 i) { return value(8 + i); })};
+  }
+
+  __device__ __noinline__ static void scatter(Pairs pairs, void* head, u32 size, bool as_fp8, u32 turning) {
+#pragma unroll
+    for (u32 i = 0; i < 16; ++i) {
+      const float value = pairs.halves[i / 8][i % 8];
+      if (element(i, turning) >= size) continue;
+      if (as_fp8) {
+        static_cast<fp8*>(head)[element(i, turning)] = fp8(value);
+      } else {
+        static_cast<bf16*>(head)[element(i, turning)] = bf16(value);
+      }
+    }
+  }
+
+  u32 turning_;
+  bool is_chunked_;
+  u32 starts_[2];
+};
+
+// What is to be done to a head.
+struct Treatment {
+  // The norm multiplies by `offset + weight`. A negative epsilon means none.
+  Pairs weights;
+  float offset = 0, epsilon = -1;
+  u32 size;
+  bool turns = true;
+};
+
+// A lane's angles at one position.
+template <u32 kSize>
+class HeadRotor {
+ public:
+  using Lanes = HeadLanes<kSize>;
+
+  MIR_DEVICE HeadRotor(const Rotation& rotation, u32 position) : any_turn_(Lanes::first_pair() < rotation.pairs) {
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      const bool turns = Lanes::first_pair() + i < rotation.pairs;
+      const float frequency = turns ? rotation.frequencies[Lanes::first_pair() + i] : 0;
+      const float angle = reduce_angle(__fmul_rn(float(position), frequency));
+      turns_[i] = {turns ? __cosf(angle) * rotation.amplitude : 1, turns ? __sinf(angle) * rotation.amplitude : 0};
+    }
+  }
+
+  // The whole warp must call it.
+  MIR_DEVICE Pairs apply(const Pairs& values, const Treatment& treatment) const {
+    float x[8], y[8];
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) x[i] = values.halves[0][i], y[i] = values.halves[1][i];
+    if (__any_sync(kAllLanes, treatment.epsilon >= 0)) normalize(values, treatment, x, y);
+    auto turn = [&](u32 i, float own, float other) { return any_turn_ && treatment.turns ? own * turns_[i].x + other * turns_[i].y : own; };
+    return {Chunk::of([&](u32 i) { return turn(i, x[i], -y[i]); }), Chunk::of([&](u32 i) { return turn(i, y[i], x[i]); })};
+  }
+
+ private:
+  MIR_DEVICE static void normalize(const Pairs& values, const Treatment& treatment, float (&x)[8], float (&y)[8]) {
+    const float own = values.halves[0].sum_of_squares() + values.halves[1].sum_of_squares();
+    const float squares = lanes_sum<1, Lanes::kCount / 2>(own);
+    if (treatment.epsilon < 0) return;
+    const float factor = rsqrtf(__fdividef(squares, treatment.size) + treatment.epsilon);
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      x[i] *= factor * (treatment.weights.halves[0][i] + treatment.offset);
+      y[i] *= factor * (treatment.weights.halves[1][i] + treatment.offset);
+    }
+  }
+
+  float2 turns_[8];
+  bool any_turn_;
+};

@@ -1,0 +1,47 @@
+// Divides a batch among blocks. Lengths live on the device, so a graph serves any of them.
+// A whole warp calls these, and reads 32 sequences at a time.
+#pragma once
+
+#include "device.cuh"
+
+// The sum of `count(sequence)` over the batch's first `sequences`.
+template <class Count>
+MIR_DEVICE u32 sum_over_sequences(const Batch& batch, u32 sequences, Count count) {
+  u32 sum = 0;
+  for (u32 index = lane_id(); index < sequences; index += 32) sum += count(batch.sequences[index]);
+  return __reduce_add_sync(kAllLanes, sum);
+}
+
+// A sequence's index, and the number of its first item.
+struct Owner {
+  u32 index, first;
+};
+
+// Who has item number `item`, if each sequence in turn has `count(sequence)` items. Past the last
+// item, the index is the batch's count.
+template <class Count>
+MIR_DEVICE Owner find_owner(const Batch& batch, u32 item, Count count) {
+  for (u32 base = 0, before = 0; base < batch.count; base += 32) {
+    const u32 own = base + lane_id() < batch.count ? count(batch.sequences[base + lane_id()]) : 0;
+    const u32 total = __reduce_add_sync(kAllLanes, own);
+    if (item >= before + total) {
+      before += total;
+      continue;
+    }
+    u32 through = own;
+#pragma unroll
+    for (u32 distance = 1; distance < 32; distance *= 2) {
+      const u32 earlier = __shfl_up_sync(kAllLanes, through, distance);
+      if (lane_id() >= distance) through += earlier;
+    }
+    const bool is_earlier = before + through <= item;
+    return {base + __popc(__ballot_sync(kAllLanes, is_earlier)),
+            before + __reduce_add_sync(kAllLanes, is_earlier ? own : 0)};
+  }
+  return {batch.count, 0};
+}
+
+// False if a graph replays with a batch that outgrew its buffers.
+MIR_DEVICE bool has_buffers(const Batch& batch, const Sequence& sequence) {
+  return sequence.first_row + sequence.rows <= batch.rows;
+}
