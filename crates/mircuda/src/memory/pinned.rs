@@ -14,6 +14,10 @@ use crate::{Context, Error, Result};
 ///
 /// Host access and dropping wait for the copy in flight, or for the last launch of a graph that
 /// copies it. So a loop that enqueues one step while it reads another takes two in turn.
+///
+/// While a graph that copies it lives, it lends no slice, since a launch could change or read the
+/// memory under the borrow. Use [`copy_from_slice`](Self::copy_from_slice) and
+/// [`to_vec`](Self::to_vec) then.
 #[derive(Debug)]
 pub struct PinnedBuffer<T> {
     fenced: Arc<Fenced<sys::HostMemory>>,
@@ -47,13 +51,16 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Waits for the copy in flight and lends the elements. As a read-back, it returns any fault
     /// that a kernel raised.
     pub fn as_slice(&self) -> Result<&[T]> {
+        self.refuse_in_graph()?;
         self.fenced.last_use().synchronize()?;
         // SAFETY: the memory holds `len` initialized elements, and the device is done with them.
+        // With no graph, a new copy needs the buffer borrowed mutably.
         Ok(unsafe { slice::from_raw_parts(self.fenced.memory().as_ptr().cast(), self.len) })
     }
 
     /// Waits for the copy in flight and lends the elements for writing.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        self.refuse_in_graph()?;
         self.fenced.last_use().wait()?;
         // SAFETY: as in `as_slice`, and the borrow is exclusive.
         Ok(unsafe { slice::from_raw_parts_mut(self.fenced.memory().as_ptr().cast(), self.len) })
@@ -62,7 +69,29 @@ impl<T: Pod> PinnedBuffer<T> {
     /// Waits for the copy in flight and fills the buffer from a slice of the same length.
     pub fn copy_from_slice(&mut self, values: &[T]) -> Result<()> {
         check_length("the slice", self.len, values.len())?;
-        self.as_mut_slice()?.copy_from_slice(values);
+        let target = self.fenced.memory().as_ptr().cast::<T>();
+        // SAFETY: both hold `len` elements, no slice is lent, and the device keeps away meanwhile.
+        self.fenced.while_idle(|| unsafe { target.copy_from(values.as_ptr(), self.len) })
+    }
+
+    /// Waits for the copy in flight and copies the elements. As a read-back, it returns any fault
+    /// that a kernel raised.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        let source = self.fenced.memory().as_ptr().cast::<T>();
+        // SAFETY: the memory holds `len` initialized elements, and the device keeps away meanwhile.
+        let copy = || unsafe { slice::from_raw_parts(source, self.len) }.to_vec();
+        let values = self.fenced.while_idle(copy)?;
+        self.fenced.last_use().context().take_fault()?;
+        Ok(values)
+    }
+
+    /// Only graphs share the memory.
+    fn refuse_in_graph(&self) -> Result<()> {
+        refuse_in_capture("touching pinned memory")?;
+        if Arc::strong_count(&self.fenced) > 1 {
+            let reason = "a graph copies this pinned buffer; use copy_from_slice or to_vec";
+            return Err(Error::invalid("borrow", reason));
+        }
         Ok(())
     }
 

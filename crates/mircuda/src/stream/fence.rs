@@ -29,6 +29,13 @@ impl<T: ?Sized> Fenced<T> {
         &self.last_use
     }
 
+    /// Waits for the last use, and lets no other be enqueued until `access` returns.
+    pub(crate) fn while_idle<R>(&self, access: impl FnOnce() -> R) -> Result<R> {
+        let _turn = lock(&self.last_queue);
+        self.last_use.wait()?;
+        Ok(access())
+    }
+
     /// Orders `queue` after the last use, and keeps other threads out until the turn ends.
     pub(super) fn take_turn<'a>(&'a self, queue: &'a Queue) -> Result<Turn<'a>> {
         let last_queue = lock(&self.last_queue);

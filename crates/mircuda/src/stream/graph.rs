@@ -26,8 +26,7 @@ impl Graph {
 
     /// Enqueues the work on any stream of its context.
     ///
-    /// Host access to a pinned buffer that it copies waits for this launch. Finish with any slice
-    /// of such a buffer first: the compiler cannot see that the graph shares it.
+    /// Host access to a pinned buffer that it copies waits for this launch.
     pub fn launch(&self, stream: &Stream) -> Result<()> {
         stream.context().check_owns("graph", &self.context)?;
         let queue = stream.uncaptured("launching a graph")?;

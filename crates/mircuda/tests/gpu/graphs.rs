@@ -26,8 +26,12 @@ fn a_replay_sees_new_contents_and_pinned_buffers_wait_for_it() -> Result<()> {
             sent.copy_from_slice(&[step, 2 * step])?;
             graph.launch(stream)?;
             sent.copy_from_slice(&[0, 0])?;
-            assert_eq!(received.as_slice()?, [10 + step, 10 + 2 * step]);
+            assert_eq!(received.to_vec()?, [10 + step, 10 + 2 * step]);
         }
+        assert_refused(received.as_slice(), "a graph copies this pinned buffer");
+        assert_refused(sent.as_mut_slice(), "a graph copies this pinned buffer");
+        drop(graph);
+        assert_eq!(received.as_slice()?, [12, 14]);
         Ok(())
     })
 }
