@@ -267,9 +267,13 @@ typedef struct EmbeddingParams {
   const uint32_t* tokens;
   /** If not null, a token with its top bit set is an index into this list. */
   const uint32_t* sampled;
+  /** If not null, each token is also written to `token_ids[slots[row]]`, where that exists. */
+  const uint32_t* slots;
+  uint32_t* token_ids;
   bf16* output;
   uint64_t* fault;
   uint32_t sampled_count;
+  uint32_t slot_count;
   float scale;
 } EmbeddingParams;
 
@@ -357,11 +361,19 @@ typedef struct AttentionParams {
   uint32_t window;
 } AttentionParams;
 
+/** Rows of logits, each with padding after its tokens. */
+typedef struct LogitRows {
+  const bf16* values;
+  uint32_t stride;
+  uint32_t vocabulary;
+} LogitRows;
+
 /** How one row is sampled. */
 typedef struct SamplerRow {
   /** 0 means greedy. */
   float temperature;
   float top_p;
+  float min_p;
   /** The random number, from 0 up to 1. */
   float draw;
   /** 0 means all tokens. */
@@ -371,11 +383,58 @@ typedef struct SamplerRow {
 } SamplerRow;
 
 typedef struct SamplerParams {
-  const bf16* logits;
+  LogitRows logits;
   const SamplerRow* rows;
   uint32_t* tokens;
   /** `[row][256]` pairs of a token and its logit's F32 bits, or null. */
   uint32_t* candidates;
-  uint32_t stride;
-  uint32_t vocabulary;
+  /** Where the blocks that share a row meet: one of each for a row, zero between launches. */
+  uint64_t* best_keys;
+  uint32_t* arrivals;
 } SamplerParams;
+
+typedef struct ScoreParams {
+  LogitRows logits;
+  /** 0 skips a row. Otherwise it is one more than the number of tokens to list. */
+  const uint32_t* rows;
+  const uint32_t* tokens;
+  float* chosen;
+  /** `[row][256]` pairs of a token and its log-probability's F32 bits. */
+  uint32_t* best;
+} ScoreParams;
+
+/** The penalties and the mask of one row. */
+typedef struct AdjustmentRow {
+  float repetition;
+  float presence;
+  float frequency;
+  /** Presence and frequency count the tokens from this position on. */
+  uint32_t prompt_length;
+  /** 0 means none. Otherwise it is one more than the mask's index. */
+  uint32_t mask;
+} AdjustmentRow;
+
+typedef struct AdjustParams {
+  LogitRows logits;
+  const AdjustmentRow* rows;
+  Batch batch;
+  /** `[page][token in page]`. */
+  const uint32_t* token_ids;
+  /** `[mask][word]`, with a bit for each token. */
+  const uint32_t* masks;
+  bf16* output;
+  uint32_t page_count;
+  uint32_t page_shift;
+  uint32_t mask_count;
+} AdjustParams;
+
+/** One page's copy in one pool. */
+typedef struct PageMove {
+  const uint32_t* source;
+  uint32_t* target;
+  uint64_t words;
+} PageMove;
+
+typedef struct PageCopyParams {
+  PageMove moves[128];
+} PageCopyParams;

@@ -33,10 +33,12 @@ extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_consta
   constexpr u32 kSampledBit = 1u << 31;
   release_next_kernel();
   wait_for_previous_kernel();
+  const u32 slot = p.slots == nullptr ? p.slot_count : p.slots[blockIdx.x];
   u32 token = p.tokens[blockIdx.x];
   if (token >= kSampledBit && token - kSampledBit < p.sampled_count) token = p.sampled[token - kSampledBit];
   const bool is_known = token < p.table.features;
   if (!is_known && token != kNoToken && threadIdx.x == 0) raise_fault(p.fault, Fault::Token, token);
+  if (slot < p.slot_count && threadIdx.x == 0) p.token_ids[slot] = token;
 
   const u32 row = is_known ? token : 0;
   const float scale = (is_known ? p.scale : NAN) * (p.row_scales == nullptr ? 1 : p.row_scales[row]);

@@ -1,12 +1,25 @@
-// How the sampler's block walks through a row of logits.
+// How a block walks through a row of logits.
 #pragma once
 
 #include "block.cuh"
+
+// Larger for a higher logit, and for a lower id among equal logits.
+MIR_DEVICE u64 order_key(u32 token, float logit) {
+  const u32 bits = __float_as_uint(logit + 0.0f);
+  return u64(bits >> 31 ? ~bits : bits | 1u << 31) << 32 | ~token;
+}
+
+MIR_DEVICE u32 token_of(u64 key) { return ~u32(key); }
 
 // A row of logits at any alignment.
 struct Logits {
   const bf16* values;
   u32 count;
+
+  MIR_DEVICE Logits(const LogitRows& rows, u32 row)
+      : values(rows.values + u64(row) * rows.stride), count(rows.vocabulary) {}
+
+  MIR_DEVICE float operator[](u32 token) const { return float(values[token]); }
 
   // Calls `visit(token, bits)` for share `share` of `shares` of the tokens in `span`, ascending.
   template <class Visit>
@@ -38,5 +51,19 @@ struct Logits {
   MIR_DEVICE void visit_in_runs(Visit visitor) const {
     const u32 run = ceil_div(count, kThreads * 8) * 8;
     visit({min(count, threadIdx.x * run), min(count, (threadIdx.x + 1) * run)}, 0, 1, visitor);
+  }
+
+  // The largest order_key in `span`. It names kNoToken if there is nothing above -infinity, and
+  // also, outranking every other key, if there is a NaN.
+  MIR_DEVICE u64 best_key(Span span) const {
+    float best = -INFINITY;
+    u32 token = kNoToken;
+    bool has_nan = false;
+    visit(span, threadIdx.x, kThreads, [&](u32 id, u32 bits) {
+      const float logit = low_bf16(bits);
+      has_nan |= logit != logit;
+      if (logit > best) best = logit, token = id;
+    });
+    return block_max(has_nan ? u64(kAllLanes) << 32 : order_key(token, best));
   }
 };

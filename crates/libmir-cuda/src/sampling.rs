@@ -1,6 +1,6 @@
 //! Translates the runtime's sampling policies to the sampler kernel, and its results back.
 
-use libmir_runtime::backend::{Candidate, SamplingLogits};
+use libmir_runtime::backend::{Candidate, LogProbabilities, SamplingLogits, TokenLogProbability};
 use mircuda_ops::SamplerRow;
 
 use crate::{Error, Result};
@@ -16,7 +16,8 @@ pub(crate) fn sampler_row(policy: SamplingLogits, position: usize) -> Result<Sam
             settings.top_k(),
             settings.top_p(),
             settings.draw(position),
-        ),
+        )
+        .with_min_p(settings.min_p()),
         other => return Err(Error::unsupported(other)),
     })
 }
@@ -30,4 +31,14 @@ pub(crate) fn candidate_count(policy: SamplingLogits, vocabulary: usize) -> usiz
 pub(crate) fn unmasked(listed: &[mircuda_ops::Candidate]) -> Vec<Candidate> {
     let unmasked = listed.iter().filter(|candidate| candidate.logit > f32::NEG_INFINITY);
     unmasked.map(|&mircuda_ops::Candidate { token, logit }| Candidate { token, logit }).collect()
+}
+
+/// A scorer's results for one row, unless the row failed.
+pub(crate) fn log_probabilities(
+    chosen: f32,
+    best: &[mircuda_ops::Candidate],
+) -> Option<LogProbabilities> {
+    let entry = |Candidate { token, logit }| TokenLogProbability { token, log_probability: logit };
+    let top = || unmasked(best).into_iter().map(entry).collect();
+    (!chosen.is_nan()).then(|| LogProbabilities::new(chosen, top()))
 }

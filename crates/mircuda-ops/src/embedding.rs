@@ -7,6 +7,17 @@ use crate::{Result, Weight, WeightLayout, images, params};
 
 cuda_export!(EmbedKernel = "embed"(params: params::EmbeddingParams));
 
+/// Where a lookup notes its tokens, so that an [`Adjuster`](crate::Adjuster) finds a sequence's
+/// history through its pages.
+#[derive(Debug)]
+pub struct TokenRecord<'a> {
+    /// Each token's KV slot: its page times the page size, plus its place in the page. A token whose
+    /// slot lies past `token_ids` is not noted.
+    pub slots: &'a DeviceBuffer<u32>,
+    /// One for each slot.
+    pub token_ids: &'a mut DeviceBuffer<u32>,
+}
+
 /// The operands of [`Embedding::execute`].
 #[derive(Debug)]
 pub struct EmbeddingOperands<'a> {
@@ -14,6 +25,8 @@ pub struct EmbeddingOperands<'a> {
     pub tokens: &'a DeviceBuffer<u32>,
     /// The tokens that [`Embedding::sampled`] refers to.
     pub sampled: Option<&'a DeviceBuffer<u32>>,
+    /// Where the tokens are noted, once those references are resolved.
+    pub record: Option<TokenRecord<'a>>,
     /// One row for each token of the vocabulary, in any encoding.
     pub table: &'a Weight,
     /// Multiplies each row.
@@ -45,7 +58,7 @@ impl Embedding {
 
     /// Enqueues the lookup.
     pub fn execute(&self, stream: &Stream, operands: &mut EmbeddingOperands) -> Result<()> {
-        let EmbeddingOperands { tokens, sampled, table, scale, output } = operands;
+        let EmbeddingOperands { tokens, sampled, record, table, scale, output } = operands;
         let is_plain = !table.layout().is_gated()
             && table.layout().matrices() == 1
             && !table.has_column_order();
@@ -58,6 +71,7 @@ impl Embedding {
         let lookup = Lookup {
             indices: tokens,
             sampled: *sampled,
+            record: record.as_mut().map(|record| (record.slots, &mut *record.token_ids)),
             bytes: &table.values,
             table: table.params(stream)?,
             row_scales: params::optional(stream, table.row_scales.as_ref())?,
@@ -86,6 +100,7 @@ impl Embedding {
         let lookup = Lookup {
             indices,
             sampled: None,
+            record: None,
             bytes: &source.cast()?,
             table,
             row_scales: ptr::null(),
@@ -100,23 +115,31 @@ impl Embedding {
         lookup: Lookup,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        let Lookup { indices, sampled, bytes, table, row_scales, scale } = lookup;
+        let Lookup { indices, sampled, record, bytes, table, row_scales, scale } = lookup;
         let rows = Operand("tokens", indices).rows(1)?;
         Operand("output", output)
             .has_shape(rows, table.columns)?
             .is_apart_from(&Operand("table", bytes))?;
-        let params = params::EmbeddingParams {
+        let mut params = params::EmbeddingParams {
             table,
             row_scales,
             tokens: stream.pointer(indices)?,
             sampled: params::optional(stream, sampled)?,
+            slots: ptr::null(),
+            token_ids: ptr::null_mut(),
             output: stream.pointer_mut(output)?,
             fault: stream.context().fault_flag(),
             sampled_count: sampled.map_or(Ok(0), |list| Operand("sampled", list).rows(1))?,
+            slot_count: 0,
             scale,
         };
-        // SAFETY: block r reads token r and writes output row r. The kernel bounds each index by
-        // `sampled_count` and by the table's rows.
+        if let Some((slots, token_ids)) = record {
+            params.slots = stream.pointer(Operand("slots", slots).has_shape(rows, 1)?.1)?;
+            params.slot_count = Operand("token_ids", token_ids).rows(1)?;
+            params.token_ids = stream.pointer_mut(token_ids)?;
+        }
+        // SAFETY: block r reads token r and slot r, and writes output row r. The kernel bounds each
+        // index by `sampled_count`, `slot_count` or the table's rows.
         Ok(unsafe { self.kernel.launch(stream, images::blocks(rows, 256, 0), (params,)) }?)
     }
 }
@@ -124,6 +147,8 @@ impl Embedding {
 struct Lookup<'a> {
     indices: &'a DeviceBuffer<u32>,
     sampled: Option<&'a DeviceBuffer<u32>>,
+    /// The slots and the token ids of a [`TokenRecord`].
+    record: Option<(&'a DeviceBuffer<u32>, &'a mut DeviceBuffer<u32>)>,
     /// The memory that `table` describes.
     bytes: &'a DeviceBuffer<u8>,
     table: params::Matrix,

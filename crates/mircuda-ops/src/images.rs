@@ -19,15 +19,18 @@ macro_rules! hopper_image {
     };
 }
 
+pub(crate) static ADJUST: Image = image!("adjust");
 pub(crate) static APPEND: Image = image!("append");
 pub(crate) static DECODE: Image = image!("decode");
 pub(crate) static EMBEDDING: Image = image!("embedding");
 pub(crate) static LOAD: Image = image!("load");
 pub(crate) static NORM: Image = image!("norm");
+pub(crate) static PAGE_COPY: Image = image!("page_copy");
 pub(crate) static PREFILL: Image = image!("prefill");
 pub(crate) static PROBE: Image = image!("probe");
 pub(crate) static ROUTE: Image = image!("route");
 pub(crate) static SAMPLER: Image = image!("sampler");
+pub(crate) static SCORE: Image = image!("score");
 pub(crate) static SELECTED: Image = image!("selected");
 pub(crate) static SELECTED_QUANTIZED: Image = image!("selected_quantized");
 pub(crate) static SHUFFLE: Image = image!("shuffle");

@@ -31,10 +31,11 @@ mod experts;
 mod images;
 mod linear;
 mod norm;
+mod page_copy;
 mod params;
 mod probe;
 mod rope;
-mod sampler;
+mod sampling;
 mod staged;
 mod weight;
 
@@ -42,7 +43,7 @@ pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
     HeadTransform, KvLayout, KvPages, KvWrite,
 };
-pub use embedding::{Embedding, EmbeddingOperands};
+pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{
     ExpertBank, ExpertMlpOperands, Experts, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands,
@@ -53,8 +54,12 @@ pub use linear::{
     MxFp8Spec,
 };
 pub use norm::{NormWeight, RmsNorm};
+pub use page_copy::PageCopy;
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};
-pub use sampler::{Candidate, MAX_CANDIDATES, NO_TOKEN, Sampler, SamplerOperands, SamplerRow};
+pub use sampling::{
+    Adjuster, AdjusterOperands, AdjustmentRow, Candidate, MAX_CANDIDATES, NO_TOKEN, Sampler,
+    SamplerOperands, SamplerRow, ScoreRow, Scorer, ScorerOperands,
+};
 pub use staged::StagedBuffer;
 pub use weight::{AffineOffset, Encoding, QuantizedRows, Weight, WeightBuilder, WeightLayout};

@@ -64,7 +64,7 @@ impl CudaBackend {
         let (pool, stream) = (self.pool(), self.stream());
         Ok(DeviceSamplerBf16 {
             stream: stream.clone(),
-            sampler: Sampler::compile(self.compiler())?,
+            sampler: Sampler::prepare(self.compiler(), pool, stream)?,
             vocabulary,
             position: 0,
             settings: StagedBuffer::new(pool, stream, 1)?,

@@ -5,6 +5,7 @@ use libmir_runtime::backend::Limits;
 use libmir_runtime::kv::KvStorageSpec;
 
 use super::activations::Activations;
+use super::lane::LANES;
 use super::routing::Dispatcher;
 use crate::{CudaModel, Result};
 
@@ -27,8 +28,10 @@ impl CudaModel {
     /// The most pages that a session with these options could have now: those that fit in free
     /// memory beside its scratch and a reserve of 1 GiB. Fails if not even one does.
     pub fn fitting_pages(&self, options: &SessionOptions) -> Result<usize> {
-        let limits = self.limits(&options.with_page_count(1))?;
-        let page_bytes = self.pool_bytes(&limits)?;
+        let page_bytes = self.page_bytes(options)?;
+        let total_memory = self.backend().context().device().total_memory;
+        let most = (total_memory / page_bytes).clamp(1, MAX_HEAD_SLOTS);
+        let limits = self.limits(&options.with_page_count(most))?;
         let other_bytes = self.scratch_bytes(&limits)?.saturating_add(RESERVE_BYTES);
         self.backend().check_room(other_bytes.saturating_add(page_bytes))?;
 
@@ -69,12 +72,12 @@ impl CudaModel {
         let rows = activation_rows(limits);
         let experts = Dispatcher::spec(self.weights(), rows)?;
         let logit_rows = limits.max_sequences.saturating_add(spare_logit_rows(limits));
-        let table_bytes = limits.max_context.div_ceil(limits.page_size).saturating_mul(4);
+        let input_words = longest_table(limits).saturating_add(limits.vocabulary.div_ceil(32));
         let parts = [
             Activations::bytes(self.weights(), rows),
             experts.map_or(0, |spec| spec.scratch_bytes()),
             logit_rows.saturating_mul(limits.vocabulary * 2),
-            limits.max_sequences.saturating_mul(table_bytes),
+            limits.max_sequences.saturating_mul(input_words).saturating_mul(LANES * 4),
         ];
         Ok(parts.into_iter().fold(0, usize::saturating_add))
     }
@@ -85,7 +88,12 @@ pub(super) fn activation_rows(limits: &Limits) -> usize {
     limits.max_rows.max(limits.max_sequences)
 }
 
-/// The rows of logits beside the last step's.
+/// The most pages of one sequence.
+pub(super) fn longest_table(limits: &Limits) -> usize {
+    limits.max_context.div_ceil(limits.page_size).min(limits.page_count)
+}
+
+/// The rows of logits beside the last step's: for adjusted logits, or those of a prompt.
 pub(super) fn spare_logit_rows(limits: &Limits) -> usize {
-    PROMPT_LOGIT_ROWS.min(limits.max_rows)
+    PROMPT_LOGIT_ROWS.min(limits.max_rows).max(limits.max_sequences)
 }

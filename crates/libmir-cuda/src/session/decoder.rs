@@ -1,12 +1,12 @@
-use libmir_runtime::backend::{Limits, NO_TOKEN, Positions};
+use libmir_runtime::backend::{Limits, Positions};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Attention, Batch, Candidate, Embedding, EmbeddingOperands, FusedAttentionOperands,
-    MAX_CANDIDATES, Sampler, SamplerOperands, SamplerRow,
+    Attention, Batch, Embedding, EmbeddingOperands, FusedAttentionOperands, PageCopy, TokenRecord,
 };
 
 use super::activations::{Activations, first_rows};
 use super::capacity::activation_rows;
+use super::choice::{Choices, Chooser};
 use super::inputs::Inputs;
 use super::routing::Dispatcher;
 use crate::model::FeedForward;
@@ -18,7 +18,8 @@ pub(super) struct Decoder {
     model: CudaModel,
     limits: Limits,
     embedding: Embedding,
-    sampler: Sampler,
+    pub chooser: Chooser,
+    page_copy: PageCopy,
     attention: Vec<Attention>,
     pub caches: Vec<PagedKvCache>,
     pub activations: Activations,
@@ -27,8 +28,8 @@ pub(super) struct Decoder {
     /// In prefill, the last row of the residual stream of each sequence.
     last_rows: DeviceBuffer<bf16>,
     logits: DeviceBuffer<bf16>,
-    pub tokens: DeviceBuffer<u32>,
-    pub candidates: DeviceBuffer<Candidate>,
+    /// The token in each KV slot.
+    pub token_ids: DeviceBuffer<u32>,
 }
 
 impl Decoder {
@@ -58,7 +59,8 @@ impl Decoder {
             model: model.clone(),
             limits,
             embedding: Embedding::compile(compiler)?,
-            sampler: Sampler::compile(compiler)?,
+            chooser: Chooser::new(backend, &limits)?,
+            page_copy: PageCopy::compile(compiler)?,
             attention: attention.collect::<Result<_, _>>()?,
             caches,
             activations: Activations::new(backend, model.weights(), rows)?,
@@ -67,18 +69,25 @@ impl Decoder {
                 .transpose()?,
             last_rows: pool.allocate(stream, sequences * limits.hidden_size)?,
             logits: pool.allocate(stream, logits)?,
-            tokens: pool.upload(stream, &vec![NO_TOKEN; sequences])?,
-            candidates: pool.allocate(stream, sequences * MAX_CANDIDATES)?,
+            token_ids: pool.allocate(stream, limits.page_count * limits.page_size)?,
         })
     }
 
-    /// Enqueues the step that `inputs` holds.
-    pub fn forward(&mut self, stream: &Stream, inputs: &Inputs) -> Result<()> {
+    /// Enqueues the step that `inputs` holds. `previous` is what the step before it chose.
+    pub fn forward(
+        &mut self,
+        stream: &Stream,
+        inputs: &Inputs,
+        previous: &Choices,
+        choices: &mut Choices,
+    ) -> Result<()> {
         let (model, batch) = (self.model.clone(), inputs.batch());
         let mut residual = self.activations.residual(batch.rows())?;
+        let [tokens, slots] = inputs.tokens_and_slots()?;
         let mut lookup = EmbeddingOperands {
-            tokens: &inputs.tokens()?,
-            sampled: Some(&self.tokens),
+            tokens: &tokens,
+            sampled: Some(&previous.tokens),
+            record: Some(TokenRecord { slots: &slots, token_ids: &mut self.token_ids }),
             table: &model.weights().embedding,
             scale: model.spec().embedding_scale,
             output: &mut residual,
@@ -91,13 +100,9 @@ impl Decoder {
         if let Some(last_rows) = inputs.last_rows()? {
             self.embedding.select_rows(stream, &last_rows, &residual, &mut last)?;
         }
-        self.activations.logits(
-            stream,
-            model.weights(),
-            &last,
-            &mut self.logits(batch.sequences())?,
-        )?;
-        self.sample(stream, &inputs.sampler_rows()?)
+        let mut logits = self.logits(batch.sequences())?;
+        self.activations.logits(stream, model.weights(), &last, &mut logits)?;
+        self.chooser.choose(stream, &logits, inputs, &self.token_ids, choices)
     }
 
     /// In decode, a dense layer is five launches, and a routed one seven.
@@ -129,16 +134,13 @@ impl Decoder {
         Ok(())
     }
 
-    /// Samples the first rows of the logits, one for each of `rows`.
-    pub fn sample(&mut self, stream: &Stream, rows: &DeviceBuffer<SamplerRow>) -> Result<()> {
-        let mut operands = SamplerOperands {
-            logits: &self.logits(rows.len())?,
-            vocabulary: self.limits.sampled_vocabulary,
-            rows,
-            tokens: &mut self.tokens.view(..rows.len())?,
-            candidates: Some(&mut self.candidates.view(..rows.len() * MAX_CANDIDATES)?),
-        };
-        Ok(self.sampler.execute(stream, &mut operands)?)
+    /// Enqueues a copy of a page, in all layers and in the token ids.
+    pub fn copy_page(&mut self, stream: &Stream, from: u32, to: u32) -> Result<()> {
+        let mut pools = vec![self.token_ids.view(..)?];
+        for cache in &mut self.caches {
+            pools.extend(cache.pages_mut().pools()?);
+        }
+        Ok(self.page_copy.execute(stream, &mut pools, self.limits.page_count, from, to)?)
     }
 
     pub fn logits(&self, sequences: usize) -> Result<DeviceBuffer<bf16>> {

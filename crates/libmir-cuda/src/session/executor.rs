@@ -23,7 +23,7 @@ impl Executor for CudaModelSession {
         }
         let mut mailbox = self.take_mailbox()?;
         self.run(step)?;
-        mailbox.post_tokens(&self.stream, &self.decoder, &self.listed)?;
+        self.lanes.last().post(&mut mailbox, &self.wanted)?;
         self.post_values(step, &mut mailbox)?;
         self.unread.push_back(mailbox);
         Ok(())
@@ -35,7 +35,9 @@ impl Executor for CudaModelSession {
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.decoder.caches.iter_mut().try_for_each(|cache| cache.copy_page(from, to))
+        self.limits.check_page(from)?;
+        self.limits.check_page(to)?;
+        self.decoder.copy_page(&self.stream, from, to)
     }
 }
 
@@ -52,7 +54,8 @@ impl CudaModelSession {
     }
 
     fn post_values(&mut self, step: &Step, mailbox: &mut Mailbox) -> Result<()> {
-        let (stream, weights, batch) = (&self.stream, self.model.weights(), self.inputs.batch());
+        let (stream, weights) = (&self.stream, self.model.weights());
+        let batch = self.lanes.last().inputs.batch();
         let residual = |positions| self.decoder.residual(batch, positions, step.sequences.len());
         match step.readback {
             Readback::Nothing => Ok(()),
@@ -67,11 +70,12 @@ impl CudaModelSession {
                 // The logits of a whole prompt pass through a buffer of a few rows.
                 let (values, Limits { hidden_size, vocabulary, .. }) =
                     (residual(Positions::All)?, self.limits);
-                let chunk_rows = self.prompt_logits.len() / vocabulary;
+                let spare = &self.decoder.chooser.spare_logits;
+                let chunk_rows = spare.len() / vocabulary;
                 for first in (0..batch.rows()).step_by(chunk_rows) {
                     let rows = chunk_rows.min(batch.rows() - first);
                     let chunk = values.view(first * hidden_size..(first + rows) * hidden_size)?;
-                    let mut logits = first_rows(&self.prompt_logits, rows, vocabulary)?;
+                    let mut logits = first_rows(spare, rows, vocabulary)?;
                     self.decoder.activations.logits(stream, weights, &chunk, &mut logits)?;
                     mailbox.post_values(stream, &logits)?;
                 }

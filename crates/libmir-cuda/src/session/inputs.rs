@@ -1,122 +1,180 @@
-use std::collections::HashMap;
-
-use libmir_runtime::Uuid;
-use libmir_runtime::backend::{Input, Limits, SequenceStep};
+use libmir_runtime::backend::{Input, Limits, NO_TOKEN, SequenceStep};
 use mircuda::{DeviceBuffer, Stream};
 use mircuda_ops::{Batch, BatchSequence, Embedding, SamplerRow, StagedBuffer};
+use rustc_hash::FxHashMap;
 
+use super::capacity::longest_table;
+use super::extras::Extras;
 use crate::{CudaBackend, Result, sampling};
 
 const SAMPLER_WORDS: usize = size_of::<SamplerRow>() / size_of::<u32>();
+const NO_SLOT: u32 = u32::MAX;
+
+/// The size of the graph that decodes `sequences`: exact up to 16, and then four sizes to each
+/// doubling. So padding is under a fifth of a batch, and never takes it to a product's next tile.
+pub(super) fn bucket(sequences: usize, max_sequences: usize) -> usize {
+    let spacing = if sequences <= 16 { 1 } else { sequences.next_power_of_two() / 8 };
+    sequences.next_multiple_of(spacing).min(max_sequences)
+}
 
 /// All that differs between two steps, in device memory, so that no graph is captured twice.
 ///
-/// A decode step needs one copy. The batch's payload holds a word for each sequence, and then
-/// each one's sampling settings. The word is its token in decode, and its last row in prefill.
+/// A decode step needs one copy. The batch's payload holds the sequences' sampling settings, and
+/// then in decode their tokens and those tokens' KV slots. In prefill it holds their last rows
+/// instead, and the tokens and slots come in a second copy.
 #[derive(Debug)]
 pub(super) struct Inputs {
+    limits: Limits,
     batch: Batch,
-    prompt_tokens: StagedBuffer<u32>,
-    max_sequences: usize,
+    prompts: StagedBuffer<u32>,
+    extras: Extras,
+    has_extras: bool,
 }
 
 impl Inputs {
     pub fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
-        let (pool, stream, max_sequences) =
-            (backend.pool(), backend.stream(), limits.max_sequences);
-        let max_pages = limits.max_context.div_ceil(limits.page_size);
-        let payload_len = max_sequences.saturating_mul(1 + SAMPLER_WORDS);
+        let (pool, stream, sequences) = (backend.pool(), backend.stream(), limits.max_sequences);
+        let (pages, payload_len) = (longest_table(limits), sequences * (SAMPLER_WORDS + 2));
         Ok(Self {
-            batch: Batch::new(
-                pool,
-                stream,
-                limits.page_size,
-                max_sequences,
-                max_pages,
-                payload_len,
-            )?,
-            prompt_tokens: StagedBuffer::new(pool, stream, limits.max_rows)?,
-            max_sequences,
+            limits: *limits,
+            batch: Batch::new(pool, stream, limits.page_size, sequences, pages, payload_len)?,
+            prompts: StagedBuffer::new(pool, stream, 2 * limits.max_rows)?,
+            extras: Extras::new(backend, limits)?,
+            has_extras: false,
         })
     }
 
-    /// The size of the graph that decodes `sequences`. Few sizes mean few graphs.
-    pub fn bucket(&self, sequences: usize) -> usize {
-        let size = if sequences <= 16 {
-            sequences.next_power_of_two()
-        } else {
-            sequences.next_multiple_of(16)
-        };
-        size.min(self.max_sequences)
-    }
-
-    /// Enqueues the upload of a checked step. `sampled` has the previous step's sequences.
+    /// Enqueues the upload of a checked step. `sampled` has the previous step's rows by id.
     pub fn upload(
         &mut self,
         stream: &Stream,
         step: &[SequenceStep],
-        sampled: &HashMap<Uuid, u32>,
+        sampled: &FxHashMap<u128, u32>,
     ) -> Result<()> {
-        let (mut tokens, mut last_rows, mut settings) = (Vec::new(), Vec::new(), Vec::new());
-        for &SequenceStep { id, input, table, sampling, .. } in step {
-            match input {
-                Input::Tokens(new) => tokens.extend(new),
-                Input::Sampled => {
-                    let index = sampled.get(&id).ok_or(libmir_runtime::Error::NotSampled { id })?;
-                    tokens.push(Embedding::sampled(*index));
-                }
-            }
-            last_rows.push(tokens.len() as u32 - 1);
-            settings.push(sampling::sampler_row(sampling, table.token_count())?);
-        }
-        let mut sequences: Vec<_> = step.iter().map(describe).collect();
+        let rows = step.iter().map(SequenceStep::rows).sum();
+        let is_decode = rows == step.len();
+        let size = if is_decode { bucket(rows, self.limits.max_sequences) } else { step.len() };
+        let tokens = self.describe_tokens(step, sampled, rows.max(size))?;
 
-        let mut payload = if tokens.len() == step.len() {
-            sequences.resize(self.bucket(step.len()), BatchSequence::PADDING);
-            tokens
+        let mut payload = sampler_words(step, size)?;
+        if is_decode {
+            payload.extend(tokens);
         } else {
-            self.prompt_tokens.write(stream, &tokens)?;
-            last_rows
-        };
-        payload.resize(self.max_sequences, 0);
-        payload.extend(bytemuck::cast_slice::<_, u32>(&settings));
+            self.prompts.write(stream, &tokens)?;
+            payload.extend(step.iter().scan(0, |end, sequence| {
+                *end += sequence.rows() as u32;
+                Some(*end - 1)
+            }));
+        }
+        self.has_extras = step.iter().any(Extras::are_wanted_by);
+        if self.has_extras {
+            self.extras.upload(stream, step, size)?;
+        }
+        let mut sequences = Vec::with_capacity(size);
+        sequences.extend(step.iter().map(describe));
+        sequences.resize(size, BatchSequence::PADDING);
         Ok(self.batch.upload(stream, &sequences, &payload)?)
     }
 
     /// Enqueues the upload of a decode step that is all padding, and so touches no KV page.
     pub fn upload_padding(&mut self, stream: &Stream, bucket: usize) -> Result<()> {
-        Ok(self.batch.upload(stream, &vec![BatchSequence::PADDING; bucket], &[])?)
+        let mut payload = sampler_words(&[], bucket)?;
+        payload.extend(self.describe_tokens(&[], &FxHashMap::default(), bucket)?);
+        self.has_extras = false;
+        Ok(self.batch.upload(stream, &vec![BatchSequence::PADDING; bucket], &payload)?)
     }
 
     pub fn batch(&self) -> &Batch {
         &self.batch
     }
 
-    /// One token for each row.
-    pub fn tokens(&self) -> Result<DeviceBuffer<u32>> {
-        if self.batch.is_decode() {
-            self.words()
-        } else {
-            Ok(self.prompt_tokens.device().view(..self.batch.rows())?)
-        }
+    pub fn extras(&self) -> Option<&Extras> {
+        self.has_extras.then_some(&self.extras)
+    }
+
+    pub fn sampler_rows(&self) -> Result<DeviceBuffer<SamplerRow>> {
+        Ok(self.batch.payload()?.view(..self.batch.sequences() * SAMPLER_WORDS)?.cast()?)
+    }
+
+    /// One of each for each row.
+    pub fn tokens_and_slots(&self) -> Result<[DeviceBuffer<u32>; 2]> {
+        let rows = self.batch.rows();
+        let words =
+            if self.batch.is_decode() { &self.after_settings()? } else { self.prompts.device() };
+        Ok([words.view(..rows)?, words.view(rows..2 * rows)?])
     }
 
     /// Each sequence's last row, unless it has only one.
     pub fn last_rows(&self) -> Result<Option<DeviceBuffer<u32>>> {
-        (!self.batch.is_decode()).then(|| self.words()).transpose()
+        let rows = || Ok(self.after_settings()?.view(..self.batch.sequences())?);
+        (!self.batch.is_decode()).then(rows).transpose()
     }
 
-    pub fn sampler_rows(&self) -> Result<DeviceBuffer<SamplerRow>> {
-        let rows = self.batch.payload()?.view(self.max_sequences..)?.cast()?;
-        Ok(rows.view(..self.batch.sequences())?)
+    fn after_settings(&self) -> Result<DeviceBuffer<u32>> {
+        Ok(self.batch.payload()?.view(self.batch.sequences() * SAMPLER_WORDS..)?)
     }
 
-    fn words(&self) -> Result<DeviceBuffer<u32>> {
-        Ok(self.batch.payload()?.view(..self.batch.sequences())?)
+    /// The tokens of `rows` rows, and then their slots. Padding has no token, so its activations are
+    /// NaN, and in a routed layer all of it goes to the same few experts.
+    fn describe_tokens(
+        &self,
+        step: &[SequenceStep],
+        sampled: &FxHashMap<u128, u32>,
+        rows: usize,
+    ) -> Result<Vec<u32>> {
+        let mut words = Vec::with_capacity(2 * rows);
+        for &SequenceStep { id, input, .. } in step {
+            match input {
+                Input::Tokens(tokens) => words.extend(tokens),
+                Input::Sampled => match sampled.get(&id.as_u128()) {
+                    Some(&row) => words.push(Embedding::sampled(row)),
+                    None => return Err(libmir_runtime::Error::NotSampled { id }.into()),
+                },
+            }
+        }
+        words.resize(rows, NO_TOKEN);
+
+        let (shift, place_bits) = (self.limits.page_size.ilog2(), self.limits.page_size - 1);
+        for sequence in step {
+            let pages = sequence.table.pages();
+            let slot = |position: usize| {
+                pages[position >> shift] << shift | (position & place_bits) as u32
+            };
+            words.extend((sequence.first_position()..sequence.table.token_count()).map(slot));
+        }
+        words.resize(2 * rows, NO_SLOT);
+        Ok(words)
     }
+}
+
+/// The sampling settings of `size` sequences, with room for the rest of the payload.
+fn sampler_words(step: &[SequenceStep], size: usize) -> Result<Vec<u32>> {
+    let mut words = Vec::with_capacity(size * (SAMPLER_WORDS + 2));
+    words.resize(size * SAMPLER_WORDS, 0);
+    for (row, sequence) in bytemuck::cast_slice_mut(&mut words).iter_mut().zip(step) {
+        *row = sampling::sampler_row(sequence.sampling, sequence.table.token_count())?;
+    }
+    Ok(words)
 }
 
 fn describe<'a>(sequence: &SequenceStep<'a>) -> BatchSequence<'a> {
     let table = sequence.table;
     BatchSequence { rows: sequence.rows(), length: table.token_count(), pages: table.pages() }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::bucket;
+
+    #[test]
+    fn buckets_are_few_and_waste_little() {
+        for size in 1..=4096 {
+            let padded = bucket(size, 4096);
+            assert!((padded - size) * 5 < padded && padded <= size.next_power_of_two(), "{size}");
+        }
+        assert_eq!([3, 5, 17, 100, 200].map(|size| bucket(size, 210)), [3, 5, 20, 112, 210]);
+        assert_eq!((1..=256).map(|size| bucket(size, 256)).collect::<BTreeSet<_>>().len(), 32);
+    }
 }

@@ -1,22 +1,25 @@
 mod activations;
 mod capacity;
+mod choice;
 mod decoder;
 mod executor;
+mod extras;
 mod inputs;
+mod lane;
 mod readback;
 mod routing;
 mod sequence;
 
-use std::collections::hash_map::Entry;
-use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 
 use decoder::Decoder;
-use inputs::Inputs;
+use lane::{LANES, Lanes};
+use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::{Candidate, Limits, SamplingLogits, Step};
-use libmir_runtime::{SessionOptions, Uuid};
-use mircuda::{DeviceBuffer, Graph, Stream, bf16};
+use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{SamplerRow, StagedBuffer};
-use readback::Mailbox;
+use readback::{Mailbox, Wanted};
+use rustc_hash::FxHashMap;
 
 use crate::{CudaModel, Error, PagedKvCache, Result, sampling};
 
@@ -30,19 +33,16 @@ pub struct CudaModelSession {
     model: CudaModel,
     stream: Stream,
     limits: Limits,
-    inputs: Inputs,
+    lanes: Lanes,
     decoder: Decoder,
-    /// One for each bucket of batch sizes.
-    graphs: HashMap<usize, Graph>,
-    /// The last step's sequences: their rows by id, their lengths, and views of their results.
-    rows: HashMap<Uuid, u32>,
+    /// The last step's sequences: their rows by id, their lengths, what is read back for them, and
+    /// views of their results.
+    rows: FxHashMap<u128, u32>,
     lengths: Vec<usize>,
+    wanted: Vec<Wanted>,
     logits: DeviceBuffer<bf16>,
     sampled: DeviceBuffer<u32>,
-    /// The candidates that each of them asked for.
-    listed: Vec<usize>,
     resampling: StagedBuffer<SamplerRow>,
-    prompt_logits: DeviceBuffer<bf16>,
     unread: VecDeque<Mailbox>,
     spare_mailboxes: Vec<Mailbox>,
 }
@@ -57,35 +57,37 @@ impl CudaModelSession {
         let (pool, stream) = (backend.pool(), backend.stream());
         let limits = model.limits(&options)?;
         model.check_room(&limits)?;
-        let prompt_logits = capacity::spare_logit_rows(&limits) * limits.vocabulary;
-        let decoder = Decoder::new(model, limits)?;
+        let (decoder, lanes) = (Decoder::new(model, limits)?, Lanes::new(backend, &limits)?);
         Ok(Self {
             model: model.clone(),
             stream: stream.clone(),
             limits,
-            inputs: Inputs::new(backend, &limits)?,
-            graphs: HashMap::new(),
-            rows: HashMap::new(),
+            rows: FxHashMap::default(),
             lengths: Vec::new(),
+            wanted: Vec::new(),
             logits: decoder.logits(0)?,
-            sampled: decoder.tokens.view(..0)?,
-            listed: Vec::new(),
+            sampled: lanes.last().choices.tokens.view(..0)?,
+            lanes,
             decoder,
             resampling: StagedBuffer::new(pool, stream, limits.max_sequences)?,
-            prompt_logits: pool.allocate(stream, prompt_logits)?,
             unread: VecDeque::new(),
             spare_mailboxes: Vec::new(),
         })
     }
 
-    /// Captures and runs the graph of every batch size, so that no later step pauses for that.
+    /// Captures and runs the graphs of every batch size, so that no later step pauses for that. Only
+    /// the first steps of a size with penalties, masks or log-probabilities still do.
+    ///
     /// It touches no KV page, but the last step's logits and tokens are lost.
     pub fn warm_up(&mut self) -> Result<()> {
         self.remember(&Step::new(&[]))?;
-        let sizes = 1..=self.limits.max_sequences;
-        for bucket in sizes.map(|size| self.inputs.bucket(size)).collect::<BTreeSet<_>>() {
-            self.inputs.upload_padding(&self.stream, bucket)?;
-            self.launch()?;
+        let most = self.limits.max_sequences;
+        for bucket in (1..=most).map(|size| inputs::bucket(size, most)).collect::<BTreeSet<_>>() {
+            for _ in 0..LANES {
+                self.lanes.run(&self.stream, &mut self.decoder, |inputs, transfers| {
+                    inputs.upload_padding(transfers, bucket)
+                })?;
+            }
         }
         self.model.backend().synchronize()
     }
@@ -101,15 +103,18 @@ impl CudaModelSession {
         &self.sampled
     }
 
-    /// Samples the last logits anew, and returns [`sampled`](Self::sampled).
+    /// Samples the last logits anew, with no penalty or mask, and returns [`sampled`](Self::sampled).
     pub fn sample(&mut self, policy: SamplingLogits) -> Result<&DeviceBuffer<u32>> {
         if self.lengths.is_empty() {
             return Err(Error::NoLogits);
         }
         let rows = self.lengths.iter().map(|&length| sampling::sampler_row(policy, length));
         let rows = self.resampling.write(&self.stream, &rows.collect::<Result<Vec<_>>>()?)?;
-        self.decoder.sample(&self.stream, &rows)?;
-        self.listed.fill(sampling::candidate_count(policy, self.limits.sampled_vocabulary));
+        self.lanes.last_mut().work(&self.stream, |lane| {
+            self.decoder.chooser.sample(&self.stream, &self.logits, &rows, &mut lane.choices)
+        })?;
+        let candidates = sampling::candidate_count(policy, self.limits.sampled_vocabulary);
+        self.wanted.fill(Wanted { candidates, log_probabilities: None });
         Ok(&self.sampled)
     }
 
@@ -117,14 +122,14 @@ impl CudaModelSession {
     /// sequence, best first.
     pub fn read_candidates(&mut self) -> Result<Vec<Vec<Candidate>>> {
         let mut mailbox = self.take_mailbox()?;
-        mailbox.post_tokens(&self.stream, &self.decoder, &self.listed)?;
+        self.lanes.last().post(&mut mailbox, &self.wanted)?;
         Ok(self.collect(mailbox)?.candidates)
     }
 
     /// Waits for the experts that the last step's rows chose: `[rows, selections]` for each routed
     /// layer. It is a diagnostic; running a model never needs it.
     pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
-        let batch = self.inputs.batch();
+        let batch = self.lanes.last().inputs.batch();
         let rows = if batch.is_decode() { self.lengths.len() } else { batch.rows() };
         let read = |dispatcher: &routing::Dispatcher| {
             dispatcher.read(&self.stream, self.model.weights(), rows)
@@ -137,43 +142,37 @@ impl CudaModelSession {
         &mut self.decoder.caches
     }
 
-    /// The device memory of the KV pool.
+    /// The token in each KV slot, `[page_count, page_size]`, which penalties read. To export or
+    /// import a page with its history, copy its part of this too.
+    pub fn token_ids_mut(&mut self) -> Result<DeviceBuffer<u32>> {
+        Ok(self.decoder.token_ids.view(..)?)
+    }
+
+    /// The device memory of the KV pool, with its token ids.
     pub fn kv_bytes(&self) -> usize {
-        self.decoder.caches.iter().map(|cache| cache.spec().bytes()).sum()
+        let caches = self.decoder.caches.iter().map(|cache| cache.spec().bytes());
+        caches.sum::<usize>() + self.decoder.token_ids.bytes()
     }
 
     fn run(&mut self, step: &Step) -> Result<()> {
         self.limits.check_step(step)?;
-        self.inputs.upload(&self.stream, step.sequences, &self.rows)?;
-        self.launch()?;
+        self.lanes.run(&self.stream, &mut self.decoder, |inputs, transfers| {
+            inputs.upload(transfers, step.sequences, &self.rows)
+        })?;
         self.remember(step)
     }
 
-    /// A prefill step has too many shapes for graphs, and kernels long enough not to need them.
-    fn launch(&mut self) -> Result<()> {
-        let Self { stream, inputs, decoder, graphs, .. } = self;
-        if !inputs.batch().is_decode() {
-            return decoder.forward(stream, inputs);
-        }
-        let graph = match graphs.entry(inputs.batch().sequences()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                tracing::debug!(sequences = entry.key(), "capturing a decode graph");
-                entry.insert(stream.capture(|stream| decoder.forward(stream, inputs))?)
-            }
-        };
-        Ok(graph.launch(stream)?)
-    }
-
     fn remember(&mut self, step: &Step) -> Result<()> {
-        let (sequences, vocabulary) = (step.sequences.iter(), self.limits.sampled_vocabulary);
-        self.rows = sequences.clone().map(|sequence| sequence.id).zip(0..).collect();
-        self.lengths = sequences.clone().map(|sequence| sequence.table.token_count()).collect();
-        self.listed = sequences
-            .map(|sequence| sampling::candidate_count(sequence.sampling, vocabulary))
-            .collect();
+        self.rows.clear();
+        self.lengths.clear();
+        self.wanted.clear();
+        for (sequence, row) in step.sequences.iter().zip(0..) {
+            self.rows.insert(sequence.id.as_u128(), row);
+            self.lengths.push(sequence.table.token_count());
+            self.wanted.push(Wanted::by(sequence, self.limits.sampled_vocabulary));
+        }
         self.logits = self.decoder.logits(self.lengths.len())?;
-        self.sampled = self.decoder.tokens.view(..self.lengths.len())?;
+        self.sampled = self.lanes.last().choices.tokens.view(..self.lengths.len())?;
         Ok(())
     }
 }

@@ -1,17 +1,34 @@
-use libmir_runtime::backend::{NO_TOKEN, StepOutput};
+use libmir_runtime::backend::{self, LogProbabilities, NO_TOKEN, SequenceStep, StepOutput};
 use mircuda::{Context, DeviceBuffer, PinnedBuffer, Stream, bf16};
 use mircuda_ops::{Candidate, MAX_CANDIDATES};
 
-use super::decoder::Decoder;
+use super::choice::Choices;
 use crate::{Result, sampling};
+
+/// The lengths of the lists that a sequence wants beside its token.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Wanted {
+    pub candidates: usize,
+    pub log_probabilities: Option<usize>,
+}
+
+impl Wanted {
+    pub fn by(sequence: &SequenceStep, vocabulary: usize) -> Self {
+        Self {
+            candidates: sampling::candidate_count(sequence.sampling, vocabulary),
+            log_probabilities: sequence.log_probabilities.map(|count| count.min(vocabulary)),
+        }
+    }
+}
 
 /// Pinned memory that receives one step's results while later steps run.
 #[derive(Debug)]
 pub(super) struct Mailbox {
+    wanted: Vec<Wanted>,
     tokens: PinnedBuffer<u32>,
     candidates: PinnedBuffer<Candidate>,
-    /// For each sequence, the number of candidates that it asked for.
-    listed: Vec<usize>,
+    chosen_scores: PinnedBuffer<f32>,
+    best_scores: PinnedBuffer<Candidate>,
     values: Vec<PinnedBuffer<bf16>>,
     /// Kept from the last step, because pinning memory is slow.
     spare: Option<PinnedBuffer<bf16>>,
@@ -20,30 +37,33 @@ pub(super) struct Mailbox {
 impl Mailbox {
     pub fn new(context: &Context, max_sequences: usize) -> Result<Self> {
         Ok(Self {
+            wanted: Vec::new(),
             tokens: PinnedBuffer::new(context, max_sequences)?,
             candidates: PinnedBuffer::new(context, max_sequences * MAX_CANDIDATES)?,
-            listed: Vec::new(),
+            chosen_scores: PinnedBuffer::new(context, max_sequences)?,
+            best_scores: PinnedBuffer::new(context, max_sequences * MAX_CANDIDATES)?,
             values: Vec::new(),
             spare: None,
         })
     }
 
-    /// Enqueues the copy of the sampler's results.
-    pub fn post_tokens(
+    /// Enqueues the copy of the tokens, and of the lists that any sequence wants.
+    pub fn post_choices(
         &mut self,
         stream: &Stream,
-        decoder: &Decoder,
-        listed: &[usize],
+        choices: &Choices,
+        wanted: &[Wanted],
     ) -> Result<()> {
-        stream.copy_prefix_to_host(&decoder.tokens, &mut self.tokens, listed.len())?;
-        if listed.iter().any(|&count| count > 0) {
-            stream.copy_prefix_to_host(
-                &decoder.candidates,
-                &mut self.candidates,
-                listed.len() * MAX_CANDIDATES,
-            )?;
+        wanted.clone_into(&mut self.wanted);
+        let (rows, listed) = (wanted.len(), wanted.len() * MAX_CANDIDATES);
+        stream.copy_prefix_to_host(&choices.tokens, &mut self.tokens, rows)?;
+        if self.has_candidates() {
+            stream.copy_prefix_to_host(&choices.candidates, &mut self.candidates, listed)?;
         }
-        listed.clone_into(&mut self.listed);
+        if self.has_scores() {
+            stream.copy_prefix_to_host(&choices.chosen_scores, &mut self.chosen_scores, rows)?;
+            stream.copy_prefix_to_host(&choices.best_scores, &mut self.best_scores, listed)?;
+        }
         Ok(())
     }
 
@@ -61,22 +81,47 @@ impl Mailbox {
     /// Waits for the copies, and empties the mailbox.
     pub fn collect(&mut self) -> Result<StepOutput> {
         let mut chunks = std::mem::take(&mut self.values);
-        let tokens = self.tokens.as_slice()?[..self.listed.len()].to_vec();
-        let lists =
-            self.candidates.as_slice()?.chunks(MAX_CANDIDATES).zip(&self.listed).zip(&tokens);
-        let candidates = lists.map(|((list, &count), &token)| {
-            sampling::unmasked(&list[..if token == NO_TOKEN { 0 } else { count }])
-        });
-        let candidates = candidates.collect();
+        let mut output = StepOutput::default();
+        output.tokens = self.tokens.as_slice()?[..self.wanted.len()].to_vec();
+        output.candidates = self.candidates(&output.tokens)?;
+        output.log_probabilities = self.log_probabilities()?;
 
-        let mut values = Vec::with_capacity(chunks.iter().map(PinnedBuffer::len).sum());
+        output.values.reserve(chunks.iter().map(PinnedBuffer::len).sum());
         for chunk in &chunks {
-            values.extend(chunk.as_slice()?.iter().map(|value| value.to_f32()));
+            output.values.extend(chunk.as_slice()?.iter().map(|value| value.to_f32()));
         }
         self.spare = chunks.pop().or(self.spare.take());
-        let mut output = StepOutput::default();
-        output.log_probabilities = vec![None; tokens.len()];
-        (output.tokens, output.candidates, output.values) = (tokens, candidates, values);
         Ok(output)
+    }
+
+    fn has_candidates(&self) -> bool {
+        self.wanted.iter().any(|wanted| wanted.candidates > 0)
+    }
+
+    fn has_scores(&self) -> bool {
+        self.wanted.iter().any(|wanted| wanted.log_probabilities.is_some())
+    }
+
+    fn candidates(&self, tokens: &[u32]) -> Result<Vec<Vec<backend::Candidate>>> {
+        if !self.has_candidates() {
+            return Ok(vec![Vec::new(); tokens.len()]);
+        }
+        let rows = self.candidates.as_slice()?.chunks(MAX_CANDIDATES).zip(&self.wanted).zip(tokens);
+        let lists = rows.map(|((list, wanted), &token)| {
+            sampling::unmasked(&list[..if token == NO_TOKEN { 0 } else { wanted.candidates }])
+        });
+        Ok(lists.collect())
+    }
+
+    fn log_probabilities(&self) -> Result<Vec<Option<LogProbabilities>>> {
+        if !self.has_scores() {
+            return Ok(vec![None; self.wanted.len()]);
+        }
+        let lists = self.best_scores.as_slice()?.chunks(MAX_CANDIDATES);
+        let rows = lists.zip(self.chosen_scores.as_slice()?).zip(&self.wanted);
+        let scores = rows.map(|((best, &chosen), wanted)| {
+            sampling::log_probabilities(chosen, &best[..wanted.log_probabilities?])
+        });
+        Ok(scores.collect())
     }
 }

@@ -1,6 +1,7 @@
 //! Runs the public API on a GPU, on both kernel paths.
 
 mod batches;
+mod capacity;
 mod fixtures;
 mod paged;
 mod prepared;
@@ -8,4 +9,5 @@ mod quantized;
 mod refusals;
 mod selected;
 mod sequences;
+mod settings;
 mod support;

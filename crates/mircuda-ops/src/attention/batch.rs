@@ -133,6 +133,10 @@ impl Batch {
         self.shape.is_decode
     }
 
+    pub(crate) fn page_size(&self) -> usize {
+        self.page_size
+    }
+
     fn payload_start(&self) -> usize {
         self.max_sequences * SEQUENCE_WORDS
     }
@@ -166,7 +170,6 @@ impl Batch {
     }
 
     pub(super) fn params(&self, stream: &Stream, layout: KvLayout) -> Result<params::Batch> {
-        check::count("the number of sequences in the batch", self.shape.sequences as usize)?;
         let page_size = layout.page_size as usize;
         check::require(
             self.page_size == page_size,
@@ -174,6 +177,12 @@ impl Batch {
             self.page_size,
             page_size,
         )?;
+        self.lists(stream)
+    }
+
+    /// The sequences and their pages, for a kernel that takes the batch's own page size.
+    pub(crate) fn lists(&self, stream: &Stream) -> Result<params::Batch> {
+        check::count("the number of sequences in the batch", self.shape.sequences as usize)?;
         let words = stream.pointer(self.words.device())?;
         Ok(params::Batch {
             sequences: words.cast(),

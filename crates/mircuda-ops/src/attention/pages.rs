@@ -91,6 +91,11 @@ impl KvPages {
         self.layout
     }
 
+    /// The keys and the values as plain words, page after page, for a [`PageCopy`](crate::PageCopy).
+    pub fn pools(&mut self) -> Result<[DeviceBuffer<u32>; 2]> {
+        Ok([self.keys.cast()?, self.values.cast()?])
+    }
+
     /// Enqueues a copy of page `from` over page `to`.
     pub fn copy_page(&mut self, stream: &Stream, from: u32, to: u32) -> Result<()> {
         let (source, target) = (self.page(from)?, self.page(to)?);

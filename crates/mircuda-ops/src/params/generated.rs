@@ -265,9 +265,13 @@ pub struct EmbeddingParams {
     pub(crate) tokens: *const u32,
     /// If not null, a token with its top bit set is an index into this list.
     pub(crate) sampled: *const u32,
+    /// If not null, each token is also written to `token_ids[slots[row]]`, where that exists.
+    pub(crate) slots: *const u32,
+    pub(crate) token_ids: *mut u32,
     pub(crate) output: *mut bf16,
     pub(crate) fault: *mut u64,
     pub(crate) sampled_count: u32,
+    pub(crate) slot_count: u32,
     pub(crate) scale: f32,
 }
 /// Element i turns with element `i + pairs`, by `position * frequencies[i]`.
@@ -363,6 +367,14 @@ pub struct AttentionParams {
     /// 0 means unlimited.
     pub(crate) window: u32,
 }
+/// Rows of logits, each with padding after its tokens.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct LogitRows {
+    pub(crate) values: *const bf16,
+    pub(crate) stride: u32,
+    pub(crate) vocabulary: u32,
+}
 /// How one row is sampled.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -370,6 +382,7 @@ pub struct SamplerRow {
     /// 0 means greedy.
     pub(crate) temperature: f32,
     pub(crate) top_p: f32,
+    pub(crate) min_p: f32,
     /// The random number, from 0 up to 1.
     pub(crate) draw: f32,
     /// 0 means all tokens.
@@ -380,11 +393,63 @@ pub struct SamplerRow {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct SamplerParams {
-    pub(crate) logits: *const bf16,
+    pub(crate) logits: LogitRows,
     pub(crate) rows: *const SamplerRow,
     pub(crate) tokens: *mut u32,
     /// `[row][256]` pairs of a token and its logit's F32 bits, or null.
     pub(crate) candidates: *mut u32,
-    pub(crate) stride: u32,
-    pub(crate) vocabulary: u32,
+    /// Where the blocks that share a row meet: one of each for a row, zero between launches.
+    pub(crate) best_keys: *mut u64,
+    pub(crate) arrivals: *mut u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ScoreParams {
+    pub(crate) logits: LogitRows,
+    /// 0 skips a row. Otherwise it is one more than the number of tokens to list.
+    pub(crate) rows: *const u32,
+    pub(crate) tokens: *const u32,
+    pub(crate) chosen: *mut f32,
+    /// `[row][256]` pairs of a token and its log-probability's F32 bits.
+    pub(crate) best: *mut u32,
+}
+/// The penalties and the mask of one row.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AdjustmentRow {
+    pub(crate) repetition: f32,
+    pub(crate) presence: f32,
+    pub(crate) frequency: f32,
+    /// Presence and frequency count the tokens from this position on.
+    pub(crate) prompt_length: u32,
+    /// 0 means none. Otherwise it is one more than the mask's index.
+    pub(crate) mask: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AdjustParams {
+    pub(crate) logits: LogitRows,
+    pub(crate) rows: *const AdjustmentRow,
+    pub(crate) batch: Batch,
+    /// `[page][token in page]`.
+    pub(crate) token_ids: *const u32,
+    /// `[mask][word]`, with a bit for each token.
+    pub(crate) masks: *const u32,
+    pub(crate) output: *mut bf16,
+    pub(crate) page_count: u32,
+    pub(crate) page_shift: u32,
+    pub(crate) mask_count: u32,
+}
+/// One page's copy in one pool.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PageMove {
+    pub(crate) source: *const u32,
+    pub(crate) target: *mut u32,
+    pub(crate) words: u64,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PageCopyParams {
+    pub(crate) moves: [PageMove; 128usize],
 }

@@ -18,18 +18,21 @@ macro_rules! kernel_values {
 }
 
 kernel_values!(
+    AdjustParams,
     AppendParams,
     AttentionParams,
     CombineParams,
     EmbeddingParams,
     MoveParams,
     NormParams,
+    PageCopyParams,
     PlaceParams,
     Product,
     RepackParams,
     RopeParams,
     RouteParams,
     SamplerParams,
+    ScoreParams,
     SortParams,
     StreamingParams,
     WarpgroupParams
@@ -44,7 +47,7 @@ macro_rules! plain_words {
     )*};
 }
 
-plain_words!(SamplerRow, Sequence);
+plain_words!(AdjustmentRow, SamplerRow, Sequence);
 
 /// The device address of a buffer, or null.
 pub(crate) fn optional<T: Pod>(

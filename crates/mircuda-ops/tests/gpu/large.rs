@@ -40,6 +40,7 @@ fn the_last_rows_of_a_huge_weight_work() {
             let mut lookup = EmbeddingOperands {
                 tokens,
                 sampled: None,
+                record: None,
                 table,
                 scale: 1.0,
                 output: &mut input.buffer,

@@ -1,5 +1,6 @@
 //! Compares each operation with a plain host version, on both kernel paths.
 
+mod adjuster;
 mod attention;
 mod attention_host;
 mod experts;
@@ -7,9 +8,11 @@ mod experts_case;
 mod large;
 mod linear;
 mod linear_case;
+mod page_copy;
 mod pages;
 mod quantized;
 mod quantized_host;
 mod rows;
 mod sampler;
+mod scorer;
 mod support;

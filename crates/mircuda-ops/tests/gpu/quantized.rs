@@ -50,8 +50,14 @@ fn upload(gpu: &Gpu, host: &HostMatrix) -> Weight {
 fn embed_all(gpu: &Gpu, table: &Weight) -> Vec<f32> {
     let tokens = &gpu.upload(&(0..table.layout().output_features() as u32).collect::<Vec<_>>());
     let mut output = gpu.output(tokens.len() * table.layout().input_features());
-    let mut operands =
-        EmbeddingOperands { tokens, sampled: None, table, scale: 1.0, output: &mut output.buffer };
+    let mut operands = EmbeddingOperands {
+        tokens,
+        sampled: None,
+        record: None,
+        table,
+        scale: 1.0,
+        output: &mut output.buffer,
+    };
     Embedding::compile(&gpu.compiler).unwrap().execute(&gpu.stream, &mut operands).unwrap();
     gpu.read(&output)
 }

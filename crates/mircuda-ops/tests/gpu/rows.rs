@@ -1,6 +1,7 @@
 use mircuda::bf16;
 use mircuda_ops::{
-    Embedding, EmbeddingOperands, NO_TOKEN, RmsNorm, Rope, RopeSpec, Weight, read_bandwidth,
+    Embedding, EmbeddingOperands, NO_TOKEN, RmsNorm, Rope, RopeSpec, TokenRecord, Weight,
+    read_bandwidth,
 };
 
 use crate::support::{
@@ -65,12 +66,14 @@ fn embedding_follows_sampled_tokens_and_reports_unknown_ones() {
         let table = &Weight::from_bf16(&gpu.stream, gpu.input(&values), 50, features).unwrap();
         let (embedding, sampled) =
             (Embedding::compile(&gpu.compiler).unwrap(), gpu.upload(&[NO_TOKEN, 7]));
-        let embed = |tokens: &[u32]| {
+        let mut token_ids = gpu.upload(&[99; 5]);
+        let mut embed = |tokens: &[u32], slots: &[u32]| {
             let mut output = gpu.guarded::<bf16>(&vec![0.0; tokens.len() * features]);
             let (tokens, sampled) = (&gpu.upload(tokens), Some(&sampled));
             let mut operands = EmbeddingOperands {
                 tokens,
                 sampled,
+                record: Some(TokenRecord { slots: &gpu.upload(slots), token_ids: &mut token_ids }),
                 table,
                 scale: 1.5,
                 output: &mut output.buffer,
@@ -79,9 +82,11 @@ fn embedding_follows_sampled_tokens_and_reports_unknown_ones() {
             output
         };
 
-        embed(&[3, 50]);
+        embed(&[3, 50], &[1, u32::MAX]);
         assert_refused(gpu.stream.synchronize(), "50");
-        let rows = gpu.read(&embed(&[49, Embedding::sampled(1), 0, Embedding::sampled(0)]));
+        let tokens = [49, Embedding::sampled(1), 0, Embedding::sampled(0)];
+        let rows = gpu.read(&embed(&tokens, &[4, 0, 5, 3]));
+        assert_eq!(gpu.stream.read(&token_ids).unwrap(), [7, 3, 99, NO_TOKEN, 49]);
         let expected =
             [49, 7, 0].into_iter().flat_map(|token| &values[token * features..][..features]);
         assert!(

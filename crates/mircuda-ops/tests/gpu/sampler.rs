@@ -21,7 +21,8 @@ fn sample(
         tokens: &mut tokens,
         candidates: Some(&mut candidates),
     };
-    Sampler::compile(&gpu.compiler).unwrap().execute(&gpu.stream, &mut operands).unwrap();
+    let mut sampler = Sampler::prepare(&gpu.compiler, &gpu.pool, &gpu.stream).unwrap();
+    sampler.execute(&gpu.stream, &mut operands).unwrap();
     (gpu.stream.read(&tokens).unwrap(), gpu.stream.read(&candidates).unwrap())
 }
 
@@ -29,17 +30,24 @@ fn sample_alike(gpu: &Gpu, logits: &[f32], rows: &[SamplerRow]) -> Vec<u32> {
     sample(gpu, &logits.repeat(rows.len()), logits.len(), rows).0
 }
 
-fn best_first(logits: &[f32]) -> Vec<u32> {
+pub fn best_first(logits: &[f32]) -> Vec<u32> {
     let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
     tokens.sort_by(|&a, &b| logits[b as usize].partial_cmp(&logits[a as usize]).unwrap());
     tokens
 }
 
 /// The tokens that are kept, best first, each with its share of `[0, 1)`.
-fn shares(logits: &[f32], temperature: f32, top_k: usize, top_p: f32) -> Vec<(u32, f64, f64)> {
+fn shares(
+    logits: &[f32],
+    temperature: f32,
+    top_k: usize,
+    top_p: f32,
+    min_p: f32,
+) -> Vec<(u32, f64, f64)> {
     let mut tokens = best_first(logits);
     tokens.truncate(if top_k == 0 { logits.len() } else { top_k });
     let best = logits[tokens[0] as usize];
+    tokens.retain(|&token| ((logits[token as usize] - best) / temperature).exp() >= min_p);
     let mut sum = 0.0;
     let mut kept: Vec<_> = (tokens.iter())
         .map(|&token| {
@@ -60,13 +68,20 @@ fn each_draw_picks_the_token_whose_share_holds_it() {
     let draws: Vec<f32> =
         (0..12).map(|index| index as f32 / 12.0).chain([1.0 - f32::EPSILON / 2.0]).collect();
     for gpu in gpus() {
-        for (temperature, top_k, top_p) in
-            [(1.0, 0, 1.0), (0.3, 0, 0.9), (5.0, 500, 1.0), (0.7, 50, 0.5), (2.0, 50_000, 0.99)]
-        {
-            let shares = shares(&logits, temperature, top_k, top_p);
+        for (temperature, top_k, top_p, min_p) in [
+            (1.0, 0, 1.0, 0.0),
+            (0.3, 0, 0.9, 0.0),
+            (5.0, 500, 1.0, 0.0),
+            (0.7, 50, 0.5, 0.0),
+            (2.0, 50_000, 0.99, 0.0),
+            (1.0, 0, 1.0, 0.3),
+            (2.0, 9000, 0.6, 0.5),
+            (1.0, 0, 1.0, 1.0),
+        ] {
+            let shares = shares(&logits, temperature, top_k, top_p, min_p);
             let rows: Vec<_> = draws
                 .iter()
-                .map(|&draw| SamplerRow::draw(temperature, top_k, top_p, draw))
+                .map(|&draw| SamplerRow::draw(temperature, top_k, top_p, draw).with_min_p(min_p))
                 .collect();
             for (token, &draw) in sample_alike(&gpu, &logits, &rows).into_iter().zip(&draws) {
                 let &(_, start, end) =
@@ -142,6 +157,37 @@ fn candidates_are_the_best_tokens_in_order() {
                 best.map(|token| Candidate { token, logit: logits[token as usize] }).collect();
             assert_eq!(listed[..expected.len()], expected);
             assert_eq!(tokens, [expected[0].token]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_row_gives_the_same_token_however_many_blocks_share_it() {
+    let logits = random(5, VOCABULARY, 3.0);
+    let mut with_nan = logits.clone();
+    with_nan[VOCABULARY - 1] = f32::NAN;
+    let mut last_alone = vec![f32::NEG_INFINITY; VOCABULARY];
+    last_alone[VOCABULARY - 1] = -5.0;
+    let cases = [with_nan, logits.clone(), vec![f32::NEG_INFINITY; VOCABULARY], last_alone, logits];
+    let (greedy, drawn) = (SamplerRow::greedy(), SamplerRow::draw(1.0, 0, 0.9, 0.6));
+    let settings = [greedy, greedy, drawn, drawn, drawn];
+    for gpu in gpus() {
+        let alone = sample_alike(&gpu, &cases[4], &[drawn])[0];
+        let expected = [NO_TOKEN, best_first(&cases[1])[0], NO_TOKEN, VOCABULARY as u32 - 1, alone];
+        // One sampler serves all sizes, so each launch must leave its scratch clean.
+        let mut sampler = Sampler::prepare(&gpu.compiler, &gpu.pool, &gpu.stream).unwrap();
+        for copies in [1, 8, 13, 30, 1] {
+            let mut tokens = gpu.upload(&vec![123_456; copies * cases.len()]);
+            let mut operands = SamplerOperands {
+                logits: &gpu.input(&cases.concat().repeat(copies)),
+                vocabulary: VOCABULARY,
+                rows: &gpu.upload(&settings.repeat(copies)),
+                tokens: &mut tokens,
+                candidates: None,
+            };
+            sampler.execute(&gpu.stream, &mut operands).unwrap();
+            assert_eq!(gpu.stream.read(&tokens).unwrap(), expected.repeat(copies));
         }
     }
 }

@@ -1,21 +1,15 @@
 use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
-use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
+use mircuda::{
+    Compiler, DeviceBuffer, LaunchConfig, MemoryPool, Stream, TypedKernel, bf16, cuda_export,
+};
 
-use crate::check::{self, Operand};
+use super::{Candidate, HISTOGRAM_BYTES, MAX_CANDIDATES, SLICE_TOKENS, THREADS, logit_rows};
+use crate::check::Operand;
 use crate::{Result, images, params};
 
 cuda_export!(SampleKernel = "sample"(params: params::SamplerParams));
-
-/// The token of a row whose logits hold NaN, or nothing above negative infinity.
-pub const NO_TOKEN: u32 = u32::MAX;
-
-/// The most candidates that a row can list.
-pub const MAX_CANDIDATES: usize = 256;
-
-const THREADS: u32 = 1024;
-const HISTOGRAM_BYTES: u32 = THREADS * 12 * 4;
 
 /// How one row is sampled. It lives in device memory, so a graph need not change with it.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -41,18 +35,14 @@ impl SamplerRow {
     /// random number in `[0, 1)`.
     pub fn draw(temperature: f32, top_k: usize, top_p: f32, draw: f32) -> Self {
         let top_k = u32::try_from(top_k).unwrap_or(0);
-        Self(params::SamplerRow { temperature, top_p, draw, top_k, candidates: 0 })
+        Self(params::SamplerRow { temperature, top_p, draw, top_k, ..Self::greedy().0 })
     }
-}
 
-/// One of a row's best tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Candidate {
-    /// The token's id.
-    pub token: u32,
-    /// Its logit.
-    pub logit: f32,
+    /// Before top-p, drops the tokens less than `min_p` times as probable as the best one.
+    #[must_use]
+    pub fn with_min_p(self, min_p: f32) -> Self {
+        Self(params::SamplerRow { min_p: min_p.clamp(0.0, 1.0), ..self.0 })
+    }
 }
 
 /// The operands of [`Sampler::execute`].
@@ -64,31 +54,41 @@ pub struct SamplerOperands<'a> {
     pub vocabulary: usize,
     /// Each row's settings.
     pub rows: &'a DeviceBuffer<SamplerRow>,
-    /// Each row's token, or [`NO_TOKEN`].
+    /// Each row's token, or [`NO_TOKEN`](super::NO_TOKEN).
     pub tokens: &'a mut DeviceBuffer<u32>,
     /// `[rows, MAX_CANDIDATES]`, best first. A row writes only those that it asks for.
     pub candidates: Option<&'a mut DeviceBuffer<Candidate>>,
 }
 
-/// Picks tokens on the device. The same logits and settings always give the same token.
-#[derive(Clone, Debug)]
+/// Picks tokens on the device. The same logits and settings always give the same token, whatever
+/// the other rows are.
+///
+/// It owns a little scratch memory, so its launches must not run on two streams at once.
+#[derive(Debug)]
 pub struct Sampler {
     kernel: TypedKernel<SampleKernel>,
+    multiprocessors: u32,
+    best_keys: DeviceBuffer<u64>,
+    arrivals: DeviceBuffer<u32>,
 }
 
 impl Sampler {
-    /// Loads the kernel, which serves every vocabulary.
-    pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::SAMPLER, "sample")? })
+    /// Loads the kernel, which serves every vocabulary and any number of rows.
+    pub fn prepare(compiler: &Compiler, pool: &MemoryPool, stream: &Stream) -> Result<Self> {
+        let multiprocessors = stream.context().device().multiprocessors;
+        Ok(Self {
+            kernel: images::load_dependent(compiler, &images::SAMPLER, "sample")?,
+            multiprocessors: multiprocessors as u32,
+            best_keys: pool.allocate(stream, multiprocessors)?,
+            arrivals: pool.allocate(stream, multiprocessors)?,
+        })
     }
 
     /// Enqueues the sampling of every row.
-    pub fn execute(&self, stream: &Stream, operands: &mut SamplerOperands) -> Result<()> {
+    pub fn execute(&mut self, stream: &Stream, operands: &mut SamplerOperands) -> Result<()> {
         let rows = Operand("rows", operands.rows).rows(1)?;
         let logits = Operand("logits", operands.logits);
-        let stride = logits.rows(rows)?;
-        let vocabulary = check::count("the vocabulary", operands.vocabulary)?;
-        check::at_most("the vocabulary", operands.vocabulary, stride as usize)?;
+        let logit_rows = logit_rows(stream, &logits, rows, operands.vocabulary)?;
         Operand("tokens", operands.tokens).has_shape(rows, 1)?.is_apart_from(&logits)?;
         let mut candidates = ptr::null_mut();
         if let Some(list) = &mut operands.candidates {
@@ -97,16 +97,21 @@ impl Sampler {
             candidates = stream.pointer_mut(list)?.cast();
         }
         let params = params::SamplerParams {
-            logits: stream.pointer(operands.logits)?,
+            logits: logit_rows,
             rows: stream.pointer(operands.rows)?.cast(),
             tokens: stream.pointer_mut(operands.tokens)?,
             candidates,
-            stride,
-            vocabulary,
+            best_keys: stream.pointer_mut(&mut self.best_keys)?,
+            arrivals: stream.pointer_mut(&mut self.arrivals)?,
         };
-        let config = images::blocks(rows, THREADS, HISTOGRAM_BYTES);
-        // SAFETY: block r touches row r of buffers that have `rows` rows. The kernel caps the
-        // number of candidates, and no other setting enters an address.
+        let slices = logit_rows.vocabulary.div_ceil(SLICE_TOKENS);
+        let config = LaunchConfig {
+            grid: (rows, (self.multiprocessors / rows).clamp(1, slices), 1),
+            ..images::blocks(rows, THREADS, HISTOGRAM_BYTES)
+        };
+        // SAFETY: the blocks of row r touch row r of buffers that have `rows` rows. They use the
+        // scratch only if a row has several, and then rows are fewer than multiprocessors. The
+        // kernel caps the number of candidates, and no other setting enters an address.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
     }
 }

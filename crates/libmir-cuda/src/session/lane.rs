@@ -1,0 +1,111 @@
+//! Keeps a step's copies off the stream of its kernels.
+//!
+//! A copy between two graphs leaves the GPU idle while its engines hand over to each other. So steps
+//! take two lanes in turn, each with a stream and buffers of its own: one lane sends its results and
+//! fetches its next inputs while the other's kernels run.
+
+use std::collections::hash_map::Entry;
+
+use libmir_runtime::backend::Limits;
+use mircuda::{Event, Graph, Stream};
+use rustc_hash::FxHashMap;
+
+use super::choice::Choices;
+use super::decoder::Decoder;
+use super::inputs::Inputs;
+use super::readback::{Mailbox, Wanted};
+use crate::{CudaBackend, Result};
+
+pub(super) const LANES: usize = 2;
+
+/// The last step's lane, and the next one's.
+#[derive(Debug)]
+pub(super) struct Lanes([Box<Lane>; LANES]);
+
+impl Lanes {
+    pub fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
+        Ok(Self([Lane::new(backend, limits)?.into(), Lane::new(backend, limits)?.into()]))
+    }
+
+    pub fn last(&self) -> &Lane {
+        &self.0[0]
+    }
+
+    pub fn last_mut(&mut self) -> &mut Lane {
+        &mut self.0[0]
+    }
+
+    /// Has `upload` enqueue a step's inputs on the stream that it is given, and runs that step on
+    /// `stream`. If either fails, the last step stays the last.
+    pub fn run(
+        &mut self,
+        stream: &Stream,
+        decoder: &mut Decoder,
+        upload: impl FnOnce(&mut Inputs, &Stream) -> Result<()>,
+    ) -> Result<()> {
+        let [last, next] = &mut self.0;
+        upload(&mut next.inputs, &next.transfers)?;
+        next.work(stream, |lane| lane.launch(stream, decoder, &last.choices))?;
+        self.0.swap(0, 1);
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Lane {
+    transfers: Stream,
+    handover: Event,
+    pub inputs: Inputs,
+    pub choices: Choices,
+    /// By bucket, and by whether the step has extras: at most two for a bucket.
+    graphs: FxHashMap<(usize, bool), Graph>,
+}
+
+impl Lane {
+    fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
+        Ok(Self {
+            transfers: Stream::new(backend.context())?,
+            handover: Event::new(backend.context())?,
+            inputs: Inputs::new(backend, limits)?,
+            choices: Choices::new(backend, limits.max_sequences)?,
+            graphs: FxHashMap::default(),
+        })
+    }
+
+    /// Puts what `enqueue` adds to `stream` after the lane's copies so far, and before its later ones.
+    pub fn work(
+        &mut self,
+        stream: &Stream,
+        enqueue: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<()> {
+        self.transfers.record(&self.handover)?;
+        stream.wait(&self.handover)?;
+        let outcome = enqueue(self);
+        stream.record(&self.handover)?;
+        self.transfers.wait(&self.handover)?;
+        outcome
+    }
+
+    /// Enqueues the copy of its choices to the host.
+    pub fn post(&self, mailbox: &mut Mailbox, wanted: &[Wanted]) -> Result<()> {
+        mailbox.post_choices(&self.transfers, &self.choices, wanted)
+    }
+
+    /// A prefill step has too many shapes for graphs, and kernels long enough not to need them.
+    fn launch(&mut self, stream: &Stream, decoder: &mut Decoder, previous: &Choices) -> Result<()> {
+        let Self { inputs, choices, graphs, .. } = self;
+        let mut forward = |stream: &Stream| decoder.forward(stream, inputs, previous, choices);
+        if !inputs.batch().is_decode() {
+            return forward(stream);
+        }
+        let (sequences, has_extras) = (inputs.batch().sequences(), inputs.extras().is_some());
+        let graph = match graphs.entry((sequences, has_extras)) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                tracing::debug!(sequences, has_extras, "capturing a decode graph");
+                entry.insert(stream.capture(forward)?)
+            }
+        };
+        Ok(graph.launch(stream)?)
+    }
+}
