@@ -77,6 +77,10 @@ pub fn describe_gpus() -> Result<Vec<String>> {
 }
 
 /// The optional libraries, each with its release if it can be loaded.
-pub fn optional_libraries() -> [(&'static str, Option<impl Display>); 2] {
-    [("cuBLASLt", mircuda::cublaslt_version().ok()), ("NVRTC", mircuda::nvrtc_version().ok())]
+pub fn optional_libraries() -> [(&'static str, Option<impl Display>); 3] {
+    [
+        ("cuBLASLt", mircuda::cublaslt_version().ok()),
+        ("NVRTC", mircuda::nvrtc_version().ok()),
+        ("CUPTI", mircuda::cupti_version().ok()),
+    ]
 }

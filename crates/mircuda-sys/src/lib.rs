@@ -1,4 +1,4 @@
-//! Finds and calls the CUDA driver, cuBLASLt and NVRTC.
+//! Finds and calls the CUDA driver, cuBLASLt, NVRTC and CUPTI.
 //!
 //! Each library is opened on first use, so nothing is needed to build this crate. A missing library
 //! or symbol is an [`Error`]. The C types come from cudarc, but the calls go through this crate's
@@ -12,6 +12,7 @@
 #![allow(unsafe_code)]
 
 pub mod cublaslt;
+pub mod cupti;
 mod driver;
 mod error;
 mod library;

@@ -19,7 +19,7 @@ impl Version {
         Self::new(number / 1000, number % 1000 / 10)
     }
 
-    pub(crate) fn of_cublas(number: usize) -> Self {
+    pub(crate) fn of_library(number: usize) -> Self {
         Self::new((number / 10_000) as u32, (number % 10_000 / 100) as u32)
     }
 }
@@ -38,6 +38,6 @@ mod tests {
     fn each_library_packs_its_version_in_its_own_way() {
         assert_eq!(Version::of_driver(12_080).to_string(), "12.8");
         assert_eq!(Version::of_driver(13_000).to_string(), "13.0");
-        assert_eq!(Version::of_cublas(120_901).to_string(), "12.9");
+        assert_eq!(Version::of_library(120_901).to_string(), "12.9");
     }
 }

@@ -78,6 +78,11 @@ pub fn nvrtc_version() -> Result<Version> {
     Ok(sys::nvrtc::version()?)
 }
 
+/// Loads CUPTI and gives its release, or [`Error::MissingLibrary`].
+pub fn cupti_version() -> Result<Version> {
+    Ok(sys::cupti::version()?)
+}
+
 fn check_driver(found: Version) -> Result<Version> {
     if found >= REQUIRED_CUDA { Ok(found) } else { Err(Error::DriverTooOld { found }) }
 }

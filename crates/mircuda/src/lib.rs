@@ -47,12 +47,14 @@ mod kernel;
 mod matmul;
 mod memory;
 mod stream;
+mod trace;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use context::{Context, KernelPath};
 pub use device::{
-    DeviceInfo, REQUIRED_CUDA, cublaslt_version, devices, driver_version, nvrtc_version,
+    DeviceInfo, REQUIRED_CUDA, cublaslt_version, cupti_version, devices, driver_version,
+    nvrtc_version,
 };
 pub use error::{Error, Result};
 pub use fault::FaultKind;
@@ -65,6 +67,7 @@ pub use matmul::{DenseMatmulPlan, DenseMatmulSpec, MatmulOutput};
 pub use memory::{DeviceBuffer, MemoryPool, PinnedBuffer};
 pub use mircuda_sys::{Swizzle, Version};
 pub use stream::{Event, Graph, Stream};
+pub use trace::{KernelSpan, kernel_launches, trace_kernels};
 
 /// Locks without panicking, as `Drop` must. No lock here guards a change of more than one step.
 fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

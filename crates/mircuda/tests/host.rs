@@ -43,6 +43,7 @@ fn an_optional_library_gives_a_version_or_names_its_files() {
     for (version, file) in [
         (mircuda::cublaslt_version(), "libcublasLt.so.13"),
         (mircuda::nvrtc_version(), "libnvrtc.so.13"),
+        (mircuda::cupti_version(), "libcupti.so.13"),
     ] {
         match version {
             Ok(version) => assert!((12..=13).contains(&version.major), "{version}"),

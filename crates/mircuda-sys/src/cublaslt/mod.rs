@@ -22,7 +22,7 @@ pub const ALIGNMENT: usize = 16;
 /// The installed release.
 pub fn version() -> Result<Version> {
     // SAFETY: it has no preconditions.
-    Ok(Version::of_cublas(unsafe { (Api::get()?.cublasLtGetVersion)() }))
+    Ok(Version::of_library(unsafe { (Api::get()?.cublasLtGetVersion)() }))
 }
 
 /// The type of a product's output.

@@ -6,7 +6,7 @@ use mircuda_sys as sys;
 
 use super::module::Kernel;
 use super::{KernelArguments, KernelSignature, LaunchConfig};
-use crate::{KernelPath, Result, Stream};
+use crate::{KernelPath, Result, Stream, trace};
 
 const NO_CLUSTER: (u32, u32, u32) = (1, 1, 1);
 
@@ -77,7 +77,9 @@ impl<S: KernelSignature> TypedKernel<S> {
             let launched =
                 stream.enqueue(|raw| unsafe { kernel.raw.launch(raw, &launch, parameters) });
             launched.map_err(|error| kernel.blame(error))
-        })
+        })?;
+        trace::count_launch();
+        Ok(())
     }
 
     fn describe(&self, config: LaunchConfig) -> Result<sys::Launch> {

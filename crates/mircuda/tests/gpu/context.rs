@@ -1,32 +1,13 @@
-use std::process::Command;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use mircuda::{
     Context, DenseMatmulPlan, DenseMatmulSpec, Error, Event, FaultKind, KernelPath, PinnedBuffer,
     REQUIRED_CUDA, Result, Stream, bf16, cuda_export,
 };
 
-use crate::rig::{ONE_THREAD, Rig, assert_refused};
+use crate::rig::{ONE_THREAD, Rig, assert_refused, in_own_process};
 
 cuda_export!(Crash = "crash"());
-
-/// Runs the calling test again, alone in a new process, and `body` there.
-fn in_own_process(variables: &[(&str, &str)], body: fn() -> Result<()>) -> Result<()> {
-    const MARK: &str = "MIRCUDA_TEST_CHILD";
-    if env::var_os(MARK).is_some() {
-        return body();
-    }
-    let child = Command::new(env::current_exe().unwrap())
-        .args(["--ignored", "--exact", thread::current().name().unwrap()])
-        .env(MARK, "1")
-        .envs(variables.iter().copied())
-        .output()
-        .unwrap();
-    let report = String::from_utf8_lossy(&child.stdout);
-    assert!(report.contains(" 1 passed"), "{report}{}", String::from_utf8_lossy(&child.stderr));
-    assert!(child.status.success(), "{}", child.status);
-    Ok(())
-}
 
 #[test]
 #[ignore = "needs a GPU"]

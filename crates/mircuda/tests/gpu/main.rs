@@ -1,4 +1,4 @@
-//! Tests of the public API on a GPU. They need Hopper, cuBLASLt and NVRTC.
+//! Tests of the public API on a GPU. They need Hopper, cuBLASLt, NVRTC and CUPTI.
 
 #![allow(unsafe_code)]
 
@@ -10,3 +10,4 @@ mod memory;
 mod modules;
 mod rig;
 mod streams;
+mod trace;

@@ -1,6 +1,8 @@
 //! What the tests share.
 
 use std::fmt::Debug;
+use std::process::Command;
+use std::{env, thread};
 
 use mircuda::{
     CompileOptions, Compiler, Context, DeviceBuffer, KernelPath, KernelSignature, KernelSource,
@@ -41,6 +43,24 @@ pub const fn threads(blocks: u32, threads: u32) -> LaunchConfig {
 pub fn assert_refused<T: Debug>(result: Result<T>, words: &str) {
     let message = result.unwrap_err().to_string();
     assert!(message.contains(words), "{message:?} does not say {words:?}");
+}
+
+/// Runs the calling test again, alone in a new process, and `body` there.
+pub fn in_own_process(variables: &[(&str, &str)], body: fn() -> Result<()>) -> Result<()> {
+    const MARK: &str = "MIRCUDA_TEST_CHILD";
+    if env::var_os(MARK).is_some() {
+        return body();
+    }
+    let child = Command::new(env::current_exe().unwrap())
+        .args(["--ignored", "--exact", thread::current().name().unwrap()])
+        .env(MARK, "1")
+        .envs(variables.iter().copied())
+        .output()
+        .unwrap();
+    let report = String::from_utf8_lossy(&child.stdout);
+    assert!(report.contains(" 1 passed"), "{report}{}", String::from_utf8_lossy(&child.stderr));
+    assert!(child.status.success(), "{}", child.status);
+    Ok(())
 }
 
 pub struct Rig {
