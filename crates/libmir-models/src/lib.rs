@@ -31,7 +31,7 @@ mod weights;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use half::bf16;
-pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows};
+pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{RopeScaling, RopeSpec};
 pub use spec::{
     Activation, AttentionSpec, DecoderSpec, DenseBesideSpec, FeedForwardSpec, LayerSpec,

@@ -57,4 +57,7 @@ pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};
 pub use sampler::{Candidate, MAX_CANDIDATES, NO_TOKEN, Sampler, SamplerOperands, SamplerRow};
 pub use staged::StagedBuffer;
-pub use weight::{AffineOffset, Encoding, QuantizedRows, Weight, WeightBuilder, WeightLayout};
+pub use weight::{
+    AffineOffset, Encoding, PacketLists, QuantizedRows, RowPacket, Weight, WeightBuilder,
+    WeightLayout,
+};

@@ -8,12 +8,11 @@ use libmir_models::{
 };
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{
-    Epilogue, ExpertBank, GatedActivation, Linear, NormWeight, RopeTable, Weight, WeightBuilder,
-    WeightLayout,
+    Epilogue, ExpertBank, GatedActivation, Linear, NormWeight, RopeTable, Weight, WeightLayout,
 };
 
 use super::projection::{Product, Projection};
-use crate::weight::{self, WeightCopier};
+use crate::weight::{self, Source, WeightCopier};
 use crate::{CudaBackend, Error, Result};
 
 pub(super) struct Loader<'a> {
@@ -68,7 +67,7 @@ impl<'a> Loader<'a> {
         Ok(Self {
             backend,
             checkpoint,
-            copier: WeightCopier::new(backend)?,
+            copier: WeightCopier::new(backend),
             progress,
             device_bytes: 0,
         })
@@ -156,12 +155,7 @@ impl<'a> Loader<'a> {
         let layout = shape(first.rows(), first.columns())?
             .with_encoding(encoding)?
             .with_matrices(experts.len())?;
-        let mut builder = self.builder(layout)?;
-        for (expert, parts) in experts.iter().enumerate() {
-            builder.select_matrix(expert)?;
-            self.stack(&mut builder, parts)?;
-        }
-        Ok(ExpertBank::new(self.backend.compiler(), builder.finish()?)?)
+        Ok(ExpertBank::new(self.backend.compiler(), self.fill(layout, &experts)?)?)
     }
 
     /// The value of a vector of one element.
@@ -194,7 +188,7 @@ impl<'a> Loader<'a> {
         convert: fn(f32) -> T,
     ) -> Result<DeviceBuffer<T>> {
         let values: Vec<T> = self.checkpoint.vector(spec)?.into_iter().map(convert).collect();
-        let buffer = self.backend.pool().upload(self.backend.stream(), &values)?;
+        let buffer = self.copier.vector(&values)?;
         self.device_bytes += buffer.bytes();
         self.progress.advance(spec.len);
         Ok(buffer)
@@ -209,29 +203,32 @@ impl<'a> Loader<'a> {
 
     /// Fuses parts that have one encoding into a weight of that `shape`.
     fn weight(&mut self, parts: &[Part], shape: WeightLayout) -> Result<Arc<Weight>> {
-        let mut builder =
-            self.builder(shape.with_encoding(weight::encoding(&parts[0].matrix)?)?)?;
-        self.stack(&mut builder, parts)?;
-        Ok(Arc::new(builder.finish()?))
+        let layout = shape.with_encoding(weight::encoding(&parts[0].matrix)?)?;
+        Ok(Arc::new(self.fill(layout, &[parts])?))
     }
 
-    fn builder(&mut self, layout: WeightLayout) -> Result<WeightBuilder> {
+    /// Enqueues the copy of a weight, each of whose `matrices` stacks some parts.
+    fn fill<'p>(
+        &mut self,
+        layout: WeightLayout,
+        matrices: &[impl AsRef<[Part<'p>]>],
+    ) -> Result<Weight> {
         self.device_bytes += layout.bytes();
-        self.backend.weight_builder(layout)
-    }
-
-    fn stack(&mut self, builder: &mut WeightBuilder, parts: &[Part]) -> Result<()> {
-        let mut first_row = 0;
-        for Part { matrix, bias } in parts {
-            self.copier.write(matrix, builder, first_row, |parameters| {
-                self.progress.advance(parameters)
-            })?;
-            if let Some(bias) = bias {
-                builder.write_bias(first_row, &self.vector(bias, bf16::from_f32)?)?;
+        let (mut builder, mut sources) = (self.backend.weight_builder(layout)?, Vec::new());
+        for (index, parts) in matrices.iter().enumerate() {
+            builder.select_matrix(index)?;
+            let mut first_row = 0;
+            for &Part { matrix, bias } in parts.as_ref() {
+                if let Some(bias) = bias {
+                    builder.write_bias(first_row, &self.vector(bias, bf16::from_f32)?)?;
+                }
+                sources.push(Source { matrix, index, first_row });
+                first_row += matrix.rows();
             }
-            first_row += matrix.rows();
         }
-        Ok(())
+        self.copier
+            .write(&sources, &mut builder, |parameters| self.progress.advance(parameters))?;
+        Ok(builder.finish_without_waiting()?)
     }
 
     fn product(&self, weight: Arc<Weight>, epilogue: Epilogue) -> Result<Product> {

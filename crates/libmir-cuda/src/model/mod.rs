@@ -47,6 +47,8 @@ impl CudaModel {
             &mut Loader::new(backend, checkpoint, &mut progress)?,
             checkpoint.spec(),
         )?;
+        // The loader only enqueues its copies.
+        backend.synchronize()?;
         Ok(Self { backend: backend.clone(), weights: Arc::new(weights) })
     }
 

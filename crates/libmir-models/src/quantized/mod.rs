@@ -16,7 +16,7 @@ use rayon::prelude::*;
 pub use self::{
     encoding::{AffineOffset, Encoding},
     quantization::Quantization,
-    rows::QuantizedRows,
+    rows::{QuantizedRows, QuantizedRowsMut},
 };
 pub(crate) use self::{
     encoding::{Layout, SUPPORTED_BITS},
@@ -84,13 +84,18 @@ impl Quantized {
 
     pub(crate) fn read(&self, rows: Range<usize>) -> QuantizedRows {
         let mut out = QuantizedRows::zeroed(self.layout, rows.len());
+        self.read_into(rows, out.lists());
+        out
+    }
+
+    /// Overwrites all of `out`, whose lists must fit.
+    pub(crate) fn read_into(&self, rows: Range<usize>, out: QuantizedRowsMut) {
         let blocks: Vec<_> = out.block(self.layout, rows).split(TASK_ROWS).collect();
         blocks.into_par_iter().for_each(|block| match &self.source {
             Source::Packed(packed, outputs) => packed.fill(*outputs, block),
             Source::Dense(tensor) => quantizer::fill(tensor, block),
             Source::Random(source) => noise::fill(*source, block),
         });
-        out
     }
 
     /// Passes `visit` each row's index in `rows` and its values, ordered by input feature.
@@ -99,7 +104,7 @@ impl Quantized {
         let (mut codes, mut values) = (vec![0; columns], vec![0.0; columns]);
         let mut reordered = self.column_order().map(|order| (order, vec![0.0; columns]));
         let mut quantized = self.read(rows.clone());
-        for (index, row) in quantized.block(self.layout, rows).split(1).enumerate() {
+        for (index, row) in quantized.lists().block(self.layout, rows).split(1).enumerate() {
             row.dequantize(&mut codes, &mut values);
             let Some((order, features)) = &mut reordered else {
                 visit(index, &values);

@@ -24,6 +24,7 @@ pub(super) fn fill(tensor: &Tensor, block: Block) {
             }
         }
         bits::pack(&codes, bits, row.codes);
+        bits::clear_padding(row.codes, columns * bits);
     }
 }
 

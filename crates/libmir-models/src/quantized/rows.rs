@@ -36,7 +36,43 @@ impl QuantizedRows {
         }
     }
 
-    pub(super) fn block(&mut self, layout: Layout, rows: Range<usize>) -> Block<'_> {
+    pub(super) fn lists(&mut self) -> QuantizedRowsMut<'_> {
+        let Self { codes, scales, scale_codes, offsets, row_scales } = self;
+        QuantizedRowsMut { codes, scales, scale_codes, offsets, row_scales }
+    }
+}
+
+/// Memory of the caller's for the lists of [`QuantizedRows`], each of exactly its list's length.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct QuantizedRowsMut<'a> {
+    /// For [`QuantizedRows::codes`].
+    pub codes: &'a mut [u32],
+    /// For [`QuantizedRows::scales`].
+    pub scales: &'a mut [f32],
+    /// For [`QuantizedRows::scale_codes`].
+    pub scale_codes: &'a mut [u8],
+    /// For [`QuantizedRows::offsets`].
+    pub offsets: &'a mut [f32],
+    /// For [`QuantizedRows::row_scales`].
+    pub row_scales: &'a mut [f32],
+}
+
+impl<'a> QuantizedRowsMut<'a> {
+    /// The expected and the actual length of the first list that cannot hold `rows` rows exactly.
+    pub(crate) fn misfit(&self, layout: Layout, rows: usize) -> Option<(usize, usize)> {
+        let [scales, scale_codes, offsets, row_scales] = layout.list_lengths();
+        let lists = [
+            (rows * layout.words, self.codes.len()),
+            (rows * scales, self.scales.len()),
+            (rows * scale_codes, self.scale_codes.len()),
+            (rows * offsets, self.offsets.len()),
+            (rows * row_scales, self.row_scales.len()),
+        ];
+        lists.into_iter().find(|(expected, actual)| expected != actual)
+    }
+
+    pub(super) fn block(self, layout: Layout, rows: Range<usize>) -> Block<'a> {
         let Self { codes, scales, scale_codes, offsets, row_scales } = self;
         Block { layout, rows, codes, scales, scale_codes, offsets, row_scales }
     }

@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use super::{FLOAT_TYPES, Tensor};
-use crate::{Encoding, Error, QuantizedRows, Result, quantized::Quantized};
+use crate::{Encoding, Error, QuantizedRows, QuantizedRowsMut, Result, quantized::Quantized};
 
 /// Elements for each parallel task. A smaller read stays on the calling thread.
 const TASK_ELEMENTS: usize = 1 << 17;
@@ -131,11 +131,17 @@ impl<'a> Matrix<'a> {
 
     /// The codes and scales of some rows. A large read runs on rayon's threads.
     pub fn read_quantized(&self, rows: Range<usize>) -> Result<QuantizedRows> {
-        self.check_range(&rows, &(0..self.columns))?;
-        match self.storage {
-            Storage::Dense(_) => Err(Error::NotQuantized { name: self.name.into() }),
-            Storage::Quantized(matrix) => Ok(matrix.read(rows)),
+        Ok(self.quantized_source(&rows)?.read(rows))
+    }
+
+    /// Like [`read_quantized`](Self::read_quantized), into the caller's memory, which may be pinned.
+    pub fn read_quantized_into(&self, rows: Range<usize>, out: QuantizedRowsMut) -> Result<()> {
+        let source = self.quantized_source(&rows)?;
+        if let Some((expected, actual)) = out.misfit(source.layout, rows.len()) {
+            return Err(Error::OutputLength { name: self.name.into(), expected, actual });
         }
+        source.read_into(rows, out);
+        Ok(())
     }
 
     /// Fills `out` with a rectangle, row after row, rounded to the nearest BF16. A quantized
@@ -204,6 +210,14 @@ impl<'a> Matrix<'a> {
             out.par_chunks_mut(task_rows * width).enumerate().for_each(run_task);
         }
         Ok(())
+    }
+
+    fn quantized_source(&self, rows: &Range<usize>) -> Result<&'a Quantized> {
+        self.check_range(rows, &(0..self.columns))?;
+        match self.storage {
+            Storage::Dense(_) => Err(Error::NotQuantized { name: self.name.into() }),
+            Storage::Quantized(matrix) => Ok(matrix),
+        }
     }
 
     fn check_range(&self, rows: &Range<usize>, columns: &Range<usize>) -> Result<()> {

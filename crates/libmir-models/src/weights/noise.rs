@@ -24,14 +24,13 @@ impl Noise {
         self.spread / UNIT_SPREAD
     }
 
-    /// Writes the elements from index `first` on.
-    pub(super) fn fill(self, first: usize, out: &mut [f32]) {
+    /// Writes the elements from index `first` on. `convert` is given the bits of each, which are
+    /// cut to BF16 so that every back end sees the same weights.
+    pub(super) fn fill<T>(self, first: usize, out: &mut [T], convert: impl Fn(u16) -> T) {
         let step = self.spread / -(i32::MIN as f32);
         for (index, value) in (first as u64..).zip(out) {
             let draw = (split_mix(self.key, index) >> 32) as i32;
-            let exact = self.centre + draw as f32 * step;
-            // Cut to BF16, so that every back end sees the same weights.
-            *value = f32::from_bits(exact.to_bits() & 0xffff_0000);
+            *value = convert(((self.centre + draw as f32 * step).to_bits() >> 16) as u16);
         }
     }
 }

@@ -101,15 +101,14 @@ impl Tensor {
     /// Copies the elements from index `first` on, of a tensor of one of the `FLOAT_TYPES`.
     pub(crate) fn copy_f32(&self, first: usize, out: &mut [f32]) {
         if let Data::Random(noise) = self.data {
-            return noise.fill(first, out);
+            return noise.fill(first, out, widen);
         }
         let bytes = &*self.elements(first, out.len());
         match self.dtype {
             Dtype::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
-            // A shift vectorizes, which `bf16::to_f32` with its test for NaN does not.
             Dtype::BF16 => {
                 for (value, bytes) in out.iter_mut().zip(bytes.as_chunks().0) {
-                    *value = f32::from_bits(u32::from(u16::from_le_bytes(*bytes)) << 16);
+                    *value = widen(u16::from_le_bytes(*bytes));
                 }
             }
             _ => {
@@ -125,7 +124,10 @@ impl Tensor {
     }
 
     pub(crate) fn copy_bf16(&self, first: usize, out: &mut [bf16]) {
-        if self.dtype == Dtype::BF16 && self.noise().is_none() {
+        if let Data::Random(noise) = self.data {
+            return noise.fill(first, out, bf16::from_bits);
+        }
+        if self.dtype == Dtype::BF16 {
             let bytes = &*self.elements(first, out.len());
             return bytemuck::cast_slice_mut(out).copy_from_slice(bytes);
         }
@@ -173,4 +175,9 @@ impl Tensor {
     fn element_bytes(&self) -> usize {
         self.dtype.bitsize() / 8
     }
+}
+
+/// The value of BF16 bits. A shift vectorizes, which `bf16::to_f32` with its test for NaN does not.
+fn widen(bits: u16) -> f32 {
+    f32::from_bits(u32::from(bits) << 16)
 }

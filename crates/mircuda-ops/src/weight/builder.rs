@@ -1,10 +1,8 @@
 use std::ptr;
 
-use bytemuck::Pod;
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cuda_export};
 
-use super::quantized::RowSizes;
-use super::{Encoding, QuantizedRows, Weight, WeightLayout};
+use super::{Encoding, QuantizedRows, RowPacket, Weight, WeightLayout};
 use crate::check::{self, Operand};
 use crate::{Result, images, params};
 
@@ -85,22 +83,32 @@ impl WeightBuilder {
     }
 
     /// Uploads whole rows of a quantized weight, from `first_row` on, and enqueues their repacking.
+    /// It waits for the stream, which [`write_packet`](Self::write_packet) does not.
     pub fn write_quantized(&mut self, first_row: usize, rows: &QuantizedRows) -> Result<()> {
-        let RowSizes { words, groups } = RowSizes::of(self.weight.layout);
-        for run in self.runs(first_row, rows.check(self.weight.layout)?)? {
-            let (codes, scale_codes) = (
-                self.upload(rows.codes, &run, words)?,
-                self.upload(rows.scale_codes, &run, groups)?,
-            );
-            let (scales, offsets) =
-                (self.upload(rows.scales, &run, groups)?, self.upload(rows.offsets, &run, groups)?);
-            let (row_scales, stream) = (self.upload(rows.row_scales, &run, 1)?, &self.stream);
+        let (packet, words) = rows.pack(self.weight.layout)?;
+        self.write_packet(first_row, packet, &self.pool.upload(&self.stream, &words)?)
+    }
+
+    /// Enqueues the repacking of the rows from `first_row` on, which `words` holds as a `packet`.
+    pub fn write_packet(
+        &mut self,
+        first_row: usize,
+        packet: RowPacket,
+        words: &DeviceBuffer<u32>,
+    ) -> Result<()> {
+        let (layout, stream) = (self.weight.layout, &self.stream);
+        check::require(packet.layout == layout, "the packet's layout", packet.layout, layout)?;
+        packet.check_length(words.len())?;
+        for run in self.runs(first_row, packet.rows)? {
+            let base = stream.pointer(words)?;
+            let [codes, scales, scale_codes, offsets, row_scales] =
+                packet.offsets(run.skipped).map(|bytes| base.wrapping_byte_add(bytes));
             let params = params::RepackParams {
-                codes: stream.pointer(&codes)?,
-                scales: stream.pointer(&scales)?,
-                scale_codes: stream.pointer(&scale_codes)?,
-                offsets: stream.pointer(&offsets)?,
-                row_scales: stream.pointer(&row_scales)?,
+                codes,
+                scales: scales.cast(),
+                scale_codes: scale_codes.cast(),
+                offsets: offsets.cast(),
+                row_scales: row_scales.cast(),
                 target: self.weight.params(stream)?,
                 target_row_scales: self
                     .weight
@@ -108,7 +116,7 @@ impl WeightBuilder {
                     .as_mut()
                     .map_or(Ok(ptr::null_mut()), |scales| stream.pointer_mut(scales))?,
                 placement: run.placement,
-                source_groups: groups as u32,
+                source_groups: layout.source_groups() as u32,
             };
             // SAFETY: each list that the encoding uses has the run's rows, which lie inside the
             // weight. Nothing else can reach the weight before `finish`.
@@ -148,11 +156,18 @@ impl WeightBuilder {
     }
 
     /// Waits for the copies.
-    pub fn finish(mut self) -> Result<Weight> {
+    pub fn finish(self) -> Result<Weight> {
+        self.stream.synchronize()?;
+        self.finish_without_waiting()
+    }
+
+    /// Ends the weight while its copies may still run, so that a loader can go on to the next.
+    /// Synchronize the stream before the first use: a product starts to read its weight before the
+    /// kernel ahead of it has ended.
+    pub fn finish_without_waiting(mut self) -> Result<Weight> {
         if !self.column_orders.is_empty() {
             self.weight.column_order = Some(self.pool.upload(&self.stream, &self.column_orders)?);
         }
-        self.stream.synchronize()?;
         Ok(self.weight)
     }
 
@@ -176,12 +191,6 @@ impl WeightBuilder {
             })
         });
         Ok(runs.collect())
-    }
-
-    /// Uploads a run's part of a list with `row` elements a row. An unused list stays empty.
-    fn upload<T: Pod>(&self, list: &[T], run: &Run, row: usize) -> Result<DeviceBuffer<T>> {
-        let part = list.get(run.skipped * row..(run.skipped + run.rows as usize) * row);
-        Ok(self.pool.upload(&self.stream, part.unwrap_or_default())?)
     }
 
     fn place(

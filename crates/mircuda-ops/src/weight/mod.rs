@@ -1,6 +1,7 @@
 mod builder;
 mod encoding;
 mod layout;
+mod packet;
 mod packing;
 mod quantized;
 
@@ -10,6 +11,7 @@ pub use builder::WeightBuilder;
 pub use encoding::{AffineOffset, Encoding};
 pub use layout::WeightLayout;
 use mircuda::{DeviceBuffer, Stream, bf16};
+pub use packet::{PacketLists, RowPacket};
 pub(crate) use packing::{BLOCK_ROWS, Packing};
 pub use quantized::QuantizedRows;
 

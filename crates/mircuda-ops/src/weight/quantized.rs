@@ -1,5 +1,6 @@
-use super::{AffineOffset, Encoding, WeightLayout};
-use crate::{Error, Result, check, params};
+use super::packet::EachList;
+use super::{AffineOffset, Encoding, RowPacket, WeightLayout};
+use crate::{Error, Result, check};
 
 /// Consecutive rows of a quantized matrix on the host, as checkpoints store them.
 ///
@@ -19,49 +20,49 @@ pub struct QuantizedRows<'a> {
     pub row_scales: &'a [f32],
 }
 
-/// The lengths of one row's codes and of its list of groups.
-#[derive(Clone, Copy)]
-pub(super) struct RowSizes {
-    pub words: usize,
-    pub groups: usize,
-}
+impl WeightLayout {
+    /// The groups of a row, as a checkpoint stores it.
+    pub(super) fn source_groups(self) -> usize {
+        self.encoding().group_size().map_or(0, |size| self.input_features().div_ceil(size))
+    }
 
-impl RowSizes {
-    pub fn of(layout: WeightLayout) -> Self {
-        let (encoding, columns) = (layout.encoding(), layout.input_features());
-        let groups = encoding.group_size().map_or(0, |size| columns.div_ceil(size));
-        Self { words: (columns * encoding.bits()).div_ceil(32), groups }
+    /// The elements that a row has in each list.
+    pub(super) fn list_widths(self) -> EachList<usize> {
+        let (encoding, groups) = (self.encoding(), self.source_groups());
+        let words = (self.input_features() * encoding.bits()).div_ceil(32);
+        let [scales, scale_codes, offsets] = match encoding {
+            Encoding::Bf16 | Encoding::NvFp4 | Encoding::MxFp4 | Encoding::MxFp8 => [0, groups, 0],
+            Encoding::Affine { offset: AffineOffset::Symmetric, .. } | Encoding::Fp8 { .. } => {
+                [groups, 0, 0]
+            }
+            Encoding::Affine { .. } => [groups, 0, groups],
+        };
+        [words, scales, scale_codes, offsets, encoding.has_row_scales().into()]
     }
 }
 
 impl QuantizedRows<'_> {
-    /// Checks every list against `layout`, and returns the number of rows.
-    pub(super) fn check(&self, layout: WeightLayout) -> Result<usize> {
-        let (encoding, RowSizes { words, groups }) = (layout.encoding(), RowSizes::of(layout));
-        check::require(encoding != Encoding::Bf16, "the weight", layout, "quantized")?;
-        let rows = self.codes.len() / words;
-        if rows == 0 || rows * words != self.codes.len() {
-            return Err(Error::Rows { operand: "codes", row: words, actual: self.codes.len() });
+    /// Checks every list against `layout`, and joins them.
+    pub(super) fn pack(&self, layout: WeightLayout) -> Result<(RowPacket, Vec<u32>)> {
+        let Self { codes, scales, scale_codes, offsets, row_scales } = *self;
+        let [row, ..] = layout.list_widths();
+        let packet = RowPacket::new(layout, codes.len() / row)?;
+        if codes.is_empty() || !codes.len().is_multiple_of(row) {
+            return Err(Error::Rows { operand: "codes", row, actual: codes.len() });
         }
-        let record = encoding.record();
-        let lists = [
-            ("scales", self.scales.len(), record >= params::RECORD_SCALES, groups),
-            ("scale_codes", self.scale_codes.len(), record == params::RECORD_CODES, groups),
-            ("offsets", self.offsets.len(), record > params::RECORD_SCALES, groups),
-            ("row_scales", self.row_scales.len(), encoding.has_row_scales(), 1),
-        ];
-        for (operand, actual, is_used, row) in lists {
-            let expected = if is_used { rows * row } else { 0 };
-            if actual != expected {
-                return Err(Error::Length { operand, expected, actual });
-            }
-        }
-        self.check_values(encoding)?;
-        Ok(rows)
+        let mut words = vec![0; packet.words()];
+        packet.fill(&mut words, |lists| {
+            copy("codes", codes, lists.codes)?;
+            copy("scales", scales, lists.scales)?;
+            copy("scale_codes", scale_codes, lists.scale_codes)?;
+            copy("offsets", offsets, lists.offsets)?;
+            copy("row_scales", row_scales, lists.row_scales)
+        })?;
+        Ok((packet, words))
     }
 
     /// Kernels would read these as other numbers.
-    fn check_values(&self, encoding: Encoding) -> Result<()> {
+    pub(super) fn check_values(&self, encoding: Encoding) -> Result<()> {
         let e4m3 = match encoding {
             Encoding::NvFp4 => self.scale_codes,
             Encoding::MxFp8 | Encoding::Fp8 { .. } => bytemuck::cast_slice(self.codes),
@@ -79,4 +80,12 @@ impl QuantizedRows<'_> {
         }
         Ok(())
     }
+}
+
+fn copy<T: Copy>(operand: &'static str, from: &[T], to: &mut [T]) -> Result<()> {
+    if from.len() != to.len() {
+        return Err(Error::Length { operand, expected: to.len(), actual: from.len() });
+    }
+    to.copy_from_slice(from);
+    Ok(())
 }

@@ -1,6 +1,6 @@
 //! The formats as their specifications state them, sharing no code with the library.
 
-use libmir_models::{AffineOffset, Encoding, Matrix};
+use libmir_models::{AffineOffset, Encoding, Matrix, QuantizedRows, QuantizedRowsMut};
 
 pub fn fp4(code: u32) -> f64 {
     let magnitude = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][code as usize & 7];
@@ -27,11 +27,28 @@ pub fn pack(codes: impl IntoIterator<Item = u32>, bits: usize) -> Vec<u32> {
     stream.chunks(32).map(|word| word.iter().rev().fold(0, |sum, bit| sum << 1 | bit)).collect()
 }
 
+/// Reads into memory that was used before, as a loader does.
+fn read_over_other_values(matrix: Matrix) -> QuantizedRows {
+    let fresh = matrix.read_quantized(0..matrix.rows()).unwrap();
+    let (mut used, mut out) = (fresh.clone(), QuantizedRowsMut::default());
+    used.codes.fill(u32::MAX);
+    used.scale_codes.fill(u8::MAX);
+    for list in [&mut used.scales, &mut used.offsets, &mut used.row_scales] {
+        list.fill(f32::NAN);
+    }
+    (out.codes, out.scale_codes) = (&mut used.codes, &mut used.scale_codes);
+    (out.scales, out.offsets) = (&mut used.scales, &mut used.offsets);
+    out.row_scales = &mut used.row_scales;
+    matrix.read_quantized_into(0..matrix.rows(), out).unwrap();
+    assert_eq!(used, fresh);
+    used
+}
+
 /// A matrix's values, worked out from `read_quantized` as its documentation describes.
 pub fn decode(matrix: Matrix) -> Vec<f32> {
     let (encoding, rows, columns) = (matrix.encoding(), matrix.rows(), matrix.columns());
     let (bits, size) = (encoding.bits().unwrap(), encoding.group_size().unwrap_or(columns));
-    let read = matrix.read_quantized(0..rows).unwrap();
+    let read = read_over_other_values(matrix);
     let mut values = vec![f32::NAN; rows * columns];
     for (row, words) in read.codes.chunks((columns * bits).div_ceil(32)).enumerate() {
         let bit = |index: usize| words[index / 32] >> (index % 32) & 1;

@@ -168,4 +168,7 @@ fn codes_are_read_only_where_there_are_some() {
     assert!(matches!(read("lm_head.weight", 0..1), Err(Error::NotQuantized { .. })));
     assert!(matches!(read(&format!("{DOWN}.weight"), 0..129), Err(Error::OutOfRange { .. })));
     assert_eq!(read(&format!("{DOWN}.weight"), 128..128).unwrap(), Default::default());
+    let matrix = checkpoint.tensor(&format!("{DOWN}.weight")).unwrap();
+    let no_room = matrix.read_quantized_into(0..1, Default::default());
+    assert!(matches!(no_room, Err(Error::OutputLength { actual: 0, .. })));
 }
