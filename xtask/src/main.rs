@@ -1,5 +1,6 @@
 //! Development tasks, run as `cargo xtask <task>`.
 
+mod bench;
 mod gpu;
 mod process;
 mod ptx;
@@ -11,7 +12,7 @@ use anyhow::{Context, Result};
 use cargo_metadata::MetadataCommand;
 use clap::Parser;
 
-/// Development tasks: compiles the kernels, and runs or packs the GPU tests.
+/// Development tasks: compiles the kernels, runs or packs the GPU tests, and measures speed.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -42,6 +43,15 @@ enum Task {
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
+    /// Measure the speed table on this machine's GPU, and rewrite its documentation and chart.
+    Bench {
+        /// Measure nothing, and take the lines that `bench/run` wrote on another machine.
+        #[arg(long, value_name = "FILE", num_args = 1.., conflicts_with = "rows")]
+        from: Vec<PathBuf>,
+        /// Measure only these rows of bench/table.toml. The others keep their figures.
+        #[arg(value_name = "ROW")]
+        rows: Vec<String>,
+    },
 }
 
 fn main() -> ExitCode {
@@ -62,5 +72,7 @@ fn run(task: Task) -> Result<()> {
         Task::Ptx { check: false, only } => ptx::update(root, &only),
         Task::GpuTest { packages, test_args } => gpu::test(&workspace, &packages, &test_args),
         Task::GpuBundle { packages, out } => gpu::bundle(&workspace, &packages, out),
+        Task::Bench { from, rows } if from.is_empty() => bench::measure(&workspace, &rows),
+        Task::Bench { from, .. } => bench::import(root, &from),
     }
 }

@@ -1,11 +1,13 @@
 //! Runs `gpu-test` and `gpu-bundle` on a miniature workspace whose GPU tests need no GPU.
 
+mod support;
+
 use std::fs::{self, File};
 use std::path::PathBuf;
 use std::process::Command;
 
 use flate2::read::GzDecoder;
-use tempfile::TempDir;
+use support::{Workspace, expect_exit};
 
 const READS_A_FIXTURE: &str = r#"
     #[test] #[ignore] fn reads_a_fixture() { std::fs::read("../../fixtures/data").unwrap(); }
@@ -18,8 +20,9 @@ const FAILS_UNDER_A_RUNNER: &str = r#"
         assert!(std::process::Command::new(mir).status().unwrap().success());
     }
 "#;
-const FILES: [(&str, &str); 9] = [
+const FILES: [(&str, &str); 10] = [
     ("Cargo.toml", "[workspace]\nmembers = ['crates/*']\nresolver = '3'"),
+    ("bench/run", ""),
     ("fixtures/data", ""),
     ("crates/libmir-cli/Cargo.toml", "[package]\nname = 'libmir-cli'\nedition = '2024'"),
     ("crates/libmir-cli/src/bin/mir.rs", "fn main() {}"),
@@ -30,47 +33,15 @@ const FILES: [(&str, &str); 9] = [
     ("crates/mircuda/tests/host.rs", "compile_error!(\"only the GPU tests are built\");"),
 ];
 
-struct Workspace(TempDir);
-
-impl Workspace {
-    fn new() -> Self {
-        let workspace = Self(TempDir::new().unwrap());
-        for (path, text) in FILES {
-            fs::create_dir_all(workspace.path(path).parent().unwrap()).unwrap();
-            fs::write(workspace.path(path), text).unwrap();
-        }
-        workspace
-    }
-
-    fn path(&self, path: &str) -> PathBuf {
-        self.0.path().join(path)
-    }
-
-    fn xtask(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_xtask"));
-        command.current_dir(&self.0).env("CARGO_TARGET_DIR", self.path("built")).args(arguments);
-        command
-    }
-
-    fn unpack(&self, archive: &str, folder: &str) -> PathBuf {
-        let file = File::open(self.path(archive)).unwrap();
-        tar::Archive::new(GzDecoder::new(file)).unpack(self.path(folder)).unwrap();
-        self.path(folder)
-    }
-}
-
-/// Checks a command's exit code, and returns all that it printed.
-#[track_caller]
-fn expect_exit(code: i32, command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert_eq!(output.status.code(), Some(code), "{text}");
-    text
+fn unpack(workspace: &Workspace, archive: &str, folder: &str) -> PathBuf {
+    let file = File::open(workspace.path(archive)).unwrap();
+    tar::Archive::new(GzDecoder::new(file)).unpack(workspace.path(folder)).unwrap();
+    workspace.path(folder)
 }
 
 #[test]
 fn gpu_test_runs_the_ignored_tests_of_the_chosen_crates() {
-    let workspace = Workspace::new();
+    let workspace = Workspace::new(&FILES);
     let one = expect_exit(0, &mut workspace.xtask(&["gpu-test", "-p", "mircuda"]));
     assert!(one.contains("reads_a_fixture") && !one.contains("runs_mir"), "{one}");
 
@@ -83,15 +54,16 @@ fn gpu_test_runs_the_ignored_tests_of_the_chosen_crates() {
 
 #[test]
 fn a_bundle_runs_on_its_own() {
-    let workspace = Workspace::new();
+    let workspace = Workspace::new(&FILES);
     expect_exit(0, &mut workspace.xtask(&["gpu-bundle"]));
     expect_exit(0, &mut workspace.xtask(&["gpu-bundle", "-p", "mircuda", "--out", "one.tar.gz"]));
-    let all = workspace.unpack("built/gpu-bundle.tar.gz", "all crates");
-    let one = workspace.unpack("one.tar.gz", "one crate");
+    let all = unpack(&workspace, "built/gpu-bundle.tar.gz", "all crates");
+    let one = unpack(&workspace, "one.tar.gz", "one crate");
     for source in ["built", "fixtures"] {
         fs::remove_dir_all(workspace.path(source)).unwrap();
     }
     assert!(one.join("bin/mir").exists() && one.join("crates/mircuda/benches/speed").exists());
+    assert!(one.join("bench/run").exists());
     let missing = expect_exit(2, Command::new(one.join("run-tests")).arg("libmir-cli"));
     assert!(missing.contains("no tests of libmir-cli"), "{missing}");
 

@@ -2,6 +2,7 @@
 //!
 //! ```text
 //! run-tests
+//! bench/
 //! bin/mir
 //! crates/<crate>/gpu-tests
 //! crates/<crate>/benches/<benchmark>
@@ -17,12 +18,11 @@ use cargo_metadata::{Artifact, Metadata, Package};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 
-use super::{TEST_TARGET, cargo, select};
+use super::{CLI_BINARY, CLI_PACKAGE, TEST_TARGET, cargo, select};
 use crate::process::capture;
 
 const MAX_BUNDLE_BYTES: u64 = 40_000_000;
-const CLI_PACKAGE: &str = "libmir-cli";
-const CLI_BINARY: &str = "mir";
+const DATA_FOLDERS: [&str; 2] = ["bench", "fixtures"];
 const RUN_TESTS: &str = include_str!("run-tests");
 
 /// A program that cargo built, and its place in the archive.
@@ -35,8 +35,7 @@ struct Program {
 pub fn bundle(workspace: &Metadata, names: &[String], out: Option<PathBuf>) -> Result<()> {
     let out = out.unwrap_or_else(|| workspace.target_directory.join("gpu-bundle.tar.gz").into());
     let programs = build(workspace, &select(workspace, names)?)?;
-    let fixtures = workspace.workspace_root.join("fixtures");
-    pack(&programs, fixtures.as_std_path(), &out)
+    pack(&programs, workspace.workspace_root.as_std_path(), &out)
         .with_context(|| format!("cannot pack {}", out.display()))?;
 
     let bytes = fs::metadata(&out)?.len();
@@ -78,7 +77,7 @@ fn place(artifact: &Artifact, packages: &[&Package]) -> Option<Program> {
     Some(Program { built, packed })
 }
 
-fn pack(programs: &[Program], fixtures: &Path, out: &Path) -> Result<()> {
+fn pack(programs: &[Program], root: &Path, out: &Path) -> Result<()> {
     out.parent().map_or(Ok(()), fs::create_dir_all)?;
     let mut archive = tar::Builder::new(GzEncoder::new(File::create(out)?, Compression::default()));
     archive.mode(tar::HeaderMode::Deterministic);
@@ -95,9 +94,12 @@ fn pack(programs: &[Program], fixtures: &Path, out: &Path) -> Result<()> {
         capture(Command::new("strip").arg(&program.built).arg("-o").arg(&stripped))?;
         archive.append_path_with_name(&stripped, &program.packed)?;
     }
-    archive
-        .append_dir_all("fixtures", fixtures)
-        .with_context(|| format!("cannot read {}", fixtures.display()))?;
+    for name in DATA_FOLDERS {
+        let folder = root.join(name);
+        archive
+            .append_dir_all(name, &folder)
+            .with_context(|| format!("cannot read {}", folder.display()))?;
+    }
     archive.into_inner()?.finish()?;
     Ok(())
 }

@@ -3,6 +3,8 @@
 mod bundle;
 mod cargo;
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use cargo_metadata::{Metadata, Package};
 
@@ -10,6 +12,17 @@ pub use bundle::bundle;
 
 /// The integration test target that holds a crate's GPU tests.
 const TEST_TARGET: &str = "gpu";
+const CLI_PACKAGE: &str = "libmir-cli";
+const CLI_BINARY: &str = "mir";
+
+/// Builds `mir` for release, and says where it is.
+pub fn build_mir(workspace: &Metadata) -> Result<PathBuf> {
+    let mut command = cargo::release("build", &[]);
+    command.args(["--package", CLI_PACKAGE, "--bin", CLI_BINARY]);
+    let artifacts = cargo::artifacts(command.current_dir(&workspace.workspace_root))?;
+    let mir = artifacts.into_iter().find_map(|artifact| artifact.executable);
+    Ok(mir.with_context(|| format!("cargo built no {CLI_BINARY}"))?.into())
+}
 
 /// Runs the GPU tests of the named crates, or of all if none is named.
 pub fn test(workspace: &Metadata, names: &[String], test_args: &[String]) -> Result<()> {
