@@ -1,11 +1,15 @@
 use uuid::Uuid;
 
+use crate::RequestId;
 use crate::backend::MAX_STEPS_IN_FLIGHT;
 
 /// The result of this crate's functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// A setting, table or step that cannot be run.
+/// What a [`Constraint`](crate::Constraint) or a [`TextDecoder`](crate::TextDecoder) fails with.
+pub type CallbackError = Box<dyn std::error::Error + Send + Sync>;
+
+/// A setting, table, step or request that cannot be run.
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
@@ -63,10 +67,16 @@ pub enum Error {
         /// Pages left.
         free: usize,
     },
-    /// A page was given back that was not handed out.
-    #[error("page {page} cannot be freed: it is not allocated")]
+    /// A page was freed, shared or cached that was not handed out.
+    #[error("page {page} is not allocated")]
     PageNotAllocated {
-        /// The page given back.
+        /// The page named.
+        page: u32,
+    },
+    /// A table would grow into a page that others may read.
+    #[error("page {page} is shared or cached, so the table must be forked before it grows")]
+    PageShared {
+        /// The page that would be written.
         page: u32,
     },
     /// A step has no sequence.
@@ -148,6 +158,49 @@ pub enum Error {
     InvalidLogits {
         /// The sequence's length.
         tokens: usize,
+    },
+    /// A request would not fit in the KV pool even alone.
+    #[error(
+        "a prompt of {prompt_tokens} tokens and an answer of {new_tokens} need {needed} KV pages \
+         of {page_size} tokens, but the pool has {page_count}"
+    )]
+    RequestTooLarge {
+        /// Tokens in the prompt.
+        prompt_tokens: usize,
+        /// Tokens that the answer may reach.
+        new_tokens: usize,
+        /// Pages that they fill.
+        needed: usize,
+        /// Tokens in a page.
+        page_size: usize,
+        /// Pages in the pool.
+        page_count: usize,
+    },
+    /// A request was named that the engine does not hold.
+    #[error("request {request} has ended, or belongs to another engine")]
+    UnknownRequest {
+        /// The request named.
+        request: RequestId,
+    },
+    /// A request has stop strings, but no text to find them in.
+    #[error("stop strings need a text decoder")]
+    NoDecoder,
+    /// A request's constraint has reached a dead end.
+    #[error("the constraint allows no token")]
+    NothingAllowed,
+    /// A request's constraint or text decoder failed.
+    #[error("the {name} failed: {message}")]
+    Callback {
+        /// Which of the two.
+        name: &'static str,
+        /// Its error.
+        message: String,
+    },
+    /// The executor failed while the request was in flight.
+    #[error("the step failed: {message}")]
+    StepFailed {
+        /// The executor's error.
+        message: String,
     },
 }
 

@@ -1,15 +1,20 @@
-//! What an engine and a back end agree on, with no CUDA.
+//! A serving core, and what it and a back end agree on, with no CUDA.
 //!
-//! - [`kv`] keeps the books of a paged KV cache on the host.
+//! - [`Engine`] answers many requests at once on any executor: [`submit`](Engine::submit) them,
+//!   and then [`step`](Engine::step) for a stream of events, or [`run`](Engine::run) for whole
+//!   answers.
 //! - [`backend`] describes one step of a model, and the [`Executor`](backend::Executor) that runs it.
-//! - [`Generation`] drives any executor from a prompt to the end of its answer.
+//! - [`kv`] keeps the books of a paged KV cache, for the engine or for a scheduler of your own.
 
 pub mod backend;
+mod engine;
 mod error;
-mod generation;
 pub mod kv;
 
 pub use backend::SessionOptions;
-pub use error::{Error, Result};
-pub use generation::{FinishReason, Generation, GenerationOptions};
+pub use engine::{
+    Answer, AnswerCollector, Constraint, Engine, EngineOptions, Event, FinishReason, Prompt,
+    RequestId, RequestOptions, Statistics, TextDecoder, Usage,
+};
+pub use error::{CallbackError, Error, Result};
 pub use uuid::Uuid;

@@ -33,3 +33,23 @@ pub trait Executor {
     /// runs after the steps enqueued so far, and is not counted as a step.
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), Self::Error>;
 }
+
+impl<E: Executor + ?Sized> Executor for &mut E {
+    type Error = E::Error;
+
+    fn limits(&self) -> &Limits {
+        (**self).limits()
+    }
+
+    fn enqueue(&mut self, step: &Step) -> Result<(), Self::Error> {
+        (**self).enqueue(step)
+    }
+
+    fn read(&mut self) -> Result<StepOutput, Self::Error> {
+        (**self).read()
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), Self::Error> {
+        (**self).copy_page(from, to)
+    }
+}

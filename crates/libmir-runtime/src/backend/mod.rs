@@ -11,6 +11,7 @@ mod step;
 
 pub use executor::{Executor, MAX_STEPS_IN_FLIGHT};
 pub use limits::Limits;
+pub(crate) use limits::check_log_probabilities;
 pub use mask::TokenMask;
 pub use options::SessionOptions;
 pub use output::{Candidate, LogProbabilities, StepOutput, TokenLogProbability};

@@ -8,6 +8,8 @@ use crate::error::{Error, Result, check_positive};
 pub struct BlockTable {
     pages: Vec<u32>,
     token_count: usize,
+    /// Kept up to date, so that checking a step does not read every page number.
+    highest_page: Option<u32>,
 }
 
 impl BlockTable {
@@ -18,7 +20,7 @@ impl BlockTable {
 
     /// A table of `token_count` tokens, stored in `pages`.
     pub fn from_pages(pages: Vec<u32>, token_count: usize) -> Self {
-        Self { pages, token_count }
+        Self { highest_page: pages.iter().copied().max(), pages, token_count }
     }
 
     /// The pages, first tokens first.
@@ -34,6 +36,7 @@ impl BlockTable {
     /// Appends a page.
     pub fn push_page(&mut self, page: u32) {
         self.pages.push(page);
+        self.highest_page = self.highest_page.max(Some(page));
     }
 
     /// Sets the sequence's length, and leaves its pages as they are.
@@ -46,6 +49,7 @@ impl BlockTable {
         check_positive("page_size", page_size)?;
         self.token_count = self.token_count.min(token_count);
         let kept = self.token_count.div_ceil(page_size).min(self.pages.len());
+        self.highest_page = self.pages[..kept].iter().copied().max();
         Ok(self.pages.split_off(kept))
     }
 
@@ -53,12 +57,11 @@ impl BlockTable {
     pub fn check(&self, page_size: usize, page_count: usize) -> Result<()> {
         check_positive("page_size", page_size)?;
         let (tokens, pages) = (self.token_count, self.pages.len());
-        let needed = tokens.div_ceil(page_size);
-        if pages < needed {
-            return Err(Error::TableTooShort { tokens, needed, pages });
+        if pages.saturating_mul(page_size) < tokens {
+            return Err(Error::TableTooShort { tokens, needed: tokens.div_ceil(page_size), pages });
         }
-        match self.pages.iter().find(|&&page| page as usize >= page_count) {
-            Some(&page) => Err(Error::PageOutOfRange { page, page_count }),
+        match self.highest_page.filter(|&page| page as usize >= page_count) {
+            Some(page) => Err(Error::PageOutOfRange { page, page_count }),
             None => Ok(()),
         }
     }

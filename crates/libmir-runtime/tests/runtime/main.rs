@@ -1,6 +1,5 @@
-//! The runtime's books, checks and generation driver.
+//! The runtime's books, checks and engine.
 
-mod generation;
 mod kv;
 mod sampling;
 mod steps;

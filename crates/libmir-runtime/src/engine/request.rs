@@ -1,0 +1,157 @@
+use std::fmt;
+
+use super::TextDecoder;
+use crate::backend::{Penalties, Sampling, TokenMask};
+use crate::error::CallbackError;
+use crate::kv::Extra;
+
+/// Names a request within its engine. Later requests have greater ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RequestId(pub(super) u64);
+
+impl fmt::Display for RequestId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(formatter)
+    }
+}
+
+/// What a request continues. Any vector or slice of tokens converts to one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Prompt {
+    /// At least one token.
+    pub tokens: Vec<u32>,
+    /// What else a cached prefix must match.
+    pub extras: Vec<Extra>,
+}
+
+impl Prompt {
+    /// Adds to [`extras`](Self::extras).
+    #[must_use]
+    pub fn with_extra(mut self, extra: Extra) -> Self {
+        self.extras.push(extra);
+        self
+    }
+}
+
+impl<T: Into<Vec<u32>>> From<T> for Prompt {
+    fn from(tokens: T) -> Self {
+        Self { tokens: tokens.into(), extras: Vec::new() }
+    }
+}
+
+/// Limits each token of an answer, as a grammar does.
+///
+/// The next mask depends on the last token, so while a constrained request decodes, the engine
+/// reads each step before it enqueues another.
+pub trait Constraint: Send {
+    /// The tokens that may come next, over the session's sampled vocabulary. To end the answer,
+    /// allow a stop token; a mask that allows nothing fails the request.
+    fn allowed(&self) -> &TokenMask;
+
+    /// Takes the token that was chosen, unless it ended the answer. An error fails the request.
+    fn advance(&mut self, token: u32) -> Result<(), CallbackError>;
+}
+
+/// A mask alone is the constraint that never changes.
+impl Constraint for TokenMask {
+    fn allowed(&self) -> &TokenMask {
+        self
+    }
+
+    fn advance(&mut self, _: u32) -> Result<(), CallbackError> {
+        Ok(())
+    }
+}
+
+/// How an answer is sampled, when it ends, and what is reported.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct RequestOptions {
+    /// The most tokens to generate. Default: as many as the context and the KV pool hold.
+    pub max_tokens: Option<usize>,
+    /// How each token is drawn. Default: the best is taken.
+    pub sampling: Option<Sampling>,
+    /// Penalties on tokens that have occurred. Default: none.
+    pub penalties: Penalties,
+    /// Reports each token's log-probability, and those of this many of the best tokens: 0 to 256.
+    pub log_probabilities: Option<usize>,
+    /// Limits each token.
+    pub constraint: Option<Box<dyn Constraint>>,
+    /// Tokens that end the answer, and are no part of it.
+    pub stop_tokens: Vec<u32>,
+    /// Texts that end the answer, and are cut from its text: up to 64, of 1 to 1,024 bytes each.
+    /// They need a [`decoder`](Self::decoder).
+    pub stop_strings: Vec<String>,
+    /// Gives the answer's text. Without it, events carry tokens alone.
+    pub decoder: Option<Box<dyn TextDecoder>>,
+}
+
+impl RequestOptions {
+    /// Greedy tokens until there is no more room.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`max_tokens`](Self::max_tokens).
+    #[must_use]
+    pub fn with_max_tokens(self, max_tokens: usize) -> Self {
+        Self { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Sets [`sampling`](Self::sampling).
+    #[must_use]
+    pub fn with_sampling(self, sampling: Sampling) -> Self {
+        Self { sampling: Some(sampling), ..self }
+    }
+
+    /// Sets [`penalties`](Self::penalties).
+    #[must_use]
+    pub fn with_penalties(self, penalties: Penalties) -> Self {
+        Self { penalties, ..self }
+    }
+
+    /// Sets [`log_probabilities`](Self::log_probabilities).
+    #[must_use]
+    pub fn with_log_probabilities(self, best_tokens: usize) -> Self {
+        Self { log_probabilities: Some(best_tokens), ..self }
+    }
+
+    /// Sets [`constraint`](Self::constraint).
+    #[must_use]
+    pub fn with_constraint(self, constraint: impl Constraint + 'static) -> Self {
+        Self { constraint: Some(Box::new(constraint)), ..self }
+    }
+
+    /// Sets [`stop_tokens`](Self::stop_tokens).
+    #[must_use]
+    pub fn with_stop_tokens(self, stop_tokens: impl Into<Vec<u32>>) -> Self {
+        Self { stop_tokens: stop_tokens.into(), ..self }
+    }
+
+    /// Sets [`stop_strings`](Self::stop_strings).
+    #[must_use]
+    pub fn with_stop_strings(self, strings: impl IntoIterator<Item: Into<String>>) -> Self {
+        Self { stop_strings: strings.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Sets [`decoder`](Self::decoder).
+    #[must_use]
+    pub fn with_decoder(self, decoder: impl TextDecoder + 'static) -> Self {
+        Self { decoder: Some(Box::new(decoder)), ..self }
+    }
+}
+
+impl fmt::Debug for RequestOptions {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("RequestOptions")
+            .field("max_tokens", &self.max_tokens)
+            .field("sampling", &self.sampling)
+            .field("penalties", &self.penalties)
+            .field("log_probabilities", &self.log_probabilities)
+            .field("stop_tokens", &self.stop_tokens)
+            .field("stop_strings", &self.stop_strings)
+            .finish_non_exhaustive()
+    }
+}

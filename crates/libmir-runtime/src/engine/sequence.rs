@@ -1,0 +1,212 @@
+use uuid::Uuid;
+
+use super::text::{Piece, TextStream};
+use super::{Constraint, Event, FinishReason, Prompt, RequestId, RequestOptions, Usage};
+use crate::backend::{
+    Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
+    check_log_probabilities,
+};
+use crate::error::{Error, Result, check_positive};
+use crate::kv::{BlockTable, Extra, PrefixCursor};
+
+/// A request from its submission until its pages are free.
+pub(super) struct Sequence {
+    pub id: RequestId,
+    /// The prompt, and the answer as far as it has been read.
+    pub tokens: Vec<u32>,
+    pub extras: Vec<Extra>,
+    pub prompt_length: usize,
+    /// Counts the tokens that have been enqueued. Empty while the request waits.
+    pub table: BlockTable,
+    pub cursor: PrefixCursor,
+    /// The request that it was forked from.
+    pub source: Option<RequestId>,
+    /// What it did not have to compute, known from its first admission on.
+    pub cached_tokens: Option<usize>,
+    /// The steps in flight that write its pages.
+    pub unread: usize,
+    pub has_ended: bool,
+    /// The table's count in the last step that the limits allow.
+    last_length: usize,
+    /// The reason to give after that step.
+    last_reason: FinishReason,
+    sampling: SamplingLogits,
+    penalties: Option<Penalties>,
+    log_probabilities: Option<usize>,
+    constraint: Option<Box<dyn Constraint>>,
+    stop_tokens: Vec<u32>,
+    text: Option<Box<TextStream>>,
+}
+
+impl Sequence {
+    /// Refuses a request that could not run to its end, even alone.
+    pub fn new(
+        id: RequestId,
+        prompt: Prompt,
+        options: RequestOptions,
+        limits: &Limits,
+    ) -> Result<Self> {
+        limits.check_tokens(&prompt.tokens)?;
+        options.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
+        options.constraint.as_deref().map_or(Ok(()), |first| check_constraint(first, limits))?;
+        let prompt_length = prompt.tokens.len();
+        let (last_length, last_reason) = last_step(prompt_length, options.max_tokens, limits)?;
+        Ok(Self {
+            id,
+            tokens: prompt.tokens,
+            extras: prompt.extras,
+            prompt_length,
+            table: BlockTable::new(),
+            cursor: PrefixCursor::default(),
+            source: None,
+            cached_tokens: None,
+            unread: 0,
+            has_ended: false,
+            last_length,
+            last_reason,
+            sampling: options.sampling.map_or(SamplingLogits::None, SamplingLogits::from),
+            penalties: Some(options.penalties).filter(|penalties| !penalties.is_neutral()),
+            log_probabilities: options.log_probabilities,
+            constraint: options.constraint,
+            stop_tokens: options.stop_tokens,
+            text: TextStream::new(options.decoder, options.stop_strings)?.map(Box::new),
+        })
+    }
+
+    /// The rows that it could run now: the known tokens, or else the one that is being sampled.
+    pub fn pending_rows(&self) -> usize {
+        let enqueued = self.table.token_count();
+        if enqueued == self.last_length { 0 } else { (self.tokens.len() - enqueued).max(1) }
+    }
+
+    /// Whether its next mask depends on a token that has not been read.
+    pub fn awaits_mask(&self) -> bool {
+        self.constraint.is_some()
+            && self.table.token_count() == self.tokens.len()
+            && self.pending_rows() > 0
+    }
+
+    /// Whether it may outgrow its pages at all.
+    pub fn may_need_page(&self, page_size: usize) -> bool {
+        self.table.pages().len() * page_size < self.last_length
+    }
+
+    /// Whether its next row starts a page that it does not have.
+    pub fn needs_page(&self, page_size: usize) -> bool {
+        self.table.pages().len() * page_size == self.table.token_count() && self.pending_rows() > 0
+    }
+
+    /// Its part in a step that runs the last `rows` tokens of its table.
+    pub fn step(&self, rows: usize) -> SequenceStep<'_> {
+        let length = self.table.token_count();
+        let input = self.tokens.get(length - rows..length).map_or(Input::Sampled, Input::Tokens);
+        let id = Uuid::from_u128(self.id.0.into());
+        let step = SequenceStep::new(id, input, &self.table, SamplingLogits::None);
+        if length < self.tokens.len() {
+            return step;
+        }
+        SequenceStep {
+            sampling: self.sampling,
+            penalties: self.penalties,
+            prompt_length: self.prompt_length,
+            allowed: self.constraint.as_ref().map(|constraint| constraint.allowed()),
+            log_probabilities: self.log_probabilities,
+            ..step
+        }
+    }
+
+    /// Takes the next token, and says why the answer ends with it, if it does.
+    pub fn accept(
+        &mut self,
+        token: u32,
+        log_probabilities: Option<LogProbabilities>,
+        limits: &Limits,
+        events: &mut Vec<Event>,
+    ) -> Result<Option<FinishReason>> {
+        if self.stop_tokens.contains(&token) {
+            return Ok(Some(FinishReason::Stop(token)));
+        }
+        let Piece { text, stop } = match &mut self.text {
+            Some(stream) => stream.push(token)?,
+            None => Piece::default(),
+        };
+        self.tokens.push(token);
+        events.push(Event::Token { request: self.id, token, text, log_probabilities });
+        if let Some(index) = stop {
+            return Ok(Some(FinishReason::StopString(index)));
+        }
+        if self.tokens.len() > self.last_length {
+            return Ok(Some(self.last_reason));
+        }
+        if let Some(constraint) = &mut self.constraint {
+            constraint.advance(token).map_err(|error| Error::Callback {
+                name: "constraint",
+                message: error.to_string(),
+            })?;
+            check_constraint(constraint.as_ref(), limits)?;
+        }
+        Ok(None)
+    }
+
+    /// Ends the request, and gives its last event.
+    pub fn finish(&mut self, mut outcome: Result<FinishReason>) -> Event {
+        self.has_ended = true;
+        let is_cut = matches!(outcome, Ok(FinishReason::StopString(_)));
+        let mut text = String::new();
+        match self.text.take().filter(|_| !is_cut).map(|stream| stream.finish()) {
+            Some(Ok(piece)) => {
+                text = piece.text;
+                outcome = outcome.map(|reason| piece.stop.map_or(reason, FinishReason::StopString));
+            }
+            Some(Err(error)) => outcome = outcome.and(Err(error)),
+            None => {}
+        }
+        let usage = Usage {
+            prompt_tokens: self.prompt_length,
+            cached_tokens: self.cached_tokens.unwrap_or(0),
+            generated_tokens: self.tokens.len() - self.prompt_length,
+        };
+        Event::Finished { request: self.id, text, outcome, usage }
+    }
+}
+
+/// A mask is checked here, since a back end would refuse the whole step over it.
+fn check_constraint(constraint: &dyn Constraint, limits: &Limits) -> Result<()> {
+    let mask = constraint.allowed();
+    limits.check_mask(mask)?;
+    if mask.words().iter().all(|&word| word == 0) {
+        return Err(Error::NothingAllowed);
+    }
+    Ok(())
+}
+
+/// The length of a request's last step, and what ends it there. The answer's last token is never
+/// fed back, so it needs no place in the cache.
+fn last_step(
+    prompt_tokens: usize,
+    max_tokens: Option<usize>,
+    limits: &Limits,
+) -> Result<(usize, FinishReason)> {
+    let Limits { page_size, page_count, max_context, .. } = *limits;
+    let (length, reason) = match max_tokens {
+        Some(max_tokens) => {
+            check_positive("max_tokens", max_tokens)?;
+            (prompt_tokens.saturating_add(max_tokens - 1), FinishReason::Length)
+        }
+        None => (prompt_tokens.max(page_size * page_count), FinishReason::Context),
+    };
+    let (length, reason) =
+        if length > max_context { (max_context, FinishReason::Context) } else { (length, reason) };
+    let needed = length.div_ceil(page_size);
+    if needed > page_count {
+        let new_tokens = length - prompt_tokens + 1;
+        return Err(Error::RequestTooLarge {
+            prompt_tokens,
+            new_tokens,
+            needed,
+            page_size,
+            page_count,
+        });
+    }
+    Ok((length, reason))
+}

@@ -1,0 +1,174 @@
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+
+use super::allocator::Label;
+use super::{BlockTable, PageAllocator};
+use crate::error::Result;
+
+/// Something other than tokens that a sequence's keys and values depend on from some position on.
+///
+/// Two sequences share a page only if they have the same extras, in the same order, up to its end.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Extra {
+    /// The first token that it affects.
+    pub position: usize,
+    /// What kind of thing it is, so that equal bytes of two kinds never match.
+    pub tag: &'static str,
+    /// Its bytes, or a cryptographic digest of them.
+    pub content: Arc<[u8]>,
+}
+
+impl Extra {
+    /// An extra of the kind `tag`, such as `"image"` or `"tenant"`.
+    pub fn new(position: usize, tag: &'static str, content: impl Into<Arc<[u8]>>) -> Self {
+        Self { position, tag, content: content.into() }
+    }
+}
+
+/// How far a [`PrefixCache`] knows one sequence. The default is its start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PrefixCursor {
+    token_count: usize,
+    /// That of the last known page.
+    label: Option<Label>,
+}
+
+impl PrefixCursor {
+    /// The tokens that were found or inserted so far: a whole number of pages.
+    pub fn token_count(&self) -> usize {
+        self.token_count
+    }
+}
+
+/// All that decides a page's content. The parent's label stands for every page before it.
+#[derive(Debug, PartialEq, Hash)]
+struct Key<'a> {
+    parent: Option<Label>,
+    tokens: &'a [u32],
+    extras: &'a [Extra],
+}
+
+#[derive(Clone, Debug, Default)]
+struct Entry {
+    hash: u64,
+    /// The entry is stale once the allocator has another label for the page.
+    label: Option<Label>,
+    parent: Option<Label>,
+    tokens: Vec<u32>,
+    extras: Vec<Extra>,
+}
+
+impl Entry {
+    fn key(&self) -> Key<'_> {
+        Key { parent: self.parent, tokens: &self.tokens, extras: &self.extras }
+    }
+}
+
+/// Finds the full pages that hold the start of a sequence.
+///
+/// A hash only narrows the search: a hit has the same tokens, the same [`Extra`]s and the same
+/// pages before it. The cache holds no references. Its [`PageAllocator`], which must be the same
+/// in every call, evicts a page by handing it out again.
+#[derive(Clone, Debug, Default)]
+pub struct PrefixCache<S = DefaultHashBuilder> {
+    hasher: S,
+    /// By page number.
+    entries: Vec<Entry>,
+    index: HashTable<u32>,
+}
+
+impl PrefixCache {
+    /// An empty cache with a randomly seeded hash.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl<S: BuildHasher> PrefixCache<S> {
+    /// An empty cache with the given hash.
+    pub fn with_hasher(hasher: S) -> Self {
+        Self { hasher, entries: Vec::new(), index: HashTable::new() }
+    }
+
+    /// A table of the longest cached start of `tokens`, with a reference to each of its pages.
+    ///
+    /// Leave out the last token of a prompt: it has to run, to give logits.
+    pub fn find(
+        &self,
+        pages: &mut PageAllocator,
+        tokens: &[u32],
+        extras: &[Extra],
+    ) -> (BlockTable, PrefixCursor) {
+        let (mut table, mut cursor) = (BlockTable::new(), PrefixCursor::default());
+        for tokens in tokens.chunks_exact(pages.page_size()) {
+            let extras = extras_within(extras, cursor.token_count, tokens.len());
+            let key = Key { parent: cursor.label, tokens, extras: &extras };
+            let Some(page) = self.lookup(pages, &key) else { break };
+            pages.share(page);
+            table.push_page(page);
+            cursor.token_count += tokens.len();
+            cursor.label = pages.label(page);
+        }
+        table.set_token_count(cursor.token_count);
+        (table, cursor)
+    }
+
+    /// Lists the pages of `table` that `tokens` fill, from the cursor on, and moves the cursor.
+    ///
+    /// Pass only tokens whose step has been read and gave valid logits. Where an equal page is
+    /// already listed, that one stays.
+    pub fn insert(
+        &mut self,
+        pages: &mut PageAllocator,
+        cursor: &mut PrefixCursor,
+        table: &BlockTable,
+        tokens: &[u32],
+        extras: &[Extra],
+    ) -> Result<()> {
+        let size = pages.page_size();
+        let filled = tokens.chunks_exact(size).zip(table.pages());
+        for (tokens, &page) in filled.skip(cursor.token_count / size) {
+            let extras = extras_within(extras, cursor.token_count, size);
+            let key = Key { parent: cursor.label, tokens, extras: &extras };
+            cursor.label = match self.lookup(pages, &key) {
+                Some(equal) => pages.label(equal),
+                None => Some(self.list(pages, page, &key)?),
+            };
+            cursor.token_count += size;
+        }
+        Ok(())
+    }
+
+    fn lookup(&self, pages: &PageAllocator, key: &Key) -> Option<u32> {
+        let matches = |&page: &u32| {
+            let entry = &self.entries[page as usize];
+            entry.label == pages.label(page) && entry.key() == *key
+        };
+        self.index.find(self.hasher.hash_one(key), matches).copied()
+    }
+
+    /// Replaces the page's entry, so that the cache never outgrows the pool.
+    fn list(&mut self, pages: &mut PageAllocator, page: u32, key: &Key) -> Result<Label> {
+        let label = pages.give_label(page)?;
+        let Self { hasher, entries, index } = self;
+        entries.resize_with(entries.len().max(page as usize + 1), Entry::default);
+        let entry = &mut entries[page as usize];
+        if let Ok(stale) = index.find_entry(entry.hash, |&listed| listed == page) {
+            stale.remove();
+        }
+        let hash = hasher.hash_one(key);
+        (entry.hash, entry.label, entry.parent) = (hash, Some(label), key.parent);
+        key.tokens.clone_into(&mut entry.tokens);
+        key.extras.clone_into(&mut entry.extras);
+        index.insert_unique(hash, page, |&page| entries[page as usize].hash);
+        Ok(label)
+    }
+}
+
+fn extras_within(extras: &[Extra], start: usize, length: usize) -> Vec<Extra> {
+    let positions = start..start + length;
+    extras.iter().filter(|extra| positions.contains(&extra.position)).cloned().collect()
+}
