@@ -62,4 +62,7 @@ pub use sampling::{
     SamplerOperands, SamplerRow, ScoreRow, Scorer, ScorerOperands,
 };
 pub use staged::StagedBuffer;
-pub use weight::{AffineOffset, Encoding, QuantizedRows, Weight, WeightBuilder, WeightLayout};
+pub use weight::{
+    AffineOffset, Encoding, PacketLists, QuantizedRows, RowPacket, Weight, WeightBuilder,
+    WeightLayout,
+};
