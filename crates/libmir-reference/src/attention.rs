@@ -1,48 +1,41 @@
 //! One layer's paged KV cache, and attention over it.
 
-use std::collections::HashMap;
-
 use libmir_models::AttentionSpec;
-use libmir_runtime::kv::BlockTable;
+use libmir_runtime::{backend::Limits, kv::KvElement};
 use rayon::prelude::*;
 
-use crate::math::{add_scaled, dot, softmax};
+use crate::{
+    math::{add_scaled, dot, round_to_e4m3, softmax},
+    slots::{Place, Slots},
+};
 
-/// Where a new token sits in its sequence.
-#[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
-    pub(crate) table: &'a BlockTable,
-    pub(crate) position: usize,
-}
-
-/// Keys and values in f32. A slot takes memory once it is written, and reads as zeros until then.
+/// Keys and values in f32. They are rounded only for FP8, and read as zeros until they are written.
 pub(crate) struct KvCache {
-    page_size: usize,
-    /// By page and offset: a token's keys, and then its values.
-    slots: HashMap<(u32, usize), Vec<f32>>,
+    element: KvElement,
+    /// A token's keys, and then its values.
+    slots: Slots<Vec<f32>>,
 }
 
 impl KvCache {
-    pub(crate) fn new(page_size: usize) -> Self {
-        Self { page_size, slots: HashMap::new() }
+    pub(crate) fn new(limits: &Limits) -> Self {
+        Self { element: limits.kv_element, slots: Slots::new(limits.page_size) }
     }
 
     /// Stores one row of `keys` and of `values` at each place.
     pub(crate) fn write(&mut self, places: &[Place], keys: &[f32], values: &[f32]) {
         let width = keys.len() / places.len();
-        for (place, (key, value)) in places.iter().zip(keys.chunks(width).zip(values.chunks(width)))
-        {
-            self.slots.insert(self.slot(place.table, place.position), [key, value].concat());
+        let rows = keys.chunks(width).zip(values.chunks(width));
+        for (&place, (key, value)) in places.iter().zip(rows) {
+            let mut slot = [key, value].concat();
+            if self.element == KvElement::Fp8 {
+                slot.iter_mut().for_each(|element| *element = round_to_e4m3(*element));
+            }
+            self.slots.set(place, slot);
         }
     }
 
     pub(crate) fn copy_page(&mut self, from: u32, to: u32) {
-        for offset in 0..self.page_size {
-            match self.slots.get(&(from, offset)).cloned() {
-                Some(slot) => self.slots.insert((to, offset), slot),
-                None => self.slots.remove(&(to, offset)),
-            };
-        }
+        self.slots.copy_page(from, to);
     }
 
     /// Attends from one row of `queries` at each place to what that place may see.
@@ -58,9 +51,7 @@ impl KvCache {
         let attend_row = |(place, queries): (&Place, &[f32])| {
             let end = place.position + 1;
             let seen: Vec<_> = (end.saturating_sub(spec.window.unwrap_or(end))..end)
-                .map(|position| {
-                    self.slots.get(&self.slot(place.table, position)).unwrap_or(&unwritten)
-                })
+                .map(|position| self.slots.get(Place { position, ..*place }).unwrap_or(&unwritten))
                 .collect();
             queries
                 .par_chunks(size)
@@ -77,10 +68,6 @@ impl KvCache {
         };
         let rows = places.par_iter().zip(queries.par_chunks(spec.query_heads * size));
         rows.map(attend_row).collect::<Vec<_>>().concat()
-    }
-
-    fn slot(&self, table: &BlockTable, position: usize) -> (u32, usize) {
-        (table.pages()[position / self.page_size], position % self.page_size)
     }
 }
 

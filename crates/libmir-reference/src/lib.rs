@@ -2,8 +2,9 @@
 //!
 //! This is the oracle for the GPU kernels, and the back end of a machine without a GPU. It follows
 //! a [`DecoderSpec`](libmir_models::DecoderSpec) step by step. Every sum runs in a fixed order, so
-//! a row's result is the same to the bit in prefill, in decode and in any batch. Quantized
-//! weights stay packed: each product widens a few rows at a time.
+//! a row's result is the same to the bit in prefill, in decode and in any batch, whether or not
+//! the session is asked to be deterministic. Quantized weights stay packed: each product widens a
+//! few rows at a time.
 //!
 //! ```
 //! use libmir_models::Checkpoint;
@@ -26,13 +27,16 @@
 mod attention;
 mod error;
 mod feed_forward;
+mod logits;
 mod math;
 mod model;
 mod router;
 mod sampler;
 mod session;
+mod slots;
 
 pub use error::{Error, Result};
+pub use logits::{apply_mask, apply_penalties, log_probabilities};
 pub use model::ReferenceModel;
 pub use sampler::{best_candidates, choose_token};
 pub use session::ReferenceSession;

@@ -111,9 +111,29 @@ pub(crate) fn gelu_tanh(x: f32) -> f32 {
     0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh())
 }
 
+/// The nearest E4M3 value, with ties to even. It saturates, and keeps NaN.
+pub(crate) fn round_to_e4m3(value: f32) -> f32 {
+    const MAX: f32 = 448.0;
+    const LEAST_NORMAL: f32 = 1.0 / 64.0;
+    const STEPS_IN_A_BINADE: f32 = 8.0;
+    let value = value.clamp(-MAX, MAX);
+    let binade = f32::from_bits(value.to_bits() & f32::INFINITY.to_bits());
+    let step = binade.max(LEAST_NORMAL) / STEPS_IN_A_BINADE;
+    (value / step).round_ties_even() * step
+}
+
 #[cfg(test)]
 mod tests {
-    use super::softmax;
+    use super::{round_to_e4m3, softmax};
+
+    #[test]
+    fn e4m3_rounds_to_even_and_saturates() {
+        let least = 1.0 / 512.0;
+        let values = [17.0, 19.0, -0.3, 470.0, f32::NEG_INFINITY, 0.5 * least, 1.5 * least];
+        let rounded = [16.0, 20.0, -0.3125, 448.0, -448.0, 0.0, 2.0 * least];
+        assert_eq!(values.map(round_to_e4m3), rounded);
+        assert!(round_to_e4m3(f32::NAN).is_nan());
+    }
 
     #[test]
     fn a_sink_takes_its_share_of_the_weight() {

@@ -1,13 +1,9 @@
 //! The forward pass.
 
 use libmir_models::{AttentionSpec, Checkpoint, DecoderSpec, LayerSpec, NormSpec, ProjectionSpec};
-use libmir_runtime::backend::NO_TOKEN;
+use libmir_runtime::{SessionOptions, backend::NO_TOKEN, kv::KvStorageSpec};
 
-use crate::{
-    Result,
-    attention::{KvCache, Place},
-    math,
-};
+use crate::{Result, attention::KvCache, math, slots::Place};
 
 /// A decoder on the CPU. Clones share the weights.
 #[derive(Clone, Debug)]
@@ -28,6 +24,18 @@ impl ReferenceModel {
     /// What the model computes.
     pub fn spec(&self) -> &DecoderSpec {
         self.checkpoint.spec()
+    }
+
+    /// The size of one KV page over all layers, in the element type of `options`.
+    ///
+    /// A budget thus buys as many tokens as on a GPU, although a session here holds them in f32.
+    pub fn page_bytes(&self, options: &SessionOptions) -> Result<usize> {
+        let layers = self.spec().layers.iter().map(|layer| {
+            let AttentionSpec { kv_heads, head_size, .. } = layer.attention;
+            let (size, element) = (options.page_size, options.kv_element);
+            Ok(KvStorageSpec::new(size, 1, element, kv_heads, head_size, head_size)?.bytes())
+        });
+        layers.sum()
     }
 
     /// Runs each token at its place, and gives the hidden states after the final norm.

@@ -41,10 +41,12 @@ fn draw(logits: &[f32], sampling: Sampling, position: usize) -> Option<Candidate
     let candidates = best_candidates(logits, count);
     let best = f64::from(candidates.first()?.logit);
     let running_sums: Vec<f64> = (candidates.iter())
-        .scan(0.0, |sum, candidate| {
-            // `min` turns the NaN of an infinite logit less itself into 0.
-            let gap = (f64::from(candidate.logit) - best).min(0.0);
-            *sum += (gap / f64::from(sampling.temperature())).exp();
+        // `min` turns the NaN of an infinite logit less itself into 0.
+        .map(|candidate| (f64::from(candidate.logit) - best).min(0.0))
+        .map(|gap| (gap / f64::from(sampling.temperature())).exp())
+        .take_while(|&weight| weight >= f64::from(sampling.min_p()))
+        .scan(0.0, |sum, weight| {
+            *sum += weight;
             Some(*sum)
         })
         .collect();

@@ -6,15 +6,17 @@ use std::{
 use libmir_runtime::{
     Error as RuntimeError, SessionOptions, Uuid,
     backend::{
-        Executor, Input, Limits, MAX_STEPS_IN_FLIGHT, Positions, Readback, SamplingLogits, Step,
-        StepOutput,
+        Executor, Input, Limits, MAX_STEPS_IN_FLIGHT, NO_TOKEN, Positions, Readback,
+        SamplingLogits, SequenceStep, Step, StepOutput,
     },
 };
 
 use crate::{
     Error, ReferenceModel, Result,
-    attention::{KvCache, Place},
+    attention::KvCache,
+    logits::{apply_mask, apply_penalties, log_probabilities},
     sampler::{best_candidates, choose_token},
+    slots::{Place, Slots},
 };
 
 /// A model with a KV pool. A step runs when it is enqueued, and its output waits to be read.
@@ -22,6 +24,8 @@ pub struct ReferenceSession {
     model: ReferenceModel,
     limits: Limits,
     caches: Vec<KvCache>,
+    /// The token in each slot of the caches.
+    tokens: Slots<u32>,
     /// What the previous step sampled.
     sampled: HashMap<Uuid, u32>,
     unread: VecDeque<StepOutput>,
@@ -35,7 +39,8 @@ impl ReferenceSession {
         Ok(Self {
             model: model.clone(),
             limits,
-            caches: spec.layers.iter().map(|_| KvCache::new(limits.page_size)).collect(),
+            caches: spec.layers.iter().map(|_| KvCache::new(&limits)).collect(),
+            tokens: Slots::new(limits.page_size),
             sampled: HashMap::new(),
             unread: VecDeque::new(),
         })
@@ -43,6 +48,7 @@ impl ReferenceSession {
 
     fn run(&mut self, step: &Step) -> Result<StepOutput> {
         let (tokens, places) = self.gather(step)?;
+        places.iter().zip(&tokens).for_each(|(&place, &token)| self.tokens.set(place, token));
         let hidden = self.model.forward(&tokens, &places, &mut self.caches)?;
         let last_hidden = last_rows(step, &hidden, self.limits.hidden_size);
         let last_logits = self.model.logits(&last_hidden)?;
@@ -79,18 +85,34 @@ impl ReferenceSession {
         let mut output = StepOutput::default();
         for (sequence, logits) in step.sequences.iter().zip(logits.chunks(self.limits.vocabulary)) {
             let logits = &logits[..self.limits.sampled_vocabulary];
-            output.tokens.push(choose_token(
-                logits,
-                sequence.sampling,
-                sequence.table.token_count(),
-            ));
-            output.log_probabilities.push(None);
+            let adjusted = self.adjust(sequence, logits);
+            let token = choose_token(&adjusted, sequence.sampling, sequence.table.token_count());
+            output.tokens.push(token);
+            output.log_probabilities.push(
+                sequence
+                    .log_probabilities
+                    .and_then(|count| log_probabilities(logits, token, count)),
+            );
             output.candidates.push(match sequence.sampling {
-                SamplingLogits::TopK { k } => best_candidates(logits, k),
+                SamplingLogits::TopK { k } => best_candidates(&adjusted, k),
                 _ => Vec::new(),
             });
         }
         output
+    }
+
+    /// The logits after the sequence's penalties and mask.
+    fn adjust(&self, sequence: &SequenceStep, logits: &[f32]) -> Vec<f32> {
+        let (table, mut logits) = (sequence.table, logits.to_vec());
+        if let Some(penalties) = sequence.penalties {
+            let token = |position| *self.tokens.get(Place { table, position }).unwrap_or(&NO_TOKEN);
+            let tokens: Vec<_> = (0..table.token_count()).map(token).collect();
+            apply_penalties(&mut logits, penalties, &tokens, sequence.prompt_length);
+        }
+        if let Some(allowed) = sequence.allowed {
+            apply_mask(&mut logits, allowed);
+        }
+        logits
     }
 }
 
@@ -122,6 +144,7 @@ impl Executor for ReferenceSession {
         self.limits.check_page(from)?;
         self.limits.check_page(to)?;
         self.caches.iter_mut().for_each(|cache| cache.copy_page(from, to));
+        self.tokens.copy_page(from, to);
         Ok(())
     }
 }

@@ -53,6 +53,18 @@ fn top_p_is_a_share_of_what_top_k_kept() {
 }
 
 #[test]
+fn min_p_follows_the_temperature_and_precedes_top_p() {
+    let logits = [0.1_f32, 0.4, 0.2, 0.3].map(f32::ln);
+    let with_min_p = |temperature, top_p, min_p| {
+        Sampling::new(temperature, 0, top_p, 42).unwrap().with_min_p(min_p).unwrap().into()
+    };
+    assert_eq!(drawn(&logits, with_min_p(1.0, 1.0, 0.4)), [1, 2, 3]);
+    assert_eq!(drawn(&logits, with_min_p(0.5, 1.0, 0.4)), [1, 3]);
+    assert_eq!(drawn(&logits, with_min_p(1.0, 0.75, 0.4)), [1, 3]);
+    assert_eq!(drawn(&[2.0, 1.9, 2.0], with_min_p(1.0, 1.0, 1.0)), [0, 2]);
+}
+
+#[test]
 fn tokens_come_up_as_often_as_the_temperature_says() {
     let logits = [1.0_f32, 4.0, 9.0, 16.0].map(f32::ln);
     let mut counts = [0_u32; 4];
