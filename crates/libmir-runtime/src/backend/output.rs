@@ -40,8 +40,8 @@ impl LogProbabilities {
 pub struct StepOutput {
     /// Each sequence's next token, or [`NO_TOKEN`](super::NO_TOKEN).
     pub tokens: Vec<u32>,
-    /// Each sequence's best tokens, best first. Empty unless it asked for
-    /// [`SamplingLogits::TopK`](super::SamplingLogits::TopK).
+    /// Each sequence's best tokens, best first, after its penalties and mask. Empty unless it asked
+    /// for [`SamplingLogits::TopK`](super::SamplingLogits::TopK).
     pub candidates: Vec<Vec<Candidate>>,
     /// Each sequence's log-probabilities, if it asked for them and has a token.
     pub log_probabilities: Vec<Option<LogProbabilities>>,

@@ -1,5 +1,7 @@
 //! The runtime's books, checks and engine.
 
+mod engine;
 mod kv;
+mod prefix;
 mod sampling;
 mod steps;

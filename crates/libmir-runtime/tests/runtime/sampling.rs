@@ -1,4 +1,4 @@
-use libmir_runtime::backend::{Sampling, SamplingLogits};
+use libmir_runtime::backend::{Penalties, Sampling, SamplingLogits};
 use proptest::prelude::*;
 
 fn seeded(seed: u64) -> Sampling {
@@ -46,5 +46,19 @@ proptest! {
         let draw = Sampling::new(temperature, top_k, 0.5, seed)?.draw(position);
         prop_assert!((0.0..1.0).contains(&draw));
         prop_assert_eq!(draw, seeded(seed).draw(position));
+    }
+}
+
+#[test]
+fn penalties_and_min_p_are_checked() {
+    for (repetition, presence, frequency) in
+        [(0.0, 0.0, 0.0), (f32::INFINITY, 0.0, 0.0), (1.0, f32::NAN, 0.0), (1.0, 0.0, f32::NAN)]
+    {
+        assert!(Penalties::new(repetition, presence, frequency).is_err());
+    }
+    assert!(Penalties::new(1.0, -0.0, 0.0).unwrap().is_neutral());
+    assert!(!Penalties::new(1.0, 0.0, -2.0).unwrap().is_neutral());
+    for min_p in [-0.1, 1.1, f32::NAN] {
+        assert!(Sampling::new(1.0, 0, 1.0, 0).unwrap().with_min_p(min_p).is_err());
     }
 }

@@ -1,4 +1,4 @@
-use libmir_runtime::backend::{Input, Limits, SamplingLogits, SequenceStep, Step};
+use libmir_runtime::backend::{Input, Limits, SamplingLogits, SequenceStep, Step, TokenMask};
 use libmir_runtime::kv::BlockTable;
 use libmir_runtime::{Error, Result, SessionOptions, Uuid};
 
@@ -73,4 +73,27 @@ fn a_bad_batch_is_refused_with_its_numbers() {
         let top = SequenceStep::new(a.id, a.input, &table, SamplingLogits::TopK { k });
         assert!(matches!(check(&[top]), Err(Error::InvalidSetting { name: "k", .. })));
     }
+}
+
+#[test]
+fn a_mask_and_a_count_of_log_probabilities_are_checked() {
+    let table = BlockTable::from_pages(vec![0], 1);
+    let (plain, fitting, short) = (sequence(&[1], &table), TokenMask::all(100), TokenMask::all(99));
+    assert_eq!(check(&[plain.with_allowed(&fitting).with_log_probabilities(256)]), Ok(()));
+    let error = Error::MaskVocabulary { covered: 99, vocabulary: 100 };
+    assert_eq!(check(&[plain.with_allowed(&short)]), Err(error));
+    assert!(check(&[plain.with_log_probabilities(257)]).is_err());
+}
+
+#[test]
+fn a_mask_has_no_bit_past_its_vocabulary() {
+    let mut mask = TokenMask::all(34);
+    mask.forbid(1);
+    mask.allow(34);
+    assert_eq!(mask.words(), [!2, 3]);
+    assert_eq!([0, 1, 33, 34].map(|token| mask.allows(token)), [true, false, true, false]);
+    assert_eq!(TokenMask::from_words(vec![!2, !0], 34), Ok(mask));
+    assert_eq!(TokenMask::all(32).words(), [!0]);
+    let error = Error::MaskLength { words: 1, expected: 2, vocabulary: 33 };
+    assert_eq!(TokenMask::from_words(vec![0], 33), Err(error));
 }

@@ -1,0 +1,72 @@
+use libmir_runtime::backend::TokenMask;
+use libmir_runtime::{CallbackError, Constraint, Error, FinishReason};
+
+use super::toy::POISON;
+use super::{answer, engine, greedy, up_to};
+
+const VOCABULARY: usize = POISON as usize;
+
+#[test]
+fn a_request_that_can_never_run_is_refused_with_its_numbers() {
+    let mut engine = engine(2, 1, 4);
+    let mut refuse =
+        |prompt: &[u32], options| engine.submit(prompt, options).unwrap_err().to_string();
+    assert_eq!(refuse(&[], up_to(1)), "the input has no tokens");
+    assert_eq!(refuse(&[1; 41], up_to(1)), "41 tokens do not fit in the context of 40");
+    assert_eq!(refuse(&[1, 13], up_to(1)), "token 13 is outside the vocabulary of 13 tokens");
+    assert_eq!(refuse(&[1], up_to(0)), "max_tokens is 0, but must be at least 1");
+    assert_eq!(
+        refuse(&[1; 3], up_to(7)),
+        "a prompt of 3 tokens and an answer of 7 need 3 KV pages of 4 tokens, but the pool has 2"
+    );
+    assert_eq!(
+        refuse(&[1], up_to(1).with_log_probabilities(257)),
+        "log_probabilities is 257, but must be from 0 to 256"
+    );
+    assert_eq!(
+        refuse(&[1], up_to(1).with_constraint(TokenMask::all(13))),
+        "the mask covers 13 tokens, but the session samples from 12"
+    );
+    assert_eq!(refuse(&[1], up_to(1).with_stop_strings(["a"])), "stop strings need a text decoder");
+    assert!(refuse(&[1], up_to(1).with_stop_strings([""])).contains("length is 0"));
+    assert!(refuse(&[1], up_to(1).with_stop_strings(["a"; 65])).contains("at most 64"));
+    assert!(engine.is_idle());
+    assert_eq!(answer(&mut engine, [1; 3], up_to(6)).outcome, Ok(FinishReason::Length));
+}
+
+#[test]
+fn a_limit_past_the_context_ends_with_the_context() {
+    let answer = answer(&mut engine(10, 1, 16), [1; 38], up_to(usize::MAX));
+    assert_eq!((answer.tokens.len(), answer.outcome), (3, Ok(FinishReason::Context)));
+}
+
+/// Allows everything at first, and then changes to the next mask, or fails if there is none.
+struct Faulty(TokenMask, Option<TokenMask>);
+
+impl Constraint for Faulty {
+    fn allowed(&self) -> &TokenMask {
+        &self.0
+    }
+
+    fn advance(&mut self, _: u32) -> Result<(), CallbackError> {
+        self.0 = self.1.take().ok_or("no rule")?;
+        Ok(())
+    }
+}
+
+#[test]
+fn a_faulty_constraint_fails_its_request_alone() {
+    for (next, error) in [
+        (None, Error::Callback { name: "constraint", message: "no rule".into() }),
+        (Some(TokenMask::none(VOCABULARY)), Error::NothingAllowed),
+        (Some(TokenMask::all(3)), Error::MaskVocabulary { covered: 3, vocabulary: VOCABULARY }),
+    ] {
+        let mut engine = engine(8, 2, 8);
+        let constraint = Faulty(TokenMask::all(VOCABULARY), next);
+        engine.submit([1], up_to(5).with_constraint(constraint)).unwrap();
+        engine.submit([2], up_to(5)).unwrap();
+        let answers = engine.run().unwrap();
+        assert_eq!((&answers[0].tokens, &answers[0].outcome), (&greedy(&[1], 1), &Err(error)));
+        assert_eq!(answers[1].tokens, greedy(&[2], 5));
+    }
+}

@@ -1,0 +1,199 @@
+//! A back end that keeps tokens in real pages, and runs its queue as late as a device could.
+
+use std::collections::{HashMap, HashSet, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use libmir_runtime::backend::{
+    Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT, NO_TOKEN, Penalties,
+    SamplingLogits, SequenceStep, Step, StepOutput, TokenMask,
+};
+use libmir_runtime::kv::BlockTable;
+use libmir_runtime::{Error, Result, SessionOptions, Uuid};
+
+/// Tokens below this one are sampled. A sequence that holds it has NaN logits.
+pub const POISON: u32 = 12;
+pub const PAGE_SIZE: usize = 4;
+pub const CONTEXT: usize = 40;
+
+/// All that a back end is told about choosing a token.
+#[derive(Clone, Default)]
+pub struct Choice {
+    pub sampling: SamplingLogits,
+    pub penalties: Option<(Penalties, usize)>,
+    pub allowed: Option<TokenMask>,
+}
+
+impl Choice {
+    /// Depends on every token, on their order, and on every setting.
+    pub fn after(&self, history: &[u32]) -> u32 {
+        let draw = match self.sampling {
+            SamplingLogits::Sample(sampling) => sampling.draw(history.len()),
+            _ => 0.0,
+        };
+        let mut hasher = DefaultHasher::new();
+        (history, draw.to_bits(), self.penalties.map(|(_, prompt)| prompt)).hash(&mut hasher);
+        let first = hasher.finish() as u32 % POISON;
+        let is_allowed = |&token: &u32| self.allowed.as_ref().is_none_or(|mask| mask.allows(token));
+        let token = (first..POISON).chain(0..first).find(is_allowed);
+        token.filter(|_| history.iter().all(|&token| token < POISON)).unwrap_or(NO_TOKEN)
+    }
+}
+
+struct Row {
+    id: Uuid,
+    /// Absent for `Input::Sampled`.
+    tokens: Option<Vec<u32>>,
+    table: BlockTable,
+    written: Vec<u32>,
+    choice: Choice,
+    wants_figures: bool,
+}
+
+impl Row {
+    fn new(sequence: &SequenceStep) -> Self {
+        let (table, first) = (sequence.table, sequence.first_position());
+        Self {
+            id: sequence.id,
+            tokens: match sequence.input {
+                Input::Tokens(tokens) => Some(tokens.to_vec()),
+                Input::Sampled => None,
+            },
+            table: table.clone(),
+            written: table.pages()[first / PAGE_SIZE..table.token_count().div_ceil(PAGE_SIZE)]
+                .into(),
+            choice: Choice {
+                sampling: sequence.sampling,
+                penalties: sequence.penalties.map(|penalties| (penalties, sequence.prompt_length)),
+                allowed: sequence.allowed.cloned(),
+            },
+            wants_figures: sequence.log_probabilities.is_some(),
+        }
+    }
+}
+
+enum Work {
+    Copy(u32, u32),
+    Step(Vec<Row>),
+}
+
+pub struct Toy {
+    limits: Limits,
+    pages: Vec<[u32; PAGE_SIZE]>,
+    queue: VecDeque<Work>,
+    sampled: HashMap<Uuid, u32>,
+    calls: usize,
+    /// The call of `enqueue` or `read` that fails.
+    pub failing_call: Option<usize>,
+    /// The rows of each sequence of each step.
+    pub steps: Vec<Vec<usize>>,
+    /// Steps that were enqueued while another was unread.
+    pub overlapped: usize,
+}
+
+impl Toy {
+    pub fn new(page_count: usize, max_sequences: usize, max_rows: usize) -> Self {
+        let options = SessionOptions::new()
+            .with_page_size(PAGE_SIZE)
+            .with_page_count(page_count)
+            .with_max_sequences(max_sequences)
+            .with_max_rows(max_rows)
+            .with_sampled_vocabulary(POISON as usize);
+        Self {
+            limits: Limits::new(&options, POISON as usize + 1, 8, CONTEXT).unwrap(),
+            pages: vec![[NO_TOKEN; PAGE_SIZE]; page_count],
+            queue: VecDeque::new(),
+            sampled: HashMap::new(),
+            calls: 0,
+            failing_call: None,
+            steps: Vec::new(),
+            overlapped: 0,
+        }
+    }
+
+    pub fn unread(&self) -> usize {
+        self.queue.iter().filter(|work| matches!(work, Work::Step(_))).count()
+    }
+
+    /// The pages that unread steps read or write.
+    pub fn busy_pages(&self) -> HashSet<u32> {
+        self.unread_rows().flat_map(|row| row.table.pages()).copied().collect()
+    }
+
+    fn unread_rows(&self) -> impl Iterator<Item = &Row> {
+        self.queue.iter().flat_map(|work| match work {
+            Work::Step(rows) => rows.as_slice(),
+            Work::Copy(..) => &[],
+        })
+    }
+
+    fn count_call(&mut self) -> Result<()> {
+        self.calls += 1;
+        if self.failing_call == Some(self.calls) { Err(Error::EmptyStep) } else { Ok(()) }
+    }
+
+    /// A page is written only while no other sequence of this or an unread step has it.
+    fn check_ownership(&self, rows: &[Row]) {
+        for (row, page) in
+            rows.iter().flat_map(|row| row.written.iter().map(move |page| (row, page)))
+        {
+            let mut others = self.unread_rows().chain(rows).filter(|other| other.id != row.id);
+            assert!(others.all(|other| !other.table.pages().contains(page)), "page {page}");
+        }
+    }
+
+    fn run(&mut self, rows: &[Row]) -> StepOutput {
+        let mut output = StepOutput::default();
+        for row in rows {
+            let new = row.tokens.clone().unwrap_or_else(|| vec![self.sampled[&row.id]]);
+            let (pages, length) = (row.table.pages(), row.table.token_count());
+            for (position, &token) in (length - new.len()..).zip(&new) {
+                self.pages[pages[position / PAGE_SIZE] as usize][position % PAGE_SIZE] = token;
+            }
+            let stored = pages.iter().flat_map(|&page| self.pages[page as usize]);
+            output.tokens.push(row.choice.after(&stored.take(length).collect::<Vec<_>>()));
+            let figures = || LogProbabilities::new(-(length as f32), Vec::new());
+            output.log_probabilities.push(row.wants_figures.then(figures));
+        }
+        self.sampled = rows.iter().map(|row| row.id).zip(output.tokens.clone()).collect();
+        output
+    }
+}
+
+impl Executor for Toy {
+    type Error = Error;
+
+    fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    fn enqueue(&mut self, step: &Step) -> Result<()> {
+        self.limits.check_step(step).unwrap();
+        assert!(self.unread() < MAX_STEPS_IN_FLIGHT);
+        assert!(step.sequences.is_sorted_by_key(|sequence| sequence.rows() > 1));
+        self.count_call()?;
+        let rows: Vec<_> = step.sequences.iter().map(Row::new).collect();
+        self.check_ownership(&rows);
+        self.overlapped += self.unread();
+        self.steps.push(step.sequences.iter().map(SequenceStep::rows).collect());
+        self.queue.push_back(Work::Step(rows));
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<StepOutput> {
+        loop {
+            match self.queue.pop_front().expect("a step is in flight") {
+                Work::Copy(from, to) => self.pages[to as usize] = self.pages[from as usize],
+                Work::Step(rows) => {
+                    self.count_call()?;
+                    return Ok(self.run(&rows));
+                }
+            }
+        }
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        assert!(!self.busy_pages().contains(&to));
+        self.queue.push_back(Work::Copy(from, to));
+        Ok(())
+    }
+}
