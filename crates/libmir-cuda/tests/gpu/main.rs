@@ -2,6 +2,8 @@
 
 mod batches;
 mod capacity;
+mod deterministic;
+mod engine;
 mod fixtures;
 mod paged;
 mod prepared;

@@ -7,7 +7,9 @@ use libmir_cuda::libmir_runtime::backend::{
 };
 use libmir_cuda::libmir_runtime::kv::BlockTable;
 use libmir_cuda::mircuda::bf16;
-use libmir_reference::{best_candidates, choose_token};
+use libmir_reference::{
+    apply_mask, apply_penalties, best_candidates, choose_token, log_probabilities,
+};
 
 use crate::support::{Fixture, assert_refused, backends, options, table};
 
@@ -31,33 +33,21 @@ fn with_settings<'a>(
 }
 
 fn adjusted(logits: &[f32], step: &SequenceStep, history: &[u32]) -> Vec<f32> {
-    let penalties = step.penalties.unwrap_or_default();
-    let adjust = |(mut logit, token): (f32, u32)| {
-        if history.contains(&token) {
-            logit = if logit > 0.0 {
-                logit / penalties.repetition()
-            } else {
-                logit * penalties.repetition()
-            };
-        }
-        let count = history.iter().skip(step.prompt_length).filter(|&&id| id == token).count();
-        if count > 0 {
-            logit -= penalties.presence() + penalties.frequency() * count as f32;
-        }
-        let is_allowed = step.allowed.is_none_or(|mask| mask.allows(token));
-        if is_allowed { bf16::from_f32(logit).to_f32() } else { f32::NEG_INFINITY }
-    };
-    logits.iter().copied().zip(0..).map(adjust).collect()
+    let mut logits = logits.to_vec();
+    apply_penalties(&mut logits, step.penalties.unwrap_or_default(), history, step.prompt_length);
+    if let Some(mask) = step.allowed {
+        apply_mask(&mut logits, mask);
+    }
+    logits.into_iter().map(|logit| bf16::from_f32(logit).to_f32()).collect()
 }
 
-fn assert_scores(actual: &LogProbabilities, logits: &[f32], token: u32, count: usize) {
-    let log_total = logits.iter().map(|logit| logit.exp()).sum::<f32>().ln();
-    let is_close =
-        |token: u32, value: f32| (logits[token as usize] - log_total - value).abs() < 1e-4;
-    assert!(is_close(token, actual.chosen));
-    let best = best_candidates(logits, count);
-    assert!(actual.top.iter().map(|entry| entry.token).eq(best.iter().map(|entry| entry.token)));
-    assert!(actual.top.iter().all(|entry| is_close(entry.token, entry.log_probability)));
+fn assert_scores(actual: &LogProbabilities, expected: &LogProbabilities) {
+    assert!((actual.chosen - expected.chosen).abs() < 1e-5);
+    assert_eq!(actual.top.len(), expected.top.len());
+    for (actual, expected) in actual.top.iter().zip(&expected.top) {
+        assert_eq!(actual.token, expected.token);
+        assert!((actual.log_probability - expected.log_probability).abs() < 1e-5);
+    }
 }
 
 fn assert_row(output: &StepOutput, row: usize, step: &SequenceStep, history: &[u32]) {
@@ -70,7 +60,7 @@ fn assert_row(output: &StepOutput, row: usize, step: &SequenceStep, history: &[u
     if let Some((scores, count)) =
         output.log_probabilities[row].as_ref().zip(step.log_probabilities)
     {
-        assert_scores(scores, logits, token, count);
+        assert_scores(scores, &log_probabilities(logits, token, count).unwrap());
     }
 }
 
