@@ -1,17 +1,18 @@
 //! Chooses between the GPU and the CPU, and hides the choice from the commands.
 
+use std::fmt;
 use std::str::FromStr;
+use std::time::Instant;
 
 use anyhow::Result;
+use indicatif::DecimalBytes;
 use libmir_models::Checkpoint;
 use libmir_reference::{ReferenceModel, ReferenceSession};
-use libmir_runtime::backend::{
-    Executor, Input, Limits, Positions, Readback, SamplingLogits, SequenceStep, Step, StepOutput,
-};
-use libmir_runtime::kv::{BlockTable, PageAllocator};
-use libmir_runtime::{SessionOptions, Uuid};
+use libmir_runtime::SessionOptions;
 
 use crate::cuda::{self, Gpu};
+use crate::footprint::Footprint;
+use crate::session::Session;
 use crate::terminal::{note, progress_bar};
 
 #[derive(clap::Args)]
@@ -79,21 +80,42 @@ impl Device {
         self.gpu().map_or("CPU", Gpu::name)
     }
 
-    pub fn load(&self, checkpoint: &Checkpoint) -> Result<Model> {
+    pub fn load(&self, checkpoint: &Checkpoint) -> Result<(Model, Load)> {
+        if let Self::Cpu { gpu_error: Some(error) } = self {
+            note(format_args!("using the CPU: {error:#}"));
+        }
         let bar = progress_bar("loading weights".into(), "{percent}%")?;
         let progress = |done, total| {
             bar.set_length(total);
             bar.set_position(done);
         };
-        match self {
-            Self::Gpu(gpu) => Ok(Model::Gpu(gpu.load(checkpoint, progress)?)),
-            Self::Cpu { gpu_error } => {
-                if let Some(error) = gpu_error {
-                    note(format_args!("using the CPU: {error:#}"));
-                }
-                Ok(Model::Cpu(ReferenceModel::load(checkpoint, progress)?.into()))
-            }
-        }
+        let started = Instant::now();
+        let model = match self {
+            Self::Gpu(gpu) => Model::Gpu(gpu.load(checkpoint, progress)?),
+            Self::Cpu { .. } => Model::Cpu(ReferenceModel::load(checkpoint, progress)?.into()),
+        };
+        let seconds = started.elapsed().as_secs_f64();
+        Ok((model, Load { bytes: Footprint::new(checkpoint)?.weight_bytes, seconds }))
+    }
+}
+
+/// How long the weights took to load.
+#[derive(Clone, Copy)]
+pub struct Load {
+    bytes: u64,
+    pub seconds: f64,
+}
+
+impl Load {
+    pub fn bytes_per_second(&self) -> f64 {
+        self.bytes as f64 / self.seconds
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (bytes, rate) = (DecimalBytes(self.bytes), self.bytes_per_second() / 1e9);
+        write!(formatter, "loaded {bytes} of weights in {:.2} s, at {rate:.2} GB/s", self.seconds)
     }
 }
 
@@ -110,6 +132,22 @@ impl Model {
         })
     }
 
+    /// The memory of one KV page, over all layers.
+    pub fn page_bytes(&self, options: &SessionOptions) -> Result<usize> {
+        Ok(match self {
+            Self::Gpu(model) => model.page_bytes(options)?,
+            Self::Cpu(model) => model.page_bytes(options)?,
+        })
+    }
+
+    /// The pages that fit in a GPU's free memory.
+    pub fn fitting_pages(&self, options: &SessionOptions) -> Result<Option<usize>> {
+        match self {
+            Self::Gpu(model) => Ok(Some(model.fitting_pages(options)?)),
+            Self::Cpu(_) => Ok(None),
+        }
+    }
+
     /// The device memory of the weights.
     pub fn device_bytes(&self) -> usize {
         match self {
@@ -117,98 +155,4 @@ impl Model {
             Self::Cpu(_) => 0,
         }
     }
-}
-
-pub enum Session {
-    Gpu(Box<cuda::Session>),
-    Cpu(Box<ReferenceSession>),
-}
-
-impl Session {
-    pub fn warm_up(&mut self) -> Result<()> {
-        match self {
-            Self::Gpu(session) => Ok(session.warm_up()?),
-            Self::Cpu(_) => Ok(()),
-        }
-    }
-
-    /// Runs a new sequence, a step for each slice, and gives each step's logits at every position.
-    pub fn logits_by_step<'a>(
-        &mut self,
-        steps: impl Iterator<Item = &'a [u32]>,
-    ) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
-        let mut pages = PageAllocator::new(self.limits().page_size, self.limits().page_count)?;
-        let (id, mut table) = (Uuid::new_v4(), BlockTable::new());
-        Ok(steps.map(move |tokens| {
-            pages.grow(&mut table, tokens.len())?;
-            let sequence =
-                [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
-            self.enqueue(&Step::new(&sequence).with_readback(Readback::Logits(Positions::All)))?;
-            Ok(self.read()?.values)
-        }))
-    }
-
-    /// The experts that the last step's rows chose in each routed layer. The CPU lists no layers.
-    pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
-        match self {
-            Self::Gpu(session) => Ok(session.read_routing()?),
-            Self::Cpu(_) => Ok(Vec::new()),
-        }
-    }
-
-    /// The device memory of the KV pages.
-    pub fn device_kv_bytes(&self) -> usize {
-        match self {
-            Self::Gpu(session) => session.kv_bytes(),
-            Self::Cpu(_) => 0,
-        }
-    }
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum SessionError {
-    #[error(transparent)]
-    Gpu(#[from] cuda::Error),
-    #[error(transparent)]
-    Cpu(#[from] libmir_reference::Error),
-    #[error(transparent)]
-    Runtime(#[from] libmir_runtime::Error),
-}
-
-impl Executor for Session {
-    type Error = SessionError;
-
-    fn limits(&self) -> &Limits {
-        match self {
-            Self::Gpu(session) => session.limits(),
-            Self::Cpu(session) => session.limits(),
-        }
-    }
-
-    fn enqueue(&mut self, step: &Step) -> Result<(), SessionError> {
-        match self {
-            Self::Gpu(session) => Ok(session.enqueue(step)?),
-            Self::Cpu(session) => Ok(session.enqueue(step)?),
-        }
-    }
-
-    fn read(&mut self) -> Result<StepOutput, SessionError> {
-        match self {
-            Self::Gpu(session) => Ok(session.read()?),
-            Self::Cpu(session) => Ok(session.read()?),
-        }
-    }
-
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), SessionError> {
-        match self {
-            Self::Gpu(session) => Ok(session.copy_page(from, to)?),
-            Self::Cpu(session) => Ok(session.copy_page(from, to)?),
-        }
-    }
-}
-
-/// The limits that a session of `checkpoint` would have, to refuse input before weights are loaded.
-pub fn limits(checkpoint: &Checkpoint, options: &SessionOptions) -> Result<Limits> {
-    let spec = checkpoint.spec();
-    Ok(Limits::new(options, spec.vocabulary, spec.hidden_size, spec.max_context)?)
 }

@@ -2,11 +2,14 @@
 
 use std::fmt::Display;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use libmir_cuda::mircuda::{self, KernelPath};
 use libmir_cuda::{CudaBackend, CudaModel};
 pub use libmir_cuda::{CudaModel as Model, CudaModelSession as Session, Error};
 use libmir_models::{Checkpoint, DecoderSpec};
+use libmir_runtime::backend::Step;
+
+use crate::session::KernelRun;
 
 /// An open GPU.
 pub struct Gpu(CudaBackend);
@@ -58,6 +61,17 @@ impl Gpu {
 /// Refuses a decoder that the kernels cannot run. It needs no GPU.
 pub fn check(spec: &DecoderSpec) -> Result<()> {
     Ok(CudaModel::check(spec)?)
+}
+
+/// Fails unless kernels can be traced.
+pub fn check_profiler() -> Result<()> {
+    let found = mircuda::cupti_version().map(drop);
+    found.context("--profile needs CUPTI, whose folder must be in LD_LIBRARY_PATH")
+}
+
+pub fn profile(session: &mut Session, step: &Step) -> Result<Vec<KernelRun>> {
+    let _ = (session, step);
+    anyhow::bail!("the CUDA back end cannot profile a step yet")
 }
 
 /// The newest CUDA release that the driver runs.

@@ -14,6 +14,7 @@ pub struct Footprint<'a> {
     pub weight_bytes: u64,
     embedding_bytes: u64,
     banks: Vec<Bank>,
+    kv_element: KvElement,
 }
 
 /// The experts of one layer.
@@ -58,12 +59,17 @@ impl<'a> Footprint<'a> {
             weight_bytes: matrices.sum::<Result<u64>>()? + vectors,
             embedding_bytes: matrix_bytes(checkpoint, &spec.embedding)?,
             banks: routed.map(|routed| Bank::new(checkpoint, routed)).collect::<Result<_>>()?,
+            kv_element: KvElement::Bf16,
         })
+    }
+
+    pub fn with_kv_element(self, kv_element: KvElement) -> Self {
+        Self { kv_element, ..self }
     }
 
     /// The KV pages of one token. A sliding layer keeps its older pages too.
     pub fn kv_bytes_per_token(&self) -> u64 {
-        self.spec.layers.iter().map(|layer| key_and_value_bytes(&layer.attention)).sum()
+        self.spec.layers.iter().map(|layer| self.key_and_value_bytes(&layer.attention)).sum()
     }
 
     /// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of
@@ -76,10 +82,15 @@ impl<'a> Footprint<'a> {
         let unread = if self.spec.has_tied_head() { 0 } else { self.embedding_bytes };
         let embedding_row = self.embedding_bytes / self.spec.vocabulary as u64;
         let seen = |attention: &AttentionSpec| {
-            context.min(attention.window.unwrap_or(context)) as u64 * key_and_value_bytes(attention)
+            context.min(attention.window.unwrap_or(context)) as u64
+                * self.key_and_value_bytes(attention)
         };
         let kv: u64 = self.spec.layers.iter().map(|layer| seen(&layer.attention)).sum();
         self.weight_bytes - idle - unread + batch as u64 * (embedding_row + kv)
+    }
+
+    fn key_and_value_bytes(&self, attention: &AttentionSpec) -> u64 {
+        (2 * attention.kv_heads * attention.head_size * self.kv_element.bytes()) as u64
     }
 }
 
@@ -93,8 +104,4 @@ fn matrix_bytes(checkpoint: &Checkpoint, spec: &MatrixSpec) -> Result<u64> {
 
 fn vector_bytes(spec: &VectorSpec) -> u64 {
     spec.len as u64 * DENSE_BYTES
-}
-
-fn key_and_value_bytes(attention: &AttentionSpec) -> u64 {
-    (2 * attention.kv_heads * attention.head_size * KvElement::Bf16.bytes()) as u64
 }

@@ -4,11 +4,11 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use libmir_runtime::SessionOptions;
 use safetensors::{Dtype, tensor::TensorView};
 
-use crate::backend::{DeviceArgs, limits};
+use crate::backend::DeviceArgs;
 use crate::quantize::QuantizeArgs;
+use crate::session::{SessionArgs, limits};
 use crate::source::{self, Needs, locate};
 
 #[derive(clap::Args)]
@@ -20,6 +20,8 @@ pub struct Args {
     device: DeviceArgs,
     #[command(flatten)]
     quantize: QuantizeArgs,
+    #[command(flatten)]
+    session: SessionArgs,
     /// Token ids, as in 1,2,3
     #[arg(long, required = true, value_delimiter = ',', allow_negative_numbers = true)]
     #[arg(value_parser = |id: &str| id.trim().parse::<u32>())]
@@ -38,12 +40,13 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(prefill <= count, "--prefill is {prefill}, but there are only {count} tokens");
 
     let checkpoint = args.quantize.apply(source::open(locate(&args.model, Needs::Weights)?)?)?;
-    let defaults = SessionOptions::new();
+    let defaults = args.session.options();
     let options =
         defaults.with_capacity(1, count).with_max_rows(prefill.clamp(1, defaults.max_rows));
     limits(&checkpoint, &options)?.check_tokens(&args.tokens)?;
 
-    let mut session = args.device.start()?.load(&checkpoint)?.session(options)?;
+    let (model, _) = args.device.start()?.load(&checkpoint)?;
+    let mut session = model.session(options)?;
     let (prompt, rest) = args.tokens.split_at(prefill);
     let steps = prompt.chunks(options.max_rows).chain(rest.chunks(1));
     let mut logits = Vec::new();

@@ -4,12 +4,15 @@ mod backend;
 mod bench;
 mod cuda;
 mod doctor;
+mod file;
 mod footprint;
 mod generate;
 mod inspect;
 mod logits;
 mod perplexity;
 mod quantize;
+mod sampling;
+mod session;
 mod source;
 mod terminal;
 
@@ -17,7 +20,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, error::ErrorKind};
 
-use crate::terminal::{StdoutClosed, note};
+use crate::terminal::{StdoutClosed, note, one_line};
 
 /// The status for a command line that cannot be parsed.
 const USAGE_ERROR: u8 = 2;
@@ -26,7 +29,7 @@ const USAGE_ERROR: u8 = 2;
 #[derive(Parser)]
 #[command(name = "mir", version)]
 enum Command {
-    /// Stream a model's answer to a prompt
+    /// Stream a model's answer to a prompt, or answer a file of prompts
     Generate(generate::Args),
     /// Write the logits of given tokens, to compare with another engine
     Logits(logits::Args),
@@ -68,8 +71,4 @@ fn refuse_usage(error: &clap::Error) -> ExitCode {
     let is_cause = |line: &&str| !line.starts_with("Usage:") && !line.starts_with("For more");
     note(one_line(&text.lines().take_while(is_cause).collect::<Vec<_>>().join("\n")));
     ExitCode::from(USAGE_ERROR)
-}
-
-fn one_line(text: &str) -> String {
-    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
 }

@@ -1,23 +1,22 @@
 //! `mir perplexity`
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use libmir_models::text::Tokenizer;
-use libmir_runtime::SessionOptions;
 use rayon::prelude::*;
 
-use crate::backend::{DeviceArgs, Session, limits};
+use crate::backend::DeviceArgs;
+use crate::file::{self, BYTE_ORDER_MARK};
 use crate::quantize::QuantizeArgs;
+use crate::session::{Session, SessionArgs, limits};
 use crate::source::{self, Needs, locate};
 use crate::terminal::{print_field, progress_bar};
 
 const DEFAULT_CONTEXT: usize = 2048;
 /// Tokens in a step. Each brings a whole row of logits to the host.
 const STEP_ROWS: usize = 256;
-const MAX_FILE_BYTES: u64 = 64 << 20;
+const MAX_FILE_BYTES: usize = 64 << 20;
 
 const METHOD: &str = "\
 Method: the file is tokenized whole, without a chat template, and cut into consecutive windows of \
@@ -37,6 +36,8 @@ pub struct Args {
     device: DeviceArgs,
     #[command(flatten)]
     quantize: QuantizeArgs,
+    #[command(flatten)]
+    session: SessionArgs,
     /// Tokens in each window [default: 2048, or the model's context if that is less]
     #[arg(long, value_name = "N")]
     context: Option<usize>,
@@ -56,11 +57,12 @@ pub fn run(args: &Args) -> Result<()> {
     let name = args.file.display();
     let longest = windows.first().with_context(|| format!("{name} has no token to predict"))?.len();
     let options =
-        SessionOptions::new().with_capacity(1, longest).with_max_rows(longest.min(STEP_ROWS));
+        args.session.options().with_capacity(1, longest).with_max_rows(longest.min(STEP_ROWS));
     let limits = limits(&checkpoint, &options)?;
     windows.iter().try_for_each(|window| limits.check_tokens(window))?;
 
-    let mut session = args.device.start()?.load(&checkpoint)?.session(options)?;
+    let (model, _) = args.device.start()?.load(&checkpoint)?;
+    let mut session = model.session(options)?;
     let predicted: usize = windows.iter().map(|window| window.len() - 1).sum();
     let mean = total_loss(&mut session, &windows, options.max_rows, predicted)? / predicted as f64;
     ensure!(mean.is_finite(), "the model's logits are not finite");
@@ -71,14 +73,9 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn read_text(path: &Path) -> Result<String> {
-    let (name, mut bytes) = (path.display(), Vec::new());
-    File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-        .with_context(|| format!("cannot read {name}"))?;
-    let fits = bytes.len() as u64 <= MAX_FILE_BYTES;
-    ensure!(fits, "{name} is over the limit of {MAX_FILE_BYTES} bytes");
+    let (name, bytes) = (path.display(), file::read(path, MAX_FILE_BYTES)?);
     let text = str::from_utf8(&bytes).with_context(|| format!("{name} is not UTF-8"))?;
-    Ok(text.strip_prefix('\u{feff}').unwrap_or(text).replace("\r\n", "\n"))
+    Ok(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).replace("\r\n", "\n"))
 }
 
 /// The windows that have a token to predict.

@@ -46,3 +46,8 @@ pub fn progress_bar(message: String, detail: &str) -> Result<ProgressBar> {
         .with_message(message)
         .with_finish(ProgressFinish::AndClear))
 }
+
+/// Joins the lines of a message.
+pub fn one_line(text: &str) -> String {
+    text.lines().map(str::trim).filter(|line| !line.is_empty()).collect::<Vec<_>>().join(" ")
+}

@@ -10,12 +10,12 @@ use plotters::style::text_anchor::{HPos, Pos, VPos};
 use super::results::Results;
 use super::table::Row;
 
-const SIZE: (u32, u32) = (960, 400);
+const SIZE: (u32, u32) = (1080, 420);
 const FONT: (&str, u32) = ("sans-serif", 16);
 /// The share of a row's width that its bars take.
 const GROUP_WIDTH: f64 = 0.84;
 /// The room for the legend, as a multiple of a row's width.
-const LEGEND_WIDTH: f64 = 1.1;
+const LEGEND_WIDTH: f64 = 1.25;
 /// Blues for the decode batches, green for the long context, and oranges for prefill.
 const COLOURS: [RGBColor; 7] = [
     RGBColor(8, 69, 148),

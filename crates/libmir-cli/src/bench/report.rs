@@ -1,25 +1,56 @@
-use std::time::Duration;
-
 use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
+use super::profile::{Profile, microseconds, percent};
 use super::routing::Routing;
-use super::workload::Workload;
+use super::timing::Timing;
+use super::workload::{Phase, Workload};
+use crate::backend::Load;
 use crate::footprint::Footprint;
+use crate::sampling::Choice;
+use crate::session::{KernelRun, KvType, SessionArgs};
 use crate::terminal::{print, print_field};
+
+const TITLES: [&str; 9] =
+    ["phase", "batch", "prompt", "tokens/s", "ms", "host µs", "bytes/step", "GB/s", "of read"];
 
 pub struct Report<'a> {
     pub footprint: Footprint<'a>,
-    pub device: &'a str,
+    pub setup: Setup<'a>,
     pub gpu: Option<GpuFigures>,
     pub cells: Vec<Cell>,
 }
 
 pub struct Cell {
     pub workload: Workload,
-    pub time: Duration,
+    pub timing: Timing,
     pub routing: Option<Routing>,
+    pub kernels: Option<Vec<KernelRun>>,
+}
+
+/// What all cells have in common.
+#[derive(Serialize)]
+pub struct Setup<'a> {
+    device: &'a str,
+    greedy: bool,
+    deterministic: bool,
+    kv_dtype: KvType,
+    load_seconds: f64,
+    load_bytes_per_second: f64,
+}
+
+impl<'a> Setup<'a> {
+    pub fn new(device: &'a str, session: &SessionArgs, choice: Choice, load: Load) -> Self {
+        Self {
+            device,
+            greedy: choice.is_greedy(),
+            deterministic: session.deterministic,
+            kv_dtype: session.kv_dtype,
+            load_seconds: load.seconds,
+            load_bytes_per_second: load.bytes_per_second(),
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -42,14 +73,19 @@ struct Row<'a> {
     generate: usize,
     tokens_per_second: f64,
     seconds: f64,
+    host_seconds_per_step: Option<f64>,
+    cached_tokens: Option<u64>,
     bytes_per_step: Option<u64>,
     bytes_per_second: Option<f64>,
     share_of_read: Option<f64>,
     experts_per_step: Option<f64>,
     experts_per_run: Option<f64>,
-    device: &'a str,
+    #[serde(flatten)]
+    setup: &'a Setup<'a>,
     #[serde(flatten)]
     gpu: Option<&'a GpuFigures>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Profile>,
 }
 
 impl Report<'_> {
@@ -59,27 +95,18 @@ impl Report<'_> {
 
     pub fn print_table(&self) -> Result<()> {
         let is_routed = self.cells.iter().any(|cell| cell.routing.is_some());
-        print_cells(["phase", "batch", "prompt", "tokens/s", "bytes/step", "GB/s", "of read"])?;
+        print_cells(TITLES)?;
         print(if is_routed { "  experts a layer\n" } else { "\n" })?;
-        for row in self.rows() {
-            let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
-            print_cells([
-                row.phase,
-                &row.batch.to_string(),
-                &row.prompt.to_string(),
-                &format!("{:.1}", row.tokens_per_second),
-                &or_dash(row.bytes_per_step.map(|bytes| DecimalBytes(bytes).to_string())),
-                &or_dash(row.bytes_per_second.map(|rate| format!("{:.1}", rate / 1e9))),
-                &or_dash(row.share_of_read.map(|share| format!("{:.1}%", share * 100.0))),
-            ])?;
-            if let Some((step, run)) = row.experts_per_step.zip(row.experts_per_run) {
-                print(format_args!("  {step:.1} a step, {run:.1} in all"))?;
-            }
-            print("\n")?;
-        }
+        self.rows().try_for_each(|row| row.print())?;
         print("\n")?;
-        print_field("device", self.device)?;
-        self.gpu.as_ref().map_or(Ok(()), GpuFigures::print)
+        print_field("device", self.setup.device)?;
+        self.gpu.as_ref().map_or(Ok(()), GpuFigures::print)?;
+        for Row { phase, batch, prompt, profile, .. } in self.rows() {
+            if let Some(profile) = profile {
+                print(format_args!("\n{phase}, batch {batch}, prompt {prompt}\n{profile}"))?;
+            }
+        }
+        Ok(())
     }
 
     fn rows(&self) -> impl Iterator<Item = Row<'_>> {
@@ -87,30 +114,54 @@ impl Report<'_> {
     }
 
     fn row(&self, cell: &Cell) -> Row<'_> {
-        let (workload, seconds) = (cell.workload, cell.time.as_secs_f64());
-        let Workload { batch, prompt, generate } = workload;
-        let experts_per_step = cell.routing.map(|routing| routing.experts_per_step);
-        let mean_context = prompt + generate.div_ceil(2);
-        let bytes_per_step = workload
-            .is_decode()
-            .then(|| self.footprint.decode_step_bytes(batch, mean_context, experts_per_step));
-        let bytes_per_second = bytes_per_step.map(|bytes| bytes as f64 * generate as f64 / seconds);
+        let Cell { workload, timing, routing, kernels } = cell;
+        let (Workload { phase, batch, prompt }, seconds) = (*workload, timing.wall.as_secs_f64());
+        let (experts_per_step, steps) =
+            (routing.map(|it| it.experts_per_step), timing.steps as f64);
+        let bytes_per_step = workload.decode_steps().map(|_| {
+            self.footprint.decode_step_bytes(batch, workload.mean_context(), experts_per_step)
+        });
+        let bytes_per_second = bytes_per_step.map(|bytes| bytes as f64 * steps / seconds);
         let read_rate = self.gpu.as_ref().map(|gpu| gpu.read_bytes_per_second);
         Row {
-            phase: if workload.is_decode() { "decode" } else { "prefill" },
+            phase: workload.name(),
             batch,
             prompt,
-            generate,
+            generate: workload.decode_steps().unwrap_or(0),
             tokens_per_second: workload.timed_tokens() as f64 / seconds,
             seconds,
+            host_seconds_per_step: self.gpu.as_ref().map(|_| timing.host.as_secs_f64() / steps),
+            cached_tokens: (phase == Phase::Cached).then_some(timing.cached_tokens),
             bytes_per_step,
             bytes_per_second,
             share_of_read: bytes_per_second.zip(read_rate).map(|(rate, read)| rate / read),
             experts_per_step,
-            experts_per_run: cell.routing.map(|routing| routing.experts_per_run),
-            device: self.device,
+            experts_per_run: routing.map(|routing| routing.experts_per_run),
+            setup: &self.setup,
             gpu: self.gpu.as_ref(),
+            profile: kernels.as_ref().zip(read_rate).map(|(runs, read)| Profile::new(runs, read)),
         }
+    }
+}
+
+impl Row<'_> {
+    fn print(&self) -> Result<()> {
+        let or_dash = |text: Option<String>| text.unwrap_or_else(|| "-".into());
+        print_cells([
+            self.phase,
+            &self.batch.to_string(),
+            &self.prompt.to_string(),
+            &format!("{:.1}", self.tokens_per_second),
+            &format!("{:.3}", self.seconds * 1e3 / self.generate.max(1) as f64),
+            &or_dash(self.host_seconds_per_step.map(microseconds)),
+            &or_dash(self.bytes_per_step.map(|bytes| DecimalBytes(bytes).to_string())),
+            &or_dash(self.bytes_per_second.map(|rate| format!("{:.1}", rate / 1e9))),
+            &or_dash(self.share_of_read.map(percent)),
+        ])?;
+        if let Some((step, run)) = self.experts_per_step.zip(self.experts_per_run) {
+            print(format_args!("  {step:.1} a step, {run:.1} in all"))?;
+        }
+        print("\n")
     }
 }
 
@@ -134,6 +185,6 @@ impl GpuFigures {
     }
 }
 
-fn print_cells([phase, figures @ ..]: [&str; 7]) -> Result<()> {
-    print(format_args!("{phase:<8}{}", figures.map(|figure| format!("{figure:>12}")).concat()))
+fn print_cells([phase, figures @ ..]: [&str; TITLES.len()]) -> Result<()> {
+    print(format_args!("{phase:<8}{}", figures.map(|figure| format!("{figure:>11}")).concat()))
 }

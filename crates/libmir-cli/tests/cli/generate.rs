@@ -26,6 +26,7 @@ fn greedy_answers_are_those_of_transformers() {
     let (answer, report) = hello(&model, "").succeeds();
     assert_eq!(answer, expected_stdout("chat"));
     assert!(report.contains("--max-tokens") && report.contains("tokens/s"), "{report}");
+    assert!(report.contains("of weights in") && report.contains("GB/s"), "{report}");
     assert_eq!(hello(&model, "--raw").succeeds().0, expected_stdout("raw"));
     let (answer, _) = hello(&model, "").args(["--system", "Be kind."]).succeeds();
     assert_eq!(answer, expected_stdout("system"));
@@ -54,15 +55,38 @@ fn a_full_context_ends_the_answer() {
 
 #[test]
 fn sampling_follows_the_model_unless_a_flag_overrides_it() {
-    let settings = json!({"do_sample": true, "temperature": 5.0, "repetition_penalty": 1.2});
+    let settings = json!({"do_sample": true, "temperature": 5.0, "typical_p": 0.9});
     let model = Folder::copy(CHAT_MODEL).with("generation_config.json", settings.to_string());
     let answer = |flags| hello(&model, flags).succeeds().0;
     assert_eq!(answer("--seed 1"), answer("--seed 1"));
     assert_ne!(answer("--seed 1"), answer("--seed 2"));
-    for greedy in ["--temperature 0", "--top-k 1", "--top-p 0"] {
+    for greedy in ["--temperature 0", "--top-k 1", "--top-p 0", "--min-p 1"] {
         assert_eq!(answer(greedy), expected_stdout("chat"));
     }
-    assert!(hello(&model, "").succeeds().1.contains("repetition_penalty is not applied"));
+    assert!(hello(&model, "").succeeds().1.contains("typical_p is not applied"));
+}
+
+#[test]
+fn each_penalty_changes_a_greedy_answer() {
+    let model = Folder::copy(CHAT_MODEL);
+    let answer = |model: &Folder, flags: &str| hello(model, flags).succeeds().0;
+    for flag in ["--repetition-penalty 3", "--presence-penalty -9", "--frequency-penalty -9"] {
+        assert_ne!(answer(&model, flag), expected_stdout("chat"), "{flag}");
+    }
+    let flagged = answer(&model, "--repetition-penalty 3");
+    let model = model.with("generation_config.json", r#"{"repetition_penalty": 3}"#);
+    assert_eq!(answer(&model, ""), flagged);
+    assert_eq!(answer(&model, "--repetition-penalty 1"), expected_stdout("chat"));
+}
+
+#[test]
+fn the_first_stop_string_ends_the_answer_unseen() {
+    let whole = expected_stdout("chat");
+    let stop: String = whole.chars().skip(12).take(6).collect();
+    let stops = ["--stop", "--- never", "--stop", &stop];
+    let (text, report) = hello(&Folder::copy(CHAT_MODEL), "").args(stops).succeeds();
+    assert_eq!(text, format!("{}\n", &whole[..whole.find(&stop).unwrap()]));
+    assert!(!report.contains("cut off"), "{report}");
 }
 
 #[test]
@@ -87,6 +111,12 @@ fn reasoning_goes_to_standard_error() {
     let reasoning = ascii(&decode(&answer[start + 1..end]));
     assert!(!reasoning.is_empty() && ascii(&aside).starts_with(&reasoning), "{aside}");
     assert_eq!(ascii(&text), ascii(&decode(&[&answer[..start], &answer[end + 1..]].concat())));
+
+    let model = model.with("prompts", r#"{"prompt": "Hello there"}"#);
+    let mut batch = model.mir("generate --max-tokens 24");
+    let line = batch.arg("--prompts").arg(model.path().join("prompts")).json_lines().remove(0);
+    let parts = ["reasoning", "text"].map(|part| ascii(line[part].as_str().unwrap()));
+    assert_eq!(parts, [reasoning, ascii(&text)]);
 }
 
 #[test]

@@ -4,6 +4,7 @@ mod folder;
 mod generate;
 mod hub;
 mod perplexity;
+mod prompts;
 mod quantize;
 mod reports;
 #[path = "../support/mod.rs"]

@@ -1,6 +1,6 @@
 //! `logits`, `bench`, `inspect` and `doctor`.
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::folder::Folder;
 use crate::support::{LLAMA, MIXTRAL, Run, logits_error, mir};
@@ -14,14 +14,22 @@ fn logits_match_transformers_wherever_prefill_ends() {
 }
 
 #[test]
+fn fp8_keys_and_values_move_the_logits_a_little() {
+    let error = |flags| logits_error(LLAMA, &format!("--device cpu {flags}")).0;
+    assert!(error("--deterministic --kv-dtype bf16") < 1e-3);
+    let rounded = error("--kv-dtype fp8");
+    assert!((1e-3..0.2).contains(&rounded), "{rounded}");
+}
+
+#[test]
 fn bench_writes_a_line_for_each_cell_from_a_config_alone() {
     let model = Folder::copy(LLAMA).without("model.safetensors");
-    let cells = "--batch 1,3 --prompt 6 --generate 4 --prefill 9,20 --runs 1";
+    let cells = "--batch 1@30,3 --prompt 6 --generate 4 --prefill 9,20 --runs 1";
     let rows = model.mir(&format!("bench --random-weights --json {cells}")).json_lines();
 
     let cells: Vec<_> = rows.iter().map(|r| json!([r["phase"], r["batch"], r["prompt"]])).collect();
     let expected =
-        json!([["decode", 1, 6], ["decode", 3, 6], ["prefill", 1, 9], ["prefill", 1, 20]]);
+        json!([["decode", 1, 30], ["decode", 3, 6], ["prefill", 1, 9], ["prefill", 1, 20]]);
     assert_eq!(json!(cells), expected);
     for (row, tokens) in rows.iter().zip([4.0, 12.0, 9.0, 20.0]) {
         let figure = |key: &str| row[key].as_f64().unwrap();
@@ -31,6 +39,42 @@ fn bench_writes_a_line_for_each_cell_from_a_config_alone() {
     let layer = 2 * 64 * 64 + 2 * 32 * 64 + 3 * 96 * 64 + 2 * 64;
     let (weights, sequence) = (2 * layer + 64 + 128 * 64, 64 + 8 * 2 * 2 * 32);
     assert_eq!(rows[1]["bytes_per_step"], 2 * (weights + 3 * sequence));
+}
+
+#[test]
+fn bench_states_its_settings_and_its_load() {
+    let run = |flags: &str| {
+        let cells = "--batch 2 --prompt 6 --generate 4 --runs 1";
+        mir(&format!("bench --model {LLAMA} --device cpu --json {cells} {flags}"))
+            .json_lines()
+            .remove(0)
+    };
+    let (plain, other) = (run(""), run("--top-p 0.9 --deterministic --kv-dtype fp8"));
+    let settings = |row: &Value| json!([row["greedy"], row["deterministic"], row["kv_dtype"]]);
+    assert_eq!(settings(&plain), json!([true, false, "bf16"]));
+    assert_eq!(settings(&other), json!([false, true, "fp8"]));
+    let figure = |row: &Value, key: &str| row[key].as_f64().unwrap();
+    let saved = figure(&plain, "bytes_per_step") - figure(&other, "bytes_per_step");
+    assert_eq!(saved, f64::from(2 * 8 * 2 * 2 * 32));
+    let loaded = figure(&plain, "load_seconds") * figure(&plain, "load_bytes_per_second");
+    assert_eq!(loaded.round(), 2.0 * 78_144.0);
+}
+
+#[test]
+fn bench_times_a_prefix_cold_and_cached() {
+    let line = format!("bench --model {LLAMA} --device cpu --json --batch 0 --prefix 64 --runs 2");
+    let cell = |row: &Value| json!([row["phase"], row["prompt"], row["cached_tokens"]]);
+    let cells = Vec::from_iter(mir(&line).json_lines().iter().map(cell));
+    assert_eq!(cells, [json!(["prefill", 96, null]), json!(["cached", 96, 64])]);
+}
+
+#[test]
+fn bench_decodes_a_whole_batch_whose_prompts_took_several_steps() {
+    let model = Folder::copy(LLAMA).without("model.safetensors");
+    let model = model.edit("config.json", |config| config["num_hidden_layers"] = json!(1));
+    // The last cell fills the context.
+    let cells = "--batch 900@20,2@509 --generate 3 --runs 1";
+    assert_eq!(model.mir(&format!("bench --random-weights --json {cells}")).json_lines().len(), 2);
 }
 
 #[test]

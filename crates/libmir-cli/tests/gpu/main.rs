@@ -65,10 +65,48 @@ fn bench_reports_bandwidth_and_memory() {
         let line = format!("bench --model {LLAMA} --random-weights {cells} --json {kernels}");
         let rows = mir(&line).json_lines();
         assert_eq!(rows.len(), 3);
-        for key in ["tokens_per_second", "share_of_read", "kv_bytes", "driver_overhead_bytes"] {
+        for key in [
+            "tokens_per_second",
+            "share_of_read",
+            "kv_bytes",
+            "driver_overhead_bytes",
+            "host_seconds_per_step",
+        ] {
             assert!(rows[1][key].as_f64().is_some_and(|value| value > 0.0), "{key}: {}", rows[1]);
         }
         assert!(rows[1]["pool_overhead_bytes"].as_u64().unwrap() < 1 << 30);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn bench_profiles_each_cell() {
+    for kernels in KERNEL_FLAGS {
+        let cells = "--batch 3 --prompt 20 --generate 4 --prefix 64 --runs 1";
+        let line = format!("bench --model {MIXTRAL} {cells} --profile --json {kernels}");
+        for row in mir(&line).json_lines() {
+            let entries = row["profile"].as_array().unwrap();
+            let sum = |key: &str| entries.iter().map(|it| it[key].as_f64().unwrap()).sum::<f64>();
+            assert!(sum("launches") > 10.0 && sum("bytes") > 0.0, "{row}");
+            assert!(sum("gap_seconds") < sum("seconds"), "{row}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn deterministic_lines_are_the_same_alone_and_in_a_batch() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let line = |count| format!("{{\"prompt\": \"{}\"}}\n", "Hi ".repeat(count));
+    std::fs::write(&file, (1..9).map(line).collect::<String>()).unwrap();
+    for kernels in KERNEL_FLAGS {
+        let answers = |batch: usize| {
+            let flags = "--deterministic --max-tokens 16 --min-p 0.05 --seed 3 --logprobs 2";
+            let line = format!("generate --model {CHAT_MODEL} --device cuda {flags} {kernels}");
+            mir(&format!("{line} --max-batch {batch} --prompts")).arg(file.path()).json_lines()
+        };
+        let alone = answers(1);
+        assert_eq!((alone.len(), answers(8)), (8, alone.clone()));
     }
 }
 

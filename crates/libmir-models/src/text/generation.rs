@@ -12,13 +12,8 @@ use super::{
 
 /// Settings that change which token is chosen and are not implemented, each with the value at
 /// which it does nothing.
-const UNAPPLIED_SETTINGS: [(&str, f64); 5] = [
-    ("repetition_penalty", 1.0),
-    ("no_repeat_ngram_size", 0.0),
-    ("min_p", 0.0),
-    ("typical_p", 1.0),
-    ("num_beams", 1.0),
-];
+const UNAPPLIED_SETTINGS: [(&str, f64); 3] =
+    [("no_repeat_ngram_size", 0.0), ("typical_p", 1.0), ("num_beams", 1.0)];
 
 /// The sampling settings of `generation_config.json`, with transformers' defaults for the rest.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,8 +27,18 @@ pub struct SamplingDefaults {
     pub top_k: usize,
     /// Default: 1.
     pub top_p: f32,
-    /// The model's further settings, such as `repetition_penalty`, which no back end applies.
+    /// Default: 0.
+    pub min_p: f32,
+    /// It applies to a greedy model too. Default: 1.
+    pub repetition_penalty: f32,
+    /// The model's further settings, such as `num_beams`, which no back end applies.
     pub unapplied: Vec<&'static str>,
+}
+
+impl Default for SamplingDefaults {
+    fn default() -> Self {
+        Config::default().sampling()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -67,6 +72,8 @@ struct Config {
     temperature: Option<f32>,
     top_k: Option<i64>,
     top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
     text_config: Option<Box<Config>>,
     #[serde(flatten)]
     others: Map<String, Value>,
@@ -99,6 +106,8 @@ impl Config {
             temperature: self.temperature.unwrap_or(1.0),
             top_k: self.top_k.map_or(50, |k| k.try_into().unwrap_or(0)),
             top_p: self.top_p.unwrap_or(1.0),
+            min_p: self.min_p.unwrap_or(0.0),
+            repetition_penalty: self.repetition_penalty.unwrap_or(1.0),
             unapplied: UNAPPLIED_SETTINGS.into_iter().filter(is_set).map(|(key, _)| key).collect(),
         }
     }

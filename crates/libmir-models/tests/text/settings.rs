@@ -45,7 +45,10 @@ fn sampling_comes_from_the_generation_file_over_transformers_defaults() {
 
 #[test]
 fn settings_that_are_not_applied_are_listed() {
-    let settings = json!({"repetition_penalty": 1.1, "num_beams": 1, "min_p": null});
+    let settings =
+        json!({"repetition_penalty": 1.1, "min_p": null, "num_beams": 1, "typical_p": 0.9});
     let model = folder().with("generation_config.json", settings).open();
-    assert_eq!(model.sampling_defaults().unapplied, ["repetition_penalty"]);
+    let sampling = model.sampling_defaults();
+    assert_eq!((sampling.repetition_penalty, sampling.min_p), (1.1, 0.0));
+    assert_eq!(sampling.unapplied, ["typical_p"]);
 }

@@ -1,0 +1,129 @@
+//! Times a cell by the wall clock, through the engine.
+
+use std::collections::HashSet;
+use std::num::NonZeroUsize;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use libmir_runtime::backend::Executor;
+use libmir_runtime::{Engine, EngineOptions, Event, RequestId};
+
+use super::routing::Routing;
+use super::watched::Watched;
+use super::workload::{Phase, SUFFIX_TOKENS, Workload, random_tokens};
+use crate::sampling::Choice;
+use crate::session::Session;
+
+#[derive(Clone, Copy)]
+pub struct Timing {
+    pub wall: Duration,
+    /// The part of it in which the host was not reading a step's results.
+    pub host: Duration,
+    pub steps: usize,
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: u64,
+}
+
+pub struct Timer<'a> {
+    pub session: &'a mut Session,
+    pub choice: Choice,
+    pub runs: NonZeroUsize,
+    /// Whether the session can say which experts it chose.
+    pub has_routing: bool,
+}
+
+impl Timer<'_> {
+    /// The median run, after one to warm up. For a routed model that one also counts the experts.
+    pub fn measure(&mut self, workload: Workload) -> Result<(Timing, Option<Routing>)> {
+        let routing = match workload.decode_steps() {
+            Some(steps) if self.has_routing => {
+                let mut watched = Watched::new(self.session, Some(workload.batch));
+                run(&mut watched, workload, self.choice)?;
+                watched.routing.truncate(steps);
+                Routing::of(&watched.routing)
+            }
+            _ => self.time(workload.warm_up()).map(|_| None)?,
+        };
+        let timings = (0..self.runs.get()).map(|_| self.time(workload));
+        let mut timings = timings.collect::<Result<Vec<_>>>()?;
+        timings.sort_unstable_by_key(|timing| timing.wall);
+        Ok((timings[timings.len() / 2], routing))
+    }
+
+    fn time(&mut self, workload: Workload) -> Result<Timing> {
+        run(&mut Watched::new(self.session, None), workload, self.choice)
+    }
+}
+
+fn run(session: &mut Watched, workload: Workload, choice: Choice) -> Result<Timing> {
+    let (Workload { phase, batch, prompt }, vocabulary) = (workload, session.limits().vocabulary);
+    let options = EngineOptions::new().with_prefix_cache(phase == Phase::Cached);
+    let mut run = Run { engine: Engine::new(session, options)?, choice, steps: 0 };
+    let mut prompts = Vec::from_iter((0..batch).map(|row| random_tokens(row, prompt, vocabulary)));
+    match phase {
+        Phase::Prefill => {}
+        Phase::Cached => {
+            run.prefill(prompts.clone(), 1)?;
+            let suffix = random_tokens(batch, SUFFIX_TOKENS, vocabulary);
+            prompts[0][prompt - SUFFIX_TOKENS..].copy_from_slice(&suffix);
+        }
+        Phase::Decode(steps) => {
+            // One token comes from the prompt. One more keeps a step in flight when the clock
+            // stops, as there is one when it starts.
+            run.prefill(prompts, workload.length() - prompt + 2)?;
+            return run.time(|run| run.decode(batch, steps));
+        }
+    }
+    run.time(|run| run.prefill(prompts, 1))
+}
+
+struct Run<'a, 's> {
+    engine: Engine<&'a mut Watched<'s>>,
+    choice: Choice,
+    steps: usize,
+}
+
+impl Run<'_, '_> {
+    fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Timing> {
+        let (steps, waited, started) = (self.steps, self.engine.executor().waited, Instant::now());
+        work(self)?;
+        let wall = started.elapsed();
+        Ok(Timing {
+            wall,
+            host: wall.saturating_sub(self.engine.executor().waited - waited),
+            steps: self.steps - steps,
+            cached_tokens: self.engine.statistics().cached_tokens,
+        })
+    }
+
+    /// Submits the prompts, and steps until each has a token.
+    fn prefill(&mut self, prompts: Vec<Vec<u32>>, max_tokens: usize) -> Result<()> {
+        let submit = |prompt| self.engine.submit(prompt, self.choice.request(max_tokens));
+        let mut waiting = prompts.into_iter().map(submit).collect::<Result<HashSet<_>, _>>()?;
+        while !waiting.is_empty() {
+            for request in self.step()? {
+                waiting.remove(&request);
+            }
+        }
+        Ok(())
+    }
+
+    fn decode(&mut self, batch: usize, steps: usize) -> Result<()> {
+        for _ in 0..steps {
+            let decoded = self.step()?.len();
+            ensure!(decoded == batch, "a timed step decoded {decoded} of {batch} sequences");
+        }
+        Ok(())
+    }
+
+    /// The requests that got a token.
+    fn step(&mut self) -> Result<Vec<RequestId>> {
+        self.steps += 1;
+        let requests = self.engine.step()?.into_iter().filter_map(|event| match event {
+            Event::Token { request, .. } => Some(Ok(request)),
+            Event::Finished { outcome: Err(error), .. } => Some(Err(error.into())),
+            _ => None,
+        });
+        requests.collect()
+    }
+}

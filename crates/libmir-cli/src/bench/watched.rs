@@ -1,0 +1,52 @@
+//! A session that notes what an engine does with it.
+
+use std::time::{Duration, Instant};
+
+use libmir_runtime::backend::{Executor, Input, Limits, Step, StepOutput};
+
+use crate::session::{Session, SessionError};
+
+pub struct Watched<'a> {
+    session: &'a mut Session,
+    /// The time spent in `read`, which waits for the device.
+    pub waited: Duration,
+    /// Routing is read after each step that decodes this many sequences, which stalls the run.
+    routed_batch: Option<usize>,
+    /// For each such step, the experts that each layer chose.
+    pub routing: Vec<Vec<Vec<u32>>>,
+}
+
+impl<'a> Watched<'a> {
+    pub fn new(session: &'a mut Session, routed_batch: Option<usize>) -> Self {
+        Self { session, waited: Duration::ZERO, routed_batch, routing: Vec::new() }
+    }
+}
+
+impl Executor for Watched<'_> {
+    type Error = SessionError;
+
+    fn limits(&self) -> &Limits {
+        self.session.limits()
+    }
+
+    fn enqueue(&mut self, step: &Step) -> Result<(), SessionError> {
+        self.session.enqueue(step)?;
+        if self.routed_batch == Some(step.sequences.len())
+            && step.sequences.iter().all(|sequence| matches!(sequence.input, Input::Sampled))
+        {
+            self.routing.push(self.session.read_routing()?);
+        }
+        Ok(())
+    }
+
+    fn read(&mut self) -> Result<StepOutput, SessionError> {
+        let started = Instant::now();
+        let output = self.session.read();
+        self.waited += started.elapsed();
+        output
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), SessionError> {
+        self.session.copy_page(from, to)
+    }
+}

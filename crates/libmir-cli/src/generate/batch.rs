@@ -1,0 +1,83 @@
+//! Answers a file of prompts, all at once.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use libmir_runtime::backend::Executor;
+use libmir_runtime::{AnswerCollector, Engine, Statistics};
+use rayon::prelude::*;
+
+use super::Args;
+use super::lines::{self, Content};
+use super::output::Output;
+use super::prompt::{Encoder, Prompt};
+use super::service::Service;
+use crate::session::Session;
+use crate::terminal::note;
+
+pub fn run(args: &Args, path: &Path) -> Result<()> {
+    let lines = lines::read(path)?;
+    let (numbers, contents): (Vec<_>, Vec<_>) = lines.contents.into_iter().unzip();
+    let (service, prompts) = Service::start(args, |encoder| Ok(encode(encoder, contents)))?;
+    let mut engine = service.engine(prompts.iter().flatten())?;
+    if let Some(field) = lines.ignored_field {
+        note(format_args!("only `prompt` and `messages` are read, so `{field}` is ignored"));
+    }
+
+    let mut output = Output::new(numbers, args.logprobs.is_some())?;
+    let started = Instant::now();
+    serve(&service, &mut engine, prompts, &mut output)?;
+    let generated = output.finish()?;
+    service.report(&speed(engine.statistics(), generated, started.elapsed()));
+    Ok(())
+}
+
+fn encode(encoder: &Encoder, contents: Vec<Result<Content>>) -> Vec<Result<Prompt>> {
+    let encode = |content: Result<Content>| match content? {
+        Content::Text(text) => encoder.text(&text),
+        Content::Messages(messages) => encoder.chat(messages),
+    };
+    contents.into_par_iter().map(encode).collect()
+}
+
+fn serve(
+    service: &Service,
+    engine: &mut Engine<Session>,
+    prompts: Vec<Result<Prompt>>,
+    output: &mut Output,
+) -> Result<()> {
+    let (mut prompts, batch) =
+        (prompts.into_iter().enumerate(), engine.executor().limits().max_sequences);
+    let (mut collector, mut submitted) = (AnswerCollector::new(), HashMap::new());
+    loop {
+        // A request holds a decoder, so only enough wait to fill the next step.
+        while engine.statistics().waiting < batch
+            && let Some((index, prompt)) = prompts.next()
+        {
+            match prompt.and_then(|prompt| service.submit(engine, prompt)) {
+                Ok((request, reasoning)) => drop(submitted.insert(request, (index, reasoning))),
+                Err(error) => output.refuse(index, &error)?,
+            }
+        }
+        if engine.is_idle() {
+            return Ok(());
+        }
+        for answer in engine.step()?.into_iter().filter_map(|event| collector.push(event)) {
+            if let Some((index, reasoning)) = submitted.remove(&answer.request) {
+                output.answer(index, answer, reasoning.take())?;
+            }
+        }
+    }
+}
+
+fn speed(statistics: Statistics, generated: usize, time: Duration) -> String {
+    let Statistics { prompt_tokens, cached_tokens, preemptions, .. } = statistics;
+    let seconds = time.as_secs_f64();
+    format!(
+        "{prompt_tokens} prompt tokens ({cached_tokens} cached), {generated} generated in \
+         {seconds:.2} s, {:.1} tokens/s, {preemptions} preemptions",
+        generated as f64 / seconds
+    )
+}

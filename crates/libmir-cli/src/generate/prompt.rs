@@ -1,0 +1,50 @@
+//! Turns what the user wrote into tokens.
+
+use anyhow::{Result, ensure};
+use libmir_models::text::{Chat, TextModel};
+use libmir_runtime::backend::Limits;
+use serde_json::{Value, json};
+
+use super::Args;
+
+/// Tokens that the model can run.
+pub struct Prompt {
+    pub tokens: Vec<u32>,
+    /// Whether the answer continues the text, and is no reply in a chat.
+    pub is_raw: bool,
+}
+
+pub struct Encoder<'a> {
+    pub args: &'a Args,
+    pub text: &'a TextModel,
+    /// The model's own.
+    pub limits: Limits,
+}
+
+impl Encoder<'_> {
+    /// One user message, or raw text under `--raw`.
+    pub fn text(&self, text: &str) -> Result<Prompt> {
+        if self.args.raw {
+            return self.checked(self.text.tokenizer().encode(text)?, true);
+        }
+        self.chat(vec![json!({"role": "user", "content": text})])
+    }
+
+    /// `--system` goes first, unless the chat starts with a system message of its own.
+    pub fn chat(&self, messages: Vec<Value>) -> Result<Prompt> {
+        let has_template = self.text.has_chat_template();
+        ensure!(has_template, "the model has no chat template: use --raw to continue text");
+        let has_system = messages.first().is_some_and(|first| first["role"] == "system");
+        let mut chat = match &self.args.system {
+            Some(system) if !has_system => Chat::new().with_message("system", system),
+            _ => Chat::new(),
+        };
+        chat.messages.extend(messages);
+        self.checked(self.text.encode_chat(&chat)?, false)
+    }
+
+    fn checked(&self, tokens: Vec<u32>, is_raw: bool) -> Result<Prompt> {
+        self.limits.check_tokens(&tokens)?;
+        Ok(Prompt { tokens, is_raw })
+    }
+}

@@ -1,0 +1,96 @@
+//! A loaded model, with the flags that apply to each of its requests.
+
+use std::panic::resume_unwind;
+use std::thread;
+
+use anyhow::Result;
+use libmir_models::text::TextModel;
+use libmir_runtime::{Engine, EngineOptions, RequestId};
+
+use super::Args;
+use super::pool::Demand;
+use super::prompt::{Encoder, Prompt};
+use super::reply::{self, Reasoning};
+use crate::backend::{Device, Load, Model};
+use crate::session::{Session, limits};
+use crate::source::{self, Needs, locate};
+use crate::terminal::note;
+
+pub struct Service<'a> {
+    args: &'a Args,
+    text: TextModel,
+    device: Device,
+    model: Model,
+    load: Load,
+    max_context: usize,
+}
+
+impl<'a> Service<'a> {
+    /// Reads the tokenizer and runs `encode` while the device starts and the weights load, each of
+    /// which takes a good part of a second.
+    pub fn start<T: Send>(
+        args: &'a Args,
+        encode: impl FnOnce(&Encoder) -> Result<T> + Send,
+    ) -> Result<(Self, T)> {
+        let folder = locate(&args.model, Needs::Text)?;
+        let checkpoint = args.quantize.apply(source::open(&folder)?)?;
+        let max_context = checkpoint.spec().max_context;
+        let limits = limits(&checkpoint, &args.session.options().with_max_context(max_context))?;
+        thread::scope(|scope| {
+            let worker = scope.spawn(|| -> Result<_> {
+                let text = TextModel::open(&folder)?;
+                args.sampling.over(text.sampling_defaults())?;
+                let encoded = encode(&Encoder { args, text: &text, limits })?;
+                Ok((text, encoded))
+            });
+            let device = args.device.start()?;
+            // Where it costs no time, a bad prompt is refused before the weights load.
+            let load_first = device.gpu().is_some() && !worker.is_finished();
+            let loaded = load_first.then(|| device.load(&checkpoint)).transpose()?;
+            let (text, encoded) = worker.join().unwrap_or_else(|panic| resume_unwind(panic))?;
+            let (model, load) = loaded.map_or_else(|| device.load(&checkpoint), Ok)?;
+            Ok((Self { args, text, device, model, load, max_context }, encoded))
+        })
+    }
+
+    /// An engine whose pool holds these prompts' answers, not the model's whole context.
+    pub fn engine<'p>(
+        &self,
+        prompts: impl IntoIterator<Item = &'p Prompt>,
+    ) -> Result<Engine<Session>> {
+        let Args { session, pool, max_tokens, .. } = self.args;
+        let demand = |Prompt { tokens, .. }: &Prompt| Demand {
+            prompt: tokens.len(),
+            total: tokens.len().saturating_add(max_tokens.get()).min(self.max_context),
+        };
+        let options = session.options().with_sampled_vocabulary(self.text.tokenizer().vocabulary());
+        let options = pool.size(&self.model, options, prompts.into_iter().map(demand).collect())?;
+        Ok(Engine::new(self.model.session(options)?, EngineOptions::new())?)
+    }
+
+    pub fn submit(
+        &self,
+        engine: &mut Engine<Session>,
+        prompt: Prompt,
+    ) -> Result<(RequestId, Reasoning)> {
+        let Args { sampling, max_tokens, stop, logprobs, .. } = self.args;
+        let (decoder, reasoning) = reply::decoder(self.text.tokenizer(), &prompt)?;
+        let mut options = (sampling.over(self.text.sampling_defaults())?)
+            .request(max_tokens.get())
+            .with_stop_tokens(self.text.stop_tokens())
+            .with_stop_strings(stop)
+            .with_decoder(decoder);
+        options.log_probabilities = *logprobs;
+        Ok((engine.submit(prompt.tokens, options)?, reasoning))
+    }
+
+    /// Ends a run with its figures.
+    pub fn report(&self, speed: &str) {
+        let unapplied = &self.text.sampling_defaults().unapplied;
+        if !unapplied.is_empty() {
+            note(format_args!("the model's {} is not applied", unapplied.join(" and ")));
+        }
+        note(self.load);
+        note(format_args!("{}: {speed}", self.device.name()));
+    }
+}

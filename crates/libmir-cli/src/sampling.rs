@@ -1,0 +1,82 @@
+//! The flags that say how tokens are chosen.
+
+use std::hash::{BuildHasher, RandomState};
+
+use anyhow::Result;
+use libmir_models::text::SamplingDefaults;
+use libmir_runtime::RequestOptions;
+use libmir_runtime::backend::{Penalties, Sampling};
+
+#[derive(clap::Args)]
+pub struct SamplingArgs {
+    /// Divides the logits; 0 always takes the best token
+    #[arg(long, value_name = "T", allow_negative_numbers = true)]
+    temperature: Option<f32>,
+    /// Sample among the K best tokens, or all for 0
+    #[arg(long, value_name = "K", allow_negative_numbers = true)]
+    top_k: Option<usize>,
+    /// Sample among the best tokens that hold this share of the probability
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    top_p: Option<f32>,
+    /// Sample among the tokens that are at least P times as likely as the best
+    #[arg(long, value_name = "P", allow_negative_numbers = true)]
+    min_p: Option<f32>,
+    /// Scales down the logit of each token of the prompt and the answer; 1 changes nothing
+    #[arg(long, value_name = "R", allow_negative_numbers = true)]
+    repetition_penalty: Option<f32>,
+    /// Taken from the logit of each token that the answer holds
+    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value = "0")]
+    presence_penalty: f32,
+    /// Taken from a token's logit for each time that the answer holds it
+    #[arg(long, value_name = "X", allow_negative_numbers = true, default_value = "0")]
+    frequency_penalty: f32,
+    /// Makes sampling repeatable [default: random]
+    #[arg(long, value_name = "S", allow_negative_numbers = true)]
+    seed: Option<u64>,
+}
+
+/// How one request's tokens are chosen.
+#[derive(Clone, Copy)]
+pub struct Choice {
+    pub sampling: Sampling,
+    pub penalties: Penalties,
+}
+
+impl SamplingArgs {
+    /// The flags alone: greedy unless one asks for sampling, and with no limit that none sets.
+    pub fn alone(&self) -> Result<Choice> {
+        let mut neutral = SamplingDefaults::default();
+        neutral.top_k = 0;
+        self.over(&neutral)
+    }
+
+    /// The model's settings, overridden by the flags. Asking for top-k, top-p or min-p turns
+    /// sampling on. Without `--seed`, each call draws a seed of its own.
+    pub fn over(&self, model: &SamplingDefaults) -> Result<Choice> {
+        let samples =
+            model.do_sample || self.top_k.is_some() || self.top_p.or(self.min_p).is_some();
+        let sampling = Sampling::new(
+            self.temperature.unwrap_or(if samples { model.temperature } else { 0.0 }),
+            self.top_k.unwrap_or(model.top_k),
+            self.top_p.unwrap_or(model.top_p),
+            self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
+        )?;
+        let repetition = self.repetition_penalty.unwrap_or(model.repetition_penalty);
+        Ok(Choice {
+            sampling: sampling.with_min_p(self.min_p.unwrap_or(model.min_p))?,
+            penalties: Penalties::new(repetition, self.presence_penalty, self.frequency_penalty)?,
+        })
+    }
+}
+
+impl Choice {
+    /// Whether each token is the model's own best.
+    pub fn is_greedy(&self) -> bool {
+        self.sampling.is_greedy() && self.penalties.is_neutral()
+    }
+
+    pub fn request(&self, max_tokens: usize) -> RequestOptions {
+        let options = RequestOptions::new().with_max_tokens(max_tokens);
+        options.with_sampling(self.sampling).with_penalties(self.penalties)
+    }
+}
