@@ -83,3 +83,28 @@ impl Piece<'_> {
         }?)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use libmir_models::Checkpoint;
+
+    use super::*;
+
+    /// The checkpoint and the packet each work out the lengths of the lists.
+    #[test]
+    fn every_fixtures_matrices_fit_their_pieces() {
+        for folder in std::fs::read_dir("../../fixtures/models").unwrap() {
+            let checkpoint = Checkpoint::open(folder.unwrap().path()).unwrap();
+            for spec in checkpoint.spec().matrices() {
+                let matrix = checkpoint.matrix(spec).unwrap();
+                let source = Source { matrix, index: 0, first_row: 0 };
+                let pieces = source.pieces(crate::weight::layout(&matrix).unwrap());
+                let read = pieces.map(Result::unwrap).map(|piece| {
+                    piece.read(&mut vec![u32::MAX; piece.words()]).unwrap();
+                    piece.parameters() as u64
+                });
+                assert_eq!(read.sum::<u64>(), spec.elements());
+            }
+        }
+    }
+}

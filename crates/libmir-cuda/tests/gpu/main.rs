@@ -2,6 +2,7 @@
 
 mod batches;
 mod fixtures;
+mod loading;
 mod paged;
 mod prepared;
 mod quantized;
