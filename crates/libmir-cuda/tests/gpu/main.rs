@@ -5,6 +5,7 @@ mod capacity;
 mod deterministic;
 mod engine;
 mod fixtures;
+mod loading;
 mod paged;
 mod prepared;
 mod quantized;
