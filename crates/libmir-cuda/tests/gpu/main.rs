@@ -1,11 +1,16 @@
 //! Runs the public API on a GPU, on both kernel paths.
 
 mod batches;
+mod capacity;
+mod deterministic;
+mod engine;
 mod fixtures;
+mod loading;
 mod paged;
 mod prepared;
 mod quantized;
 mod refusals;
 mod selected;
 mod sequences;
+mod settings;
 mod support;

@@ -1,6 +1,7 @@
-//! The runtime's books, checks and generation driver.
+//! The runtime's books, checks and engine.
 
-mod generation;
+mod engine;
 mod kv;
+mod prefix;
 mod sampling;
 mod steps;

@@ -18,12 +18,14 @@ macro_rules! kernel_values {
 }
 
 kernel_values!(
+    AdjustParams,
     AppendParams,
     CombineParams,
     DecodeParams,
     EmbeddingParams,
     MoveParams,
     NormParams,
+    PageCopyParams,
     PlaceParams,
     PrefillParams,
     Product,
@@ -31,6 +33,7 @@ kernel_values!(
     RopeParams,
     RouteParams,
     SamplerParams,
+    ScoreParams,
     SortParams,
     StreamingParams,
     WarpgroupParams
@@ -45,7 +48,7 @@ macro_rules! plain_words {
     )*};
 }
 
-plain_words!(SamplerRow, Sequence);
+plain_words!(AdjustmentRow, SamplerRow, Sequence);
 
 /// The device address of a buffer, or null.
 pub(crate) fn optional<T: Pod>(
