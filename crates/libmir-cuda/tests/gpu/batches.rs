@@ -145,7 +145,7 @@ fn a_sequence_whose_logits_go_nan_fails_alone() {
         let (mut session, prompts) = (fixture.session(&backend, options(3)), vec![0..6; 3]);
         run(&mut session, &fixture.tokens, &prompts, Readback::Nothing);
         let cache = &mut session.caches_mut()[0];
-        let page = blank(&backend, cache.pages().layout().page_len());
+        let page = blank(&backend, cache.pages().layout().page_bytes() / 2);
         cache.import_page(table(2, 6).pages()[0], &page).unwrap();
 
         let output = run(

@@ -23,7 +23,7 @@ fn a_matrix_of_many_pieces_arrives_row_for_row() {
             let (tokens, output) =
                 (&upload(&backend, &rows), &mut blank(&backend, rows.len() * COLUMNS));
             let mut operands =
-                EmbeddingOperands { tokens, sampled: None, table, scale: 1.0, output };
+                EmbeddingOperands { tokens, sampled: None, record: None, table, scale: 1.0, output };
             embedding.execute(backend.stream(), &mut operands).unwrap();
 
             let (matrix, mut expected) = (checkpoint.tensor(name).unwrap(), [0.0; COLUMNS]);
