@@ -6,7 +6,7 @@
 extern "C" __global__ void __launch_bounds__(256) rope(const __grid_constant__ RopeParams p) {
   wait_for_previous_kernel();
   const HeadLanes<512> lanes(p.rotation, p.head_size % 8 == 0 && are_aligned(p.input, p.output));
-  const HeadRotor<512> rotor(p.rotation, p.positions[blockIdx.x]);
+  const HeadRotor<512> rotor(Frequencies<512>(p.rotation), p.positions[blockIdx.x]);
   for (u32 head = warp_id(); head < p.heads; head += blockDim.x / 32) {
     const u64 first = (u64(blockIdx.x) * p.heads + head) * p.head_size;
     lanes.store(rotor.apply(lanes.load(p.input + first, p.head_size), {}), p.output + first, p.head_size);
@@ -19,17 +19,17 @@ MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) {
   return batch.sequences[started - 1];
 }
 
-// Rotates the queries in place, and writes keys and values to their pages.
+// Rotates any queries in place, and writes keys and values to their pages.
 template <u32 kSize>
 MIR_DEVICE void append(const AppendParams& p) {
   const u32 row = blockIdx.x;
   const Sequence sequence = sequence_of(p.batch, row);
   if (row - sequence.first_row >= sequence.rows) return wait_for_previous_kernel();
   const u32 position = sequence.length - sequence.rows + (row - sequence.first_row);
+  const RowHeads<kSize> heads{p.heads, p.cache, row, position, {0, p.heads.query_heads}, {0, p.cache.heads}};
   const u32 first_slot = CachedHead{p.cache, p.batch, sequence.first_page, 0}.slot(position);
-  const RowHeads<kSize> heads{p.heads, p.cache, row, position, {0, p.heads.query_heads}, {0, p.cache.heads}, first_slot};
   release_next_kernel();
-  heads.transform(p.cache.element_bytes == 1, [&](const HeadTask& task, const Pairs& pairs) {
+  heads.transform(first_slot, p.cache.element_bytes == 1, [&](const HeadTask& task, const Pairs& pairs) {
     if (task.is_query) heads.lanes.store(pairs, const_cast<bf16*>(task.source), p.cache.key_size);
   });
 }

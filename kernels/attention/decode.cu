@@ -34,16 +34,15 @@ struct DecodeBlock {
 
   // The first warp of the first split brings the sinks in.
   MIR_DEVICE float2 sinks() const {
-    auto sink = [&](u32 head) {
-      return split.number == 0 && warp_index == 0 && head < heads ? sink_score(p, first_head + head) : -INFINITY;
-    };
+    const bool has_sinks = p.sinks != nullptr && split.number == 0 && warp_index == 0;
+    auto sink = [&](u32 head) { return has_sinks && head < heads ? p.sinks[first_head + head] : -INFINITY; };
     return {sink(lane_id() % 4 * 2), sink(lane_id() % 4 * 2 + 1)};
   }
 
-  MIR_DEVICE void prepare(Token& token, const RowHeads<kSize>& row) const {
-    row.transform(kIsFp8<Element>, [&](const HeadTask& task, const Pairs& pairs) {
+  MIR_DEVICE void prepare(Token& token, const RowHeads<kSize>& row, u32 slot) const {
+    row.transform(slot, kIsFp8<Element>, [&](const HeadTask& task, const Pairs& pairs) {
       void* key_or_value = task.is_value ? token.value : token.key;
-      void* target = task.is_query ? token.queries[task.index - first_head] : key_or_value;
+      void* target = task.is_query ? token.queries[task.index] : key_or_value;
       row.lanes.store(pairs, target, kSize, kIsFp8<Element> && !task.is_query);
     });
     __syncthreads();
@@ -64,12 +63,17 @@ struct DecodeBlock {
     const bool has_new = p.heads.keys != nullptr && span.end > position;
     const CachedHead cached{p.cache, p.batch, split.sequence.first_page, kv_head};
 
-    if (!params.is_cache_settled) wait_for_previous_kernel();
+    // Loads return in order, so all small ones go ahead of the keys and values.
     const Lookup new_page = cached.look_up(position, {0, has_new && first_in_group == 0 ? span.end : 0});
     Stream stream(cached, shared_address(results(warp_index)), {span.begin, span.end - has_new}, first, stride, span.end);
-    Warp warp(sinks());
-    prepare(token, {p.heads, p.cache, split.sequence.first_row, position, {first_head, first_head + heads},
-                    {kv_head, kv_head + has_new}, cached.slot(new_page)});
+    const float2 sink_pair = sinks();
+    const RowHeads<kSize> row{p.heads, p.cache, split.sequence.first_row, position,
+                              {first_head, first_head + heads}, {kv_head, kv_head + has_new}};
+    if (!params.is_cache_settled) wait_for_previous_kernel();
+    stream.start(first);
+
+    Warp warp(sink_pair);
+    prepare(token, row, cached.slot(new_page));
     warp.load_queries(token.queries, heads);
     for (u32 tile = first; tile < span.end; tile += stride) {
       const u32 new_row = has_new ? position - tile : Warp::kKeys;
@@ -97,12 +101,14 @@ struct DecodeBlock {
     return p.output + (u64(split.sequence.first_row) * p.heads.query_heads + first_head + head) * p.cache.value_size;
   }
 
-  // A split's maximum and weight, two unused floats, and its values. A sequence has at most twice as
-  // many splits as further ones.
-  MIR_DEVICE float* partial(u32 number, u32 head) const {
-    const u32 place = (2 * split.earlier + number) * teams + team;
-    return params.splitting.partials + (place * min(p.group, 8) + head) * (p.cache.value_size + 4);
+  // The first split's maximum and weight, two unused floats, and its values. A sequence has at most
+  // twice as many splits as further ones.
+  MIR_DEVICE float* partial(u32 head) const {
+    const u32 place = team * min(p.group, 8) + head;
+    return params.splitting.partials + 2 * split.earlier * partial_stride() + place * (p.cache.value_size + 4);
   }
+
+  MIR_DEVICE u32 partial_stride() const { return teams * min(p.group, 8) * (p.cache.value_size + 4); }
 
   MIR_DEVICE void merge_warps() const {
     for_each_output([&](u32 head, u32 element) {
@@ -111,7 +117,7 @@ struct DecodeBlock {
         return Partial{result.max, result.weight, *reinterpret_cast<const float4*>(result.values + element)};
       });
       if (split.count == 1) return total.finish(output(head) + element);
-      float* target = partial(split.number, head);
+      float* target = partial(head) + split.number * partial_stride();
       *reinterpret_cast<float4*>(target + 4 + element) = total.values;
       if (element == 0) *reinterpret_cast<float2*>(target) = {total.max, total.weight};
     });
@@ -119,8 +125,9 @@ struct DecodeBlock {
 
   MIR_DEVICE void merge_splits() const {
     for_each_output([&](u32 head, u32 element) {
+      const float* first = partial(head);
       const Partial total = Partial::merge<16>(split.count, [&](u32 number) {
-        const float* source = partial(number, head);
+        const float* source = first + number * partial_stride();
         const float2 softmax = __ldcg(reinterpret_cast<const float2*>(source));
         return Partial{softmax.x, softmax.y, __ldcg(reinterpret_cast<const float4*>(source + 4 + element))};
       });

@@ -20,8 +20,12 @@ class DecodeWarp {
   };
 
   // `sinks` are those of the lane's two heads. A sink takes part in the softmax, but has no value.
-  MIR_DEVICE explicit DecodeWarp(float2 sinks) : max_{fmaxf(sinks.x, kNoScore), fmaxf(sinks.y, kNoScore)} {
-    if (lane_id() < 4) weight_[0] = fast_exp2(sinks.x - max_[0]), weight_[1] = fast_exp2(sinks.y - max_[1]);
+  MIR_DEVICE explicit DecodeWarp(float2 sinks) {
+#pragma unroll
+    for (u32 h = 0; h < 2; ++h) {
+      const float sink = (h == 0 ? sinks.x : sinks.y) * kLog2e;
+      max_[h] = fmaxf(sink, kNoScore), weight_[h] = lane_id() < 4 ? fast_exp2(sink - max_[h]) : 0;
+    }
   }
 
   MIR_DEVICE void load_queries(const Query* queries, u32 heads) {
@@ -132,5 +136,5 @@ class DecodeWarp {
 
   uint2 queries_[kSize / 16];
   Sums scores_[kRowTiles], output_[kSize / 16] = {};
-  float max_[2], weight_[2] = {};
+  float max_[2], weight_[2];
 };

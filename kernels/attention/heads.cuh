@@ -10,11 +10,9 @@ MIR_DEVICE bf16* query_of(const Heads& heads, u32 row, u32 head, u32 size) {
 // One head of a row. Past the last head, its size is 0.
 struct HeadTask {
   bool is_query, is_value;
-  // Its number among the queries, the keys or the values.
+  // Its number among the queries, the keys or the values that are taken.
   u32 index;
   const bf16* source;
-  // A key's or value's place in the cache, or null.
-  uint8_t* cached;
   Treatment treatment;
 };
 
@@ -27,49 +25,45 @@ struct RowHeads {
   const KvPages& cache;
   u32 row, position;
   Span query_heads, kv_heads;
-  // That of the first KV head, or kNoSlot to leave the cache alone.
-  u32 first_slot;
 
+  // Making it starts the loads of all constants that the first heads need.
   u32 queries = query_heads.end - query_heads.begin, keys = kv_heads.end - kv_heads.begin;
   Lanes lanes{heads.rotation};
+  Frequencies<kSize> frequencies{heads.rotation};
+  HeadTask first_task = describe(threadIdx.x / Lanes::kCount);
 
-  // The block stores keys and values in the cache, and calls `deliver(task, pairs)` for each head.
-  // It waits for the previous kernel only when nothing but the first heads themselves is missing.
+  // The block waits for the previous kernel, and calls `deliver(task, pairs)` for each head. Keys
+  // and values go to the cache, unless `first_slot`, that of the first KV head, is kNoSlot.
   template <class Deliver>
-  MIR_DEVICE void transform(bool as_fp8, Deliver deliver) const {
-    const u32 stride = blockDim.x / Lanes::kCount, own = threadIdx.x / Lanes::kCount;
-    const HeadRotor<kSize> rotor(heads.rotation, position);
+  MIR_DEVICE void transform(u32 first_slot, bool as_fp8, Deliver deliver) const {
+    const HeadRotor<kSize> rotor(frequencies, position);
+    wait_for_previous_kernel();
+    HeadTask task = first_task;
 #pragma unroll 1
-    for (u32 first = 0; first < queries + 2 * keys; first += stride) {
-      const HeadTask task = describe(first + own);
-      wait_for_previous_kernel();
-      const Pairs pairs = rotor.apply(lanes.load(task.source, task.treatment.size), task.treatment);
-      if (task.treatment.size != 0) deliver(task, pairs);
-      if (task.cached != nullptr) lanes.store(pairs, task.cached, task.treatment.size, as_fp8);
+    for (u32 done = blockDim.x / Lanes::kCount;; done += blockDim.x / Lanes::kCount) {
+      const u32 size = task.treatment.size;
+      const Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
+      if (size != 0) deliver(task, pairs);
+      if (size != 0 && !task.is_query && first_slot != kNoSlot) {
+        const Vectors vectors = task.is_value ? Vectors::values(cache) : Vectors::keys(cache);
+        lanes.store(pairs, vectors.at(first_slot + (task.index << cache.page_shift)), size, as_fp8);
+      }
+      if (done >= queries + 2 * keys) return;
+      task = describe(done + threadIdx.x / Lanes::kCount);
     }
   }
 
   // Queries come first, then keys, then values.
   MIR_DEVICE HeadTask describe(u32 number) const {
-    const bool is_query = number < queries, is_value = number >= queries + keys, exists = number < queries + 2 * keys;
+    const bool is_query = number < queries, is_value = number >= queries + keys;
     auto by_role = [&](auto query, auto key, auto value) { return is_query ? query : is_value ? value : key; };
-    const u32 kv_number = number - queries - (is_value ? keys : 0);
-    const u32 index = is_query ? query_heads.begin + number : kv_heads.begin + kv_number;
-    const u32 size = !exists ? 0 : is_value ? cache.value_size : cache.key_size;
+    const u32 index = number - by_role(0, queries, queries + keys);
+    const u32 head = (is_query ? query_heads.begin : kv_heads.begin) + index;
+    const u32 size = number >= queries + 2 * keys ? 0 : is_value ? cache.value_size : cache.key_size;
     const bf16* rows = by_role(heads.queries, heads.keys, heads.values);
     const u32 stride = by_role(heads.query_stride, heads.key_stride, heads.value_stride);
-    const Vectors vectors = is_value ? Vectors::values(cache) : Vectors::keys(cache);
-    const bool is_cached = exists && !is_query && first_slot != kNoSlot;
-    const Norm norm = by_role(heads.query_norm, heads.key_norm, Norm{nullptr, 1, heads.value_epsilon});
-    return {is_query,
-            is_value,
-            index,
-            rows + u64(row) * stride + index * size,
-            is_cached ? vectors.at(first_slot + (kv_number << cache.page_shift)) : nullptr,
-            {.weights = lanes.load(norm.weight, norm.weight != nullptr ? size : 0),
-             .offset = norm.offset,
-             .epsilon = is_value || norm.weight != nullptr ? norm.epsilon : -1,
-             .size = size,
-             .turns = !is_value}};
+    Treatment treatment = treatment_of(lanes, by_role(heads.query_norm, heads.key_norm, Norm{nullptr, 1}), size);
+    if (is_value) treatment.epsilon = heads.value_epsilon, treatment.turns = false;
+    return {is_query, is_value, index, rows + u64(row) * stride + head * size, treatment};
   }
 };

@@ -5,11 +5,14 @@
 #include "prefill_ring.cuh"
 #include "wgmma.cuh"
 
+MIR_DEVICE Chunk load_chunk(u32 address) { return *static_cast<const Chunk*>(__cvta_shared_to_generic(address)); }
+
 // The tensor cores never wait for a softmax: a tile's runs during the previous tile's product with
 // the values, and during the other warpgroups' products.
 template <class Rings>
 struct Consumer {
   static constexpr u32 kSize = Rings::kSize, kKeys = Rings::kKeys;
+  using Block = typename Rings::Block;
   using KeyTile = typename Rings::KeyTile;
   using QueryTile = typename Rings::QueryTile;
   using Scores = Sums[kKeys / 8];
@@ -58,7 +61,34 @@ struct Consumer {
     for (u32 k = 0; k < kKeys / 16; ++k) weights[k] = RunningSoftmax::operand(scores, k), pin_fragment(weights[k]);
   }
 
-  MIR_DEVICE void run(const typename Rings::Block& block) {
+  // Norms and rotates the warp's 16 queries in place, which saves them a trip through device memory.
+  // A lane takes neighbouring rows, since the heads of one token share their angles.
+  MIR_DEVICE void transform(const Block& block, QueryTile tile) const {
+    if (p.heads.rotation.pairs == 0 && p.heads.query_norm.weight == nullptr) return;
+    constexpr u32 kRows = HeadLanes<kSize>::kCount / 2;
+    const HeadLanes<kSize> lanes(p.heads.rotation);
+    const Frequencies<kSize> frequencies(p.heads.rotation);
+    const Treatment treatment = treatment_of(lanes, p.heads.query_norm, p.cache.key_size);
+    const u32 first = warp * 16 + lane_id() / HeadLanes<kSize>::kCount * kRows;
+    // The largest power of two in the group: so many rows are sure to be of one token.
+    const u32 run = min(p.group & -p.group, kRows);
+#pragma unroll 1
+    for (u32 row = first; row < first + kRows;) {
+      const HeadRotor<kSize> rotor(frequencies, block.position(row));
+#pragma unroll 2
+      for (const u32 end = row + run; row < end; ++row) {
+        const u32 low = tile.at(row, lanes.chunk(0)), high = tile.at(row, lanes.chunk(1));
+        const Pairs pairs = rotor.apply({load_chunk(low), load_chunk(high)}, treatment);
+        store_shared(low, pairs.halves[0]), store_shared(high, pairs.halves[1]);
+      }
+    }
+    fence_async_proxy();
+    sync_threads(1 + Rings::kGroups + group, kGroupThreads);
+  }
+
+  MIR_DEVICE void run(const Block& block) {
+    const u32 query_stage = rings.queries.acquire();
+    transform(block, rings.queries.tile(query_stage));
     const Span any = block.visible_to_any(), all = block.visible_to_all();
     const Span visible[2] = {block.visible(warp * 16 + lane_id() / 4), block.visible(warp * 16 + 8 + lane_id() / 4)};
     RunningSoftmax softmax;
@@ -71,7 +101,7 @@ struct Consumer {
       pin_sums(scores);
     };
 
-    const u32 query_stage = rings.queries.acquire(), first = any.begin / kKeys * kKeys;
+    const u32 first = any.begin / kKeys * kKeys;
     const u64 queries = describe_operand({rings.queries.tile(query_stage).at(group * 64, 0)}, 0);
     u32 stage = rings.operands.acquire();
     score(scores, queries, stage);

@@ -33,10 +33,8 @@ class QueryBlock {
     return Source{reinterpret_cast<const uint8_t*>(query), int(p_.cache.key_size * sizeof(bf16))}.after(offset);
   }
 
-  MIR_DEVICE Span visible(u32 row) const {
-    const u32 position = sequence_.length - sequence_.rows + query(row) / p_.group;
-    return {window_begin(position, p_.window), position + 1};
-  }
+  MIR_DEVICE u32 position(u32 row) const { return sequence_.length - sequence_.rows + query(row) / p_.group; }
+  MIR_DEVICE Span visible(u32 row) const { return {window_begin(position(row), p_.window), position(row) + 1}; }
 
   // The keys that any of the queries sees, and those that all do.
   MIR_DEVICE Span visible_to_any() const { return {visible(0).begin, visible(kQueries - 1).end}; }
@@ -49,7 +47,8 @@ class QueryBlock {
     for (u32 r = 0; r < 2; ++r) {
       const u32 row = first_row + r * 8 + lane_id() / 4, size = p_.cache.value_size;
       bf16* target = p_.output + (u64(batch_row(row)) * p_.heads.query_heads + head(row)) * size + first_value;
-      softmax.store(sums, r, target, query(row) == first_query_ + row ? size - first_value : 0, sink_score(p_, head(row)));
+      const float sink = p_.sinks != nullptr ? __fmul_rn(p_.sinks[head(row)], kLog2e) : -INFINITY;
+      softmax.store(sums, r, target, query(row) == first_query_ + row ? size - first_value : 0, sink);
     }
   }
 

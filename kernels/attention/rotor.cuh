@@ -25,19 +25,22 @@ class HeadLanes {
 
   MIR_DEVICE Pairs load(const bf16* head, u32 size) const {
     if (!is_chunked_) return gather(head, size, turning_);
-    auto chunk = [&](u32 half) { return starts_[half] < size ? Chunk::load(head + starts_[half]) : Chunk{}; };
-    return {chunk(0), chunk(1)};
+    auto load_half = [&](u32 half) { return starts_[half] < size ? Chunk::load(head + starts_[half]) : Chunk{}; };
+    return {load_half(0), load_half(1)};
   }
 
   MIR_DEVICE void store(const Pairs& pairs, void* head, u32 size, bool as_fp8 = false) const {
     if (!is_chunked_) return scatter(pairs, head, size, as_fp8, turning_);
     auto store_halves = [&](auto* chunks, auto convert) {
-      if (starts_[0] < size) chunks[starts_[0] / 8] = convert(pairs.halves[0]);
-      if (starts_[1] < size) chunks[starts_[1] / 8] = convert(pairs.halves[1]);
+      if (starts_[0] < size) chunks[chunk(0)] = convert(pairs.halves[0]);
+      if (starts_[1] < size) chunks[chunk(1)] = convert(pairs.halves[1]);
     };
     if (as_fp8) return store_halves(static_cast<uint2*>(head), [](const Chunk& chunk) { return narrow(chunk); });
     store_halves(static_cast<uint4*>(head), [](const Chunk& c) { return uint4{c.words[0], c.words[1], c.words[2], c.words[3]}; });
   }
+
+  // The chunk of a head that is one half of the lane's pairs. The turning pairs must be a multiple of 8.
+  MIR_DEVICE u32 chunk(u32 half) const { return starts_[half] / 8; }
 
  private:
   MIR_DEVICE u32 chunk_start(u32 half) const {
@@ -82,19 +85,38 @@ struct Treatment {
   bool turns = true;
 };
 
+// The treatment of a head of `size` elements that turns, after a norm that may be none.
+template <u32 kSize>
+MIR_DEVICE Treatment treatment_of(const HeadLanes<kSize>& lanes, const Norm& norm, u32 size) {
+  const bool has_norm = norm.weight != nullptr;
+  return {lanes.load(norm.weight, has_norm ? size : 0), norm.offset, has_norm ? norm.epsilon : -1, size};
+}
+
+// The frequencies of a lane's pairs.
+template <u32 kSize>
+struct Frequencies {
+  float values[8];
+  // Pair i turns if i is below this.
+  int turning;
+  float amplitude;
+
+  MIR_DEVICE explicit Frequencies(const Rotation& rotation)
+      : turning(rotation.pairs - HeadLanes<kSize>::first_pair()), amplitude(rotation.amplitude) {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) values[i] = i < turning ? rotation.frequencies[HeadLanes<kSize>::first_pair() + i] : 0;
+  }
+};
+
 // A lane's angles at one position.
 template <u32 kSize>
 class HeadRotor {
  public:
-  using Lanes = HeadLanes<kSize>;
-
-  MIR_DEVICE HeadRotor(const Rotation& rotation, u32 position) : any_turn_(Lanes::first_pair() < rotation.pairs) {
+  MIR_DEVICE HeadRotor(const Frequencies<kSize>& frequencies, u32 position) : any_turn_(frequencies.turning > 0) {
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) {
-      const bool turns = Lanes::first_pair() + i < rotation.pairs;
-      const float frequency = turns ? rotation.frequencies[Lanes::first_pair() + i] : 0;
-      const float angle = reduce_angle(__fmul_rn(float(position), frequency));
-      turns_[i] = {turns ? __cosf(angle) * rotation.amplitude : 1, turns ? __sinf(angle) * rotation.amplitude : 0};
+    for (int i = 0; i < 8; ++i) {
+      const float angle = reduce_angle(__fmul_rn(float(position), frequencies.values[i]));
+      const float amplitude = i < frequencies.turning ? frequencies.amplitude : 1;
+      turns_[i] = {__cosf(angle) * amplitude, __sinf(angle) * amplitude};
     }
   }
 
@@ -111,7 +133,7 @@ class HeadRotor {
  private:
   MIR_DEVICE static void normalize(const Pairs& values, const Treatment& treatment, float (&x)[8], float (&y)[8]) {
     const float own = values.halves[0].sum_of_squares() + values.halves[1].sum_of_squares();
-    const float squares = lanes_sum<1, Lanes::kCount / 2>(own);
+    const float squares = lanes_sum<1, HeadLanes<kSize>::kCount / 2>(own);
     if (treatment.epsilon < 0) return;
     const float factor = rsqrtf(__fdividef(squares, treatment.size) + treatment.epsilon);
 #pragma unroll

@@ -80,8 +80,3 @@ class RunningSoftmax {
 
   float max_[2] = {kNoScore, kNoScore}, weight_[2] = {}, shrink_[2];
 };
-
-// A head's sink as a score, or -infinity.
-MIR_DEVICE float sink_score(const AttentionParams& p, u32 head) {
-  return p.sinks != nullptr ? __fmul_rn(p.sinks[head], kLog2e) : -INFINITY;
-}

@@ -6,8 +6,8 @@
 // Copies 16 bytes, or writes zeros and reads nothing if `is_valid` is false.
 MIR_DEVICE void copy_async(u32 target, const void* source, bool is_valid = true) {
   asm volatile(
-      "{ .reg .pred skips; setp.eq.u32 skips, %2, 0;\n"
-      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skips; }" ::"r"(target),
+      "{ .reg .pred ignored; setp.eq.u32 ignored, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, ignored; }" ::"r"(target),
       "l"(source), "r"(u32(is_valid))
       : "memory");
 }

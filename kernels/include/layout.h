@@ -37,8 +37,8 @@ MIR_SHARED uint32_t window_begin(uint32_t position, uint32_t window) {
 // How many blocks of decode attention divide `count` keys, each taking about `share`. One block
 // merges them all, which beyond 32 costs more than they save.
 MIR_SHARED uint32_t split_count(uint32_t count, uint32_t share, uint32_t max_whole) {
-  const uint32_t splits = count <= max_whole ? 1 : ceil_div(count, share);
-  return splits < 32 ? splits : 32;
+  const uint32_t nearest = (count + share / 2) / share;
+  return count <= max_whole || nearest == 0 ? 1 : nearest < 32 ? nearest : 32;
 }
 
 // Orders the tiles of a product in bands of 8 token tiles. Blocks that run together then share

@@ -85,9 +85,10 @@ fn further_splits_stay_within_their_shares_of_the_context() {
     let counts = (0..5000).chain((5000..1 << 30).step_by(4_000_037));
     let arguments = iproduct!(counts, [128, 256, 1000, 1 << 31], [256, 512]).map(Into::into);
     Headers::compile().check("split_count", arguments, |[count, share, max_whole], splits| {
-        let further = u64::from(splits - 1) * u64::from(share);
-        let covers = further + u64::from(share) >= count.into() || splits == 32;
-        if count <= max_whole { splits == 1 } else { further < count.into() && splits <= 32 && covers }
+        let [count, share, splits] = [count, share, splits].map(u64::from);
+        let is_enough = count <= splits * share + share / 2 || splits == 32;
+        let is_right = (splits - 1) * share < count && splits <= 32 && is_enough;
+        if count <= max_whole.into() { splits == 1 } else { is_right }
     });
 }
 

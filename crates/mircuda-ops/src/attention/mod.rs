@@ -7,6 +7,8 @@ mod pages;
 mod plan;
 mod write;
 
+use std::ptr;
+
 pub use batch::{Batch, BatchSequence};
 pub use heads::HeadTransform;
 use kernels::{DecodeKernel, PrefillKernel};
@@ -157,14 +159,27 @@ impl Attention {
             // SAFETY: `params` was built for this batch, and the cache is borrowed mutably.
             return unsafe { self.attend(stream, batch, params, is_settled) };
         }
-        let ready = self.ready_queries(stream, heads.queries, heads.query_stride)?;
-        let append = params::AppendParams { heads, cache: params.cache, batch: params.batch };
+        let (ahead, heads) = self.divide_transform(stream, heads)?;
+        let append = params::AppendParams { heads: ahead, cache: params.cache, batch: params.batch };
         // SAFETY: `params` checked the cache and the projections, and both are borrowed mutably.
-        // `ready` has the same queries.
+        // The two kernels get parts of the same heads.
         unsafe {
             self.write.launch(stream, append)?;
-            self.attend(stream, batch, params::AttentionParams { heads: ready, ..params }, false)
+            self.attend(stream, batch, params::AttentionParams { heads, ..params }, false)
         }
+    }
+
+    /// The heads as the KV write takes them, and as attention does. One transforms the queries.
+    fn divide_transform(
+        &self,
+        stream: &Stream,
+        heads: params::Heads,
+    ) -> Result<(params::Heads, params::Heads)> {
+        if self.plan.transforms_queries(heads.rotation.pairs) {
+            let keys_and_values = params::Heads { query_heads: 0, ..heads };
+            return Ok((keys_and_values, params::Heads { keys: ptr::null(), ..heads }));
+        }
+        Ok((heads, self.ready_queries(stream, heads.queries, heads.query_stride)?))
     }
 
     /// Describes queries that need no transform, and no keys or values.

@@ -56,10 +56,12 @@ impl Plan {
         let warps = 1 << even_share.ilog2();
         let budget = (half_of_gpu / warps / teams).max(1);
         let blocks = (sequences + budget - 1) * teams;
+        // One block reads the results of all splits, so wide ones should be fewer.
+        let is_wide = self.group().min(TEAM) * self.layout.value_size > 512;
         Decode {
             config: images::blocks(blocks, warps * 32, warps * self.ring_bytes()),
             budget,
-            min_share: 32 * most,
+            min_share: if is_wide { 64 * most } else { 32 * most },
             // Merging blocks costs about as much as reading this many keys in one.
             max_whole: 64 * most,
         }
@@ -94,6 +96,11 @@ impl Plan {
     /// Whether prefill runs `kernels/attention/prefill_sm90.cu`, and not `prefill.cu`.
     pub fn has_warpgroups(&self) -> bool {
         self.path == KernelPath::Tuned && self.layout.kernel_size() <= 256
+    }
+
+    /// Whether the prefill kernel can norm and rotate its queries. It moves 8 elements at a time.
+    pub fn transforms_queries(&self, turning_pairs: u32) -> bool {
+        self.has_warpgroups() && turning_pairs.is_multiple_of(8)
     }
 
     /// For at most `sequences` with at most `rows` between them.

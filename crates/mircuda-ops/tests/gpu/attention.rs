@@ -20,6 +20,7 @@ fn shapes() -> Vec<Shape> {
         Shape { window: Some(100), has_sinks: true, page_size: 1, ..Shape::new(1, 8, 128) },
         Shape { has_sinks: true, page_size: 256, value_size: 128, ..Shape::new(2, 3, 192) },
         Shape { value_size: 264, ..Shape::new(1, 2, 64) },
+        Shape { unturned: 48, ..Shape::new(1, 12, 112) },
         Shape { unturned: 8, ..Shape::new(2, 4, 128) },
         Shape { unturned: 24, ..Shape::new(1, 3, 72) },
         Shape { unturned: 60, window: Some(1), ..Shape::new(1, 2, 80) },
