@@ -87,18 +87,24 @@ class Histogram {
     return locate(weights, row.draw, /*must_exceed=*/true);
   }
 
-  // Calls `visit(token)` for the tokens of `bin` whose rank is in `ranks`.
-  template <class Visit>
-  MIR_DEVICE void visit_ranks(u32 bin, Span ranks, Visit visit) const {
-    u32 own = 0;
-    logits_.visit_in_runs([&](u32, u32 bits) { own += bin_of(bits) == bin; });
-    u32 rank = block_scan(own).before;
-    if (own == 0 || rank >= ranks.end || rank + own <= ranks.begin) return;
-    logits_.visit_in_runs([&](u32 token, u32 bits) {
-      if (bin_of(bits) != bin) return;
-      if (rank >= ranks.begin && rank < ranks.end) visit(token);
-      ++rank;
-    });
+  // Each round, the warps count the bin's tokens in 32 parts of a span, which keeps a warp's loads
+  // contiguous. The last part that starts at or before the place is the next round's span.
+  MIR_DEVICE u32 token_at(Place place) const {
+    Span span = {0, logits_.count};
+    while (span.end - span.begin > 1) {
+      const u32 share = ceil_div(span.end - span.begin, kThreads / 32);
+      const u32 begin = min(span.end, span.begin + warp_id() * share);
+      u32 own = 0;
+      logits_.visit({begin, min(span.end, begin + share)}, lane_id(), 32,
+                    [&](u32, u32 bits) { own += bin_of(bits) == place.bin; });
+      const u32 before = block_scan(own).before, in_part = __reduce_add_sync(kAllLanes, own);
+      // Warp 0 always qualifies, so the span shrinks whatever the counts are.
+      const bool qualifies = lane_id() == 0 && (threadIdx.x == 0 || (in_part > 0 && before <= place.rank));
+      const u64 holder = block_max(qualifies ? u64(begin) << 32 | before : 0);
+      span = {u32(holder >> 32), min(span.end, u32(holder >> 32) + share)};
+      place.rank -= u32(holder);
+    }
+    return span.begin;
   }
 
  private:
@@ -144,11 +150,11 @@ MIR_DEVICE void list_best(const Logits& logits, Histogram& histogram, u32 wanted
   if (threadIdx.x == 0) count = 0;
   histogram.keep_best(min(wanted, kMaxCandidates));
   const Place last = histogram.last();
-  auto collect = [&](u32 token) { keys[atomicAdd(&count, 1)] = order_key(token, logits[token]); };
+  const u32 last_token = histogram.token_at(last);
   logits.visit_interleaved([&](u32 token, u32 bits) {
-    if (histogram.bin_of(bits) < last.bin) collect(token);
+    if (histogram.bin_of(bits) >= last.bin + (token <= last_token)) return;
+    keys[atomicAdd(&count, 1)] = order_key(token, low_bf16(bits));
   });
-  histogram.visit_ranks(last.bin, {0, last.rank + 1}, collect);
   __syncthreads();
 
   if (threadIdx.x >= count) return;

@@ -46,13 +46,6 @@ struct Logits {
     visit({0, count}, threadIdx.x, kThreads, visitor);
   }
 
-  // Each thread takes a run of tokens, so that thread order is token order.
-  template <class Visit>
-  MIR_DEVICE void visit_in_runs(Visit visitor) const {
-    const u32 run = ceil_div(count, kThreads * 8) * 8;
-    visit({min(count, threadIdx.x * run), min(count, (threadIdx.x + 1) * run)}, 0, 1, visitor);
-  }
-
   // The largest order_key in `span`. It names kNoToken if there is nothing above -infinity, and
   // also, outranking every other key, if there is a NaN.
   MIR_DEVICE u64 best_key(Span span) const {

@@ -46,6 +46,6 @@ extern "C" __global__ void __launch_bounds__(kThreads) sample(const __grid_const
     return list_best(logits, histogram, row.candidates, p.candidates, blockIdx.x, [&](u32 id) { return logits[id]; });
   }
   if (row.top_k != 0) histogram.keep_best(row.top_k);
-  const Place place = histogram.draw(row);
-  histogram.visit_ranks(place.bin, {place.rank, place.rank + 1}, [&](u32 token) { p.tokens[blockIdx.x] = token; });
+  const u32 token = histogram.token_at(histogram.draw(row));
+  if (threadIdx.x == 0) p.tokens[blockIdx.x] = token;
 }

@@ -13,7 +13,7 @@ use crate::{CudaModel, Result};
 const PROMPT_LOGIT_ROWS: usize = 128;
 
 /// Left free for graphs, kernel code, small buffers and the driver's rounding of allocations.
-const RESERVE_BYTES: usize = 1 << 30;
+const RESERVE_BYTES: usize = 512 << 20;
 
 /// The kernels number a layer's tokens times its heads in 30 bits.
 const MAX_HEAD_SLOTS: usize = 1 << 30;
@@ -26,7 +26,7 @@ impl CudaModel {
     }
 
     /// The most pages that a session with these options could have now: those that fit in free
-    /// memory beside its scratch and a reserve of 1 GiB. Fails if not even one does.
+    /// memory beside its scratch and a reserve of 512 MiB. Fails if not even one does.
     pub fn fitting_pages(&self, options: &SessionOptions) -> Result<usize> {
         let page_bytes = self.page_bytes(options)?;
         let total_memory = self.backend().context().device().total_memory;

@@ -1,5 +1,7 @@
 //! The engine on a GPU session, against the reference.
 
+use std::path::Path;
+
 use libmir_cuda::libmir_models::Checkpoint;
 use libmir_cuda::libmir_runtime::backend::{
     Executor, Input, LogProbabilities, MAX_CANDIDATES, Penalties, Positions, Readback,
@@ -79,24 +81,44 @@ fn reference_logits(fixture: &Fixture, tokens: &[u32]) -> Vec<f32> {
     session.read().unwrap().values
 }
 
+fn answers(session: impl Executor, prompts: &[&[u32]]) -> Vec<Answer> {
+    let mut engine = Engine::new(session, EngineOptions::new()).unwrap();
+    for &prompt in prompts {
+        engine.submit(prompt, request(Penalties::default())).unwrap();
+    }
+    engine.run().unwrap()
+}
+
+fn reference_answers(
+    fixture: &Fixture,
+    options: SessionOptions,
+    prompts: &[&[u32]],
+) -> Vec<Answer> {
+    let model = ReferenceModel::load(&fixture.checkpoint, |_, _| {}).unwrap();
+    answers(ReferenceSession::new(&model, options).unwrap(), prompts)
+}
+
+/// The fixture `llama`, with NaN in the embedding of `token`.
+fn poisoned(token: u32, folder: &Path) -> Fixture {
+    let mut fixture = Fixture::open("llama");
+    let mut bytes = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
+    let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();
+    let table = metadata.info("model.embed_tokens.weight").unwrap();
+    bytes[8 + header + table.data_offsets.0 + token as usize * table.shape[1] * 2..][..2]
+        .fill(0xff);
+    std::fs::write(folder.join("model.safetensors"), bytes).unwrap();
+    std::fs::copy(fixture.folder.join("config.json"), folder.join("config.json")).unwrap();
+    fixture.checkpoint = Checkpoint::open(folder).unwrap();
+    fixture
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn the_reference_engine_gives_the_same_answers() {
-    fn answers(session: impl Executor, prompts: &[&[u32]]) -> Vec<Answer> {
-        let mut engine = Engine::new(session, EngineOptions::new()).unwrap();
-        for &prompt in prompts {
-            engine.submit(prompt, request(Penalties::default())).unwrap();
-        }
-        engine.run().unwrap()
-    }
-
     for fixture in ["llama", "gemma3", "awq-4bit"].map(Fixture::open) {
         let prompts = [1, 5, 9, 14, 20, 27].map(|length| &fixture.tokens[..length]);
-        let (model, options) = (
-            ReferenceModel::load(&fixture.checkpoint, |_, _| {}).unwrap(),
-            options(4).with_max_rows(16),
-        );
-        let expected = answers(ReferenceSession::new(&model, options).unwrap(), &prompts);
+        let options = options(4).with_max_rows(16);
+        let expected = reference_answers(&fixture, options, &prompts);
         for backend in backends() {
             let (actual, mut compared) = (answers(fixture.session(&backend, options), &prompts), 0);
             for ((actual, expected), prompt) in actual.iter().zip(&expected).zip(prompts) {
@@ -204,32 +226,28 @@ fn with_a_sliding_window_a_prefix_hit_matches_a_cold_run() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_request_whose_logits_go_nan_fails_alone_and_its_pages_are_reused() {
-    const POISON: u32 = 0;
     let (sound, folder) = (Fixture::open("llama"), tempfile::tempdir().unwrap());
-    let mut bytes = std::fs::read(sound.folder.join("model.safetensors")).unwrap();
-    let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();
-    let first_row = 8 + header + metadata.info("model.embed_tokens.weight").unwrap().data_offsets.0;
-    bytes[first_row..][..2].fill(0xff);
-    std::fs::write(folder.path().join("model.safetensors"), bytes).unwrap();
-    std::fs::copy(sound.folder.join("config.json"), folder.path().join("config.json")).unwrap();
-    let mut poisoned = Fixture::open("llama");
-    poisoned.checkpoint = Checkpoint::open(folder.path()).unwrap();
-
-    let prompt: Vec<_> = sound.tokens[..9].iter().map(|&token| token.max(POISON + 1)).collect();
+    let prompt = &sound.tokens[..9];
+    let prompts = [prompt, &prompt[1..], &prompt[3..]];
+    let expected = reference_answers(&sound, options(3), &prompts);
+    let is_unused = |token: &u32| {
+        !prompt.contains(token) && expected.iter().all(|answer| !answer.tokens.contains(token))
+    };
+    let poison = (0..u32::MAX).find(is_unused).unwrap();
+    let poisoned = poisoned(poison, folder.path());
     let mut only_poison = TokenMask::none(sound.vocabulary());
-    only_poison.allow(POISON);
+    only_poison.allow(poison);
     for backend in backends() {
         let mut engine = engine(&poisoned, &backend, options(3).with_page_count(13));
         let plain = || request(Penalties::default());
-        engine.submit([&prompt[..6], &[POISON; 9]].concat(), plain()).unwrap();
+        engine.submit([&prompt[..6], &[poison; 9]].concat(), plain()).unwrap();
         engine.submit(&prompt[2..], plain().with_constraint(only_poison.clone())).unwrap();
-        let prompts = [&prompt[..], &prompt[1..], &prompt[3..]];
         for prompt in prompts {
             engine.submit(prompt, plain()).unwrap();
         }
 
         let answers = engine.run().unwrap();
-        for (answer, tokens) in answers.iter().zip([&[][..], &[POISON]]) {
+        for (answer, tokens) in answers.iter().zip([&[][..], &[poison]]) {
             assert!(matches!(answer.outcome, Err(Error::InvalidLogits { .. })), "{answer:?}");
             assert_eq!(answer.tokens, tokens);
         }

@@ -22,8 +22,14 @@ fn a_matrix_of_many_pieces_arrives_row_for_row() {
             let table = &backend.load_weight(checkpoint, name).unwrap();
             let (tokens, output) =
                 (&upload(&backend, &rows), &mut blank(&backend, rows.len() * COLUMNS));
-            let mut operands =
-                EmbeddingOperands { tokens, sampled: None, table, scale: 1.0, output };
+            let mut operands = EmbeddingOperands {
+                tokens,
+                sampled: None,
+                record: None,
+                table,
+                scale: 1.0,
+                output,
+            };
             embedding.execute(backend.stream(), &mut operands).unwrap();
 
             let (matrix, mut expected) = (checkpoint.tensor(name).unwrap(), [0.0; COLUMNS]);
