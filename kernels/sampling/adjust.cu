@@ -53,7 +53,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) adjust(const __grid_const
   // These loads are in flight while the history is read.
   bf16 logits[kThreadTokens];
 #pragma unroll
-  for (u32 i = 0; i < kThreadTokens; ++i) logits[i] = p.logits.values[start + min(token_at(i), p.logits.vocabulary - 1)];
+  for (u32 i = 0; i < kThreadTokens; ++i) {
+    logits[i] = p.logits.values[start + min(token_at(i), p.logits.vocabulary - 1)];
+  }
   if (row.repetition != 1 || row.presence != 0 || row.frequency != 0) tally_history(p, row.prompt_length, tallies);
   __syncthreads();
 
