@@ -28,7 +28,9 @@ MIR_DEVICE Chunk widen(uint2 codes) {
 
 // Rounds to the nearest E4M3 value, and saturates.
 MIR_DEVICE uint2 narrow(const Chunk& values) {
-  auto four = [&](int i) { return __nv_fp8x4_e4m3(float4{values[i], values[i + 1], values[i + 2], values[i + 3]}).__x; };
+  auto four = [&](int i) {
+    return __nv_fp8x4_e4m3(float4{values[i], values[i + 1], values[i + 2], values[i + 3]}).__x;
+  };
   return {four(0), four(4)};
 }
 

@@ -59,13 +59,15 @@ struct DecodeBlock {
   MIR_DEVICE void attend() const {
     __shared__ Token token;
     const Span span = split.span(Warp::kKeys);
-    const u32 position = split.sequence.length - 1, first = span.begin + warp_index * Warp::kKeys, stride = warps * Warp::kKeys;
+    const u32 position = split.sequence.length - 1, stride = warps * Warp::kKeys;
+    const u32 first = span.begin + warp_index * Warp::kKeys;
     const bool has_new = p.heads.keys != nullptr && span.end > position;
     const CachedHead cached{p.cache, p.batch, split.sequence.first_page, kv_head};
 
     // Loads return in order, so all small ones go ahead of the keys and values.
     const Lookup new_page = cached.look_up(position, {0, has_new && first_in_group == 0 ? span.end : 0});
-    Stream stream(cached, shared_address(results(warp_index)), {span.begin, span.end - has_new}, first, stride, span.end);
+    Stream stream(cached, shared_address(results(warp_index)), {span.begin, span.end - has_new}, first, stride,
+                  span.end);
     const float2 sink_pair = sinks();
     const RowHeads<kSize> row{p.heads, p.cache, split.sequence.first_row, position,
                               {first_head, first_head + heads}, {kv_head, kv_head + has_new}};

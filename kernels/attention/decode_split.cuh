@@ -99,7 +99,10 @@ MIR_DEVICE bool arrives_last(u32* arrivals, u32 count) {
   __syncthreads();
   u32 earlier = 0;
   if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals), "r"(count - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(count - 1)
+                 : "memory");
   }
   return __syncthreads_or(earlier == count - 1);
 }

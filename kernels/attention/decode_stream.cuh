@@ -44,7 +44,9 @@ class TileStream {
   }
 
  private:
-  MIR_DEVICE Lookup look_up_after(const Lookup& lookup) const { return cached_.look_up(lookup.position + stride_, stored_); }
+  MIR_DEVICE Lookup look_up_after(const Lookup& lookup) const {
+    return cached_.look_up(lookup.position + stride_, stored_);
+  }
 
   // Page numbers are read two tiles ahead, so that no copy waits for one.
   MIR_DEVICE void advance() { slots_ = cached_.slot(next_), next_ = later_, later_ = look_up_after(later_); }

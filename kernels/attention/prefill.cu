@@ -29,7 +29,8 @@ MIR_DEVICE void fetch(SharedTile<kColumns> tile, Vectors vectors, const u32 (&sl
     }
   });
   if constexpr (kIsFp8<Element>) {
-    for_each_chunk<kRows, kColumns>([&](u32 row, u32 chunk, u32 i) { store_shared(tile.at(row, chunk), widen(codes[i])); });
+    for_each_chunk<kRows, kColumns>(
+        [&](u32 row, u32 chunk, u32 i) { store_shared(tile.at(row, chunk), widen(codes[i])); });
   }
 }
 

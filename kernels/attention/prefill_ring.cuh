@@ -121,8 +121,9 @@ struct Producer {
     KeyTile{}.template for_each_chunk<kWarpKeys, 8>(0, vectors.rows(slots),
                                                     [&](Source source, u32, u32 i) { codes[i] = source.load_codes(); });
     rings.operands.produce([&](KeyTile tile, Barrier& filled) {
-      tile.template for_each_chunk<kWarpKeys, 8>(warp * kWarpKeys, [](u32, u32) { return Source{}; },
-                                                 [&](Source, u32 target, u32 i) { store_shared(target, widen(codes[i])); });
+      tile.template for_each_chunk<kWarpKeys, 8>(
+          warp * kWarpKeys, [](u32, u32) { return Source{}; },
+          [&](Source, u32 target, u32 i) { store_shared(target, widen(codes[i])); });
       fence_async_proxy();
       filled.arrive();
     });

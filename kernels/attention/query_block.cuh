@@ -42,7 +42,8 @@ class QueryBlock {
 
   // A warp writes the 16 queries from `first_row` on. Their sums begin at element `first_value`.
   template <int kSets>
-  MIR_DEVICE void store(u32 first_row, const RunningSoftmax& softmax, const Sums (&sums)[kSets], u32 first_value = 0) const {
+  MIR_DEVICE void store(u32 first_row, const RunningSoftmax& softmax, const Sums (&sums)[kSets],
+                        u32 first_value = 0) const {
 #pragma unroll
     for (u32 r = 0; r < 2; ++r) {
       const u32 row = first_row + r * 8 + lane_id() / 4, size = p_.cache.value_size;

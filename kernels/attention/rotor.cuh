@@ -36,7 +36,8 @@ class HeadLanes {
       if (starts_[1] < size) chunks[chunk(1)] = convert(pairs.halves[1]);
     };
     if (as_fp8) return store_halves(static_cast<uint2*>(head), [](const Chunk& chunk) { return narrow(chunk); });
-    store_halves(static_cast<uint4*>(head), [](const Chunk& c) { return uint4{c.words[0], c.words[1], c.words[2], c.words[3]}; });
+    store_halves(static_cast<uint4*>(head),
+                 [](const Chunk& c) { return uint4{c.words[0], c.words[1], c.words[2], c.words[3]}; });
   }
 
   // The chunk of a head that is one half of the lane's pairs. The turning pairs must be a multiple of 8.
@@ -120,14 +121,17 @@ class HeadRotor {
     }
   }
 
-  // The whole warp must call it.
+  // The whole warp must call it. Roundings are spelled out, so that every copy of this code agrees.
   MIR_DEVICE Pairs apply(const Pairs& values, const Treatment& treatment) const {
     float x[8], y[8];
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) x[i] = values.halves[0][i], y[i] = values.halves[1][i];
     if (__any_sync(kAllLanes, treatment.epsilon >= 0)) normalize(values, treatment, x, y);
-    auto turn = [&](u32 i, float own, float other) { return any_turn_ && treatment.turns ? own * turns_[i].x + other * turns_[i].y : own; };
-    return {Chunk::of([&](u32 i) { return turn(i, x[i], -y[i]); }), Chunk::of([&](u32 i) { return turn(i, y[i], x[i]); })};
+    auto turn = [&](u32 i, float own, float other) {
+      return any_turn_ && treatment.turns ? fmaf(own, turns_[i].x, __fmul_rn(other, turns_[i].y)) : own;
+    };
+    return {Chunk::of([&](u32 i) { return turn(i, x[i], -y[i]); }),
+            Chunk::of([&](u32 i) { return turn(i, y[i], x[i]); })};
   }
 
  private:
@@ -135,7 +139,7 @@ class HeadRotor {
     const float own = values.halves[0].sum_of_squares() + values.halves[1].sum_of_squares();
     const float squares = lanes_sum<1, HeadLanes<kSize>::kCount / 2>(own);
     if (treatment.epsilon < 0) return;
-    const float factor = rsqrtf(__fdividef(squares, treatment.size) + treatment.epsilon);
+    const float factor = rsqrtf(fmaf(squares, __fdividef(1, treatment.size), treatment.epsilon));
 #pragma unroll
     for (u32 i = 0; i < 8; ++i) {
       x[i] *= factor * (treatment.weights.halves[0][i] + treatment.offset);

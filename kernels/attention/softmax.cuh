@@ -26,7 +26,8 @@ class RunningSoftmax {
   template <int kSets>
   MIR_DEVICE void weigh(Sums (&scores)[kSets], float scale) {
     float tops[2][2] = {-INFINITY, -INFINITY, -INFINITY, -INFINITY};
-    for_each_sum(scores, [&](float& score, u32 r, u32 column) { tops[r][column % 2] = fmaxf(tops[r][column % 2], score); });
+    for_each_sum(scores,
+                 [&](float& score, u32 r, u32 column) { tops[r][column % 2] = fmaxf(tops[r][column % 2], score); });
 #pragma unroll
     for (u32 r = 0; r < 2; ++r) {
       const float top = fmaxf(max_[r], __fmul_rn(lanes_max<1, 2>(fmaxf(tops[r][0], tops[r][1])), scale));
@@ -44,7 +45,8 @@ class RunningSoftmax {
   template <int kSets>
   MIR_DEVICE static Fragment operand(const Sums (&weights)[kSets], u32 k) {
     const Sums &low = weights[2 * k], &high = weights[2 * k + 1];
-    return {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]), pack_bf16(high[0], high[1]), pack_bf16(high[2], high[3])};
+    return {pack_bf16(low[0], low[1]), pack_bf16(low[2], low[3]), pack_bf16(high[0], high[1]),
+            pack_bf16(high[2], high[3])};
   }
 
   // Brings the output so far to the scale of the last weights. Far into a context, maxima seldom move.
@@ -66,7 +68,8 @@ class RunningSoftmax {
       const u32 first = word(set), second = word(set + 1);
       const u32 traded = __shfl_xor_sync(kAllLanes, is_odd ? first : second, 1);
       const u32 element = (set + is_odd) * 8 + lane_id() / 2 % 2 * 4;
-      if (element < count) *reinterpret_cast<uint2*>(target + element) = {is_odd ? traded : first, is_odd ? second : traded};
+      const uint2 words = {is_odd ? traded : first, is_odd ? second : traded};
+      if (element < count) *reinterpret_cast<uint2*>(target + element) = words;
     }
   }
 

@@ -5,6 +5,7 @@ mod capacity;
 mod deterministic;
 mod engine;
 mod fixtures;
+mod fp8;
 mod loading;
 mod paged;
 mod prepared;
