@@ -113,6 +113,9 @@ struct Consumer {
       pin_sums(output);
       wait_for_turn();
       score(scores, queries, stage);
+      // Here the tensor cores are busy with the scores, so it delays no product.
+      softmax.rescale(output);
+      pin_sums(output);
       const u32 value_stage = rings.operands.acquire();
       accumulate(output, weights, value_stage);
       pass_turn();
@@ -122,9 +125,9 @@ struct Consumer {
       stage = rings.operands.acquire();
       finish<0>(output, value_stage);
       pack(weights, scores);
-      softmax.rescale(output);
     }
     rings.queries.release(query_stage);
+    softmax.rescale(output);
     pin_sums(output);
     accumulate(output, weights, stage);
     finish<0>(output, stage);

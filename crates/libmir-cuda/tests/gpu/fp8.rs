@@ -35,7 +35,13 @@ fn fp8_pages_take_half_the_memory_and_cost_what_they_do_on_the_reference() {
         let tolerance = relative_error(&rounded, &exact) + fixture.tolerance();
         for backend in backends() {
             let mut session = fixture.session(&backend, narrow);
-            assert_eq!(2 * session.kv_bytes(), fixture.session(&backend, options(1)).kv_bytes());
+            let mut wide = fixture.session(&backend, options(1));
+            for (cache, wide) in session.caches_mut().iter().zip(wide.caches_mut()) {
+                assert_eq!(
+                    2 * cache.pages().layout().page_bytes(),
+                    wide.pages().layout().page_bytes()
+                );
+            }
             for chunk in [1, 7] {
                 let error = relative_error(&logits(&mut session, &fixture.tokens, chunk), &exact);
                 assert!(error <= tolerance, "off by {error} in chunks of {chunk}");
