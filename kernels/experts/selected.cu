@@ -1,5 +1,5 @@
 // Experts for a few tokens, on BF16 weights.
 #include "selected.cuh"
 
-MIR_STREAMING_KERNEL(project_bf16, Bf16Slices, ProjectWork<>, 3)
-MIR_STREAMING_KERNEL(reduce_bf16, Bf16Slices, ReduceWork, 3)
+MIR_STREAMING_KERNEL(project_bf16, Bf16Slices, ProjectWork<>)
+MIR_STREAMING_KERNEL(reduce_bf16, Bf16Slices, ReduceWork)

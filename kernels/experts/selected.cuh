@@ -23,7 +23,7 @@ struct SelectedWork {
   }
 
   MIR_DEVICE void start() const {
-    if (!p.is_routed_early) wait_for_previous_kernel();
+    if (!p.product.is_routed_early) wait_for_previous_kernel();
     if (threadIdx.x < selections) {
       const u32 assignment = token * selections + threadIdx.x;
       const float* weights = p.assignments.weights;
@@ -59,7 +59,7 @@ struct ProjectWork : SelectedWork<kBlockWarps> {
   MIR_DEVICE u32 output_row(u32 tile, u32) const { return token * selections + tile / expert_tiles; }
 
   MIR_DEVICE FeaturePair feature_pair(u32 tile, u32 feature) const {
-    FeaturePair pair(p.product.epilogue, tile % expert_tiles * 16, feature, p.product.epilogue.rows);
+    FeaturePair pair(p.product, tile % expert_tiles * 16, feature, p.product.epilogue.rows);
     pair.use_rows(p.product.weight, place(tile, 0).first_row + feature);
     return pair;
   }
@@ -96,10 +96,9 @@ struct ReduceWork : SelectedWork<8> {
 
   MIR_DEVICE u32 output_row(u32, u32) const { return token; }
 
-  // Only the threads that store need the bias.
   MIR_DEVICE FeaturePair feature_pair(u32 tile, u32 feature) const {
-    FeaturePair pair(p.product.epilogue, tile * 16, feature, p.product.epilogue.rows);
-    if (p.product.epilogue.bias == nullptr || threadIdx.x >= 8) return pair;
+    FeaturePair pair(p.product, tile * 16, feature, p.product.epilogue.rows);
+    if (p.product.epilogue.bias == nullptr) return pair;
     float2 total = {0, 0};
 #pragma unroll 4
     for (u32 slot = 0; slot < selections; ++slot) {

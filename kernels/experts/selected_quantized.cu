@@ -3,5 +3,5 @@
 
 MIR_QUANTIZED_STREAMING_KERNELS(project, ProjectWork<>)
 MIR_QUANTIZED_STREAMING_KERNELS(reduce, ReduceWork)
-MIR_STREAMING_KERNEL(project_row_major_mxfp8_4, RowMajorMxFp8Slices, ProjectWork<4>, 4)
-MIR_STREAMING_KERNEL(project_row_major_mxfp8_8, RowMajorMxFp8Slices, ProjectWork<8>, 2)
+MIR_STREAMING_KERNEL(project_row_major_mxfp8_4, RowMajorMxFp8Slices, ProjectWork<4>)
+MIR_STREAMING_KERNEL(project_row_major_mxfp8_8, RowMajorMxFp8Slices, ProjectWork<8>)

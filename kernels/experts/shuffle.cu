@@ -4,8 +4,16 @@
 
 // A block moves one assignment's row.
 extern "C" __global__ void __launch_bounds__(kThreads) move_rows(const __grid_constant__ MoveParams p) {
-  release_next_kernel();
+  // The sort waited for the choice of experts before it let this kernel start. Memory would be idle
+  // until their product starts, so each block requests a different part of its expert.
+  const u64 part = u64(blockIdx.x / p.assignments.selections) * p.prefetched_bytes;
+  if (p.prefetched_bytes != 0) {
+    const uint8_t* weights = p.bank + expert_of(p.assignments, blockIdx.x) * p.expert_bytes + part;
+    for (u32 i = threadIdx.x * 64; i < p.prefetched_bytes; i += kThreads * 64) prefetch_to_l2(weights + i);
+  }
+  // In this order, so that the product can read the sort's groups as soon as it starts.
   wait_for_previous_kernel();
+  release_next_kernel();
   const u32 assignment = blockIdx.x;
   auto row = [&](RowOrder order) {
     if (order == ROW_OF_POSITION) return p.positions[assignment];
@@ -17,21 +25,40 @@ extern "C" __global__ void __launch_bounds__(kThreads) move_rows(const __grid_co
             [&](u32 first, auto element) { target.store(first, Chunk::of(element)); });
 }
 
-// A block adds one token's rows, in the order of its selections.
+// A block adds one token's rows, in the order of its selections, and may norm the result.
 extern "C" __global__ void __launch_bounds__(kThreads) combine_rows(const __grid_constant__ CombineParams p) {
+  __shared__ u32 positions[kMaxSelections];
+  __shared__ float weights[kMaxSelections];
+  const u32 selections = p.assignments.selections;
+  if (blockIdx.x == 0) prefetch_vector(p.normed.norm.weight, p.features);
   release_next_kernel();
+  // The product before this kernel waits for the sorted rows before it lets this one start.
+  if (threadIdx.x < selections) {
+    positions[threadIdx.x] = __ldcg(p.positions + blockIdx.x * selections + threadIdx.x);
+    weights[threadIdx.x] = __ldcg(p.assignments.weights + blockIdx.x * selections + threadIdx.x);
+  }
+  __syncthreads();
   wait_for_previous_kernel();
-  const u32 first_assignment = blockIdx.x * p.assignments.selections;
+
   const auto output = row_of(p.output, blockIdx.x, p.features);
   for_each_chunk(p.features, [&](u32 first) {
     const Chunk old = p.keep != 0 ? output.load(first) : Chunk{};
     float sums[8] = {};
-#pragma unroll 4
-    for (u32 a = first_assignment; a < first_assignment + p.assignments.selections; ++a) {
-      const Chunk values = row_of(p.source, p.positions[a], p.features).load(first);
+#pragma unroll 1
+    for (u32 slot = 0; slot < selections; slot += 4) {
+      Chunk values[4];
 #pragma unroll
-      for (u32 i = 0; i < 8; ++i) sums[i] += values[i] * p.assignments.weights[a];
+      for (u32 j = 0; j < 4; ++j) values[j] = row_of(p.source, positions[min(slot + j, selections - 1)], p.features).load(first);
+#pragma unroll
+      for (u32 i = 0; i < 32; ++i) {
+        if (slot + i / 8 < selections) sums[i % 8] += values[i / 8][i % 8] * weights[slot + i / 8];
+      }
     }
     output.store(first, Chunk::of([&](int i) { return p.keep * old[i] + p.scale * sums[i]; }));
   });
+  if (p.normed.norm.weight == nullptr) return;
+  // Each thread reads back only what it wrote.
+  const auto normed = row_of(p.normed.output, blockIdx.x, p.features);
+  normalize(row_of<const bf16>(p.output, blockIdx.x, p.features), p.normed.norm, nullptr,
+            [&](u32 first, auto element) { normed.store(first, Chunk::of(element)); });
 }

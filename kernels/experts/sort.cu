@@ -21,8 +21,10 @@ extern "C" __global__ void __launch_bounds__(kThreads) sort_assignments(const __
   const u32 rows = counters[threadIdx.x];
   const u32 first_row = block_scan(ceil_div(rows, p.alignment) * p.alignment).before;
   const Scan<u32> groups = block_scan(ceil_div(rows, p.group_rows));
-  for (u32 done = 0, group = groups.before; done < rows; done += p.group_rows, ++group) {
-    p.groups[group] = {threadIdx.x, first_row + done, min(rows - done, p.group_rows)};
+  // An expert's groups are of like size: a very small one would spend its time on unpacking.
+  const u32 size = ceil_div(ceil_div(rows, max(ceil_div(rows, p.group_rows), 1)), p.alignment) * p.alignment;
+  for (u32 done = 0, group = groups.before; done < rows; done += size, ++group) {
+    p.groups[group] = {threadIdx.x, first_row + done, min(rows - done, size)};
   }
   if (threadIdx.x == 0) *p.group_count = groups.total;
   counters[threadIdx.x] = first_row;

@@ -19,6 +19,10 @@ MIR_DEVICE u32 lane_id() { return threadIdx.x % 32; }
 // The shuffle tells the compiler that the value is the same across the warp.
 MIR_DEVICE u32 warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
 
+// Keeps a value that the whole warp shares in a register. The compiler would rather derive it again
+// in each turn of a loop, on the uniform datapath, where a chain of operations is slow.
+MIR_DEVICE u32 held(u32 value) { return __shfl_sync(kAllLanes, value, 0); }
+
 MIR_DEVICE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
 template <class... Pointers>
@@ -61,6 +65,11 @@ struct alignas(16) Chunk {
   }
 };
 
+// A barrier among `threads` threads. Number 0 belongs to __syncthreads.
+MIR_DEVICE void sync_threads(u32 barrier, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 // Reductions over the lanes whose ids differ only in the bits from kLowest to kHighest.
 template <int kLowest = 1, int kHighest = 16>
 MIR_DEVICE float lanes_sum(float value) {
@@ -76,13 +85,22 @@ MIR_DEVICE float lanes_max(float value) {
   return value;
 }
 
+// The sum over a block of whole warps, always in the same order. A kernel may call it once.
+MIR_DEVICE float block_sum(float value) {
+  __shared__ float warp_sums[32];
+  value = lanes_sum(value);
+  if (lane_id() == 0) warp_sums[threadIdx.x / 32] = value;
+  __syncthreads();
+  return lanes_sum(lane_id() < blockDim.x / 32 ? warp_sums[lane_id()] : 0);
+}
+
 MIR_DEVICE float fast_exp2(float value) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
 MIR_DEVICE float inverse_rms(float sum_of_squares, u32 count, const Norm& norm) {
-  return rsqrtf(sum_of_squares / float(count) + norm.epsilon);
+  return rsqrtf(__fdividef(sum_of_squares, float(count)) + norm.epsilon);
 }
 
 // On Hopper a kernel may start while the one before it still runs. Until this call returns, it may
@@ -102,6 +120,8 @@ MIR_DEVICE void release_next_kernel() {
 
 // A hint, so it is safe on data that an earlier kernel still writes.
 MIR_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+MIR_DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // The whole block prefetches a vector, which may be null.
 MIR_DEVICE void prefetch_vector(const bf16* vector, u32 count) {

@@ -1,6 +1,7 @@
 // What every product does with its sums: bias, gate, softcap, scale, and the output's old value.
 #pragma once
 
+#include "formats.cuh"
 #include "mma.cuh"
 
 // Unlike fminf and fmaxf, these keep a NaN.
@@ -32,10 +33,11 @@ MIR_DEVICE float apply_softcap(float cap, float value) {
 class FeaturePair {
  public:
   // It writes the tokens before `end_token`.
-  MIR_DEVICE FeaturePair(const Epilogue& epilogue, u32 first_feature, u32 row, u32 end_token)
-      : epilogue_(&epilogue),
+  MIR_DEVICE FeaturePair(const Product& product, u32 first_feature, u32 row, u32 end_token)
+      : epilogue_(&product.epilogue),
         column_((has_halves() ? first_feature / 2 : first_feature) + row),
-        end_token_(end_token) {}
+        end_token_(end_token),
+        scale_{unit_of(product.weight), unit_of(product.weight)} {}
 
   // Takes the bias and the scale of weight row `row`, and of the one 8 further on.
   MIR_DEVICE void use_rows(const Matrix& weight, u32 row) {
@@ -66,10 +68,18 @@ class FeaturePair {
     return old;
   }
 
-  MIR_DEVICE void store(u32 token, float low, float high, uint2 old) const {
-    const float2 values = is_fused() ? float2{gated(low, high), 0} : biased(low, high);
-    if (has_low(token)) store_one(index(token), values.x, old.x);
-    if (has_high(token)) store_one(index(token) + high_offset(), values.y, old.y);
+  MIR_DEVICE void store(u32 token, float low, float high, uint2 old_bits) const {
+    const Epilogue& epilogue = *epilogue_;
+    const float2 old = {widened(old_bits.x), widened(old_bits.y)};
+    float2 values = is_fused() ? float2{gated(low, high), 0} : biased(low, high);
+    // One branch skips both rare steps: at batch 1, every instruction here delays the next kernel.
+    if (epilogue.gating == GATING_OUTPUT || epilogue.softcap != 0) {
+      values = {gated_and_capped(values.x, old.x), gated_and_capped(values.y, old.y)};
+    } else {
+      values = {__fmul_rn(values.x, epilogue.scale), __fmul_rn(values.y, epilogue.scale)};
+    }
+    if (has_low(token)) store_one(index(token), fmaf(epilogue.keep, old.x, values.x));
+    if (has_high(token)) store_one(index(token) + high_offset(), fmaf(epilogue.keep, old.y, values.y));
   }
 
   // Stores an MMA's sums for the eight tokens from `first_token`.
@@ -96,12 +106,15 @@ class FeaturePair {
     return static_cast<const uint16_t*>(epilogue_->output)[index];
   }
 
-  MIR_DEVICE void store_one(u64 index, float value, u32 old_bits) const {
-    const float old = epilogue_->is_f32 ? __uint_as_float(old_bits) : low_bf16(old_bits);
+  MIR_DEVICE float widened(u32 bits) const { return __uint_as_float(bits << (epilogue_->is_f32 ? 0 : 16)); }
+
+  MIR_DEVICE float gated_and_capped(float value, float old) const {
     if (epilogue_->gating == GATING_OUTPUT) value = apply_gate(epilogue_->gate, value, old);
-    value *= epilogue_->scale;
-    if (epilogue_->softcap != 0) value = apply_softcap(epilogue_->softcap, value);
-    value += epilogue_->keep * old;
+    value = __fmul_rn(value, epilogue_->scale);
+    return epilogue_->softcap == 0 ? value : apply_softcap(epilogue_->softcap, value);
+  }
+
+  MIR_DEVICE void store_one(u64 index, float value) const {
     if (epilogue_->is_f32) {
       static_cast<float*>(epilogue_->output)[index] = value;
     } else {
@@ -111,6 +124,6 @@ class FeaturePair {
 
   const Epilogue* epilogue_;
   u32 column_, end_token_;
-  float2 scale_ = {1, 1};
+  float2 scale_;
   uint2 bias_bits_ = {0, 0};
 };

@@ -1,7 +1,12 @@
 // How each quantized format turns a pair of codes into a pair of BF16 values.
 //
 // A format has `kBits`; `kGroup`, the fewest columns that share a record; `factors`, which reads a
-// lane's part of a record; and `decode`. Factors hold two rows: the lane's upper and lower one.
+// lane's part of a record; and `decode`, which gives pair number `index` of a lane's words. Factors
+// hold two rows: the lane's upper one, for even pairs, and its lower one.
+//
+// Unpacking is what limits narrow formats, so codes are not converted. Their bits are read as tiny
+// BF16 numbers, which are multiplied by scales that were made huge at load. The result is still too
+// small by a power of two, which the epilogue makes up: see `unit_of`.
 #pragma once
 
 #include "device.cuh"
@@ -40,11 +45,36 @@ MIR_DEVICE u32 record_codes(const uint8_t* list) {
   return spread_bytes(reinterpret_cast<const uint16_t*>(list)[lane_id() / 4]);
 }
 
+// The two codes of pair `index`. Codes of 3, 5 and 6 bits may go on in the next word.
+template <u32 kBits>
+MIR_DEVICE u32 code_pair_of(const u32 (&words)[kBits], u32 index) {
+  const u32 word = index * kBits / 16, shift = index * kBits % 16, first_bits = min(kBits, 16 - shift);
+  const u32 first_mask = ((1 << first_bits) - 1) * kBothHalves, mask = ((1 << kBits) - 1) * kBothHalves;
+  const u32 codes = words[word] >> shift & first_mask;
+  return first_bits == kBits ? codes : codes | (words[(word + 1) % kBits] << first_bits & mask & ~first_mask);
+}
+
+// Eight bits read as BF16 are that integer times 2^-133. Two 4-bit codes fit in them, so the lower
+// row's code needs no shift: it counts sixteenfold, and its scale and zero point were stored to match.
+MIR_DEVICE constexpr u32 lower_row_factor(u32 bits) { return bits == 4 ? 16 : 1; }
+
+template <u32 kBits>
+MIR_DEVICE Bf16Pair integer_pair(const u32 (&words)[kBits], u32 index) {
+  if constexpr (kBits != 4) return Bf16Pair::of(code_pair_of(words, index));
+  return Bf16Pair::of(words[index / 4] >> index % 4 / 2 * 8 & (index % 2 ? 0x00f000f0 : 0x000f000f));
+}
+
+// An affine weight unpacks to its value divided by this.
+constexpr float kAffineUnit = 0x1p32f;
+
+// The code whose value a record of biases holds. The middle one lies near zero, so rounding it to
+// BF16 loses least. At 4 bits, code 0 saves a third of the instructions.
+MIR_DEVICE constexpr u32 biased_code(u32 bits) { return bits == 4 ? 0 : 1 << (bits - 1); }
+
 // `(code - zero) * scale + bias`. The difference is exact, so a value is rounded once.
-template <u32 kCodeBits>
+template <u32 kCodeBits, u32 kGroupColumns = 32>
 struct Affine {
-  static constexpr u32 kBits = kCodeBits, kGroup = 32;
-  static constexpr bool kHasWideGroups = true;
+  static constexpr u32 kBits = kCodeBits, kGroup = kGroupColumns;
 
   struct Factors {
     Bf16Pair scale, zero, bias;
@@ -52,78 +82,138 @@ struct Affine {
 
   MIR_DEVICE static Factors factors(const uint8_t* record, Record kind) {
     const uint8_t* offsets = record + RECORD_SCALES;
-    const u32 zero = kind == RECORD_ZERO_POINTS ? record_codes(offsets) : kBothHalves << (kBits - 1);
-    return {record_values(record), shifted(zero), kind == RECORD_BIASES ? record_values(offsets) : Bf16Pair::of(0)};
+    Factors f = {record_values(record), Bf16Pair::of(kBothHalves << (kBits - 1)), Bf16Pair::of(0)};
+    if (kBits == 4 || kind == RECORD_ZERO_POINTS) {
+      f.zero = Bf16Pair::of(record_codes(offsets));
+    } else if (kind == RECORD_BIASES) {
+      f.bias = record_values(offsets);
+    } else if (kBits == 2 && kind == RECORD_SMALL_ZERO_POINTS) {
+      f.zero = Bf16Pair::of(offsets[lane_id() / 4] * 0x1001 & 0x000f000f);
+    }
+    return f;
   }
 
-  MIR_DEVICE static Bf16Pair decode(u32 codes, const Factors& f, u32 half) {
-    return (shifted(codes) - f.zero.row(half)).times_plus(f.scale.row(half), f.bias.row(half));
-  }
-
- private:
-  // The codes plus a constant. An eighth bit lands in the exponent, and there turns 128 into 256.
-  MIR_DEVICE static Bf16Pair shifted(u32 codes) {
-    if constexpr (kBits < 8) return Bf16Pair::of(integer_pair(codes));
-    return Bf16Pair::of(integer_pair(codes & 0x007f007f)) - Bf16Pair::of(integer_pair(~codes & 0x00800080));
+  MIR_DEVICE static Bf16Pair decode(const u32 (&words)[kBits], u32 index, const Factors& f) {
+    return (integer_pair(words, index) - f.zero.row(index % 2)).times_plus(f.scale.row(index % 2), f.bias.row(index % 2));
   }
 };
 
-MIR_DEVICE Bf16Pair fp4_values(u32 codes) { return Bf16Pair::of(fp4_pair(codes)) * power_of_two<126>(); }
-MIR_DEVICE Bf16Pair fp8_values(u32 codes) { return Bf16Pair::of(fp8_pair(codes)) * power_of_two<120>(); }
+template <u32 kGroupColumns>
+using ZeroPoint4 = Affine<4, kGroupColumns>;
 
-// A small float times a scale.
-template <u32 kCodeBits, u32 kGroupColumns>
-struct ScaledFloat {
-  static constexpr u32 kBits = kCodeBits, kGroup = kGroupColumns;
-  static constexpr bool kHasWideGroups = false;
+// `code * scale + bias`, for 4 bits with no zero points. A symmetric bias, -8 scales, is exact.
+template <u32 kGroupColumns>
+struct Biased4 {
+  static constexpr u32 kBits = 4, kGroup = kGroupColumns;
+
+  struct Factors {
+    Bf16Pair scale, bias;
+  };
+
+  MIR_DEVICE static Factors factors(const uint8_t* record, Record kind) {
+    const Bf16Pair scale = record_values(record), minus_eight = Bf16Pair::of(0x80808008);
+    return {scale, kind == RECORD_BIASES ? record_values(record + RECORD_SCALES) : scale * minus_eight};
+  }
+
+  MIR_DEVICE static Bf16Pair decode(const u32 (&words)[4], u32 index, const Factors& f) {
+    return integer_pair(words, index).times_plus(f.scale.row(index % 2), f.bias.row(index % 2));
+  }
+};
+
+// An FP4 code times a scale. The row's scale holds the power of two that the product lacks.
+template <u32 kGroupColumns>
+struct Fp4 {
+  static constexpr u32 kBits = 4, kGroup = kGroupColumns;
+  static constexpr bool kHasFixedGroups = true;
   using Factors = Bf16Pair;
 
-  MIR_DEVICE static Bf16Pair decode(u32 codes, Factors scale, u32 half) {
-    return (kBits == 4 ? fp4_values(codes) : fp8_values(codes)) * scale.row(half);
+  MIR_DEVICE static Bf16Pair decode(const u32 (&words)[4], u32 index, Factors scale) {
+    return Bf16Pair::of(fp4_pair(words[index / 4], index % 4)) * scale.row(index % 2);
   }
 };
 
-struct NvFp4 : ScaledFloat<4, 16> {
-  MIR_DEVICE static Factors factors(const uint8_t* record, Record) { return fp8_values(record_codes(record)); }
-};
+struct NvFp4 : Fp4<16> {
+  static constexpr float kUnit = 0x1p8f;
 
-template <u32 kCodeBits>
-struct Microscaled : ScaledFloat<kCodeBits, 32> {
-  MIR_DEVICE static Bf16Pair factors(const uint8_t* record, Record) {
-    return Bf16Pair::of(e8m0_pair(record_codes(record)));
+  MIR_DEVICE static Factors factors(const uint8_t* record, Record) {
+    return Bf16Pair::of(widened_scale_pair(record_codes(record)));
   }
 };
 
-struct Fp8 : ScaledFloat<8, 32> {
+// A row's exponents are raised until the largest is BF16's.
+struct MxFp4 : Fp4<32> {
+  static constexpr int kLargestExponent = 254;
+
+  MIR_DEVICE static Factors factors(const uint8_t* record, Record) { return Bf16Pair::of(record_codes(record) << 7); }
+};
+
+// An FP8 code times a scale.
+struct ScaledFp8 {
+  static constexpr u32 kBits = 8, kGroup = 32;
+  using Factors = Bf16Pair;
+
+  MIR_DEVICE static Bf16Pair scaled(u32 codes, Bf16Pair scale) {
+    return Bf16Pair::of(fp8_pair(codes)) * power_of_two<120>() * scale;
+  }
+
+  MIR_DEVICE static Bf16Pair decode(const u32 (&words)[8], u32 index, Factors scale) {
+    return scaled(code_pair_of(words, index), scale.row(index % 2));
+  }
+};
+
+struct MxFp8 : ScaledFp8 {
+  static constexpr bool kHasFixedGroups = true;
+
+  MIR_DEVICE static Factors factors(const uint8_t* record, Record) { return Bf16Pair::of(e8m0_pair(record_codes(record))); }
+};
+
+struct Fp8 : ScaledFp8 {
   MIR_DEVICE static Factors factors(const uint8_t* record, Record kind) {
     return kind == RECORD_NONE ? power_of_two<0>() : record_values(record);
   }
 };
 
+// What multiplies the unpacked values of a weight that has no row scales.
+MIR_DEVICE float unit_of(const Matrix& weight) { return weight.format == FORMAT_AFFINE ? kAffineUnit : 1; }
+
 // Each of these calls `use` with the format of a repacked weight, among a few. The branches are the
 // same for the whole grid, and let one kernel serve several formats.
-struct FourBitFormats {
-  MIR_DEVICE static u32 bits(const Matrix&) { return 4; }
+template <template <u32> class Format>
+struct FourBitIntegers {
+  static constexpr u32 kBits = 4;
+
+  // Most checkpoints have groups of 128, which need a quarter of the reads of records.
+  template <class Use>
+  MIR_DEVICE static void select(const Matrix& weight, Use use) {
+    return weight.group_shift >= 7 ? use(Format<128>{}) : use(Format<32>{});
+  }
+};
+
+using Biased4Formats = FourBitIntegers<Biased4>;
+using ZeroPoint4Formats = FourBitIntegers<ZeroPoint4>;
+
+struct Fp4Formats {
+  static constexpr u32 kBits = 4;
 
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
-    if (weight.format == FORMAT_AFFINE) return use(Affine<4>{});
-    return weight.format == FORMAT_NVFP4 ? use(NvFp4{}) : use(Microscaled<4>{});
+    return weight.format == FORMAT_NVFP4 ? use(NvFp4{}) : use(MxFp4{});
   }
 };
 
 struct EightBitFormats {
-  MIR_DEVICE static u32 bits(const Matrix&) { return 8; }
+  static constexpr u32 kBits = 8;
 
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
     if (weight.format == FORMAT_AFFINE) return use(Affine<8>{});
-    return weight.format == FORMAT_FP8 ? use(Fp8{}) : use(Microscaled<8>{});
+    return weight.format == FORMAT_FP8 ? use(Fp8{}) : use(MxFp8{});
   }
 };
 
 struct OtherFormats {
-  MIR_DEVICE static u32 bits(const Matrix& weight) { return weight.bits; }
+  // Its widths differ.
+  static constexpr u32 kBits = 0;
 
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
@@ -132,8 +222,16 @@ struct OtherFormats {
   }
 };
 
+// A copy of `weight` whose width is a constant where the formats have one.
+template <class Formats>
+MIR_DEVICE Matrix with_known_width(Matrix weight) {
+  if (Formats::kBits != 0) weight.bits = Formats::kBits;
+  return weight;
+}
+
 template <class Use>
 MIR_DEVICE void with_format(const Matrix& weight, Use use) {
-  if (weight.bits == 4) return FourBitFormats::select(weight, use);
-  return weight.bits == 8 ? EightBitFormats::select(weight, use) : OtherFormats::select(weight, use);
+  if (weight.bits != 4) return weight.bits == 8 ? EightBitFormats::select(weight, use) : OtherFormats::select(weight, use);
+  if (weight.format != FORMAT_AFFINE) return Fp4Formats::select(weight, use);
+  return weight.record == RECORD_ZERO_POINTS ? use(ZeroPoint4<32>{}) : use(Biased4<32>{});
 }

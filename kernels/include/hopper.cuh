@@ -15,6 +15,15 @@ struct Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
+  // Arrives at this barrier's twin in block `rank` of the cluster.
+  MIR_DEVICE void arrive_in_block(u32 rank) {
+    asm volatile(
+        "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;\n"
+        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
   MIR_DEVICE void arrive_expecting(u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -53,6 +62,39 @@ MIR_DEVICE void load_box(u32 target, const TensorMap& map, u32 column, u32 row, 
       : "memory");
 }
 
+// What is read once should leave the L2 cache first, and not push out activations and code.
+MIR_DEVICE u64 cache_policy(bool is_read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
+MIR_DEVICE void load_box(u32 target, const TensorMap& map, u32 column, u32 row, Barrier& barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], "
+      "[%4], %5;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "l"(policy)
+      : "memory");
+}
+
+// One read fills the same place, and signals the same barrier, in both blocks of a cluster of two.
+MIR_DEVICE void load_box_for_pair(u32 target, const TensorMap& map, u32 column, u32 row, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [%0], "
+      "[%1, {%2, %3}], [%4], %5;" ::"r"(target),
+      "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "h"(uint16_t(3))
+      : "memory");
+}
+
+// True in one lane of the warp. Unlike a test of the lane's number, it lets the compiler keep the
+// operands of bulk copies in uniform registers.
+MIR_DEVICE bool is_elected() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
 // Stores a box, or adds it to what is there.
 MIR_DEVICE void store_box(const TensorMap& map, u32 column, u32 row, u32 source, bool adds) {
   if (adds) {
@@ -79,11 +121,6 @@ MIR_DEVICE void store_matrices_transposed(u32 address, const Fragment& f) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(f.words[0]), "r"(f.words[1]), "r"(f.words[2]), "r"(f.words[3])
                : "memory");
-}
-
-// A barrier among `threads` threads. Number 0 belongs to __syncthreads.
-MIR_DEVICE void sync_threads(u32 barrier, u32 threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // A warpgroup gives up registers, or takes those that another gave up.

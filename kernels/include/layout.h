@@ -51,10 +51,16 @@ MIR_SHARED TileIndex banded_tile(uint32_t tile, uint32_t feature_tiles, uint32_t
   return index;
 }
 
+// The blocks that have a part of a tile, when each takes a run of the steps of all tiles.
+MIR_SHARED Span blocks_of_tile(uint32_t tile, uint32_t tile_steps, uint32_t block_steps) {
+  const Span blocks = {tile * tile_steps / block_steps, ceil_div((tile + 1) * tile_steps, block_steps)};
+  return blocks;
+}
+
 // Quantized weights lie in blocks of 16 rows by 64 columns, in the order of the MMA's A operands.
 // A lane holds 16 pairs of neighbouring columns, four for each operand. The first codes of its
 // pairs form a bit stream through the low halves of its `bits` words, and the second codes through
-// the high halves, so one shift and one mask extract a pair.
+// the high halves, so one shift and one mask extract a pair. FP4 codes are scattered: see fp4_place.
 MIR_SHARED uint32_t code_lane(uint32_t row, uint32_t column) { return row % 8 * 4 + column % 8 / 2; }
 MIR_SHARED uint32_t code_pair(uint32_t row, uint32_t column) { return column % 64 / 8 * 2 + row % 16 / 8; }
 

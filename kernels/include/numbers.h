@@ -45,8 +45,15 @@ MIR_SHARED float reduce_angle(float angle) {
 // two BF16 values. A small float's fields move to BF16's, which leaves its exponent's bias behind:
 // the result is too small by a fixed power of two, and subnormals need no special case.
 
-// E2M1, times 2^-126. The product makes two copies of a code: one for its sign, one for the rest.
-MIR_SHARED uint32_t fp4_pair(uint32_t codes) { return codes * 0x1040 & 0x81c081c0; }
+// E2M1, times 2^-126. Each half holds four codes, placed by fp4_place, and `index` picks one. Three
+// are a shift away from their fields. The product makes three copies of the fourth's scattered bits.
+MIR_SHARED uint32_t fp4_pair(uint32_t codes, uint32_t index) {
+  return (index < 3 ? codes << 3 * index : (codes >> 8 & 0x006c006c) * 0x1042) & 0x81c081c0;
+}
+
+MIR_SHARED uint32_t fp4_place(uint32_t code, uint32_t index) {
+  return index < 3 ? ((code & 8) << 12 | (code & 7) << 6) >> 3 * index : (code & 3) << 13 | code >> 2 << 10;
+}
 
 // E4M3, times 2^-120. The two NaN codes are refused at load.
 MIR_SHARED uint32_t fp8_pair(uint32_t codes) { return (codes << 8 & 0x80008000) | (codes << 4 & 0x07f007f0); }
@@ -57,5 +64,12 @@ MIR_SHARED uint32_t e8m0_pair(uint32_t codes) {
   return codes << 7 | (is_zero | is_nan) >> 2;
 }
 
-// 128 + code, for codes below 128: at that size the last place of BF16 is worth 1.
-MIR_SHARED uint32_t integer_pair(uint32_t codes) { return codes | 0x43004300; }
+// An E4M3 scale that is not zero, without its sign, with five bits of exponent and no subnormals.
+MIR_SHARED uint32_t widen_scale(uint32_t code) {
+  uint32_t magnitude = code & 0x7f, exponent = 3;
+  for (; exponent > 0 && magnitude < 8; magnitude *= 2) --exponent;
+  return magnitude + exponent * 8;
+}
+
+// Two widened scales, times 2^118.
+MIR_SHARED uint32_t widened_scale_pair(uint32_t codes) { return codes * 16 + 0x75807580; }

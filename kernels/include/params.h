@@ -79,9 +79,11 @@ typedef enum Record {
   RECORD_CODES = 16,
   /** A BF16 scale. */
   RECORD_SCALES = 32,
-  /** That, and then a one-byte zero point. */
+  /** That, and then a four-bit zero point. Records of this size come in twos. */
+  RECORD_SMALL_ZERO_POINTS = 40,
+  /** A BF16 scale, and then a one-byte zero point. */
   RECORD_ZERO_POINTS = 48,
-  /** That, and then in BF16 the value of the middle code. */
+  /** A BF16 scale, and then in BF16 the value of one code. */
   RECORD_BIASES = 64,
 } Record;
 
@@ -120,6 +122,8 @@ typedef struct Product {
   /** If not null, the rows to multiply, in groups of at most a tile's tokens. */
   const Group* groups;
   const uint32_t* group_count;
+  /** Whether the choice of experts was complete before the previous kernel let this one start. */
+  uint32_t is_routed_early;
 } Product;
 
 /** Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`. */
@@ -135,31 +139,67 @@ typedef struct StreamingParams {
   Product product;
   /** Used by the kernels of experts. */
   Assignments assignments;
-  /** Whether the assignments were complete before the previous kernel let this one start. */
-  uint32_t is_routed_early;
-  /** The blocks that share the tiles of one token, or of all rows of a plain product. */
+  /** The blocks that share the tiles of one token, or of up to 8 rows of a plain product. */
   uint32_t team;
   Norm norm;
-  /** How many rounds of input columns fit in shared memory. */
-  uint32_t panel_rounds;
+  /** How many slices of the input are in shared memory: all, or one or more for each warp. */
+  uint32_t panel_slices;
   /** The slices in each warp's ring: 2 to 4. */
   uint32_t stages;
 } StreamingParams;
 
+/** Blocks take equal runs of the steps of all tiles, one tile after the other. */
+typedef struct TileSplit {
+  /** `[block + tile][token of the tile][128 features]`, or null if blocks take whole tiles. */
+  float* partials;
+  uint32_t tile_steps;
+  uint32_t block_steps;
+} TileSplit;
+
+/**
+ * Copies boxes of a matrix's rows. A bulk copy takes about 20 cycles to fill a row past the matrix
+ * with zeros, so the last box has a map of its own.
+ */
+typedef struct RowBoxes {
+  TensorMap whole;
+  TensorMap last;
+  /** Where the last box starts, and its rows. */
+  uint32_t last_row;
+  uint32_t last_rows;
+} RowBoxes;
+
 typedef struct WarpgroupParams {
-  TensorMap weight_map;
+  RowBoxes weight_boxes;
   /** Used when the weight has records. */
   TensorMap record_map;
-  TensorMap input_map;
-  /** Used when `is_staged`. */
+  RowBoxes input_boxes;
+  /** Used for a regular output from tiles of 128 tokens or more. */
   TensorMap output_map;
   Product product;
+  TileSplit split;
   uint32_t stages;
-  /** The blocks of a cluster, which divide the columns between them. */
-  uint32_t splits;
-  /** Whether the output leaves through shared memory, by bulk copies. */
-  uint32_t is_staged;
+  /** The most stages of weights that are on their way: from 1 to `stages`. */
+  uint32_t stages_in_flight;
+  /** Whether the output is aligned BF16 with no softcap, and its gate and up values are fused. */
+  uint32_t is_regular;
+  /** Whether no other block will soon read the same weights. */
+  uint32_t is_read_once;
+  /** The blocks of a cluster, 1 or 2. They take neighbouring features, and share their input. */
+  uint32_t cluster;
 } WarpgroupParams;
+
+/** A second output: the rows of the first, normed. */
+typedef struct NormedOutput {
+  bf16* output;
+  Norm norm;
+} NormedOutput;
+
+typedef struct FinishParams {
+  Product product;
+  TileSplit split;
+  NormedOutput normed;
+  uint32_t tile_tokens;
+} FinishParams;
 
 typedef struct RouteParams {
   const float* logits;
@@ -202,6 +242,10 @@ typedef struct MoveParams {
   /** If not null, `[expert][feature]`: the source feature that each target feature comes from. */
   const uint32_t* orders;
   Norm norm;
+  /** The experts' first weights, of which each block prefetches `prefetched_bytes`. */
+  const uint8_t* bank;
+  uint64_t expert_bytes;
+  uint32_t prefetched_bytes;
   RowOrder source_order;
   RowOrder target_order;
   uint32_t features;
@@ -211,6 +255,7 @@ typedef struct MoveParams {
 typedef struct CombineParams {
   const bf16* source;
   bf16* output;
+  NormedOutput normed;
   Assignments assignments;
   const uint32_t* positions;
   uint32_t features;

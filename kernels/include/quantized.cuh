@@ -1,8 +1,6 @@
 // Finds the blocks of a quantized weight, and unpacks them into A operands.
 #pragma once
 
-#include <type_traits>
-
 #include "formats.cuh"
 #include "mma.cuh"
 
@@ -29,8 +27,8 @@ MIR_DEVICE const uint8_t* shared_bytes(u32 address) {
 }
 
 // A warp's reader of consecutive blocks, 16 columns a step. Steps must be asked for in order, with
-// constant numbers. It reads a record every kGroup columns.
-template <class Format, u32 kGroup = Format::kGroup>
+// constant numbers.
+template <class Format>
 class Unpacker {
  public:
   MIR_DEVICE Unpacker(const Matrix& weight, const uint8_t* blocks, const uint8_t* records)
@@ -41,15 +39,15 @@ class Unpacker {
     if (step * 16 % kGroup == 0) factors_ = Format::factors(records_ + record_offset(step * 16), weight_.record);
     Fragment a;
 #pragma unroll
-    for (u32 i = 0; i < 4; ++i) a.words[i] = Format::decode(pair(step % 4 * 4 + i), factors_, i % 2).bits();
+    for (u32 i = 0; i < 4; ++i) a.words[i] = Format::decode(words_, step % 4 * 4 + i, factors_).bits();
     return a;
   }
 
  private:
-  static constexpr u32 kBits = Format::kBits;
+  static constexpr u32 kBits = Format::kBits, kGroup = Format::kGroup;
 
   MIR_DEVICE u32 record_offset(u32 column) const {
-    if constexpr (std::is_same_v<Format, NvFp4>) return column / kGroup * RECORD_CODES;
+    if constexpr (requires { Format::kHasFixedGroups; }) return column / kGroup * RECORD_CODES;
     return (column >> weight_.group_shift) * weight_.record;
   }
 
@@ -64,14 +62,6 @@ class Unpacker {
         words_[word] = *source;
       }
     }
-  }
-
-  // Codes of 3, 5 and 6 bits may go on in the next word.
-  MIR_DEVICE u32 pair(u32 index) const {
-    const u32 word = index * kBits / 16, shift = index * kBits % 16, first_bits = min(kBits, 16 - shift);
-    const u32 first_mask = ((1 << first_bits) - 1) * kBothHalves, mask = ((1 << kBits) - 1) * kBothHalves;
-    const u32 codes = words_[word] >> shift & first_mask;
-    return first_bits == kBits ? codes : codes | (words_[(word + 1) % kBits] << first_bits & mask & ~first_mask);
   }
 
   const Matrix& weight_;
@@ -96,7 +86,7 @@ MIR_DEVICE Fragment unpack_row_major(const Matrix& weight, u32 first_row, u32 co
     const u32 codes = spread_bytes(two_codes(i % 2 * 8 + lane_id() / 4, i / 2 * 8 + lane_id() % 4 * 2));
     // Nothing has checked these codes. All exponent bits with a mantissa make a NaN.
     const u32 nan = (((codes & 0x007f007f) + kBothHalves) >> 7 & kBothHalves) * 0x7fc0;
-    a.words[i] = Microscaled<8>::decode(codes, scales, i % 2).bits() | nan;
+    a.words[i] = MxFp8::scaled(codes, scales.row(i % 2)).bits() | nan;
   }
   return a;
 }

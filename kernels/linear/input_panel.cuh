@@ -6,20 +6,63 @@
 
 namespace streaming {
 
+// Each row's sum of squares, in parts.
+template <u32 kWarps>
+struct alignas(16) RowSquares {
+  float parts[8][kWarps];
+
+  // The `team` warps of a row each give their part, and clear a share of the unused ones.
+  MIR_DEVICE void publish(u32 row, u32 team, float part) {
+    const u32 member = threadIdx.x / 32 & (team - 1);
+    if (lane_id() < kWarps && (lane_id() & (team - 1)) == member) parts[row][lane_id()] = lane_id() == member ? part : 0;
+  }
+
+  MIR_DEVICE float norm_factor(u32 row, u32 columns, const Norm& norm) const {
+    if (norm.weight == nullptr) return 1;
+    float sum = 0;
+#pragma unroll
+    for (float part : parts[row]) sum += part;
+    return inverse_rms(sum, columns, norm);
+  }
+};
+
 // The input's columns in shared memory: all of them if they fit, or else one panel at a time.
 // A norm's weights are applied here. Its factor is the same for a whole row, so it scales the sums.
 template <class Work>
 class InputPanel {
  public:
-  MIR_DEVICE InputPanel(const Work& work, const Norm& norm, u32 base, u32 width, float* squares)
-      : work_(work), norm_(norm), base_(base), width_(width), squares_(squares),
-        team_shift_(__clz(work.rows - 1) - __clz(Work::kWarps - 1)) {}
+  using Squares = RowSquares<Work::kWarps>;
 
-  // Loads the panel that starts at `first_column`. Each row has a team of warps.
-  MIR_DEVICE void load(u32 first_column) {
-    const u32 row = warp_id() >> team_shift_;
-    if (row >= work_.rows) return;
-    const u32 stride = 32 * 8 << team_shift_, first = threadIdx.x * 8 % stride;
+  MIR_DEVICE InputPanel(const Work& work, const Norm& norm, u32 base, u32 width)
+      : work_(work), norm_(norm), base_(base), width_(width), team_shift_(__clz(work.rows - 1) - __clz(Work::kWarps - 1)) {}
+
+  // The multiplying warps load the panel that starts at `first_column`, a team of them for each
+  // row. Any `squares` receive the sums of squares up to its end.
+  MIR_DEVICE void load(u32 first_column, Squares* squares) {
+    const u32 row = threadIdx.x / 32 >> team_shift_;
+    if (row < work_.rows) load_row(row, first_column, squares);
+    sync_threads(kBarrier, Work::kWarps * 32);
+  }
+
+  // Likewise, once they are all done with the panel before.
+  MIR_DEVICE void reload(u32 first_column, Squares* squares) {
+    sync_threads(kBarrier, Work::kWarps * 32);
+    load(first_column, squares);
+  }
+
+  // The address from which load_matrices gives two B operands: the panel's first 32 columns.
+  MIR_DEVICE u32 operands() const { return at(min(lane_id() % 8, work_.rows - 1), lane_id() / 8 * 8); }
+
+ private:
+  static constexpr u32 kBarrier = 2;
+  // Chunks that a thread requests before it uses the first.
+  static constexpr u32 kBatch = 4;
+
+  // Padding each row by 16 bytes keeps load_matrices free of bank conflicts.
+  MIR_DEVICE u32 at(u32 row, u32 column) const { return base_ + (row * (width_ + 8) + column) * 2; }
+
+  MIR_DEVICE void load_row(u32 row, u32 first_column, Squares* squares) {
+    const u32 stride = 32 * 8 << team_shift_, first = threadIdx.x * 8 & (stride - 1);
     if (norm_.weight == nullptr) {
       for (u32 i = first; i < width_; i += stride) {
         const bool is_inside = work_.has_input(first_column + i);
@@ -29,33 +72,13 @@ class InputPanel {
     }
     const u32 count = work_.columns - first_column;
     const bf16* source = work_.input(row, first_column);
-    float squares = 0;
-    for (u32 i = first; i < width_; i += kBatch * stride) {
-      squares += load_normed(row, source, norm_.weight + first_column, i, stride, min(count, width_));
-    }
-    total_squares_ = lanes_sum(squares) + (first_column == 0 ? 0 : total_squares_);
-    if (lane_id() == 0) squares_[threadIdx.x / 32] = total_squares_;
-  }
-
-  // The address from which load_matrices gives two B operands: the 32 columns from `column`.
-  MIR_DEVICE u32 operands(u32 column) const {
-    return at(min(lane_id() % 8, work_.rows - 1), column + lane_id() / 8 * 8);
-  }
-
-  // Valid once all panels have been loaded.
-  MIR_DEVICE float norm_factor(u32 row) const {
-    if (norm_.weight == nullptr) return 1;
     float sum = 0;
-    for (u32 warp = row << team_shift_; warp < (row + 1) << team_shift_; ++warp) sum += squares_[warp];
-    return inverse_rms(sum, work_.columns, norm_);
+    for (u32 i = first; i < width_; i += kBatch * stride) {
+      sum += load_normed(row, source, norm_.weight + first_column, i, stride, min(count, width_));
+    }
+    total_squares_ += lanes_sum(sum);
+    if (squares != nullptr) squares->publish(row, 1 << team_shift_, total_squares_);
   }
-
- private:
-  // Chunks that a thread requests before it uses the first.
-  static constexpr u32 kBatch = 4;
-
-  // Padding each row by 16 bytes keeps load_matrices free of bank conflicts.
-  MIR_DEVICE u32 at(u32 row, u32 column) const { return base_ + (row * (width_ + 8) + column) * 2; }
 
   MIR_DEVICE float load_normed(u32 row, const bf16* source, const bf16* weight, u32 first, u32 stride, u32 count) {
     Chunk values[kBatch] = {}, weights[kBatch] = {};
@@ -78,7 +101,6 @@ class InputPanel {
   const Work& work_;
   const Norm& norm_;
   u32 base_, width_;
-  float* squares_;
   u32 team_shift_;
   float total_squares_ = 0;
 };

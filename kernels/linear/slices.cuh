@@ -6,15 +6,24 @@
 
 namespace streaming {
 
-// Multiplies kSteps x 16 columns of the input by the A operands `weights(step)`.
+// Where a slice lies in the weight.
+struct Place {
+  u32 first_row, column;
+};
+
+// Multiplies kSteps x 16 columns of the input by the A operands `weights(step)`. An MMA takes longer
+// than unpacking its operand, so odd steps have sums of their own.
 template <u32 kSteps, class Weights>
 MIR_DEVICE void multiply_steps(Sums& sums, u32 operands, Weights weights) {
+  Sums odd = {};
 #pragma unroll
   for (u32 step = 0; step < kSteps; step += 2) {
     const Fragment b = load_matrices(operands + step * 32);
     mma(sums, weights(step), b, 0);
-    mma(sums, weights(step + 1), b, 1);
+    mma(odd, weights(step + 1), b, 1);
   }
+#pragma unroll
+  for (u32 i = 0; i < 4; ++i) sums[i] += odd[i];
 }
 
 // A slice of a row-major matrix: 16 rows of one 128-byte cache line each.
@@ -28,20 +37,20 @@ struct RowMajorSlices {
   MIR_DEVICE static u32 bytes() { return 16 * Tile::kRowBytes; }
 
   // Rows past the last repeat it. The epilogue drops their sums.
-  MIR_DEVICE void fetch(u32 stage, u32 first_row, u32 first_column) const {
-    const u32 chunk = lane_id() % 8, column = first_column + chunk * 16 / kValueBytes;
-    const bool is_inside = column < weight.columns;
+  MIR_DEVICE void fetch(u32 stage, Place place) const {
+    const u32 chunk = lane_id() % 8, column = place.column + chunk * 16 / kValueBytes;
+    const char* first = static_cast<const char*>(weight.values) + u64(column) * kValueBytes;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) {
       const u32 row = i * 4 + lane_id() / 8;
-      const u64 index = u64(min(first_row + row, weight.rows - 1)) * weight.columns + (is_inside ? column : 0);
-      copy_async(Tile{stage}.at(row, chunk), static_cast<const char*>(weight.values) + index * kValueBytes, is_inside);
+      const char* source = first + u64(min(place.first_row + row, weight.rows - 1)) * (weight.columns * kValueBytes);
+      copy_async(Tile{stage}.at(row, chunk), source, column < weight.columns);
     }
   }
 };
 
 struct Bf16Slices : RowMajorSlices<2> {
-  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, u32, u32) const {
+  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place) const {
     multiply_steps<4>(sums, operands, [&](u32 step) { return Tile{stage}.load_a(0, step); });
   }
 };
@@ -50,57 +59,46 @@ struct Bf16Slices : RowMajorSlices<2> {
 template <class Formats>
 struct QuantizedSlices {
   Matrix weight;
+  // The bytes of a tile's codes and records, and of a slice's records.
+  u32 tile_codes = held(ceil_div(weight.columns, kBlockColumns) * block_bytes(weight));
+  u32 tile_records = held(weight.groups * weight.record), slice_records = held(record_bytes(weight, columns()));
 
   // A constant width takes a tenth off a small product, whose time goes to finding its slices.
-  MIR_DEVICE explicit QuantizedSlices(const Matrix& stored) : weight(stored) { weight.bits = Formats::bits(stored); }
+  MIR_DEVICE explicit QuantizedSlices(const Matrix& stored) : weight(with_known_width<Formats>(stored)) {}
 
   MIR_DEVICE static constexpr u32 columns_of(u32 bits) { return bits <= 4 ? 256 : 128; }
   MIR_DEVICE u32 columns() const { return columns_of(weight.bits); }
   MIR_DEVICE u32 code_bytes() const { return columns() / kBlockColumns * block_bytes(weight); }
-  MIR_DEVICE u32 bytes() const { return code_bytes() + record_bytes(weight, columns()); }
+  MIR_DEVICE u32 bytes() const { return code_bytes() + slice_records; }
 
   // What lies past the row's end arrives as zeros, which unpack to finite values.
-  MIR_DEVICE void fetch(u32 stage, u32 first_row, u32 column) const {
-    const u32 tile = first_row / 16;
-    const u32 blocks_left = ceil_div(weight.columns - column, kBlockColumns);
-    const u32 groups_left = weight.groups - (column >> weight.group_shift);
-    const uint8_t* blocks = find_block(weight, tile, column);
+  MIR_DEVICE void fetch(u32 stage, Place place) const {
+    const u32 tile = place.first_row / 16, column = place.column, own = lane_id() * 16;
+    const u32 code = column / kBlockColumns * block_bytes(weight) + own;
+    const uint8_t* codes = static_cast<const uint8_t*>(weight.values) + u64(tile) * tile_codes + code;
 #pragma unroll
-    for (u32 i = 0; i < 4; ++i) {
-      copy(stage, blocks, (i * 32 + lane_id()) * 16, code_bytes(), min(blocks_left, 4) * block_bytes(weight));
+    for (u32 offset = 0; offset < 2048; offset += 512) {
+      const bool is_wanted = Formats::kBits != 0 || offset + own < code_bytes();
+      if (is_wanted) copy_async(stage + own + offset, codes + offset, code + offset < tile_codes);
     }
-    copy(stage + code_bytes(), find_record(weight, tile, column), lane_id() * 16, record_bytes(weight, columns()),
-         min(groups_left, 16) * weight.record);
+    const u32 record = (column >> weight.group_shift) * weight.record + own;
+    const uint8_t* records = weight.records + u64(tile) * tile_records + record;
+    if (own < slice_records) copy_async(stage + code_bytes() + own, records, record < tile_records);
   }
 
-  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, u32, u32) const {
+  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place) const {
     Formats::select(weight, [&]<class Format>(Format) {
-      // Most checkpoints have groups of 128, which need a quarter of the reads of records.
-      if constexpr (Format::kHasWideGroups) {
-        if (weight.group_shift >= 7) return multiply_as<Format, 128>(sums, stage, operands);
-      }
-      multiply_as<Format, Format::kGroup>(sums, stage, operands);
+      constexpr u32 kSteps = columns_of(Format::kBits) / 16;
+      const uint8_t* blocks = shared_bytes(stage);
+      multiply_steps<kSteps>(sums, operands, Unpacker<Format>(weight, blocks, blocks + kSteps * 32 * Format::kBits));
     });
-  }
-
- private:
-  MIR_DEVICE static void copy(u32 target, const uint8_t* source, u32 offset, u32 size, u32 available) {
-    if (offset < size) copy_async(target + offset, source + (offset < available ? offset : 0), offset < available);
-  }
-
-  template <class Format, u32 kGroup>
-  MIR_DEVICE void multiply_as(Sums& sums, u32 stage, u32 operands) const {
-    constexpr u32 kSteps = columns_of(Format::kBits) / 16;
-    const uint8_t* blocks = shared_bytes(stage);
-    Unpacker<Format, kGroup> unpack(weight, blocks, blocks + kSteps * 32 * Format::kBits);
-    multiply_steps<kSteps>(sums, operands, unpack);
   }
 };
 
 struct RowMajorMxFp8Slices : RowMajorSlices<1> {
-  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, u32 first_row, u32 first_column) const {
+  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place place) const {
     multiply_steps<8>(sums, operands, [&](u32 step) {
-      return unpack_row_major(weight, first_row, first_column + step * 16, [&](u32 row, u32 column) {
+      return unpack_row_major(weight, place.first_row, place.column + step * 16, [&](u32 row, u32 column) {
         return *reinterpret_cast<const uint16_t*>(shared_bytes(Tile{stage}.at(row, step) + column));
       });
     });

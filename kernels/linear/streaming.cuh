@@ -1,9 +1,9 @@
 // The linear layer for up to 8 rows, where reading the weights is all that costs.
 //
-// A block takes tiles of 16 features in turn. Its warps divide a tile's columns into slices, one
-// slice each in a round. Every warp streams its slices through a ring of its own, which runs on
-// across tiles, so loads stay in flight while sums are reduced. The weights take the MMA's wide
-// side and the rows its narrow side.
+// A block takes tiles of 16 features, cut along their columns into slices, which its warps take in
+// turn. Every warp streams its slices through a ring of its own. The warps meet once in a lap of
+// several tiles, and two more warps then add their sums and store them. The weights take the MMA's
+// wide side and the rows its narrow side.
 #pragma once
 
 #include "epilogue.cuh"
@@ -12,25 +12,23 @@
 
 namespace streaming {
 
-// Where a slice lies in the weight.
-struct Place {
-  u32 first_row, column;
-};
-
-// A plain product. Any `Work` says what the tiles and columns of a launch mean, and has these members.
+// A plain product, with a team of blocks for each 8 rows. Any `Work` says what the tiles and columns
+// of a launch mean, and has these members.
 struct PlainWork {
   static constexpr u32 kWarps = 8;
 
   const StreamingParams& p;
   u32 slice_columns;
-  u32 rows = p.product.epilogue.rows, columns = p.product.weight.columns;
-  u32 tiles = ceil_div(p.product.weight.features, 16);
+  u32 first_row = blockIdx.x / p.team * 8, rows = min(8, p.product.epilogue.rows - first_row);
+  u32 columns = p.product.weight.columns, tiles = ceil_div(p.product.weight.features, 16);
 
   // The whole block learns which weights it needs.
   MIR_DEVICE void start() const {}
 
   MIR_DEVICE bool has_input(u32 column) const { return column < columns; }
-  MIR_DEVICE const bf16* input(u32 row, u32 column) const { return p.product.input + u64(row) * columns + column; }
+  MIR_DEVICE const bf16* input(u32 row, u32 column) const {
+    return p.product.input + u64(first_row + row) * columns + column;
+  }
   MIR_DEVICE Place place(u32 tile, u32 column) const { return {tile * 16, column}; }
 
   // Adds a slice to the tile's sums. `multiply(sums)` adds its plain product.
@@ -39,36 +37,49 @@ struct PlainWork {
     multiply(sums);
   }
 
-  MIR_DEVICE u32 output_row(u32, u32 row) const { return row; }
+  MIR_DEVICE u32 output_row(u32, u32 row) const { return first_row + row; }
 
   MIR_DEVICE FeaturePair feature_pair(u32 tile, u32 feature) const {
-    FeaturePair pair(p.product.epilogue, tile * 16, feature, rows);
+    FeaturePair pair(p.product, tile * 16, feature, first_row + rows);
     pair.use_rows(p.product.weight, tile * 16 + feature);
     return pair;
   }
 };
 
-// Walks a block's slices in the order in which they are multiplied.
+// Walks one warp's slices. Tiles are counted within the block.
+template <u32 kWarps>
 struct Cursor {
-  u32 tile, round = 0;
+  u32 tile = 0, slice = warp_id();
 
-  MIR_DEVICE void advance(u32 rounds, u32 tile_stride) {
-    if (++round == rounds) round = 0, tile += tile_stride;
+  MIR_DEVICE void advance(u32 tile_slices) {
+    slice += kWarps;
+    if (slice >= tile_slices) slice -= tile_slices, ++tile;
   }
 };
 
-// Adds the warps' sums of one row and feature pair, always in the same order.
-template <u32 kThreads>
-MIR_DEVICE float2 reduce_warps(const float4 (&partials)[kThreads], u32 feature, u32 row) {
-  float2 total = {0, 0};
+// The warps' sums of one lap. They have room for 8 rows of one tile, or one row of 8 tiles.
+template <u32 kWarps>
+struct LapSums {
+  float2 pairs[8][kWarps][8];
+
+  // Moves a warp's sums here. `first` is the place of the tile's first row.
+  MIR_DEVICE void take(Sums& sums, u32 first, u32 rows) {
 #pragma unroll
-  for (u32 warp = 0; warp < kThreads / 32; ++warp) {
-    const float4 sums = partials[warp * 32 + feature * 4 + row / 2];
-    total.x += row % 2 ? sums.y : sums.x;
-    total.y += row % 2 ? sums.w : sums.z;
+    for (u32 i = 0; i < 2; ++i) {
+      const u32 row = lane_id() % 4 * 2 + i;
+      if (row < rows) pairs[first + row][threadIdx.x / 32][lane_id() / 4] = {sums[i], sums[2 + i]};
+      sums[i] = sums[2 + i] = 0;
+    }
   }
-  return total;
-}
+
+  // Adds the warps' sums, always in the same order.
+  MIR_DEVICE float2 total(u32 place, u32 feature) const {
+    float2 total = {0, 0};
+#pragma unroll
+    for (const auto& warp : pairs[place]) total.x += warp[feature].x, total.y += warp[feature].y;
+    return total;
+  }
+};
 
 MIR_DEVICE void wait_for_oldest_slice(u32 stages) {
   if (stages == 2) {
@@ -81,89 +92,122 @@ MIR_DEVICE void wait_for_oldest_slice(u32 stages) {
 }
 
 template <class Slices, class Work>
-MIR_DEVICE void multiply(const StreamingParams& p) {
-  extern __shared__ __align__(128) char memory[];
-  // Two sets, so that one barrier for each tile is enough.
-  __shared__ float4 partials[2][Work::kWarps * 32];
-  __shared__ float squares[Work::kWarps];
+struct Block {
+  static constexpr u32 kWarps = Work::kWarps, kThreads = kWarps * 32 + 64, kLapBarrier = 1;
 
-  const Slices slices{p.product.weight};
-  const Work work{p, slices.columns()};
-  const u32 round_columns = Work::kWarps * slices.columns(), rounds = ceil_div(work.columns, round_columns);
-  const u32 first_tile = blockIdx.x % p.team, warp_column = warp_id() * slices.columns();
-  const u32 ring_bytes = p.stages * slices.bytes(), ring = shared_address(memory) + warp_id() * ring_bytes;
-  auto column_of = [&](u32 round) { return round * round_columns + warp_column; };
-
-  Cursor ahead{first_tile};
-  auto fetch = [&](u32 stage) {
-    if (ahead.tile < work.tiles && column_of(ahead.round) < work.columns) {
-      const Place place = work.place(ahead.tile, column_of(ahead.round));
-      slices.fetch(ring + stage * slices.bytes(), place.first_row, place.column);
-    }
-    commit_copies();
-    ahead.advance(rounds, p.team);
+  // Two sets of sums, so that one barrier for each lap is enough.
+  struct Shared {
+    LapSums<kWarps> sums[2];
+    RowSquares<kWarps> squares;
   };
 
-  // Weights are constant, so memory stays busy with them while the previous kernel drains.
-  prefetch_vector(p.norm.weight, work.columns);
-  work.start();
-  for (u32 stage = 0; stage < p.stages; ++stage) fetch(stage);
-  const u32 feature = threadIdx.x % 8, row = threadIdx.x / 8;
-  FeaturePair pair = work.feature_pair(first_tile, feature);
-  wait_for_previous_kernel();
+  const StreamingParams& p;
+  Shared& shared;
 
-  const u32 panel = shared_address(memory) + Work::kWarps * ring_bytes;
-  InputPanel<Work> input(work, p.norm, panel, p.panel_rounds * round_columns, squares);
+  Slices slices{p.product.weight};
+  Work work{p, slices.columns()};
+  u32 first_tile = blockIdx.x % p.team, tiles = ceil_div(work.tiles - first_tile, p.team);
+  u32 row_slices = held(ceil_div(work.columns, slices.columns()));
+  // If the input comes in several panels, a lap is one tile.
+  bool has_panels = p.panel_slices < row_slices;
+  u32 row_shift = has_panels ? 3 : 32 - __clz(work.rows - 1), lap_tiles = 8 >> row_shift;
 
-  for (u32 tile = first_tile, stage = 0, set = 0; tile < work.tiles; tile += p.team, set ^= 1) {
-    if (tile != first_tile && row < work.rows) pair = work.feature_pair(tile, feature);
-    const u32 output_row = work.output_row(tile, row);
-    const uint2 old = row < work.rows ? pair.load(output_row) : uint2{};
-    Sums sums = {};
-    for (u32 first = 0; first < rounds; first += p.panel_rounds) {
-      if (tile == first_tile || p.panel_rounds < rounds) {
-        if (tile != first_tile || first != 0) __syncthreads();
-        input.load(first * round_columns);
-        __syncthreads();
-        // Only now, so that the next kernel's weights do not queue ahead of this one's input.
-        release_next_kernel();
-      }
-      for (u32 round = first; round < min(rounds, first + p.panel_rounds); ++round) {
-        wait_for_oldest_slice(p.stages);
-        __syncwarp();
-        if (column_of(round) < work.columns) {
-          const Place place = work.place(tile, column_of(round));
-          const u32 operands = input.operands(column_of(round - first));
-          work.add(sums, column_of(round), place, [&](Sums& target) {
-            slices.multiply(target, ring + stage * slices.bytes(), operands, place.first_row, place.column);
-          });
+  MIR_DEVICE Place place_of(Cursor<kWarps> at) const {
+    return work.place(first_tile + at.tile * p.team, at.slice * slices.columns());
+  }
+
+  MIR_DEVICE void multiply() const {
+    extern __shared__ __align__(128) char memory[];
+    // Every warp has a turn in every tile, and with panels they all leave it together.
+    const u32 tile_slices = held(has_panels ? ceil_div(row_slices, kWarps) * kWarps : max(row_slices, kWarps));
+    const u32 panel_slices = has_panels ? p.panel_slices : tile_slices;
+    const u32 slice_bytes = held(slices.bytes()), ring_bytes = p.stages * slice_bytes;
+    const u32 ring = held(shared_address(memory) + warp_id() * ring_bytes);
+    auto fetch = [&, ahead = Cursor<kWarps>{}](u32 stage) mutable {
+      if (ahead.tile < tiles && ahead.slice < row_slices) slices.fetch(stage, place_of(ahead));
+      commit_copies();
+      ahead.advance(tile_slices);
+    };
+
+    // Weights are constant, so memory stays busy with them while the previous kernel drains.
+#pragma unroll 1
+    for (u32 stage = 0; stage < p.stages; ++stage) fetch(ring + stage * slice_bytes);
+    InputPanel<Work> input(work, p.norm, shared_address(memory) + kWarps * ring_bytes, p.panel_slices * slices.columns());
+    const u32 operands = input.operands();
+    wait_for_previous_kernel();
+    input.load(0, &shared.squares);
+    // Only now, so that the next kernel's weights do not queue ahead of this one's input.
+    release_next_kernel();
+
+    Cursor<kWarps> current;
+    for (u32 lap = 0, stage = ring, set = 0; lap < tiles; lap += lap_tiles, set ^= 1) {
+      Sums sums = {};
+      for (u32 first = 0; first < tile_slices; first += panel_slices) {
+        if (has_panels && lap + first > 0) input.reload(first * slices.columns(), lap == 0 ? &shared.squares : nullptr);
+        while (current.tile < min(lap + lap_tiles, tiles) && current.slice < first + panel_slices) {
+          wait_for_oldest_slice(p.stages);
+          __syncwarp();
+          if (current.slice < row_slices) add_slice(sums, current, stage, operands + (current.slice - first) * slices.columns() * 2);
+          __syncwarp();
+          fetch(stage);
+          stage = stage + slice_bytes == ring + ring_bytes ? ring : stage + slice_bytes;
+
+          const u32 tile = current.tile;
+          current.advance(tile_slices);
+          if (current.tile != tile) shared.sums[set].take(sums, (tile - lap) << row_shift, work.rows);
         }
-        __syncwarp();
-        fetch(stage);
-        if (++stage == p.stages) stage = 0;
       }
+      sync_threads(kLapBarrier, kThreads);
     }
-    partials[set][threadIdx.x] = {sums[0], sums[1], sums[2], sums[3]};
-    __syncthreads();
-    if (row < work.rows) {
-      const float2 total = reduce_warps(partials[set], feature, row);
-      const float factor = input.norm_factor(row);
+  }
+
+  MIR_DEVICE void add_slice(Sums& sums, Cursor<kWarps> at, u32 stage, u32 operands) const {
+    const Place place = place_of(at);
+    work.add(sums, at.slice * slices.columns(), place, [&](Sums& target) { slices.multiply(target, stage, operands, place); });
+  }
+
+  // A thread stores one feature pair of one row and tile in each lap. All else that it needs for
+  // that arrives while the lap is multiplied.
+  MIR_DEVICE void store() const {
+    const u32 feature = threadIdx.x % 8, place = threadIdx.x / 8 % 8;
+    const u32 own_tile = place >> row_shift, row = place - (own_tile << row_shift);
+    for (u32 lap = 0, set = 0; lap < tiles; lap += lap_tiles, set ^= 1) {
+      const bool stores = row < work.rows && lap + own_tile < tiles;
+      const u32 tile = first_tile + (stores ? lap + own_tile : 0) * p.team;
+      const u32 output_row = stores ? work.output_row(tile, row) : ~0u;
+      const FeaturePair pair = work.feature_pair(tile, feature);
+      wait_for_previous_kernel();
+      const uint2 old = pair.load(output_row);
+      sync_threads(kLapBarrier, kThreads);
+      if (!stores) continue;
+      const float2 total = shared.sums[set].total(place, feature);
+      const float factor = shared.squares.norm_factor(row, work.columns, p.norm);
       pair.store(output_row, total.x * factor, total.y * factor, old);
     }
   }
+};
+
+template <class Slices, class Work>
+MIR_DEVICE void multiply(const StreamingParams& p) {
+  __shared__ typename Block<Slices, Work>::Shared shared;
+  const Block<Slices, Work> block{p, shared};
+  prefetch_vector(p.norm.weight, block.work.columns);
+  block.work.start();
+  warp_id() < Work::kWarps ? block.multiply() : block.store();
 }
 
 }  // namespace streaming
 
-// BLOCKS of 3 leave registers for two blocks of this kernel and one of the next. Any more would
-// spill, which costs a BF16 model a twentieth of its speed.
-#define MIR_STREAMING_KERNEL(NAME, SLICES, WORK, BLOCKS)                  \
-  extern "C" __global__ void __launch_bounds__(WORK::kWarps * 32, BLOCKS) \
-      NAME(const __grid_constant__ StreamingParams p) {                   \
-    streaming::multiply<streaming::SLICES, WORK>(p);                      \
+// Two blocks leave a fifth of the registers to the next kernel. With fewer it would spill, which
+// costs a BF16 model a twentieth of its speed.
+#define MIR_STREAMING_KERNEL(NAME, SLICES, WORK)                                         \
+  extern "C" __global__ void __maxnreg__(80) NAME(const __grid_constant__ StreamingParams p) { \
+    streaming::multiply<streaming::SLICES, WORK>(p);                                     \
   }
 
-#define MIR_QUANTIZED_STREAMING_KERNELS(NAME, WORK)                            \
-  MIR_STREAMING_KERNEL(NAME##_4bit, QuantizedSlices<FourBitFormats>, WORK, 3)  \
-  MIR_STREAMING_KERNEL(NAME##_8bit, QuantizedSlices<EightBitFormats>, WORK, 3) \
-  MIR_STREAMING_KERNEL(NAME##_other, QuantizedSlices<OtherFormats>, WORK, 3)
+#define MIR_QUANTIZED_STREAMING_KERNELS(NAME, WORK)                                  \
+  MIR_STREAMING_KERNEL(NAME##_biased4, QuantizedSlices<Biased4Formats>, WORK)        \
+  MIR_STREAMING_KERNEL(NAME##_zero_point4, QuantizedSlices<ZeroPoint4Formats>, WORK) \
+  MIR_STREAMING_KERNEL(NAME##_fp4, QuantizedSlices<Fp4Formats>, WORK)                \
+  MIR_STREAMING_KERNEL(NAME##_8bit, QuantizedSlices<EightBitFormats>, WORK)          \
+  MIR_STREAMING_KERNEL(NAME##_other, QuantizedSlices<OtherFormats>, WORK)

@@ -2,4 +2,4 @@
 #include "streaming.cuh"
 
 MIR_QUANTIZED_STREAMING_KERNELS(streaming, streaming::PlainWork)
-MIR_STREAMING_KERNEL(streaming_row_major_mxfp8, RowMajorMxFp8Slices, streaming::PlainWork, 2)
+MIR_STREAMING_KERNEL(streaming_row_major_mxfp8, RowMajorMxFp8Slices, streaming::PlainWork)

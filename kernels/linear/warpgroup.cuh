@@ -1,9 +1,12 @@
 // The linear layer for more than a few rows on Hopper.
 //
-// A block computes tiles of 128 features for 16 to 256 tokens. One thread feeds a ring of stages
+// A block computes tiles of 128 features for 16 to 256 tokens. Two threads feed a ring of stages
 // by bulk copies, and two warpgroups multiply them. The weights take the product's fixed side of
-// 64, so that a small batch wastes nothing. When there are too few tiles to fill the GPU, the
-// blocks of a cluster divide the columns of one tile.
+// 64, so that a small batch wastes nothing. When there are too few tiles to fill the GPU, blocks
+// take equal runs of their steps instead, and finish_sm90.cu adds the parts.
+//
+// A long product is limited by power, so the widest tile saves energy twice: it skips every 64
+// tokens that it does not have, and two blocks share one read of their input.
 #pragma once
 
 #include "warpgroup_output.cuh"
@@ -11,138 +14,182 @@
 
 namespace warpgroup {
 
-constexpr u32 kColumns = 64, kMaxStages = 16;
-
 // The widest tile's consumers need more than an even share of registers. Only a whole warpgroup can
-// give its share up, so there the producer has one.
+// give its share up, so there the producers have one.
 template <u32 kTokens>
-constexpr u32 kThreads = kConsumers + (kTokens == 256 ? 128 : 32);
+constexpr u32 kThreads = kConsumers + (kTokens == 256 ? 128 : 64);
 
-using Operand = SharedTile<kColumns>;
-
-// A stage is the input's tile, and then the weights, which `Weights` fetches and multiplies.
+// A stage is one step of the input, in tiles of 64 columns, and then of the weights, which
+// `Weights` fetches and multiplies.
 template <u32 kTokens, class Weights>
 struct Block {
-  static constexpr u32 kInputBytes = kTokens * Operand::kRowBytes;
+  static constexpr u32 kColumns = Weights::kColumns, kInputBytes = kTokens * kColumns * 2;
+  static constexpr bool kIsWide = kTokens == 256;
 
   const WarpgroupParams& p;
-  char* memory;
-  Barrier *filled, *emptied;
+  u32 memory;
+  StageBarriers* barriers;
 
   Weights weights{p};
-  u32 stage_bytes = kInputBytes + ceil_div(weights.bytes(), 1024) * 1024;
-  Patches<kFeatures, kTokens> patches{p.product};
-  u32 first_tile = blockIdx.x / p.splits, tile_stride = gridDim.x / p.splits;
-  Span steps = {step_of(blockIdx.x % p.splits), step_of(blockIdx.x % p.splits + 1)};
+  u32 stage_bytes = held(kInputBytes + ceil_div(weights.bytes(), 1024) * 1024);
+  u32 cluster = kIsWide ? p.cluster : 1;
+  Patches<kFeatures, kTokens> patches{p.product, cluster};
 
-  MIR_DEVICE u32 step_of(u32 rank) const { return ceil_div(p.product.weight.columns, kColumns) * rank / p.splits; }
-  MIR_DEVICE u32 stage_address(u32 stage) const { return shared_address(memory) + stage * stage_bytes; }
+  MIR_DEVICE u32 stage_address(u32 stage) const { return memory + stage * stage_bytes; }
 
-  MIR_DEVICE void fetch_weights(u32 stage, const Patch& patch, u32 step) const {
-    filled[stage].arrive_expecting(kInputBytes + weights.bytes());
-    weights.fetch(stage_address(stage) + kInputBytes, patch.first_weight_row, step, filled[stage]);
+  // Calls `fetch(patch, step, stage)` for each step, once its stage is free.
+  template <class Fetch>
+  MIR_DEVICE void produce(Fetch fetch) const {
+    RingPosition ring;
+    for_each_segment(p.split, patches.count(), [&](const Segment& segment) {
+      const Patch patch = patches[segment.tile];
+#pragma unroll 1
+      for (u32 step = segment.steps.begin; step < segment.steps.end; ++step, ring.advance(p.stages)) {
+        barriers[ring.stage].is_free.wait(ring.parity ^ 1);
+        fetch(patch, step, ring.stage);
+      }
+    });
   }
 
-  MIR_DEVICE void produce() const {
-    // Weights are constant, so the first lap's are requested while the previous kernel drains.
-    u32 primed = p.product.groups == nullptr ? min(p.stages, steps.end - steps.begin) : 0;
-    prefetch_map(p.input_map);
-    for (u32 stage = 0; stage < primed; ++stage) fetch_weights(stage, patches[first_tile], steps.begin + stage);
-    wait_for_previous_kernel();
+  // Weights are constant, so they fill the ring while earlier kernels still run. Those kernels'
+  // loads queue behind them, so no more are in flight than it takes to keep memory busy.
+  MIR_DEVICE void produce_weights() const {
+    const u64 policy = cache_policy(p.is_read_once);
+    // It starts in the lap before the first, which counts as complete.
+    RingPosition oldest = {p.stages - p.stages_in_flight, 1};
+    produce([&](const Patch& patch, u32 step, u32 stage) {
+      barriers[oldest.stage].has_weights.wait(oldest.parity);
+      oldest.advance(p.stages);
+      weights.fetch(stage_address(stage) + kInputBytes, patch.first_weight_row, step, barriers[stage].has_weights, policy);
+    });
+  }
 
-    RingPosition ring;
-    for (u32 index = first_tile; index < patches.count(); index += tile_stride) {
-      const Patch patch = patches[index];
-      for (u32 step = steps.begin; step < steps.end; ++step, ring.advance(p.stages)) {
-        if (primed > 0) {
-          --primed;
-        } else {
-          emptied[ring.stage].wait(ring.parity ^ 1);
-          fetch_weights(ring.stage, patch, step);
+  MIR_DEVICE void produce_input() const {
+    constexpr u32 kBoxTokens = kIsWide ? 64 : kTokens;
+    prefetch_map(p.input_boxes.whole), prefetch_map(p.input_boxes.last);
+    wait_for_previous_kernel();
+    release_next_kernel();
+    produce([&](const Patch& patch, u32 step, u32 stage) {
+      Barrier& filled = barriers[stage].has_input;
+      u32 rows = 0;
+#pragma unroll 1
+      for (u32 token = 0; token < min(patch.tokens(), kTokens); token += kBoxTokens) {
+        const u32 target = stage_address(stage) + token * Operand::kRowBytes, row = patch.first_token + token;
+        const Box box(p.input_boxes, row, kBoxTokens);
+        rows += box.rows;
+        if (cluster == 2) {
+          if (token / kBoxTokens % 2 == blockIdx.x % 2) load_box_for_pair(target, box.map, step * kColumns, row, filled);
+          continue;
         }
-        load_box(stage_address(ring.stage), p.input_map, step * kColumns, patch.first_token, filled[ring.stage]);
+#pragma unroll
+        for (u32 column = 0; column < kColumns; column += 64) {
+          load_box(target + column * kTokens * 2, box.map, step * kColumns + column, row, filled);
+        }
       }
-    }
+      filled.arrive_expecting(rows * kColumns * 2);
+    });
+  }
+
+  MIR_DEVICE void free_stage(u32 stage) const {
+    if (kIsWide && lane_id() < cluster) barriers[stage].is_free.arrive_in_block(lane_id());
+    if (!kIsWide && lane_id() == 0) barriers[stage].is_free.arrive();
   }
 
   // One step's products run while the next step's are issued, so a stage is freed one step late.
-  template <class Multiplier>
-  MIR_DEVICE void accumulate(Sums (&sums)[kTokens / 8], RingPosition& ring, Multiplier multiplier) const {
+  template <u32 kSets, class Multiplier>
+  MIR_DEVICE void accumulate(Sums (&sums)[kSets], RingPosition& ring, u32 steps, Multiplier multiplier) const {
     u32 previous = 0;
     pin_sums(sums);
-    for (u32 step = steps.begin; step < steps.end; ++step, ring.advance(p.stages)) {
-      filled[ring.stage].wait(ring.parity);
-      multiplier(sums, stage_address(ring.stage) + kInputBytes, Operand{stage_address(ring.stage)});
-      if (step > steps.begin && lane_id() == 0) emptied[previous].arrive();
+#pragma unroll 1
+    for (u32 step = 0; step < steps; ++step, ring.advance(p.stages)) {
+      barriers[ring.stage].has_weights.wait(ring.parity);
+      barriers[ring.stage].has_input.wait(ring.parity);
+      multiplier(sums, stage_address(ring.stage) + kInputBytes, describe_operand(Operand{stage_address(ring.stage)}, 0));
+      if (step > 0) free_stage(previous);
       previous = ring.stage;
     }
     wait_for_wgmma<0>();
     pin_sums(sums);
-    if (lane_id() == 0) emptied[previous].arrive();
+    free_stage(previous);
   }
 
+  template <u32 kUsed>
+  MIR_DEVICE void multiply_tokens(Sums (&sums)[kTokens / 8], RingPosition& ring, const Segment& segment) const {
+    weights.with_multiplier([&](auto multiplier) {
+      accumulate(reinterpret_cast<Sums(&)[kUsed / 8]>(sums), ring, segment.steps.end - segment.steps.begin, multiplier);
+    });
+  }
+
+  // Consumers write nothing before a stage is filled, and so need no wait of their own.
   MIR_DEVICE void consume() const {
-    wait_for_previous_kernel();
     RingPosition ring;
-    for (u32 index = first_tile; index < patches.count(); index += tile_stride) {
+    for_each_segment(p.split, patches.count(), [&](const Segment& segment) {
       Sums sums[kTokens / 8] = {};
-      weights.with_multiplier([&](auto multiplier) { accumulate(sums, ring, multiplier); });
-      const Output<kTokens> output(p, patches[index]);
-      if constexpr (kTokens >= 128) {
-        // The widest tile is always staged: its other epilogues would spill registers.
-        if (kTokens == 256 || p.is_staged) {
-          output.store_staged(sums, stage_address(p.stages));
-          continue;
+      const u32 slot = blockIdx.x + segment.tile, staging = stage_address(p.stages);
+      if constexpr (kIsWide) {
+        switch (Weights::kHasFewFormats ? ceil_div(patches[segment.tile].tokens(), 64) * 64 : kTokens) {
+          case 64: multiply_tokens<64>(sums, ring, segment); break;
+          case 128: multiply_tokens<128>(sums, ring, segment); break;
+          case 192: multiply_tokens<192>(sums, ring, segment); break;
+          default: multiply_tokens<256>(sums, ring, segment);
         }
-      }
-      if (p.splits > 1) {
-        output.store_split(sums, reinterpret_cast<float4*>(memory));
+        Output<kTokens>(p, patches[segment.tile]).store(sums, slot, staging);
       } else {
-        output.store_direct(sums);
+        // Here there are registers to spare, so biases and scales are requested first.
+        const Output<kTokens> output(p, patches[segment.tile]);
+        multiply_tokens<kTokens>(sums, ring, segment);
+        output.store(sums, slot, staging);
       }
-    }
+    });
     wait_for_box_reads<0>();
   }
 };
 
+// Describes the 16 columns of a stage's input that come `k` times 16 after those of `first`.
+template <u32 kTokens>
+MIR_DEVICE u64 input_operand(u64 first, u32 k) {
+  return first + (k / 4 * kTokens * Operand::kRowBytes + k % 4 * 32) / 16;
+}
+
 template <u32 kTokens, class Weights>
 MIR_DEVICE void multiply(const WarpgroupParams& p) {
   extern __shared__ __align__(1024) char memory[];
-  __shared__ Barrier filled[kMaxStages], emptied[kMaxStages];
+  __shared__ StageBarriers barriers[kMaxStages];
+  const bool is_paired = kTokens == 256 && p.cluster == 2;
   if (threadIdx.x < kMaxStages) {
-    filled[threadIdx.x].init(1);
-    emptied[threadIdx.x].init(kConsumers / 32);
+    barriers[threadIdx.x].has_weights.init(1);
+    barriers[threadIdx.x].has_input.init(1);
+    barriers[threadIdx.x].is_free.init(kConsumers / 32 * (is_paired ? 2 : 1));
     fence_async_proxy();
   }
-  __syncthreads();
+  if (threadIdx.x == kConsumers) prefetch_map(p.weight_boxes.whole), prefetch_map(p.record_map);
+  is_paired ? sync_cluster() : __syncthreads();
 
-  // Which experts have rows is an input too.
-  if (p.product.groups != nullptr) wait_for_previous_kernel();
-  const Block<kTokens, Weights> block{p, memory, filled, emptied};
+  auto* held_barriers = static_cast<StageBarriers*>(__cvta_shared_to_generic(held(shared_address(barriers))));
+  const Block<kTokens, Weights> block{p, held(shared_address(memory)), held_barriers};
   if (warp_id() < kConsumers / 32) {
     if constexpr (kTokens == 256) grow_registers<232>();
     block.consume();
   } else {
     if constexpr (kTokens == 256) shrink_registers<40>();
-    if (threadIdx.x == kConsumers) block.produce();
-    __syncwarp();
-    if (warp_id() == kConsumers / 32) release_next_kernel();
-    // The two cluster barriers of store_split count this warp too.
-    if (kTokens < 256 && p.splits > 1) sync_cluster(), sync_cluster();
+    if (warp_id() == kConsumers / 32 && is_elected()) block.produce_weights();
+    if (warp_id() == kConsumers / 32 + 1 && is_elected()) block.produce_input();
   }
+  // A block's barriers must outlive its neighbour's arrivals.
+  if (is_paired) sync_cluster();
 }
 
 }  // namespace warpgroup
 
-#define MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, TOKENS, BLOCKS)                 \
-  extern "C" __global__ void __launch_bounds__(warpgroup::kThreads<TOKENS>, BLOCKS) \
-      NAME##_##TOKENS(const __grid_constant__ WarpgroupParams p) {          \
-    warpgroup::multiply<TOKENS, WEIGHTS>(p);                                \
+#define MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, TOKENS, REGISTERS)                                   \
+  extern "C" __global__ void __maxnreg__(REGISTERS) NAME##_##TOKENS(const __grid_constant__ WarpgroupParams p) { \
+    warpgroup::multiply<TOKENS, WEIGHTS<TOKENS>>(p);                                             \
   }
 
-#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS)  \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, 2)  \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, 2)  \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, 2)  \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 1) \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 256, 1)
+// SMALL registers let two blocks of a small tile share a multiprocessor.
+#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL) \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, SMALL)    \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, SMALL)    \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, 128)      \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 168)     \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 256, 168)

@@ -1,12 +1,10 @@
-// The three ways in which the warpgroup product's sums reach the output.
+// The ways in which the warpgroup product's sums reach the output.
 #pragma once
 
-#include "hopper.cuh"
 #include "patches.cuh"
+#include "warpgroup_ring.cuh"
 
 namespace warpgroup {
-
-constexpr u32 kFeatures = 128, kConsumers = 256;
 
 // Which outputs a consumer thread holds. Each of the 8 consumer warps has 16 features.
 template <u32 kTokens>
@@ -17,37 +15,73 @@ class Output {
   MIR_DEVICE Output(const WarpgroupParams& p, const Patch& patch)
       : p_(p), patch_(patch), pair_(patch.feature_pair(p.product, threadIdx.x / 32 * 16)) {}
 
+  // `slot` is the place of a part of a split tile, and `staging` is spare shared memory.
+  MIR_DEVICE void store(const Tile& sums, u32 slot, u32 staging) const {
+    if (p_.split.partials != nullptr) return store_part(sums, p_.split.partials + slot * kTokens * kFeatures);
+    // The widest tile's output is always regular: other epilogues would spill registers.
+    if (kTokens < 256 && !p_.is_regular) return store_direct(sums);
+    if constexpr (kTokens >= 128) {
+      store_staged(sums, staging);
+    } else {
+      store_transposed(sums);
+    }
+  }
+
+ private:
   // Straight from registers. It handles every epilogue and alignment.
   MIR_DEVICE void store_direct(const Tile& sums) const {
 #pragma unroll
     for (u32 set = 0; set < kTokens / 8; ++set) pair_.store(patch_.first_token + set * 8, sums[set]);
   }
 
-  // Adds the sums of the cluster's blocks in rank order. Each block finishes a share of the tokens.
-  // `scratch` is the ring, which a split product uses for one tile only.
-  MIR_DEVICE void store_split(const Tile& sums, float4* scratch) const {
-    sync_threads(1, kConsumers);
+  MIR_DEVICE void store_part(const Tile& sums, float* part) const {
+    const u32 token = lane_id() % 4 * 2, tokens = patch_.tokens();
+    part += token * kFeatures + threadIdx.x / 32 * 16 + lane_id() / 4;
 #pragma unroll
     for (u32 set = 0; set < kTokens / 8; ++set) {
-      scratch[set * kConsumers + threadIdx.x] = {sums[set][0], sums[set][1], sums[set][2], sums[set][3]};
+      if (set * 8 + token >= tokens) break;
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) part[(set * 8 + i % 2) * kFeatures + i / 2 * 8] = sums[set][i];
     }
-    sync_cluster();
-    for (u32 set = blockIdx.x % p_.splits; set < kTokens / 8; set += p_.splits) {
-      Sums total = {};
-#pragma unroll 4
-      for (u32 rank = 0; rank < p_.splits; ++rank) {
-        const float4 part = load_from_block(shared_address(scratch + set * kConsumers + threadIdx.x), rank);
-        total[0] += part.x, total[1] += part.y, total[2] += part.z, total[3] += part.w;
+  }
+
+  // Transposes each 8 x 8 outputs in registers, so that a lane has two neighbouring features. It
+  // rounds before it adds to the residual, as a bulk copy does: a row must not depend on its tile.
+  MIR_DEVICE void store_transposed(const Tile& sums) const {
+    const Epilogue& epilogue = p_.product.epilogue;
+    const u32 row = patch_.first_feature + threadIdx.x / 32 * 16, first_token = patch_.first_token + lane_id() / 4;
+    const u32 column = (pair_.is_fused() ? row / 2 : row) + lane_id() % 4 * 2;
+    bf16* output = static_cast<bf16*>(epilogue.output) + u64(first_token) * epilogue.output_stride + column;
+    auto store = [&](u32 set, u32 offset, float even, float odd) {
+      const u32 word = transpose_matrix(pack(even, odd));
+      if (first_token + set * 8 >= patch_.end_token || column + offset >= epilogue.output_features) return;
+      store_pair(output + u64(set * 8) * epilogue.output_stride + offset, word, epilogue.keep != 0);
+    };
+    if (pair_.is_fused()) {
+#pragma unroll
+      for (u32 set = 0; set < kTokens / 8; ++set) {
+        store(set, 0, pair_.gated(sums[set][0], sums[set][2]), pair_.gated(sums[set][1], sums[set][3]));
       }
-      pair_.store(patch_.first_token + set * 8, total);
+      return;
     }
-    // A block's shared memory must outlive its neighbours' reads.
-    sync_cluster();
+#pragma unroll
+    for (u32 set = 0; set < kTokens / 8; ++set) {
+      const float2 even = pair_.biased(sums[set][0], sums[set][2]), odd = pair_.biased(sums[set][1], sums[set][3]);
+      store(set, 0, even.x, odd.x), store(set, 8, even.y, odd.y);
+    }
+  }
+
+  MIR_DEVICE static void store_pair(bf16* target, u32 word, bool adds) {
+    if (adds) {
+      asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(target), "r"(word) : "memory");
+    } else {
+      *reinterpret_cast<u32*>(target) = word;
+    }
   }
 
   // Transposes 64 tokens at a time into shared memory, from where a bulk copy takes them while the
-  // warpgroup goes on. For aligned BF16 output without a softcap. A box is written whole, so the
-  // groups of experts start at multiples of 64 rows.
+  // warpgroup goes on. A box is written whole, so the groups of experts
+  // start at multiples of 64 rows.
   MIR_DEVICE void store_staged(const Tile& sums, u32 staging) const {
     static_assert(kTokens % 128 == 0, "the two buffers must alternate across tiles");
     constexpr u32 kBufferBytes = 64 * 128;
@@ -57,6 +91,10 @@ class Output {
 #pragma unroll
     for (u32 box = 0; box < kTokens / 64; ++box) {
       const u32 buffer = staging + (group * 2 + box % 2) * kBufferBytes;
+      if (box * 64 >= patch_.tokens()) {
+        if (is_leader) commit_box_stores();
+        continue;
+      }
       if (is_leader) wait_for_box_reads<1>();
       sync_threads(2 + group, 128);
       if (pair_.is_fused()) {
@@ -67,14 +105,12 @@ class Output {
       fence_async_proxy();
       sync_threads(2 + group, 128);
       const u32 token = patch_.first_token + box * 64;
-      if (is_leader && token < patch_.end_token) {
-        store_box(p_.output_map, pair_.is_fused() ? feature / 2 : feature, token, buffer, epilogue.keep != 0);
-      }
-      if (is_leader) commit_box_stores();
+      if (!is_leader) continue;
+      store_box(p_.output_map, pair_.is_fused() ? feature / 2 : feature, token, buffer, epilogue.keep != 0);
+      commit_box_stores();
     }
   }
 
- private:
   MIR_DEVICE u32 pack(float first, float second) const {
     return pack_bf16(first * p_.product.epilogue.scale, second * p_.product.epilogue.scale);
   }

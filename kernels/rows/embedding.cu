@@ -41,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_consta
   if (slot < p.slot_count && threadIdx.x == 0) p.token_ids[slot] = token;
 
   const u32 row = is_known ? token : 0;
-  const float scale = (is_known ? p.scale : NAN) * (p.row_scales == nullptr ? 1 : p.row_scales[row]);
+  const float scale = (is_known ? p.scale : NAN) * (p.row_scales == nullptr ? unit_of(p.table) : p.row_scales[row]);
   const auto target = row_of(p.output, blockIdx.x, p.table.columns);
   if (p.table.format == FORMAT_BF16) return copy_row(p.table, row, scale, target);
   with_format(p.table, [&]<class Format>(Format) { unpack_row<Format>(p.table, row, scale, target); });

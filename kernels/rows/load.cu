@@ -13,58 +13,110 @@ extern "C" __global__ void __launch_bounds__(kThreads) place_rows(const __grid_c
   for_each_chunk(p.columns, [&](u32 first) { target.store(first, source.load(first)); });
 }
 
-// The code of a column, from a row that is a little-endian bit stream. Padding columns are zero.
-MIR_DEVICE u32 read_code(const Matrix& weight, const u32* codes, u32 column) {
-  if (column >= weight.columns) return 0;
-  const u64 bit = u64(column) * weight.bits;
-  const u32 shift = bit % 32, next = shift + weight.bits > 32 ? codes[bit / 32 + 1] : 0;
-  return __funnelshift_r(codes[bit / 32], next, shift) & ((1 << weight.bits) - 1);
-}
-
-// A thread writes the eight pairs that one lane holds of the row in one block. They share their
-// words with the row 8 further on, which another block writes.
-MIR_DEVICE void repack_codes(const Matrix& weight, const u32* codes, u32 row) {
-  for (u32 i = threadIdx.x; i < ceil_div(weight.columns, kBlockColumns) * 4; i += kThreads) {
-    const u32 first = i / 4 * kBlockColumns + i % 4 * 2, lane = code_lane(row, first);
-    u32* block = reinterpret_cast<u32*>(const_cast<uint8_t*>(find_block(weight, row / 16, first)));
-    unsigned __int128 low = 0, high = 0, mask = 0;
-#pragma unroll
-    for (u32 pair = 0; pair < 8; ++pair) {
-      const u32 column = first + pair * 8, shift = code_pair(row, column) * weight.bits;
-      low |= static_cast<unsigned __int128>(read_code(weight, codes, column)) << shift;
-      high |= static_cast<unsigned __int128>(read_code(weight, codes, column + 1)) << shift;
-      mask |= static_cast<unsigned __int128>((1 << weight.bits) - 1) << shift;
-    }
-    for (u32 word = 0; word < weight.bits; ++word, low >>= 16, high >>= 16, mask >>= 16) {
-      u32* target = block + code_word(weight.bits, lane, word);
-      atomicAnd(target, ~(u32(mask & 0xffff) * kBothHalves));
-      atomicOr(target, u32(low & 0xffff) | u32(high) << 16);
-    }
-  }
-}
-
-// A bias is stored as the value of the middle code. That lies near zero, so rounding it to BF16
-// loses little, and an error in the scale is multiplied by half as much.
-MIR_DEVICE void repack_records(const RepackParams& p, u32 row) {
+// One row of a checkpoint, and how each format stores it: see formats.cuh.
+struct RowRepacker {
+  const RepackParams& p;
   const Matrix& weight = p.target;
-  for (u32 group = threadIdx.x; group < p.source_groups; group += kThreads) {
-    const u64 source = u64(blockIdx.x) * p.source_groups + group;
-    uint8_t* record = const_cast<uint8_t*>(find_record(weight, row / 16, group << weight.group_shift));
-    bf16* values = reinterpret_cast<bf16*>(record);
-    const u32 place = record_place(row);
-    if (weight.record == RECORD_CODES) record[place] = p.scale_codes[source];
-    if (weight.record >= RECORD_SCALES) values[place] = bf16(p.scales[source]);
-    if (weight.record == RECORD_ZERO_POINTS) record[RECORD_SCALES + place] = uint8_t(p.offsets[source]);
-    if (weight.record == RECORD_BIASES) {
-      values[16 + place] = bf16(p.offsets[source] + p.scales[source] * float(1 << (weight.bits - 1)));
+  u32 row = placed_row(p.placement);
+  u64 first_group = u64(blockIdx.x) * p.source_groups;
+  const u32* codes = p.codes + blockIdx.x * ((u64(weight.columns) * weight.bits + 31) / 32);
+
+  // The source is a little-endian bit stream. Padding columns are zero.
+  MIR_DEVICE u32 code(u32 column) const {
+    if (column >= weight.columns) return 0;
+    const u64 bit = u64(column) * weight.bits;
+    const u32 shift = bit % 32, next = shift + weight.bits > 32 ? codes[bit / 32 + 1] : 0;
+    const u32 code = __funnelshift_r(codes[bit / 32], next, shift) & ((1 << weight.bits) - 1);
+    if (weight.format != FORMAT_NVFP4) return code;
+    // A widened scale is never negative or zero, so the codes take that on.
+    const u32 scale = p.scale_codes[first_group + column / NvFp4::kGroup];
+    return scale % 128 == 0 ? 0 : code ^ (scale / 128 * 8);
+  }
+
+  // A code at its place among the low, or the high, halves of a lane's words.
+  MIR_DEVICE unsigned __int128 placed(u32 code, u32 pair) const {
+    using Bits = unsigned __int128;
+    const bool is_fp4 = weight.format == FORMAT_NVFP4 || weight.format == FORMAT_MXFP4;
+    return is_fp4 ? Bits(fp4_place(code, pair % 4)) << pair / 4 * 16 : Bits(code) << pair * weight.bits;
+  }
+
+  // The row shares its words with the row 8 away, which another block writes.
+  MIR_DEVICE static void replace_bits(const void* word, u32 mask, u32 bits) {
+    atomicAnd(static_cast<u32*>(const_cast<void*>(word)), ~mask);
+    atomicOr(static_cast<u32*>(const_cast<void*>(word)), bits);
+  }
+
+  // A thread writes the eight pairs that one lane holds of the row in one block.
+  MIR_DEVICE void write_codes() const {
+    for (u32 i = threadIdx.x; i < ceil_div(weight.columns, kBlockColumns) * 4; i += kThreads) {
+      const u32 first = i / 4 * kBlockColumns + i % 4 * 2, lane = code_lane(row, first);
+      const u32* block = reinterpret_cast<const u32*>(find_block(weight, row / 16, first));
+      unsigned __int128 low = 0, high = 0, mask = 0;
+#pragma unroll
+      for (u32 step = 0; step < 8; ++step) {
+        const u32 column = first + step * 8, pair = code_pair(row, column);
+        low |= placed(code(column), pair), high |= placed(code(column + 1), pair);
+        mask |= placed((1 << weight.bits) - 1, pair);
+      }
+      for (u32 word = 0; word < weight.bits; ++word, low >>= 16, high >>= 16, mask >>= 16) {
+        replace_bits(block + code_word(weight.bits, lane, word), u32(mask & 0xffff) * kBothHalves,
+                     u32(low & 0xffff) | u32(high) << 16);
+      }
     }
   }
-}
+
+  MIR_DEVICE void write_affine(uint8_t* record, float scale, u64 source) const {
+    const u32 place = record_place(row), factor = row % 16 < 8 ? 1 : lower_row_factor(weight.bits);
+    bf16* values = reinterpret_cast<bf16*>(record);
+    values[place] = bf16(ldexpf(scale / kAffineUnit, 133) / float(factor));
+    if (weight.record == RECORD_ZERO_POINTS) record[RECORD_SCALES + place] = u32(p.offsets[source]) * factor;
+    if (weight.record == RECORD_SMALL_ZERO_POINTS) {
+      replace_bits(record + RECORD_SCALES + place / 8 * 4, 15u << place % 8 * 4, u32(p.offsets[source]) << place % 8 * 4);
+    }
+    if (weight.record == RECORD_BIASES) {
+      // Rounding the scale leaves the middle code's value where it was, which halves the error.
+      const u32 middle = 1 << (weight.bits - 1);
+      const float middle_value = p.offsets[source] + scale * float(middle);
+      values[16 + place] = bf16((middle_value - float(bf16(scale)) * float(middle - biased_code(weight.bits))) / kAffineUnit);
+    }
+  }
+
+  MIR_DEVICE int largest_scale_code() const {
+    __shared__ int largest;
+    if (threadIdx.x == 0) largest = 0;
+    __syncthreads();
+    for (u32 group = threadIdx.x; group < p.source_groups; group += kThreads) {
+      atomicMax(&largest, p.scale_codes[first_group + group]);
+    }
+    __syncthreads();
+    return largest;
+  }
+
+  MIR_DEVICE void write_scales() const {
+    const int largest = weight.format == FORMAT_MXFP4 ? largest_scale_code() : 0;
+    for (u32 group = threadIdx.x; group < p.source_groups; group += kThreads) {
+      uint8_t* record = const_cast<uint8_t*>(find_record(weight, row / 16, group << weight.group_shift));
+      const u64 source = first_group + group;
+      const u32 place = record_place(row);
+      switch (weight.format) {
+        case FORMAT_AFFINE: write_affine(record, p.scales[source], source); break;
+        case FORMAT_NVFP4: record[place] = widen_scale(p.scale_codes[source]); break;
+        case FORMAT_MXFP4: record[place] = max(p.scale_codes[source] - largest + MxFp4::kLargestExponent, 0); break;
+        case FORMAT_MXFP8: record[place] = p.scale_codes[source]; break;
+        default: reinterpret_cast<bf16*>(record)[place] = bf16(p.scales[source]);
+      }
+    }
+    if (p.target_row_scales == nullptr || threadIdx.x != 0) return;
+    if (weight.format == FORMAT_MXFP4) {
+      p.target_row_scales[row] = low_bf16(e8m0_pair(largest)) / 2;
+    } else {
+      p.target_row_scales[row] = p.row_scales[blockIdx.x] * (weight.format == FORMAT_NVFP4 ? NvFp4::kUnit : 1);
+    }
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(kThreads) repack_rows(const __grid_constant__ RepackParams p) {
-  const u32 row = placed_row(p.placement);
-  const u64 row_words = (u64(p.target.columns) * p.target.bits + 31) / 32;
-  repack_codes(p.target, p.codes + blockIdx.x * row_words, row);
-  repack_records(p, row);
-  if (p.target_row_scales != nullptr && threadIdx.x == 0) p.target_row_scales[row] = p.row_scales[blockIdx.x];
+  const RowRepacker repacker{p};
+  repacker.write_codes();
+  repacker.write_scales();
 }

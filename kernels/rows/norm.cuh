@@ -3,14 +3,6 @@
 
 #include "row.cuh"
 
-MIR_DEVICE float block_sum(float value) {
-  __shared__ float warp_sums[kThreads / 32];
-  value = lanes_sum(value);
-  if (lane_id() == 0) warp_sums[threadIdx.x / 32] = value;
-  __syncthreads();
-  return lanes_sum<1, kThreads / 64>(warp_sums[lane_id() % (kThreads / 32)]);
-}
-
 // Element i of the row is element `order[i]` of `row`, if there is an order.
 MIR_DEVICE Chunk load_in_order(const Row<const bf16>& row, const u32* order, u32 first) {
   if (order == nullptr) return row.load(first);

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use anyhow::{Context, Result};
 use libmir_cuda::mircuda::{self, KernelPath};
-use libmir_cuda::{CudaBackend, CudaModel};
+use libmir_cuda::{CudaBackend, CudaModel, KernelProfile};
 pub use libmir_cuda::{CudaModel as Model, CudaModelSession as Session, Error};
 use libmir_models::{Checkpoint, DecoderSpec};
 use libmir_runtime::backend::Step;
@@ -70,8 +70,14 @@ pub fn check_profiler() -> Result<()> {
 }
 
 pub fn profile(session: &mut Session, step: &Step) -> Result<Vec<KernelRun>> {
-    let _ = (session, step);
-    anyhow::bail!("the CUDA back end cannot profile a step yet")
+    let run = |KernelProfile { operation, kernel, start, end, bytes, .. }| KernelRun {
+        operation,
+        kernel,
+        start,
+        end,
+        bytes,
+    };
+    Ok(session.profile(step)?.into_iter().map(run).collect())
 }
 
 /// The newest CUDA release that the driver runs.

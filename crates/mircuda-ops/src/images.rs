@@ -23,6 +23,7 @@ pub(crate) static ADJUST: Image = image!("adjust");
 pub(crate) static APPEND: Image = image!("append");
 pub(crate) static DECODE: Image = image!("decode");
 pub(crate) static EMBEDDING: Image = image!("embedding");
+pub(crate) static FINISH: Image = hopper_image!("finish_sm90");
 pub(crate) static LOAD: Image = image!("load");
 pub(crate) static NORM: Image = image!("norm");
 pub(crate) static PAGE_COPY: Image = image!("page_copy");
@@ -41,6 +42,7 @@ pub(crate) static TILED: Image = image!("tiled");
 pub(crate) static TILED_QUANTIZED: Image = image!("tiled_quantized");
 pub(crate) static WARPGROUP: Image = hopper_image!("warpgroup_sm90");
 pub(crate) static WARPGROUP_PREFILL: Image = hopper_image!("prefill_sm90");
+pub(crate) static WARPGROUP_4BIT: Image = hopper_image!("warpgroup_4bit_sm90");
 pub(crate) static WARPGROUP_QUANTIZED: Image = hopper_image!("warpgroup_quantized_sm90");
 
 /// Loads a kernel that calls `wait_for_previous_kernel`, and so may start early.

@@ -50,10 +50,10 @@ pub use experts::{
     MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing, Weighting,
 };
 pub use linear::{
-    Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, MxFp8Matmul, MxFp8Operands,
-    MxFp8Spec,
+    Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, MxFp8Matmul,
+    MxFp8Operands, MxFp8Spec,
 };
-pub use norm::{NormWeight, RmsNorm};
+pub use norm::{NormWeight, NormedOutput, RmsNorm};
 pub use page_copy::PageCopy;
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};

@@ -17,6 +17,9 @@ pub struct NormWeight {
 }
 
 impl NormWeight {
+    pub(crate) const NONE: params::Norm =
+        params::Norm { weight: ptr::null(), offset: 0.0, epsilon: 0.0 };
+
     /// Takes one weight for each feature. The offset is 0.
     pub fn new(values: DeviceBuffer<bf16>, epsilon: f32) -> Result<Self> {
         let features = check::count("the length of a norm's weight", values.len())?;
@@ -38,12 +41,39 @@ impl NormWeight {
         stream: &Stream,
         features: u32,
     ) -> Result<params::Norm> {
-        let Some(norm) = norm else {
-            return Ok(params::Norm { weight: ptr::null(), offset: 0.0, epsilon: 0.0 });
-        };
+        let Some(norm) = norm else { return Ok(Self::NONE) };
         Operand("norm weight", &norm.values).has_shape(1, features)?;
         let weight = stream.pointer(&norm.values)?;
         Ok(params::Norm { weight, offset: norm.offset, epsilon: norm.epsilon })
+    }
+}
+
+/// A second output of an operation: the rows of its first, normed for the layer that follows.
+#[derive(Debug)]
+pub struct NormedOutput<'a> {
+    /// The norm.
+    pub norm: &'a NormWeight,
+    /// As long as the first output.
+    pub values: &'a mut DeviceBuffer<bf16>,
+}
+
+impl NormedOutput<'_> {
+    pub(crate) const NONE: params::NormedOutput =
+        params::NormedOutput { output: ptr::null_mut(), norm: NormWeight::NONE };
+
+    /// Checks it against a first output whose rows have `features`.
+    pub(crate) fn params(
+        &mut self,
+        stream: &Stream,
+        first: &DeviceBuffer<bf16>,
+        features: u32,
+    ) -> Result<params::NormedOutput> {
+        let first = Operand("output", first);
+        Operand("normed", self.values)
+            .has_shape(first.rows(features)?, features)?
+            .is_apart_from(&first)?;
+        let norm = NormWeight::params(Some(self.norm), stream, features)?;
+        Ok(params::NormedOutput { output: stream.pointer_mut(self.values)?, norm })
     }
 }
 

@@ -146,3 +146,18 @@ fn a_record_pairs_each_row_with_the_one_eight_further_on() {
     let rows: Vec<_> = (16..24).flat_map(|row| [[row], [row + 8]]).collect();
     assert!(Headers::compile().call("record_place", &rows).into_iter().eq(0..16));
 }
+
+#[test]
+fn a_split_tile_names_the_blocks_that_take_its_steps() {
+    let headers = Headers::compile();
+    let cases = || {
+        (0..20).flat_map(|tile| {
+            (1..40).flat_map(move |steps| (1..50).map(move |share| [tile, steps, share]))
+        })
+    };
+    let blocks = |[tile, steps, share]: [u32; 3]| {
+        (tile * steps..(tile + 1) * steps).map(move |step| step / share)
+    };
+    headers.check("blocks_of_tile.begin", cases(), |case, begin| blocks(case).min() == Some(begin));
+    headers.check("blocks_of_tile.end", cases(), |case, end| blocks(case).max() == Some(end - 1));
+}

@@ -97,9 +97,25 @@ fn small_float(code: u32, exponent_bits: u32, mantissa_bits: u32) -> f64 {
 }
 
 #[test]
-fn every_pair_of_fp4_codes_decodes() {
+fn every_fp4_code_decodes_beside_any_others() {
     assert_eq!([1, 7, 11].map(|code| small_float(code, 2, 1)), [0.5, 6.0, -1.5]);
-    check_pairs("fp4_pair", &Vec::from_iter(0..16), -126, |code| small_float(code, 2, 1));
+    let headers = Headers::compile();
+    let places: Vec<_> = (0..64).map(|entry| [entry % 16, entry / 16]).collect();
+    let places = headers.call("fp4_place", &places);
+    let code = |codes: u32, index: u32| codes >> (4 * index) & 15;
+    let half =
+        |codes| (0..4).map(|index| places[(index * 16 + code(codes, index)) as usize]).sum::<u32>();
+    let value = |codes, index| {
+        u32::from(bf16::from_f64(small_float(code(codes, index), 2, 1) * 2f64.powi(-126)).to_bits())
+    };
+    let halves = (0..1 << 16).flat_map(|low| [(low, low), (low, !low & 0xffff)]);
+    let (arguments, expected): (Vec<_>, Vec<_>) = halves
+        .flat_map(|halves| (0..4).map(move |index| (halves, index)))
+        .map(|((low, high), index)| {
+            ([half(low) | half(high) << 16, index], value(low, index) | value(high, index) << 16)
+        })
+        .unzip();
+    assert!(headers.call("fp4_pair", &arguments) == expected);
 }
 
 #[test]
@@ -116,6 +132,7 @@ fn every_pair_of_e8m0_codes_decodes() {
 }
 
 #[test]
-fn every_pair_of_small_integers_decodes() {
-    check_pairs("integer_pair", &Vec::from_iter(0..128), 0, |code| f64::from(code + 128));
+fn every_pair_of_widened_scales_decodes() {
+    let codes: Vec<_> = (0..256).filter(|code| !matches!(code & 0x7f, 0 | 0x7f)).collect();
+    check_pairs("widened_scale_pair", &codes, 118, |code| small_float(code, 4, 3).abs());
 }

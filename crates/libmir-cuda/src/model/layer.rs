@@ -79,6 +79,18 @@ impl Layer {
         std::iter::once(&self.attention).chain(mlp)
     }
 
+    /// The norm through which all of the feed-forward branch reads the stream, if there is one.
+    pub fn feed_forward_norm(&self) -> Option<&NormWeight> {
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => Some(&mlp.input_norm),
+            FeedForward::Routed(routed) => {
+                let has_one =
+                    routed.router_norm.is_none() && !matches!(routed.merge, Merge::Beside { .. });
+                has_one.then_some(&routed.input_norm)
+            }
+        }
+    }
+
     pub fn routed(&self) -> Option<&Routed> {
         match &self.feed_forward {
             FeedForward::Dense(_) => None,

@@ -1,7 +1,9 @@
 use std::sync::Arc;
 
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Linear, LinearInput, LinearOutput, NormWeight, Weight};
+use mircuda_ops::{
+    Linear, LinearInput, LinearOutput, LinearScratch, NormWeight, NormedOutput, Weight,
+};
 
 use crate::Result;
 
@@ -32,12 +34,29 @@ impl Projection {
         stream: &Stream,
         values: &DeviceBuffer<bf16>,
         norm: Option<&NormWeight>,
-        scratch: &mut DeviceBuffer<bf16>,
+        scratch: &mut LinearScratch,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         for Product { linear, weight } in &self.products {
             linear.execute_with(stream, LinearInput { values, norm, scratch }, weight, output)?;
         }
         Ok(())
+    }
+
+    /// Also norms the output, where `normed` asks for that. The projection must be one product.
+    pub fn execute_then_norm(
+        &self,
+        stream: &Stream,
+        values: &DeviceBuffer<bf16>,
+        scratch: &mut LinearScratch,
+        output: &mut DeviceBuffer<bf16>,
+        normed: Option<NormedOutput>,
+    ) -> Result<()> {
+        let Some(normed) = normed else {
+            return self.execute(stream, values, None, scratch, output);
+        };
+        let (Product { linear, weight }, input) =
+            (&self.products[0], LinearInput { values, norm: None, scratch });
+        Ok(linear.execute_then_norm(stream, input, weight, output, normed)?)
     }
 }

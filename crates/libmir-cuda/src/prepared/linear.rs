@@ -1,7 +1,10 @@
 use std::marker::PhantomData;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Epilogue, Linear, LinearOutput, Weight, WeightLayout};
+use mircuda_ops::{
+    Epilogue, Linear, LinearInput, LinearOutput, LinearScratch, Weight, WeightLayout,
+};
 
 use super::Capacity;
 use crate::{CudaBackend, CudaTensor, Result};
@@ -54,6 +57,8 @@ pub struct DensePlanRequest {
 pub struct DenseLinear<Out> {
     stream: Stream,
     linear: Linear,
+    /// Locked while a product is enqueued, so that its launches stay together.
+    scratch: Arc<Mutex<LinearScratch>>,
     capacity: Capacity,
     output: PhantomData<Out>,
 }
@@ -69,8 +74,10 @@ pub type Bf16Projection = DenseLinear<bf16>;
 
 impl<Out: LinearOutput> DenseLinear<Out> {
     pub(super) fn new(backend: &CudaBackend, tokens: usize, layout: WeightLayout) -> Result<Self> {
+        let scratch = LinearScratch::new(backend.pool(), backend.stream(), tokens, 0)?;
         Ok(Self {
             stream: backend.stream().clone(),
+            scratch: Arc::new(Mutex::new(scratch)),
             linear: Linear::compile(backend.compiler(), layout, Epilogue::new())?,
             capacity: Capacity::new("the linear layer", tokens, layout.input_features())?,
             output: PhantomData,
@@ -94,7 +101,9 @@ impl<Out: LinearOutput> DenseLinear<Out> {
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         self.capacity.check(input.len() / self.linear.layout().input_features())?;
-        Ok(self.linear.execute(&self.stream, input, weight, output)?)
+        let scratch = &mut self.scratch.lock().unwrap_or_else(PoisonError::into_inner);
+        let input = LinearInput { values: input, norm: None, scratch };
+        Ok(self.linear.execute_with(&self.stream, input, weight, output)?)
     }
 }
 

@@ -1,5 +1,5 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{LinearOutput, NormWeight, RmsNorm};
+use mircuda_ops::{Linear, LinearOutput, LinearScratch, NormWeight, NormedOutput, RmsNorm};
 
 use crate::model::{Branch, Layer, OutputNorm, Projection, Weights};
 use crate::{CudaBackend, Result};
@@ -19,8 +19,12 @@ pub(super) struct Activations {
     norm: RmsNorm,
     hidden_size: usize,
     residual: DeviceBuffer<bf16>,
-    /// A product's input, once it is normed or put in the weight's column order.
-    scratch: DeviceBuffer<bf16>,
+    /// The residual stream after the next branch's norm, while `is_normed`.
+    normed: DeviceBuffer<bf16>,
+    is_normed: bool,
+    /// The most rows that a branch norms for itself.
+    few_rows: usize,
+    scratch: LinearScratch,
     /// A branch's output on its way to a norm.
     unnormed: DeviceBuffer<bf16>,
     /// The output of a branch's first projection.
@@ -30,14 +34,28 @@ pub(super) struct Activations {
 }
 
 impl Activations {
-    pub fn new(backend: &CudaBackend, weights: &Weights, rows: usize) -> Result<Self> {
-        let [residual, scratch, unnormed, projected, attended] = Self::widths(weights)
+    pub fn new(
+        backend: &CudaBackend,
+        weights: &Weights,
+        rows: usize,
+        is_deterministic: bool,
+    ) -> Result<Self> {
+        let scratch = LinearScratch::new(
+            backend.pool(),
+            backend.stream(),
+            rows,
+            Self::scratch_width(weights),
+        )?;
+        let [residual, normed, unnormed, projected, attended] = Self::widths(weights)
             .map(|width| backend.pool().allocate(backend.stream(), rows.saturating_mul(width)));
         Ok(Self {
             norm: RmsNorm::compile(backend.compiler())?,
             hidden_size: weights.spec.hidden_size,
             residual: residual?,
-            scratch: scratch?,
+            normed: normed?,
+            is_normed: false,
+            few_rows: if is_deterministic { 0 } else { Linear::few_rows() },
+            scratch: scratch.with_deterministic(is_deterministic),
             unnormed: unnormed?,
             projected: projected?,
             attended: attended?,
@@ -46,19 +64,29 @@ impl Activations {
 
     pub fn bytes(weights: &Weights, rows: usize) -> usize {
         rows.saturating_mul(Self::widths(weights).iter().sum::<usize>() * size_of::<bf16>())
+            .saturating_add(LinearScratch::bytes(rows, Self::scratch_width(weights)))
+    }
+
+    fn scratch_width(weights: &Weights) -> usize {
+        let branches = weights.layers.iter().flat_map(Layer::branches);
+        branches
+            .map(|branch| branch.output.scratch_features())
+            .fold(weights.spec.hidden_size, usize::max)
     }
 
     fn widths(weights: &Weights) -> [usize; 5] {
         let hidden_size = weights.spec.hidden_size;
-        let widest = |width: fn(&Branch) -> usize| {
-            weights.layers.iter().flat_map(Layer::branches).map(width).fold(0, usize::max)
-        };
+        let projected = weights
+            .layers
+            .iter()
+            .flat_map(Layer::branches)
+            .map(|branch| branch.input.output_features);
         let attended = weights.layers.iter().map(|layer| layer.attention.output.input_features);
         [
             hidden_size,
-            widest(|branch| branch.output.scratch_features()).max(hidden_size),
             hidden_size,
-            widest(|branch| branch.input.output_features),
+            hidden_size,
+            projected.fold(0, usize::max),
             attended.fold(hidden_size, usize::max),
         ]
     }
@@ -75,6 +103,30 @@ impl Activations {
         first_rows(&self.attended, rows, branch.output.input_features)
     }
 
+    /// The input of a branch that begins with `norm`, and that norm unless it has been applied.
+    pub fn input<'a>(
+        &self,
+        norm: &'a NormWeight,
+        rows: usize,
+    ) -> Result<(DeviceBuffer<bf16>, Option<&'a NormWeight>)> {
+        if self.is_normed {
+            return Ok((first_rows(&self.normed, rows, self.hidden_size)?, None));
+        }
+        Ok((self.residual(rows)?, Some(norm)))
+    }
+
+    /// Comes before each write to the residual stream. If the write should also apply the `next`
+    /// branch's norm, returns that norm and where its result goes.
+    pub fn norm_ahead<'a>(
+        &mut self,
+        next: Option<&'a NormWeight>,
+        rows: usize,
+    ) -> Result<Option<(&'a NormWeight, DeviceBuffer<bf16>)>> {
+        let next = next.filter(|_| rows > self.few_rows);
+        self.is_normed = next.is_some();
+        Ok(next.zip(Some(first_rows(&self.normed, rows, self.hidden_size)?)))
+    }
+
     /// Norms the residual stream and projects it.
     pub fn project<Out: LinearOutput>(
         &mut self,
@@ -84,7 +136,8 @@ impl Activations {
         rows: usize,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
-        projection.execute(stream, &self.residual(rows)?, Some(norm), &mut self.scratch, output)
+        let (values, norm) = self.input(norm, rows)?;
+        projection.execute(stream, &values, norm, &mut self.scratch, output)
     }
 
     /// Runs the branch's norm and first projection.
@@ -99,21 +152,24 @@ impl Activations {
         Ok(projected)
     }
 
-    /// Runs the branch's last projection and adds it to the residual stream.
+    /// Runs the branch's last projection and adds it to the residual stream. `next` is the first
+    /// norm of the branch that follows.
     pub fn leave(
         &mut self,
         stream: &Stream,
         branch: &Branch,
         input: &DeviceBuffer<bf16>,
         rows: usize,
+        next: Option<&NormWeight>,
     ) -> Result<()> {
-        let mut output =
-            if branch.output_norm.is_some() { self.unnormed(rows)? } else { self.residual(rows)? };
-        branch.output.execute(stream, input, None, &mut self.scratch, &mut output)?;
-        branch
-            .output_norm
-            .as_ref()
-            .map_or(Ok(()), |norm| self.add_normed(stream, &output, norm, rows))
+        if let Some(norm) = &branch.output_norm {
+            let mut unnormed = self.unnormed(rows)?;
+            branch.output.execute(stream, input, None, &mut self.scratch, &mut unnormed)?;
+            return self.add_normed(stream, &unnormed, norm, rows);
+        }
+        let (mut residual, mut ahead) = (self.residual(rows)?, self.norm_ahead(next, rows)?);
+        let normed = ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values });
+        branch.output.execute_then_norm(stream, input, &mut self.scratch, &mut residual, normed)
     }
 
     pub fn add_normed(
@@ -123,6 +179,7 @@ impl Activations {
         norm: &OutputNorm,
         rows: usize,
     ) -> Result<()> {
+        self.is_normed = false;
         Ok(self.norm.accumulate(
             stream,
             values,
@@ -168,7 +225,7 @@ impl Activations {
         weights: &Weights,
         values: &DeviceBuffer<bf16>,
     ) -> Result<DeviceBuffer<bf16>> {
-        let mut hidden = self.scratch.view(..values.len())?;
+        let mut hidden = self.normed.view(..values.len())?;
         self.norm.execute(stream, values, &weights.final_norm, &mut hidden)?;
         Ok(hidden)
     }

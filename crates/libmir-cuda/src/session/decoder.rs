@@ -9,6 +9,7 @@ use super::attention::LayerAttention;
 use super::capacity::activation_rows;
 use super::choice::{Choices, Chooser};
 use super::inputs::Inputs;
+use super::profile::{Launches, Operation};
 use super::routing::Dispatcher;
 use crate::model::FeedForward;
 use crate::{CudaModel, PagedKvCache, Result};
@@ -31,6 +32,7 @@ pub(super) struct Decoder {
     logits: DeviceBuffer<bf16>,
     /// The token in each KV slot.
     pub token_ids: DeviceBuffer<u32>,
+    pub launches: Launches,
 }
 
 impl Decoder {
@@ -55,13 +57,16 @@ impl Decoder {
             page_copy: PageCopy::compile(compiler)?,
             attention: LayerAttention::new(model, &caches, &limits)?,
             caches,
-            activations: Activations::new(backend, model.weights(), rows)?,
+            activations: Activations::new(backend, model.weights(), rows, limits.deterministic)?,
             dispatcher: experts
-                .map(|spec| Dispatcher::new(backend, model.weights(), rows, spec))
+                .map(|spec| {
+                    Dispatcher::new(backend, model.weights(), rows, spec, limits.deterministic)
+                })
                 .transpose()?,
             last_rows: pool.allocate(stream, sequences * limits.hidden_size)?,
             logits: pool.allocate(stream, logits)?,
             token_ids: pool.allocate(stream, limits.page_count * limits.page_size)?,
+            launches: Launches::default(),
         })
     }
 
@@ -76,6 +81,7 @@ impl Decoder {
         let (model, batch) = (self.model.clone(), inputs.batch());
         let mut residual = self.activations.residual(batch.rows())?;
         let [tokens, slots] = inputs.tokens_and_slots()?;
+        self.activations.norm_ahead(None, batch.rows())?;
         let mut lookup = EmbeddingOperands {
             tokens: &tokens,
             sampled: Some(&previous.tokens),
@@ -84,9 +90,14 @@ impl Decoder {
             scale: model.spec().embedding_scale,
             output: &mut residual,
         };
+        self.launches.begin_step();
         self.embedding.execute(stream, &mut lookup)?;
+        self.launches.end(Operation::Embedding);
 
-        self.run_layers(stream, batch)?;
+        for layer in 0..model.weights().layers.len() {
+            self.attend(stream, batch, layer)?;
+            self.feed_forward(stream, batch.rows(), layer)?;
+        }
 
         let mut last = self.residual(batch, Positions::Last, batch.sequences())?;
         if let Some(last_rows) = inputs.last_rows()? {
@@ -94,33 +105,52 @@ impl Decoder {
         }
         let mut logits = self.logits(batch.sequences())?;
         self.activations.logits(stream, model.weights(), &last, &mut logits)?;
-        self.chooser.choose(stream, &logits, inputs, &self.token_ids, choices)
+        self.launches.end(Operation::Logits);
+        self.chooser.choose(stream, &logits, inputs, &self.token_ids, choices)?;
+        self.launches.end(Operation::Sampling);
+        Ok(())
     }
 
-    /// In decode, a dense layer is five launches, and a routed one seven.
-    fn run_layers(&mut self, stream: &Stream, batch: &Batch) -> Result<()> {
-        let (activations, rows) = (&mut self.activations, batch.rows());
-        let layers = self.model.weights().layers.iter().zip(&mut self.caches);
-        for (index, (layer, cache)) in layers.enumerate() {
-            let mut attended = activations.attended(&layer.attention, rows)?;
-            let mut operands = FusedAttentionOperands {
-                projections: &mut activations.enter(stream, &layer.attention, rows)?,
-                transform: &layer.transform,
-                cache: cache.pages_mut(),
-                batch,
-                settings: &layer.settings,
-                output: &mut attended,
-            };
-            self.attention.of_layer(index).execute_fused(stream, &mut operands)?;
-            activations.leave(stream, &layer.attention, &attended, rows)?;
+    /// For a few rows it is three launches.
+    fn attend(&mut self, stream: &Stream, batch: &Batch, index: usize) -> Result<()> {
+        let Self { model, activations, launches, .. } = self;
+        let (layer, rows) = (&model.weights().layers[index], batch.rows());
+        let mut projections = activations.enter(stream, &layer.attention, rows)?;
+        launches.end(Operation::Heads(index));
 
-            if let FeedForward::Dense(mlp) = &layer.feed_forward {
-                let activated = activations.enter(stream, mlp, rows)?;
-                activations.leave(stream, mlp, &activated, rows)?;
-            }
-            if let (Some(routed), Some(dispatcher)) = (layer.routed(), &mut self.dispatcher) {
-                dispatcher.run(stream, activations, index, routed, rows)?;
-            }
+        let mut attended = activations.attended(&layer.attention, rows)?;
+        let mut operands = FusedAttentionOperands {
+            projections: &mut projections,
+            transform: &layer.transform,
+            cache: self.caches[index].pages_mut(),
+            batch,
+            settings: &layer.settings,
+            output: &mut attended,
+        };
+        self.attention.of_layer(index).execute_fused(stream, &mut operands)?;
+        launches.end(Operation::Attention(index));
+
+        activations.leave(stream, &layer.attention, &attended, rows, layer.feed_forward_norm())?;
+        launches.end(Operation::AttentionOutput(index));
+        Ok(())
+    }
+
+    /// For one row it is two launches, or four with experts.
+    fn feed_forward(&mut self, stream: &Stream, rows: usize, index: usize) -> Result<()> {
+        let Self { model, activations, launches, .. } = self;
+        let layers = &model.weights().layers;
+        let next = layers.get(index + 1).map(|next| &next.attention.input_norm);
+        if let FeedForward::Dense(mlp) = &layers[index].feed_forward {
+            let activated = activations.enter(stream, mlp, rows)?;
+            launches.end(Operation::GateUp(index));
+            activations.leave(stream, mlp, &activated, rows, next)?;
+            launches.end(Operation::Down(index));
+        }
+        if let (Some(routed), Some(dispatcher)) = (layers[index].routed(), &mut self.dispatcher) {
+            dispatcher.choose(stream, activations, index, routed, rows)?;
+            launches.end(Operation::Router(index));
+            dispatcher.run(stream, activations, index, routed, rows, next)?;
+            launches.end(Operation::Experts(index));
         }
         Ok(())
     }

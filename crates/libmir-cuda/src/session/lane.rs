@@ -35,6 +35,11 @@ impl Lanes {
         &mut self.0[0]
     }
 
+    /// Makes the next step enqueue its launches anew.
+    pub fn forget_next_graphs(&mut self) {
+        self.0[1].graphs.clear();
+    }
+
     /// Has `upload` enqueue a step's inputs on the stream that it is given, and runs that step on
     /// `stream`. If either fails, the last step stays the last.
     pub fn run(

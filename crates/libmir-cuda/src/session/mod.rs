@@ -7,6 +7,7 @@ mod executor;
 mod extras;
 mod inputs;
 mod lane;
+mod profile;
 mod readback;
 mod routing;
 mod sequence;
@@ -19,6 +20,7 @@ use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::{Candidate, Limits, SamplingLogits, Step};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{SamplerRow, StagedBuffer};
+pub use profile::KernelProfile;
 use readback::{Mailbox, Wanted};
 use rustc_hash::FxHashMap;
 

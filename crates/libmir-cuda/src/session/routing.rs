@@ -1,5 +1,8 @@
 use mircuda::{DeviceBuffer, Stream};
-use mircuda_ops::{ExpertMlpOperands, Experts, ExpertsSpec, Router, RouterOperands, Routing};
+use mircuda_ops::{
+    ExpertMlpOperands, Experts, ExpertsSpec, NormWeight, NormedOutput, Router, RouterOperands,
+    Routing,
+};
 
 use super::activations::Activations;
 use crate::model::{Layer, Merge, Routed, Weights};
@@ -39,13 +42,15 @@ impl Dispatcher {
         weights: &Weights,
         rows: usize,
         spec: ExpertsSpec,
+        is_deterministic: bool,
     ) -> Result<Self> {
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
         let selected =
             weights.layers.iter().map(|layer| pool.allocate(stream, rows * selections(layer)));
         Ok(Self {
             router: Router::compile(compiler)?,
-            experts: Experts::prepare(compiler, pool, stream, spec)?,
+            experts: Experts::prepare(compiler, pool, stream, spec)?
+                .with_deterministic(is_deterministic),
             logits: pool.allocate(
                 stream,
                 rows * largest(weights, |routed| routed.router.output_features),
@@ -56,9 +61,19 @@ impl Dispatcher {
         })
     }
 
-    /// Enqueues the feed-forward branch of layer number `layer`. In decode it is four launches: the
-    /// router's product, its top-k, gate and up, and down with the weighted sum.
-    pub fn run(
+    /// The views of a step's choice of experts, and of their weights.
+    fn choices(
+        &self,
+        layer: usize,
+        routed: &Routed,
+        rows: usize,
+    ) -> Result<(DeviceBuffer<u32>, DeviceBuffer<f32>)> {
+        let assignments = rows * routed.settings.selections;
+        Ok((self.selected[layer].view(..assignments)?, self.weights.view(..assignments)?))
+    }
+
+    /// Enqueues the router of layer number `layer`: its product and its top-k.
+    pub fn choose(
         &mut self,
         stream: &Stream,
         activations: &mut Activations,
@@ -66,9 +81,7 @@ impl Dispatcher {
         routed: &Routed,
         rows: usize,
     ) -> Result<()> {
-        let assignments = rows * routed.settings.selections;
-        let (mut selected, mut weights) =
-            (self.selected[layer].view(..assignments)?, self.weights.view(..assignments)?);
+        let (mut selected, mut weights) = self.choices(layer, routed, rows)?;
         let mut logits = self.logits.view(..rows * routed.router.output_features)?;
         let router_norm = routed.router_norm.as_ref().unwrap_or(&routed.input_norm);
         activations.project(stream, &routed.router, router_norm, rows, &mut logits)?;
@@ -78,22 +91,36 @@ impl Dispatcher {
             selected: &mut selected,
             weights: &mut weights,
         };
-        self.router.execute(stream, &mut choice)?;
+        Ok(self.router.execute(stream, &mut choice)?)
+    }
 
+    /// Enqueues the chosen experts, and adds them to the residual stream. `next` is the first norm
+    /// of the next layer.
+    pub fn run(
+        &mut self,
+        stream: &Stream,
+        activations: &mut Activations,
+        layer: usize,
+        routed: &Routed,
+        rows: usize,
+        next: Option<&NormWeight>,
+    ) -> Result<()> {
+        let (selected, weights) = self.choices(layer, routed, rows)?;
         let is_direct = matches!(routed.merge, Merge::Directly);
-        let (residual, mut output) = (
-            activations.residual(rows)?,
-            if is_direct { activations.residual(rows)? } else { activations.unnormed(rows)? },
-        );
+        let (input, norm) = activations.input(&routed.input_norm, rows)?;
+        let mut output =
+            if is_direct { activations.residual(rows)? } else { activations.unnormed(rows)? };
+        let mut ahead = activations.norm_ahead(next.filter(|_| is_direct), rows)?;
         let mut operands = ExpertMlpOperands {
-            input: &residual,
-            norm: Some(&routed.input_norm),
+            input: &input,
+            norm,
             routing: Routing { selected: &selected, weights: &weights },
             gate_up: &routed.gate_up,
             activation: routed.activation,
             down: &routed.down,
             epilogue: routed.epilogue,
             output: &mut output,
+            normed: ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values }),
         };
         self.experts.mlp(stream, &mut operands)?;
 

@@ -160,7 +160,8 @@ impl Attention {
             return unsafe { self.attend(stream, batch, params, is_settled) };
         }
         let (ahead, heads) = self.divide_transform(stream, heads)?;
-        let append = params::AppendParams { heads: ahead, cache: params.cache, batch: params.batch };
+        let append =
+            params::AppendParams { heads: ahead, cache: params.cache, batch: params.batch };
         // SAFETY: `params` checked the cache and the projections, and both are borrowed mutably.
         // The two kernels get parts of the same heads.
         unsafe {

@@ -59,14 +59,9 @@ impl ExpertBank {
     /// Its product with `rows` aligned rows.
     pub(super) fn problem(&self, epilogue: Epilogue, rows: u32) -> Problem {
         let layout = self.layout();
-        let (features, columns, packing) = (layout.rows(), layout.columns(), layout.packing());
         Problem {
-            rows,
-            features,
-            columns,
-            packing,
-            is_aligned: self.is_aligned(),
-            can_stage: epilogue.can_stage(layout),
+            is_regular: epilogue.is_regular(layout),
+            ..Problem::new(rows, layout, self.is_aligned())
         }
     }
 
@@ -121,7 +116,8 @@ impl ExpertBank {
     /// # Safety
     ///
     /// `groups` must come from a sort with `grouping`, chosen for this bank and epilogue. The buffers
-    /// must be aligned, apart, and hold the grouping's rows at this product's widths.
+    /// must be aligned, apart, and hold the grouping's rows at this product's widths. The kernel
+    /// before must wait for the sort before it lets this one start.
     pub(super) unsafe fn multiply_groups(
         &self,
         stream: &Stream,
@@ -147,7 +143,8 @@ impl ExpertBank {
                 stream,
                 plan,
                 product,
-                Buffers { input, weight: &self.weight, output },
+                Buffers { input, weight: &self.weight, output, partials: None },
+                None,
             )
         }
     }

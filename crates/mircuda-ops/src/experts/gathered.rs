@@ -105,7 +105,7 @@ impl MxFp8Gathered {
             selections,
             experts: layout.matrices() as u32,
         };
-        let work = StreamingWork::new(product, NormWeight::params(None, stream, layout.columns())?);
+        let work = StreamingWork::new(product, NormWeight::NONE);
         // SAFETY: every operand has the spec's shape, for which the plan was made.
         unsafe {
             self.kernel.launch(

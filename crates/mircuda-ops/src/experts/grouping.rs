@@ -9,7 +9,7 @@ const SMALLEST_TILE: u32 = 16;
 /// Whether each token should read its own experts. Sorting costs three more launches, and pays
 /// once tokens often share an expert.
 pub(super) fn should_stream(tokens: u32, selections: u32, experts: u32) -> bool {
-    tokens == 1 || (tokens <= 8 && tokens * selections * 2 <= experts)
+    tokens == 1 || (tokens <= 4_u32 && tokens * selections * 2 <= experts)
 }
 
 /// The sorted rows of a step.
@@ -31,7 +31,7 @@ impl Grouping {
         let tokens = if !device.has_warpgroups || products.iter().any(|product| !product.is_aligned)
         {
             Tiles::PORTABLE_TOKENS
-        } else if mean >= 384 && products.iter().all(|product| product.can_stage) {
+        } else if mean >= 96_u32 && products.iter().all(|product| product.is_regular) {
             256
         } else {
             // At twice the mean, most experts fit in one tile and are read once.
@@ -48,7 +48,9 @@ impl Grouping {
     fn new(assignments: u32, experts: u32, tokens: u32, alignment: u32) -> Self {
         let used = experts.min(assignments);
         let max_groups = (assignments / tokens + used).min(assignments);
-        Self { tokens, alignment, rows: assignments + used * (alignment - 1), max_groups }
+        // Spare rows keep the last group's bulk copy inside the buffer, where it is fast.
+        let rows = assignments + used * (alignment - 1) + 2 * BOX_ROWS;
+        Self { tokens, alignment, rows, max_groups }
     }
 }
 
@@ -57,21 +59,19 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::Encoding;
-    use crate::weight::Packing;
+    use crate::WeightLayout;
 
     proptest! {
         #[test]
         fn the_bounds_hold_however_the_assignments_fall(
             counts in prop::collection::vec(prop_oneof![Just(0), 0u32..4, 0u32..3000], 1..200),
             has_warpgroups: bool,
-            can_stage: bool,
+            is_regular: bool,
         ) {
             let (assignments, experts) = (counts.iter().sum::<u32>(), counts.len() as u32);
             prop_assume!(assignments > 0);
             let device = Device { multiprocessors: 132, shared_bytes: 227 * 1024, has_warpgroups };
-            let packing = Packing::new(Encoding::Bf16, 64);
-            let problem = Problem { rows: 1, features: 64, columns: 64, packing, is_aligned: true, can_stage };
+            let problem = Problem { is_regular, ..Problem::new(1, WeightLayout::new(64, 64).unwrap(), true) };
             let grouping = Grouping::choose(device, assignments, experts, &[problem]);
             let largest = Grouping::largest(assignments, experts);
 
@@ -79,7 +79,7 @@ mod tests {
             let groups: u32 = counts.iter().map(|count| count.div_ceil(grouping.tokens)).sum();
             prop_assert!(rows <= grouping.rows && grouping.rows <= largest.rows);
             prop_assert!(groups <= grouping.max_groups && grouping.max_groups <= largest.max_groups);
-            prop_assert!(grouping.tokens < 256 || can_stage);
+            prop_assert!(grouping.tokens < 256 || is_regular);
         }
     }
 }

@@ -12,7 +12,7 @@ use sorted::Sorter;
 
 use crate::check::{self, Operand};
 use crate::linear::kernels::StreamingWork;
-use crate::{Epilogue, GatedActivation, NormWeight, Result, params};
+use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, RmsNorm, params};
 
 const MAX_SELECTIONS: usize = 32;
 const MAX_EXPERTS: usize = 1024;
@@ -88,6 +88,8 @@ pub struct ExpertMlpOperands<'a> {
     pub epilogue: Epilogue,
     /// `[tokens, output_features]`. It may be the input, which is read before it is written.
     pub output: &'a mut DeviceBuffer<bf16>,
+    /// The output once more, normed. It may be the input too.
+    pub normed: Option<NormedOutput<'a>>,
 }
 
 /// Assignments whose buffers have been checked.
@@ -101,13 +103,6 @@ impl Routed {
     fn count(&self) -> u32 {
         self.tokens * self.assignments.selections
     }
-
-    fn should_stream(&self, input: &DeviceBuffer<bf16>, banks: &[&ExpertBank]) -> bool {
-        let params::Assignments { selections, experts, .. } = self.assignments;
-        grouping::should_stream(self.tokens, selections, experts)
-            && input.is_aligned_to(16)
-            && banks.iter().all(|bank| bank.can_stream())
-    }
 }
 
 /// Products with the experts that each token selected, on banks of any encoding.
@@ -119,6 +114,8 @@ impl Routed {
 pub struct Experts {
     spec: ExpertsSpec,
     sorter: Sorter,
+    norm: RmsNorm,
+    is_deterministic: bool,
 }
 
 impl Experts {
@@ -129,7 +126,15 @@ impl Experts {
         stream: &Stream,
         spec: ExpertsSpec,
     ) -> Result<Self> {
-        Ok(Self { spec, sorter: Sorter::prepare(compiler, pool, stream, spec)? })
+        let sorter = Sorter::prepare(compiler, pool, stream, spec)?;
+        Ok(Self { spec, sorter, norm: RmsNorm::compile(compiler)?, is_deterministic: false })
+    }
+
+    /// Makes a token's result the same bits whatever other tokens are beside it. Even one token is
+    /// then sorted.
+    #[must_use]
+    pub fn with_deterministic(self, is_deterministic: bool) -> Self {
+        Self { is_deterministic, ..self }
     }
 
     /// Enqueues each token's row times each of its experts, into a row for each assignment. A gated
@@ -156,7 +161,7 @@ impl Experts {
             bank,
         )?;
         Operand("output", output).has_shape(routed.count(), width)?.is_apart_from(&source)?;
-        if routed.should_stream(input, &[bank]) {
+        if self.should_stream(routed, input, &[bank]) {
             let work = routed_work(
                 stream,
                 routed,
@@ -194,7 +199,7 @@ impl Experts {
             (Operand("input", input), self.check_sum(stream, routing, bank, epilogue, output)?);
         source.has_shape(routed.count(), bank.layout().columns())?;
         Operand("output", output).is_apart_from(&source)?;
-        if routed.should_stream(input, &[bank]) {
+        if self.should_stream(routed, input, &[bank]) {
             let work = routed_work(
                 stream,
                 routed,
@@ -213,7 +218,7 @@ impl Experts {
             let mut sorted = self.sorter.sort(stream, routed, &[(bank, Epilogue::new())])?;
             sorted.gather(input, params::ROW_OF_ASSIGNMENT, None, bank)?;
             sorted.multiply(bank, Epilogue::new())?;
-            sorted.combine(bank.layout(), epilogue, output)
+            sorted.combine(bank.layout(), epilogue, output, NormedOutput::NONE)
         }
     }
 
@@ -228,6 +233,7 @@ impl Experts {
             down,
             epilogue,
             ref mut output,
+            ref mut normed,
         } = *operands;
         let (source, gating) =
             (Operand("input", input), Epilogue::new().with_activation(activation));
@@ -244,8 +250,11 @@ impl Experts {
             format_args!("made for {}", gate_up.layout()),
         )?;
         source.has_shape(routed.tokens, gate_up.layout().columns())?;
+        let normed_params = normed.as_mut().map_or(Ok(NormedOutput::NONE), |normed| {
+            normed.params(stream, output, down.layout().outputs())
+        })?;
 
-        if routed.should_stream(input, &[gate_up, down]) {
+        if self.should_stream(routed, input, &[gate_up, down]) {
             let mut activated = self.sorter.scratch(routed.count() as usize * width as usize)?;
             let first = routed_work(
                 stream,
@@ -255,7 +264,7 @@ impl Experts {
                 (input, norm),
                 (&mut activated, routed.count()),
             )?;
-            let second = routed_work(
+            let mut second = routed_work(
                 stream,
                 routed,
                 down,
@@ -263,22 +272,21 @@ impl Experts {
                 (&activated, None),
                 (output, routed.tokens),
             )?;
+            second.product.is_routed_early = 1;
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
             // the routing before it lets the second start.
-            return unsafe {
+            unsafe {
                 gate_up.stream_project(
                     stream,
                     first,
                     routed.tokens,
                     routed.assignments.selections,
                 )?;
-                down.stream_reduce(
-                    stream,
-                    StreamingWork { is_routed_early: true, ..second },
-                    routed.tokens,
-                    routed.assignments.selections,
-                )
-            };
+                down.stream_reduce(stream, second, routed.tokens, routed.assignments.selections)?;
+            }
+            return normed.as_mut().map_or(Ok(()), |normed| {
+                self.norm.execute(stream, output, normed.norm, normed.values)
+            });
         }
         // SAFETY: the operands were just checked against both banks and the spec.
         unsafe {
@@ -288,8 +296,21 @@ impl Experts {
             sorted.multiply(gate_up, gating)?;
             sorted.reorder_columns(down)?;
             sorted.multiply(down, Epilogue::new())?;
-            sorted.combine(down.layout(), epilogue, output)
+            sorted.combine(down.layout(), epilogue, output, normed_params)
         }
+    }
+
+    fn should_stream(
+        &self,
+        routed: Routed,
+        input: &DeviceBuffer<bf16>,
+        banks: &[&ExpertBank],
+    ) -> bool {
+        let params::Assignments { selections, experts, .. } = routed.assignments;
+        grouping::should_stream(routed.tokens, selections, experts)
+            && !self.is_deterministic
+            && input.is_aligned_to(16)
+            && banks.iter().all(|bank| bank.can_stream())
     }
 
     /// Returns the width of the product's rows.

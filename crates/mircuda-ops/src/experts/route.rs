@@ -86,10 +86,13 @@ impl Router {
             selections,
             is_among_all: (settings.weighting == Weighting::AmongAll).into(),
         };
-        // SAFETY: a warp touches one token's rows. There are no more selections than experts or
-        // lanes, so every pick is an expert.
+        // SAFETY: a block touches one token's rows, and gives each expert a place of its own.
         Ok(unsafe {
-            self.kernel.launch(stream, images::blocks(tokens.div_ceil(4), 128, 0), (params,))
+            self.kernel.launch(
+                stream,
+                images::blocks(tokens, experts.next_multiple_of(32), 0),
+                (params,),
+            )
         }?)
     }
 }

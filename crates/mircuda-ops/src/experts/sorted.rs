@@ -113,7 +113,14 @@ impl Sorted<'_> {
         bank: &ExpertBank,
     ) -> Result<()> {
         let (features, mut target) = (bank.layout().columns(), self.sorter.rows[1].view(..)?);
+        let expert_bytes = bank.weight().values.len() / bank.layout().matrices();
+        let token_bytes = ((12_u32 as usize) << 20) / self.routed.assignments.selections as usize;
+        let is_decode = self.grouping.tokens <= 32 && source_order != params::ROW_OF_POSITION;
+        let prefetched = token_bytes.min(expert_bytes) / self.routed.tokens as usize;
         let params = params::MoveParams {
+            bank: self.stream.pointer(&bank.weight().values)?,
+            expert_bytes: expert_bytes as u64,
+            prefetched_bytes: if is_decode { prefetched as u32 } else { 0 },
             orders: params::optional(self.stream, bank.weight().column_order.as_ref())?,
             norm: NormWeight::params(norm, self.stream, features)?,
             source_order,
@@ -179,18 +186,21 @@ impl Sorted<'_> {
     ///
     /// # Safety
     ///
-    /// As above, and the assignments must have weights.
+    /// As above, and the assignments must have weights. `normed` must have been checked against
+    /// `output`.
     pub unsafe fn combine(
         self,
         layout: WeightLayout,
         epilogue: Epilogue,
         output: &mut DeviceBuffer<bf16>,
+        normed: params::NormedOutput,
     ) -> Result<()> {
         let (output, tokens) = (self.stream.pointer_mut(output)?, self.routed.tokens);
         let params::Epilogue { scale, keep, .. } = epilogue.params(output, tokens, layout);
         let params = params::CombineParams {
             source: self.stream.pointer(&self.sorter.rows[0])?,
             output,
+            normed,
             assignments: self.routed.assignments,
             positions: self.stream.pointer(&self.sorter.positions)?,
             features: layout.outputs(),
@@ -216,7 +226,10 @@ impl Sorted<'_> {
             assignments: self.routed.assignments,
             positions: self.stream.pointer(&self.sorter.positions)?,
             orders: std::ptr::null(),
-            norm: NormWeight::params(None, self.stream, features)?,
+            bank: std::ptr::null(),
+            expert_bytes: 0,
+            prefetched_bytes: 0,
+            norm: NormWeight::NONE,
             source_order: params::ROW_OF_POSITION,
             target_order: params::ROW_OF_POSITION,
             features,

@@ -122,8 +122,9 @@ impl Epilogue {
         self.window.unwrap_or(Window { first_column: 0, row_width: self.written_features(layout) })
     }
 
-    /// Whether a bulk copy can write the result, given an aligned BF16 output.
-    pub(crate) fn can_stage(&self, layout: WeightLayout) -> bool {
+    /// Whether each output comes from its own sums with no softcap, in whole runs of 8. The fast
+    /// ways of storing handle only that.
+    pub(crate) fn is_regular(&self, layout: WeightLayout) -> bool {
         let Window { first_column, row_width } = self.window(layout);
         [first_column, row_width, layout.output_features()]
             .iter()

@@ -2,17 +2,21 @@
 
 use std::ptr;
 
-use mircuda::{Compiler, Image, Stream, TypedKernel, cuda_export};
+use mircuda::{Compiler, Image, LaunchConfig, Stream, TypedKernel, cuda_export};
 
 use super::LinearOutput;
 use super::maps::{Buffers, warpgroup_params};
-use super::plan::{Device, Streaming, Tiles, Warpgroup};
+use super::plan::{Device, Plan, Streaming, Tiles, Warpgroup};
 use crate::weight::Packing;
-use crate::{Result, images, params};
+use crate::{NormedOutput, Result, images, params};
 
 cuda_export!(StreamingSignature = "streaming_bf16"(params: params::StreamingParams));
+cuda_export!(FinishSignature = "finish_product"(params: params::FinishParams));
 cuda_export!(TiledSignature = "tiled_bf16"(product: params::Product));
 cuda_export!(WarpgroupSignature = "warpgroup_bf16_16"(params: params::WarpgroupParams));
+
+/// The outputs that one thread of `finish_sm90.cu` takes.
+const FINISHED_BY_THREAD: u32 = 8;
 
 /// What a streaming kernel computes.
 #[derive(Clone, Copy)]
@@ -21,12 +25,11 @@ pub(crate) struct StreamingWork {
     pub norm: params::Norm,
     /// For the kernels of experts.
     pub assignments: Option<params::Assignments>,
-    pub is_routed_early: bool,
 }
 
 impl StreamingWork {
     pub fn new(product: params::Product, norm: params::Norm) -> Self {
-        Self { product, norm, assignments: None, is_routed_early: false }
+        Self { product, norm, assignments: None }
     }
 }
 
@@ -34,14 +37,14 @@ impl StreamingWork {
 pub(crate) struct StreamingKernel(TypedKernel<StreamingSignature>);
 
 impl StreamingKernel {
-    /// Loads `name` for the packing's width, from the BF16 image or the quantized one.
+    /// Loads `name` for the packing's family, from the BF16 image or the quantized one.
     pub fn load(
         compiler: &Compiler,
         name: &str,
         images: [&Image; 2],
         packing: Packing,
     ) -> Result<Self> {
-        let symbol = format!("{name}_{}", width_name(packing));
+        let symbol = format!("{name}_{}", family_name(packing));
         Ok(Self(images::load_dependent(compiler, by_kind(images, packing).0, &symbol)?))
     }
 
@@ -71,10 +74,9 @@ impl StreamingKernel {
         let params = params::StreamingParams {
             product: work.product,
             assignments: work.assignments.unwrap_or(unrouted),
-            is_routed_early: work.is_routed_early.into(),
             team: plan.team,
             norm: work.norm,
-            panel_rounds: plan.panel_rounds,
+            panel_slices: plan.panel_slices,
             stages: plan.stages,
         };
         let config = images::blocks(plan.blocks, plan.threads, plan.shared_bytes);
@@ -84,12 +86,14 @@ impl StreamingKernel {
     }
 }
 
-/// One kernel serves all the formats of a width.
-fn width_name(packing: Packing) -> &'static str {
+/// One kernel serves all the formats of a family: see `kernels/include/formats.cuh`.
+fn family_name(packing: Packing) -> &'static str {
     match packing.bits {
         16 => "bf16",
-        4 => "4bit",
         8 => "8bit",
+        4 if packing.format != params::FORMAT_AFFINE => "fp4",
+        4 if packing.record == params::RECORD_ZERO_POINTS => "zero_point4",
+        4 => "biased4",
         _ => "other",
     }
 }
@@ -104,34 +108,50 @@ pub(crate) struct TileKernels {
     tiled: TypedKernel<TiledSignature>,
     /// One for each token tile, or none on the portable path.
     warpgroup: Vec<TypedKernel<WarpgroupSignature>>,
+    finish: Option<TypedKernel<FinishSignature>>,
 }
 
 impl TileKernels {
     pub fn load(compiler: &Compiler, device: Device, packing: Packing) -> Result<Self> {
         let (tiled, kind) = by_kind([&images::TILED, &images::TILED_QUANTIZED], packing);
-        let (image, _) = by_kind([&images::WARPGROUP, &images::WARPGROUP_QUANTIZED], packing);
-        let width = width_name(packing);
+        let family = family_name(packing);
+        let image = match family {
+            "bf16" => &images::WARPGROUP,
+            "biased4" | "fp4" => &images::WARPGROUP_4BIT,
+            _ => &images::WARPGROUP_QUANTIZED,
+        };
+        let finish = || images::load_dependent(compiler, &images::FINISH, "finish_product");
         let tiles = Warpgroup::TOKEN_TILES.iter().filter(|_| device.has_warpgroups);
         let warpgroup = tiles.map(|tokens| {
-            images::load_dependent(compiler, image, &format!("warpgroup_{width}_{tokens}"))
+            images::load_dependent(compiler, image, &format!("warpgroup_{family}_{tokens}"))
         });
         Ok(Self {
             tiled: images::load_dependent(compiler, tiled, &format!("tiled_{kind}"))?,
             warpgroup: warpgroup.collect::<Result<_>>()?,
+            finish: device.has_warpgroups.then(finish).transpose()?,
         })
+    }
+
+    /// Whether the plan ends in a kernel that can also norm rows of `features`.
+    pub fn can_norm(plan: Plan, features: u32) -> bool {
+        let is_split =
+            matches!(plan, Plan::Tiles(Tiles::Warpgroup(Warpgroup { block_steps: Some(_), .. })));
+        is_split && features <= 1024 * FINISHED_BY_THREAD
     }
 
     /// # Safety
     ///
     /// `product` must describe `buffers`, in the packing that the kernels were loaded for. Any
     /// groups must lie inside its rows and its bank, and fit the plan's tiles. `plan` must have been
-    /// made for that product and this device.
+    /// made for that product, its scratch and this device. A normed output must have been checked
+    /// against whole rows of the product's, be aligned, and suit [`Self::can_norm`].
     pub unsafe fn launch<Out: LinearOutput>(
         &self,
         stream: &Stream,
         plan: Tiles,
         product: params::Product,
         buffers: Buffers<Out>,
+        normed: Option<params::NormedOutput>,
     ) -> Result<()> {
         let plan = match plan {
             Tiles::Warpgroup(plan) => plan,
@@ -142,13 +162,28 @@ impl TileKernels {
         };
         let params = warpgroup_params(stream, plan, product, buffers)?;
         let config = images::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
-        let mut kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone();
-        if plan.splits > 1 {
-            kernel = kernel.with_cluster((plan.splits, 1, 1));
-        }
+        let kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone().with_cluster((
+            plan.cluster,
+            1,
+            1,
+        ));
         // SAFETY: tensor maps bound the bulk copies, whose boxes are the plan's stages. Other
-        // stores stay inside the product's shape.
-        Ok(unsafe { kernel.launch(stream, config, (params,)) }?)
+        // stores stay inside the product's shape, or the scratch that the plan counted on.
+        unsafe { kernel.launch(stream, config, (params,)) }?;
+
+        let Some(finish) = self.finish.as_ref().filter(|_| plan.block_steps.is_some()) else {
+            return Ok(());
+        };
+        let row_threads = product.epilogue.output_features / FINISHED_BY_THREAD;
+        let threads = if normed.is_some() { row_threads.next_multiple_of(32) } else { 128 };
+        let grid = (row_threads.div_ceil(threads), product.epilogue.rows, 1);
+        let config = LaunchConfig { grid, ..images::blocks(1, threads, 0) };
+        let normed = normed.unwrap_or(NormedOutput::NONE);
+        let params =
+            params::FinishParams { product, split: params.split, normed, tile_tokens: plan.tokens };
+        // SAFETY: it reads the parts that were just written. Only an aligned output with a regular
+        // epilogue is given scratch to split in.
+        Ok(unsafe { finish.launch(stream, config, (params,)) }?)
     }
 
     /// # Safety

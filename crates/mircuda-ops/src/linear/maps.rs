@@ -1,5 +1,7 @@
 //! The tensor maps through which the warpgroup kernel copies its operands.
 
+use std::ptr;
+
 use mircuda::{DeviceBuffer, Stream, Swizzle, TensorMap, bf16};
 
 use super::LinearOutput;
@@ -7,32 +9,36 @@ use super::plan::Warpgroup;
 use crate::weight::BLOCK_ROWS;
 use crate::{Result, Weight, params};
 
+/// One row of the 128-byte swizzle.
+const OPERAND_COLUMNS: u32 = 64;
+
 /// The buffers behind a product's pointers. `output` starts at the product's first column.
 pub(crate) struct Buffers<'a, Out: LinearOutput> {
     pub input: &'a DeviceBuffer<bf16>,
     pub weight: &'a Weight,
     pub output: &'a DeviceBuffer<Out>,
+    pub partials: Option<&'a mut DeviceBuffer<f32>>,
 }
 
 pub(super) fn warpgroup_params<Out: LinearOutput>(
     stream: &Stream,
     plan: Warpgroup,
     product: params::Product,
-    Buffers { input, weight, output }: Buffers<Out>,
+    Buffers { input, weight, output, partials }: Buffers<Out>,
 ) -> Result<params::WarpgroupParams> {
     let params::Matrix { rows: features, columns, .. } = product.weight;
     let packing = weight.layout().packing();
     let (mut record_map, mut output_map) = (TensorMap::zeroed(), TensorMap::zeroed());
-    let weight_map = if packing.is_bf16() {
-        operand_map(stream, &weight.values.cast()?, features, columns, Warpgroup::FEATURES)?
+    let weight_boxes = if packing.is_bf16() {
+        operand_boxes(stream, &weight.values.cast()?, features, columns, Warpgroup::FEATURES)?
     } else {
         if let Some(records) = &weight.records {
-            record_map =
-                tile_map(stream, records, features, packing.record_bytes(Warpgroup::COLUMNS))?;
+            record_map = tile_map(stream, records, features, packing.record_bytes(plan.columns))?;
         }
-        tile_map(stream, &weight.values, features, packing.code_bytes(Warpgroup::COLUMNS))?
+        let whole = tile_map(stream, &weight.values, features, packing.code_bytes(plan.columns))?;
+        params::RowBoxes { whole, last: TensorMap::zeroed(), last_row: u32::MAX, last_rows: 0 }
     };
-    if plan.is_staged {
+    if plan.is_staged() {
         let params::Epilogue { rows, output_features, output_stride, .. } = product.epilogue;
         let (width, swizzle) = if weight.layout().is_gated() {
             (32, Swizzle::Bytes64)
@@ -43,36 +49,50 @@ pub(super) fn warpgroup_params<Out: LinearOutput>(
         output_map =
             TensorMap::tiled(stream, output, shape, output_stride as usize, [width, 64], swizzle)?;
     }
+    let partials = partials.filter(|_| plan.block_steps.is_some());
+    let split = params::TileSplit {
+        partials: partials.map_or(Ok(ptr::null_mut()), |partials| stream.pointer_mut(partials))?,
+        tile_steps: plan.tile_steps,
+        block_steps: plan.block_steps.unwrap_or(0),
+    };
     Ok(params::WarpgroupParams {
-        weight_map,
+        weight_boxes,
         record_map,
-        input_map: operand_map(stream, input, product.epilogue.rows, columns, plan.tokens)?,
+        input_boxes: operand_boxes(
+            stream,
+            input,
+            product.epilogue.rows,
+            columns,
+            plan.box_tokens(),
+        )?,
         output_map,
         product,
         stages: plan.stages,
-        splits: plan.splits,
-        is_staged: plan.is_staged.into(),
+        split,
+        stages_in_flight: plan.stages_in_flight,
+        is_regular: plan.is_regular.into(),
+        is_read_once: plan.is_read_once.into(),
+        cluster: plan.cluster,
     })
 }
 
 /// Boxes that tensor cores read from shared memory.
-fn operand_map(
+fn operand_boxes(
     stream: &Stream,
     buffer: &DeviceBuffer<bf16>,
     rows: u32,
     columns: u32,
     box_rows: u32,
-) -> Result<TensorMap> {
-    let [rows, columns, box_rows, box_columns] =
-        [rows, columns, box_rows, Warpgroup::COLUMNS].map(|side| side as usize);
-    Ok(TensorMap::tiled(
-        stream,
-        buffer,
-        [columns, rows],
-        columns,
-        [box_columns, box_rows],
-        Swizzle::Bytes128,
-    )?)
+) -> Result<params::RowBoxes> {
+    let map = |box_rows: u32| {
+        let (shape, box_shape) = ([columns, rows], [OPERAND_COLUMNS, box_rows]);
+        let [shape, box_shape] = [shape, box_shape].map(|sides| sides.map(|side| side as usize));
+        TensorMap::tiled(stream, buffer, shape, columns as usize, box_shape, Swizzle::Bytes128)
+    };
+    let last_row = (rows - 1) / box_rows * box_rows;
+    let (whole, last_rows) = (map(box_rows)?, rows - last_row);
+    let last = if last_rows == box_rows { whole } else { map(last_rows)? };
+    Ok(params::RowBoxes { whole, last, last_row, last_rows })
 }
 
 /// Sees blocks or records as words, with a row for each tile of 16 features.

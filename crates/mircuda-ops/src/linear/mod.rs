@@ -3,6 +3,7 @@ pub(crate) mod kernels;
 pub(crate) mod maps;
 pub(crate) mod mxfp8;
 pub(crate) mod plan;
+mod scratch;
 
 pub use epilogue::{Epilogue, GatedActivation, LinearOutput};
 use kernels::{StreamingKernel, StreamingWork, TileKernels};
@@ -10,20 +11,20 @@ use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
 use plan::{Device, Plan, Problem};
+pub use scratch::LinearScratch;
 
 use crate::check::{self, Operand};
-use crate::{NormWeight, Result, RmsNorm, Weight, WeightLayout, images};
+use crate::{NormWeight, NormedOutput, Result, RmsNorm, Weight, WeightLayout, images, params};
 
-/// An input that is normed, or put in a weight's column order, on its way into a [`Linear`].
+/// The input of a [`Linear`], and the scratch for its way through.
 #[derive(Debug)]
 pub struct LinearInput<'a> {
     /// `[rows, input_features]`.
     pub values: &'a DeviceBuffer<bf16>,
     /// An RMS norm. For a few rows, the product's own kernel applies it.
     pub norm: Option<&'a NormWeight>,
-    /// Receives the input when that takes a launch of its own. With a norm or a column order, it
-    /// must be at least as long as `values`.
-    pub scratch: &'a mut DeviceBuffer<bf16>,
+    /// With a norm or a column order, it must have room for `values`.
+    pub scratch: &'a mut LinearScratch,
 }
 
 /// A linear layer for any encoding and number of rows: `epilogue(input * transpose(weight) + bias)`.
@@ -41,6 +42,12 @@ pub struct Linear {
 }
 
 impl Linear {
+    /// Up to this many rows, a norm of the input costs no launch. With more, it is cheapest in
+    /// [`execute_then_norm`](Self::execute_then_norm) of the layer before.
+    pub fn few_rows() -> usize {
+        8_u32 as usize
+    }
+
     /// Loads the kernels for weights of `layout`.
     pub fn compile(compiler: &Compiler, layout: WeightLayout, epilogue: Epilogue) -> Result<Self> {
         epilogue.check(layout)?;
@@ -62,7 +69,8 @@ impl Linear {
         self.layout
     }
 
-    /// Enqueues the layer, from `[rows, input_features]` to `[rows, output_features]`.
+    /// Enqueues the layer, from `[rows, input_features]` to `[rows, output_features]`. Without
+    /// scratch, a batch with few output features cannot fill the GPU.
     pub fn execute<Out: LinearOutput>(
         &self,
         stream: &Stream,
@@ -77,50 +85,85 @@ impl Linear {
             "in a column order of its own",
             expected,
         )?;
-        self.launch(stream, input, None, weight, output)
+        let plan = Plan::choose(self.device, self.problem(input, weight, output)?);
+        self.launch(stream, plan, Buffers { input, weight, output, partials: None }, None, None)
     }
 
-    /// Enqueues the layer with a norm before it, or for a weight that has a column order.
+    /// Enqueues the layer at full speed, with any norm before it, for any weight.
     pub fn execute_with<Out: LinearOutput>(
         &self,
         stream: &Stream,
-        LinearInput { values, norm, scratch }: LinearInput,
+        input: LinearInput,
         weight: &Weight,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
-        let order = weight.column_order.as_ref();
-        if norm.is_none() && order.is_none() {
-            return self.launch(stream, values, None, weight, output);
-        }
-        let (needed, available) = (values.len(), scratch.len());
-        check::require(
-            available >= needed,
-            "the length of `scratch`",
-            available,
-            format_args!("at least {needed}"),
-        )?;
-        if let ((_, Plan::Streaming(_)), None) = (self.plan(values, weight, output)?, order) {
-            return self.launch(stream, values, norm, weight, output);
-        }
-        let mut prepared = scratch.view(..needed)?;
-        self.norm.prepare_input(
-            stream,
-            values,
-            self.layout.columns(),
-            norm,
-            order,
-            &mut prepared,
-        )?;
-        self.launch(stream, &prepared, None, weight, output)
+        self.prepare_and_launch(stream, input, weight, output, None).map(drop)
     }
 
-    /// Checks the operands, and returns their number of rows and their kernel.
-    fn plan<Out: LinearOutput>(
+    /// Like [`execute_with`](Self::execute_with), and then norms the output into a second one. For
+    /// a decode batch, that takes no further launch.
+    pub fn execute_then_norm(
+        &self,
+        stream: &Stream,
+        input: LinearInput,
+        weight: &Weight,
+        output: &mut DeviceBuffer<bf16>,
+        mut normed: NormedOutput,
+    ) -> Result<()> {
+        let row_width = self.epilogue.window(self.layout).row_width;
+        let params = normed.params(stream, output, row_width as u32)?;
+        let can_fuse =
+            row_width == self.layout.output_features() && normed.values.is_aligned_to(16);
+        if self.prepare_and_launch(stream, input, weight, output, can_fuse.then_some(params))? {
+            return Ok(());
+        }
+        self.norm.execute(stream, output, normed.norm, normed.values)
+    }
+
+    /// Returns whether it wrote the normed output.
+    fn prepare_and_launch<Out: LinearOutput>(
+        &self,
+        stream: &Stream,
+        LinearInput { values, mut norm, scratch }: LinearInput,
+        weight: &Weight,
+        output: &mut DeviceBuffer<Out>,
+        normed: Option<params::NormedOutput>,
+    ) -> Result<bool> {
+        let can_split = self.epilogue.is_regular(self.layout) && output.is_aligned_to(16);
+        let problem = Problem {
+            partials_len: if can_split { scratch.partials.len() } else { 0 },
+            is_normed: normed.is_some(),
+            is_deterministic: scratch.is_deterministic,
+            ..self.problem(values, weight, output)?
+        };
+        let (plan, order) = (Plan::choose(self.device, problem), weight.column_order.as_ref());
+
+        let mut input = values.view(..)?;
+        if order.is_some() || (norm.is_some() && !matches!(plan, Plan::Streaming(_))) {
+            check::at_most("the length of an input in scratch", values.len(), scratch.input.len())?;
+            input = scratch.input.view(..values.len())?;
+            self.norm.prepare_input(
+                stream,
+                values,
+                problem.columns,
+                norm.take(),
+                order,
+                &mut input,
+            )?;
+        }
+        let normed = normed.filter(|_| TileKernels::can_norm(plan, self.layout.outputs()));
+        let buffers =
+            Buffers { input: &input, weight, output, partials: Some(&mut scratch.partials) };
+        self.launch(stream, plan, buffers, norm, normed).map(|()| normed.is_some())
+    }
+
+    /// Checks the operands.
+    fn problem<Out: LinearOutput>(
         &self,
         input: &DeviceBuffer<bf16>,
         weight: &Weight,
         output: &DeviceBuffer<Out>,
-    ) -> Result<(u32, Plan)> {
+    ) -> Result<Problem> {
         let (layout, source) = (self.layout, Operand("input", input));
         check::require(weight.layout() == layout, "the weight", weight.layout(), layout)?;
         let rows = source.rows(layout.columns())?;
@@ -128,42 +171,41 @@ impl Linear {
             .has_shape(rows, self.epilogue.window(layout).row_width as u32)?
             .is_apart_from(&source)?
             .is_apart_from(&Operand("weight", &weight.values))?;
-        let problem = Problem {
-            rows,
-            features: layout.rows(),
-            columns: layout.columns(),
-            packing: layout.packing(),
-            is_aligned: layout.columns().is_multiple_of(8)
-                && input.is_aligned_to(16)
-                && weight.values.is_aligned_to(16),
-            can_stage: self.epilogue.can_stage(layout) && output.is_aligned_to(16) && !Out::IS_F32,
-        };
-        Ok((rows, Plan::choose(self.device, problem)))
+        let is_aligned = layout.columns().is_multiple_of(8)
+            && input.is_aligned_to(16)
+            && weight.values.is_aligned_to(16);
+        let is_regular =
+            self.epilogue.is_regular(layout) && output.is_aligned_to(16) && !Out::IS_F32;
+        Ok(Problem { is_regular, ..Problem::new(rows, layout, is_aligned) })
     }
 
+    /// `plan` must have been chosen for these buffers.
     fn launch<Out: LinearOutput>(
         &self,
         stream: &Stream,
-        input: &DeviceBuffer<bf16>,
+        plan: Plan,
+        buffers: Buffers<Out>,
         norm: Option<&NormWeight>,
-        weight: &Weight,
-        output: &mut DeviceBuffer<Out>,
+        normed: Option<params::NormedOutput>,
     ) -> Result<()> {
-        let (rows, plan) = self.plan(input, weight, output)?;
+        let Buffers { input, weight, output, .. } = buffers;
         let mut output = output.view(self.epilogue.window(self.layout).first_column..)?;
+        let rows = (input.len() / self.layout.input_features()) as u32;
         let product = weight.product(stream, self.epilogue, input, &mut output, rows)?;
-        let work =
-            StreamingWork::new(product, NormWeight::params(norm, stream, self.layout.columns())?);
-        // SAFETY: `plan` checked these buffers against the layout and chose the kernel for them,
-        // and `NormWeight::params` checked the norm.
+        let norm = NormWeight::params(norm, stream, self.layout.columns())?;
+        // SAFETY: `problem` checked these buffers against the layout, and the plan was chosen for
+        // them. The norms were checked when their parameters were made.
         unsafe {
             match plan {
-                Plan::Streaming(plan) => self.streaming.launch(stream, plan, work),
+                Plan::Streaming(plan) => {
+                    self.streaming.launch(stream, plan, StreamingWork::new(product, norm))
+                }
                 Plan::Tiles(plan) => self.tiles.launch(
                     stream,
                     plan,
                     product,
-                    Buffers { input, weight, output: &output },
+                    Buffers { output: &output, ..buffers },
+                    normed,
                 ),
             }
         }

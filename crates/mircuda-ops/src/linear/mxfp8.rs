@@ -62,6 +62,7 @@ impl RowMajorWeight<'_> {
             },
             groups: ptr::null(),
             group_count: ptr::null(),
+            is_routed_early: 0,
         })
     }
 }
@@ -127,15 +128,15 @@ impl MxFp8Matmul {
     pub fn execute(&self, stream: &Stream, operands: &mut MxFp8Operands) -> Result<()> {
         let MxFp8Operands { input, weight, scales, bias, ref mut output } = *operands;
         let (layout, packing) = (self.spec.layout, Packing::ROW_MAJOR_MXFP8);
-        let (features, columns) = (layout.rows(), layout.columns());
+        let columns = layout.columns();
         let rows = Operand("input", input).rows(columns)?;
         check::at_most("the number of rows", rows as usize, self.spec.tokens as usize)?;
         let product = RowMajorWeight { layout, codes: weight, scales, bias }
             .product(stream, input, output, rows)?;
-        let work = StreamingWork::new(product, NormWeight::params(None, stream, columns)?);
+        let work = StreamingWork::new(product, NormWeight::NONE);
 
         let is_aligned = input.is_aligned_to(16) && weight.is_aligned_to(16);
-        let problem = Problem { rows, features, columns, packing, is_aligned, can_stage: false };
+        let problem = Problem { packing, ..Problem::new(rows, layout, is_aligned) };
         // SAFETY: every operand has the product's shape, and the plan is chosen for them.
         unsafe {
             match Plan::choose(self.device, problem) {

@@ -62,9 +62,11 @@ pub const RECORD_NONE: Record = 0;
 pub const RECORD_CODES: Record = 16;
 /// A BF16 scale.
 pub const RECORD_SCALES: Record = 32;
-/// That, and then a one-byte zero point.
+/// That, and then a four-bit zero point. Records of this size come in twos.
+pub const RECORD_SMALL_ZERO_POINTS: Record = 40;
+/// A BF16 scale, and then a one-byte zero point.
 pub const RECORD_ZERO_POINTS: Record = 48;
-/// That, and then in BF16 the value of the middle code.
+/// A BF16 scale, and then in BF16 the value of one code.
 pub const RECORD_BIASES: Record = 64;
 /// The bytes of a record, which also say what it holds for each of its 16 rows.
 pub type Record = u32;
@@ -107,6 +109,8 @@ pub struct Product {
     /// If not null, the rows to multiply, in groups of at most a tile's tokens.
     pub(crate) groups: *const Group,
     pub(crate) group_count: *const u32,
+    /// Whether the choice of experts was complete before the previous kernel let this one start.
+    pub(crate) is_routed_early: u32,
 }
 /// Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`.
 #[repr(C)]
@@ -124,32 +128,71 @@ pub struct StreamingParams {
     pub(crate) product: Product,
     /// Used by the kernels of experts.
     pub(crate) assignments: Assignments,
-    /// Whether the assignments were complete before the previous kernel let this one start.
-    pub(crate) is_routed_early: u32,
-    /// The blocks that share the tiles of one token, or of all rows of a plain product.
+    /// The blocks that share the tiles of one token, or of up to 8 rows of a plain product.
     pub(crate) team: u32,
     pub(crate) norm: Norm,
-    /// How many rounds of input columns fit in shared memory.
-    pub(crate) panel_rounds: u32,
+    /// How many slices of the input are in shared memory: all, or one or more for each warp.
+    pub(crate) panel_slices: u32,
     /// The slices in each warp's ring: 2 to 4.
     pub(crate) stages: u32,
+}
+/// Blocks take equal runs of the steps of all tiles, one tile after the other.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct TileSplit {
+    /// `[block + tile][token of the tile][128 features]`, or null if blocks take whole tiles.
+    pub(crate) partials: *mut f32,
+    pub(crate) tile_steps: u32,
+    pub(crate) block_steps: u32,
+}
+/// Copies boxes of a matrix's rows. A bulk copy takes about 20 cycles to fill a row past the matrix
+/// with zeros, so the last box has a map of its own.
+#[repr(C)]
+#[repr(align(64))]
+#[derive(Debug, Copy, Clone)]
+pub struct RowBoxes {
+    pub(crate) whole: TensorMap,
+    pub(crate) last: TensorMap,
+    /// Where the last box starts, and its rows.
+    pub(crate) last_row: u32,
+    pub(crate) last_rows: u32,
 }
 #[repr(C)]
 #[repr(align(64))]
 #[derive(Debug, Copy, Clone)]
 pub struct WarpgroupParams {
-    pub(crate) weight_map: TensorMap,
+    pub(crate) weight_boxes: RowBoxes,
     /// Used when the weight has records.
     pub(crate) record_map: TensorMap,
-    pub(crate) input_map: TensorMap,
-    /// Used when `is_staged`.
+    pub(crate) input_boxes: RowBoxes,
+    /// Used for a regular output from tiles of 128 tokens or more.
     pub(crate) output_map: TensorMap,
     pub(crate) product: Product,
+    pub(crate) split: TileSplit,
     pub(crate) stages: u32,
-    /// The blocks of a cluster, which divide the columns between them.
-    pub(crate) splits: u32,
-    /// Whether the output leaves through shared memory, by bulk copies.
-    pub(crate) is_staged: u32,
+    /// The most stages of weights that are on their way: from 1 to `stages`.
+    pub(crate) stages_in_flight: u32,
+    /// Whether the output is aligned BF16 with no softcap, and its gate and up values are fused.
+    pub(crate) is_regular: u32,
+    /// Whether no other block will soon read the same weights.
+    pub(crate) is_read_once: u32,
+    /// The blocks of a cluster, 1 or 2. They take neighbouring features, and share their input.
+    pub(crate) cluster: u32,
+}
+/// A second output: the rows of the first, normed.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct NormedOutput {
+    pub(crate) output: *mut bf16,
+    pub(crate) norm: Norm,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct FinishParams {
+    pub(crate) product: Product,
+    pub(crate) split: TileSplit,
+    pub(crate) normed: NormedOutput,
+    pub(crate) tile_tokens: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -194,6 +237,10 @@ pub struct MoveParams {
     /// If not null, `[expert][feature]`: the source feature that each target feature comes from.
     pub(crate) orders: *const u32,
     pub(crate) norm: Norm,
+    /// The experts' first weights, of which each block prefetches `prefetched_bytes`.
+    pub(crate) bank: *const u8,
+    pub(crate) expert_bytes: u64,
+    pub(crate) prefetched_bytes: u32,
     pub(crate) source_order: RowOrder,
     pub(crate) target_order: RowOrder,
     pub(crate) features: u32,
@@ -204,6 +251,7 @@ pub struct MoveParams {
 pub struct CombineParams {
     pub(crate) source: *const bf16,
     pub(crate) output: *mut bf16,
+    pub(crate) normed: NormedOutput,
     pub(crate) assignments: Assignments,
     pub(crate) positions: *const u32,
     pub(crate) features: u32,

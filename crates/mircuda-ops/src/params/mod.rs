@@ -23,6 +23,7 @@ kernel_values!(
     CombineParams,
     DecodeParams,
     EmbeddingParams,
+    FinishParams,
     MoveParams,
     NormParams,
     PageCopyParams,

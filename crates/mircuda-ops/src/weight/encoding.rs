@@ -81,6 +81,7 @@ impl Encoding {
         Ok(())
     }
 
+    /// Whether a checkpoint gives each row a scale.
     pub(super) fn has_row_scales(self) -> bool {
         matches!(self, Self::NvFp4 | Self::Fp8 { group_size: None })
     }

@@ -82,7 +82,9 @@ impl WeightLayout {
             return [rows * self.input_features() * 2, 0, 0];
         }
         let (tiles, columns) = (rows.div_ceil(BLOCK_ROWS as usize), packing.padded(self.columns()));
-        let row_scales = if self.encoding.has_row_scales() { rows } else { 0 };
+        // MXFP4 keeps each row's largest exponent apart: see `kernels/include/formats.cuh`.
+        let has_row_scales = self.encoding.has_row_scales() || self.encoding == Encoding::MxFp4;
+        let row_scales = if has_row_scales { rows } else { 0 };
         [tiles * packing.code_bytes(columns), tiles * packing.record_bytes(columns), row_scales]
     }
 

@@ -29,12 +29,13 @@ impl Packing {
         // A whole row is one group whatever its length. One-byte scales keep their fixed groups.
         let is_split =
             |&size: &usize| size < columns as usize || encoding.record() == params::RECORD_CODES;
-        Self {
-            format: encoding.format(),
-            bits: encoding.bits() as u32,
-            record: encoding.record(),
-            group_shift: encoding.group_size().filter(is_split).map_or(31, usize::ilog2),
-        }
+        let group_shift = encoding.group_size().filter(is_split).map_or(31, usize::ilog2);
+        let record = match (encoding.record(), encoding.bits(), group_shift) {
+            // A byte for each zero point would add 7% to this smallest of groups.
+            (params::RECORD_ZERO_POINTS, 2, 5) => params::RECORD_SMALL_ZERO_POINTS,
+            (record, ..) => record,
+        };
+        Self { format: encoding.format(), bits: encoding.bits() as u32, record, group_shift }
     }
 
     pub fn is_bf16(self) -> bool {

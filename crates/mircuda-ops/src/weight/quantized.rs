@@ -2,6 +2,9 @@ use super::packet::EachList;
 use super::{AffineOffset, Encoding, RowPacket, WeightLayout};
 use crate::{Error, Result, check};
 
+/// Kernels keep an affine scale times 2^101, in BF16.
+const MAX_AFFINE_SCALE: f32 = (1 << 26) as f32;
+
 /// Consecutive rows of a quantized matrix on the host, as checkpoints store them.
 ///
 /// Every list is row-major, and empty if the [`Encoding`] has no use for it.
@@ -72,6 +75,15 @@ impl QuantizedRows<'_> {
         let largest = e4m3.iter().fold(0, |largest, code| (code & 0x7f).max(largest));
         check::require(largest != 0x7f, "an E4M3 code", "NaN", "a number")?;
 
+        if let Encoding::Affine { .. } = encoding {
+            let largest = self.scales.iter().fold(0.0, |largest, scale| scale.abs().max(largest));
+            check::require(
+                largest <= MAX_AFFINE_SCALE,
+                "an affine scale",
+                largest,
+                "at most 2^26",
+            )?;
+        }
         if let Encoding::Affine { bits, offset: AffineOffset::ZeroPoint, .. } = encoding {
             let is_code = |zero: f32| f32::from(zero as u8) == zero && zero < (1 << bits) as f32;
             if let Some(zero) = self.offsets.iter().find(|&&zero| !is_code(zero)) {

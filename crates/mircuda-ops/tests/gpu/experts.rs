@@ -70,8 +70,7 @@ fn an_expert_out_of_range_is_a_fault_and_the_stream_goes_on() {
         for host in [1, 9].map(|tokens| Layer::new(tokens, 2, 4, 64, 64).on_host()) {
             let (mut layer, mut selected) = (host.upload(&gpu), host.selected.clone());
             selected[1] = 4_000_000;
-            layer.mlp(&selected).unwrap();
-            assert_refused(gpu.stream.synchronize(), "expert 4000000");
+            assert_refused(layer.mlp(&selected), "expert 4000000");
             assert_refused(layer.mlp(&selected.repeat(2)), "selections is 4");
             layer.check();
         }

@@ -3,7 +3,7 @@
 use mircuda::bf16;
 use mircuda_ops::{
     Encoding, Epilogue, ExpertBank, ExpertMlpOperands, Experts, ExpertsSpec, GatedActivation,
-    Routing, WeightBuilder, WeightLayout,
+    NormedOutput, Routing, WeightBuilder, WeightLayout,
 };
 use rayon::prelude::*;
 
@@ -201,11 +201,14 @@ impl HostLayer {
 }
 
 impl DeviceLayer<'_> {
-    /// Enqueues the whole MLP in place, and returns its buffer.
+    /// Runs the whole MLP in place, checks its normed output, and returns its buffer.
     pub fn mlp(&mut self, selected: &[u32]) -> mircuda_ops::Result<Guarded<bf16>> {
         let (host, gpu) = (self.host, self.gpu);
         let mut stream = gpu.guarded(&host.input);
+        let (next_norm, mut normed) =
+            (HostNorm::new(9, host.layer.hidden), gpu.output(host.input.len()));
         let mut operands = ExpertMlpOperands {
+            normed: Some(NormedOutput { norm: &next_norm.upload(gpu), values: &mut normed.buffer }),
             input: &stream.buffer.view(..)?,
             norm: Some(&host.norm.upload(gpu)),
             routing: Routing {
@@ -219,6 +222,9 @@ impl DeviceLayer<'_> {
             output: &mut stream.buffer,
         };
         self.experts.mlp(&gpu.stream, &mut operands)?;
+        gpu.stream.synchronize()?;
+        let expected = next_norm.apply(&gpu.read(&stream));
+        assert_close(&gpu.read(&normed), &expected, host.layer.hidden, BF16_ROUNDING, "normed");
         Ok(stream)
     }
 

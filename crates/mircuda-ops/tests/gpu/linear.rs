@@ -1,8 +1,11 @@
 use mircuda::bf16;
-use mircuda_ops::{Epilogue, GatedActivation, Linear, WeightLayout};
+use mircuda_ops::{
+    Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearScratch, NormedOutput,
+    WeightLayout,
+};
 
 use crate::linear_case::{Case, check, shape};
-use crate::support::{BF16_ROUNDING, assert_close, assert_refused, gpus};
+use crate::support::{BF16_ROUNDING, HostNorm, assert_close, assert_refused, gpus};
 
 /// Reaches the streaming kernel, and every token tile of the warpgroup kernel.
 const ROWS: [usize; 9] = [1, 2, 5, 8, 9, 31, 64, 100, 300];
@@ -130,4 +133,80 @@ fn bad_operands_are_named() {
     assert_refused(compile(weight.layout(), Epilogue::new().with_softcap(0.0)), "softcap");
     assert_refused(WeightLayout::new(0, 4), "output features");
     linear.execute(&gpu.stream, &input, &weight, &mut output).unwrap();
+}
+
+/// The second shape is split among blocks for most of `ROWS`, and so is the first for a few.
+const SPLIT_SHAPES: [(usize, usize); 2] = [(264, 1024), (520, 6152)];
+
+#[test]
+#[ignore = "needs a GPU"]
+fn split_products_match_with_every_regular_epilogue() {
+    let activation = Some(GatedActivation::Silu);
+    let cases = [24, 100, 200].map(|rows| shape(rows, 1032, 2056));
+    check(cases.into_iter().flat_map(|case| {
+        [Case { residual: true, bias: true, ..case }, Case { activation, bias: true, ..case }]
+    }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_second_output_is_the_first_one_normed() {
+    for (gpu, (features, columns)) in
+        gpus().flat_map(|gpu| SPLIT_SHAPES.map(|sizes| (gpu.clone(), sizes)))
+    {
+        let (host_norm, case) =
+            (HostNorm::new(7, features), Case { residual: true, ..shape(300, features, columns) });
+        let (operands, norm) = (case.operands(), &host_norm.upload(&gpu));
+        let weight = case.weight(&gpu, &operands);
+        let linear = Linear::compile(&gpu.compiler, weight.layout(), case.epilogue()).unwrap();
+        let scratch = &mut LinearScratch::new(&gpu.pool, &gpu.stream, case.rows, 0).unwrap();
+        for rows in ROWS {
+            let values = &gpu.input(&operands.input[..rows * columns]);
+            let (mut output, mut normed) =
+                (gpu.guarded(&operands.old[..rows * features]), gpu.output(rows * features));
+            let (input, second) = (
+                LinearInput { values, norm: None, scratch },
+                NormedOutput { norm, values: &mut normed.buffer },
+            );
+            linear
+                .execute_then_norm(&gpu.stream, input, &weight, &mut output.buffer, second)
+                .unwrap();
+            assert_close(
+                &gpu.read(&normed),
+                &host_norm.apply(&gpu.read(&output)),
+                features,
+                BF16_ROUNDING,
+                rows,
+            );
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn deterministic_rows_are_the_same_bits_in_any_batch() {
+    let plain = Case { norm: true, bias: true, ..shape(2000, 2056, 1088) };
+    let cases = [
+        Case { residual: true, ..plain },
+        Case { activation: Some(GatedActivation::Silu), encoding: Some(Encoding::NvFp4), ..plain },
+    ];
+    for (gpu, case) in gpus().flat_map(|gpu| cases.map(|case| (gpu.clone(), case))) {
+        let operands = case.operands();
+        let (weight, norm) = (case.weight(&gpu, &operands), operands.norm.upload(&gpu));
+        let linear = Linear::compile(&gpu.compiler, weight.layout(), case.epilogue()).unwrap();
+        let scratch = LinearScratch::new(&gpu.pool, &gpu.stream, case.rows, case.columns).unwrap();
+        let scratch = &mut scratch.with_deterministic(true);
+        let mut last_rows = |rows: usize| {
+            let values = &gpu.input(&operands.input[(case.rows - rows) * case.columns..]);
+            let mut output =
+                gpu.guarded::<bf16>(&operands.old[(case.rows - rows) * case.features..]);
+            let input = LinearInput { values, norm: Some(&norm), scratch };
+            linear.execute_with(&gpu.stream, input, &weight, &mut output.buffer).unwrap();
+            gpu.read(&output)
+        };
+        let all = last_rows(case.rows);
+        for rows in ROWS {
+            assert!(all.ends_with(&last_rows(rows)), "{rows} rows of {case:?}");
+        }
+    }
 }

@@ -2,8 +2,8 @@
 
 use mircuda::bf16;
 use mircuda_ops::{
-    Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, Weight, WeightBuilder,
-    WeightLayout,
+    Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, Weight,
+    WeightBuilder, WeightLayout,
 };
 use rayon::prelude::*;
 
@@ -132,7 +132,7 @@ impl Case {
         order
     }
 
-    fn epilogue(&self) -> Epilogue {
+    pub fn epilogue(&self) -> Epilogue {
         let epilogue = self.activation.into_iter().fold(Epilogue::new(), Epilogue::with_activation);
         let epilogue = self.softcap.into_iter().fold(epilogue, Epilogue::with_softcap);
         if self.residual { epilogue.with_residual() } else { epilogue }
@@ -145,7 +145,9 @@ impl Case {
         let old =
             if self.residual { operands.old.clone() } else { vec![f32::NAN; operands.old.len()] };
         let mut output = gpu.guarded_at::<Out>(&old, self.misalignment);
-        let (norm, scratch) = (operands.norm.upload(gpu), &mut gpu.output(values.len()).buffer);
+        let scratch =
+            &mut LinearScratch::new(&gpu.pool, &gpu.stream, self.rows, self.columns).unwrap();
+        let norm = operands.norm.upload(gpu);
         let input = LinearInput { values, norm: self.norm.then_some(&norm), scratch };
         linear.execute_with(&gpu.stream, input, &weight, &mut output.buffer).unwrap();
         gpu.read(&output)

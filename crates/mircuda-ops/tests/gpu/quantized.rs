@@ -10,9 +10,12 @@ use crate::quantized_host::{HostMatrix, affine};
 use crate::support::{BF16_ROUNDING, Gpu, assert_close, assert_refused, gpus, random};
 
 /// Every width of code, kind of offset and size of group, for rows of `columns`.
-fn encodings(columns: usize) -> [Encoding; 14] {
+fn encodings(columns: usize) -> [Encoding; 17] {
     [
         affine(2, 32, Bias),
+        affine(2, 32, ZeroPoint),
+        affine(4, 128, ZeroPoint),
+        affine(4, 256, Symmetric),
         affine(3, 128, ZeroPoint),
         affine(4, 32, Symmetric),
         affine(4, 128, Bias),
@@ -29,7 +32,7 @@ fn encodings(columns: usize) -> [Encoding; 14] {
     ]
 }
 
-fn in_every_encoding(case: Case) -> [Case; 14] {
+fn in_every_encoding(case: Case) -> [Case; 17] {
     encodings(case.columns).map(|encoding| Case { encoding: Some(encoding), ..case })
 }
 
@@ -70,6 +73,7 @@ fn products_match_on_every_kernel() {
         shape(8, 75, 576),
         shape(9, 1, 192),
         shape(32, 140, 1056),
+        shape(24, 264, 2240),
         shape(50, 40, 96),
         shape(130, 40, 192),
     ];

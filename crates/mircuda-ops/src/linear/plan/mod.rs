@@ -4,11 +4,14 @@ mod streaming;
 #[cfg(test)]
 mod tests;
 mod tiles;
+mod warpgroup;
 
 use mircuda::{Context, KernelPath};
 pub(crate) use streaming::{Streaming, StreamingShape};
-pub(crate) use tiles::{Tiles, Warpgroup};
+pub(crate) use tiles::Tiles;
+pub(crate) use warpgroup::Warpgroup;
 
+use crate::WeightLayout;
 use crate::weight::Packing;
 
 const KIB: u32 = 1024;
@@ -38,8 +41,35 @@ pub(crate) struct Problem {
     pub packing: Packing,
     /// Every row of the input and of the weight starts at a multiple of 16 bytes.
     pub is_aligned: bool,
-    /// A bulk copy can write the output: it is aligned BF16, with no softcap.
-    pub can_stage: bool,
+    /// The output is aligned BF16, and its epilogue is regular.
+    pub is_regular: bool,
+    /// The floats of scratch for the parts of split tiles.
+    pub partials_len: usize,
+    /// A norm follows, which a split product's second launch can apply.
+    pub is_normed: bool,
+    /// A row's sums must not depend on the number of rows.
+    pub is_deterministic: bool,
+}
+
+impl Problem {
+    /// An irregular output, with no scratch.
+    pub fn new(rows: u32, layout: WeightLayout, is_aligned: bool) -> Self {
+        Self {
+            rows,
+            features: layout.rows(),
+            columns: layout.columns(),
+            packing: layout.packing(),
+            is_aligned,
+            is_regular: false,
+            partials_len: 0,
+            is_normed: false,
+            is_deterministic: false,
+        }
+    }
+
+    fn feature_tiles(&self) -> u32 {
+        self.features.div_ceil(Warpgroup::FEATURES)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,18 +79,38 @@ pub(crate) enum Plan {
 }
 
 impl Plan {
+    /// Up to here, the portable path does better by reading the weights once for each 8 rows.
+    const MAX_PORTABLE_STREAMED_ROWS: u32 = 64;
+
     pub fn choose(device: Device, problem: Problem) -> Self {
-        let Problem { rows, features, columns, packing, is_aligned, .. } = problem;
-        if is_aligned && rows <= Streaming::MAX_ROWS {
-            let shape = StreamingShape {
-                rows,
-                ..StreamingShape::new(features.div_ceil(16), columns, packing)
-            };
-            let streaming = Streaming::new(device, shape);
-            if !device.has_warpgroups || streaming.shared_bytes <= Streaming::MAX_HOPPER_BYTES {
-                return Self::Streaming(streaming);
-            }
+        if problem.is_deterministic {
+            return Self::Tiles(Tiles::new(device, Problem { partials_len: 0, ..problem }));
         }
-        Self::Tiles(Tiles::new(device, problem))
+        Self::streaming(device, problem)
+            .map_or_else(|| Self::Tiles(Tiles::new(device, problem)), Self::Streaming)
+    }
+
+    fn streaming(device: Device, problem: Problem) -> Option<Streaming> {
+        let Problem { rows, features, columns, packing, is_aligned, .. } = problem;
+        let (tiles, teams) = (features.div_ceil(16), rows.div_ceil(Streaming::TEAM_ROWS));
+        let shape = StreamingShape {
+            rows: rows.min(Streaming::TEAM_ROWS),
+            teams,
+            ..StreamingShape::new(tiles, columns, packing)
+        };
+        let plan = Streaming::new(device, shape);
+        // A product as small as a router's is all latency, so one launch beats two.
+        let is_tiny = tiles.saturating_mul(teams) <= device.multiprocessors * 1_u32;
+        // Many rows leave room for one block a multiprocessor, which cannot unpack at full speed.
+        let is_slow = rows > 4
+            && !packing.is_bf16()
+            && u64::from(features) * u64::from(columns) > u64::from(32_u32) << 20;
+        let is_faster = if device.has_warpgroups {
+            (is_tiny || (rows <= 8_u32 && !is_slow))
+                && plan.shared_bytes <= Streaming::MAX_HOPPER_BYTES
+        } else {
+            is_tiny || rows <= Self::MAX_PORTABLE_STREAMED_ROWS
+        };
+        (is_aligned && is_faster && columns <= Streaming::MAX_COLUMNS).then_some(plan)
     }
 }

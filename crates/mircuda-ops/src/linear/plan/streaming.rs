@@ -32,16 +32,19 @@ pub(crate) struct Streaming {
     pub threads: u32,
     /// The blocks that share one product.
     pub team: u32,
-    pub panel_rounds: u32,
+    pub panel_slices: u32,
     pub stages: u32,
     pub shared_bytes: u32,
 }
 
 impl Streaming {
-    pub(super) const MAX_ROWS: u32 = 8;
+    pub(super) const TEAM_ROWS: u32 = 8;
     /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
     pub(super) const MAX_HOPPER_BYTES: u32 = 140 * KIB;
+    /// The kernel counts the bytes of a tile in 32 bits.
+    pub(super) const MAX_COLUMNS: u32 = 1 << 24;
     pub(super) const STATIC_BYTES: u32 = 9 * KIB;
+    const STORING_WARPS: u32 = 2;
     const MAX_STAGES: u32 = 4;
     const ROW_PADDING_BYTES: u32 = 16;
 
@@ -50,20 +53,34 @@ impl Streaming {
         let slice_columns = StreamingShape::slice_columns(packing);
         let slice_bytes =
             (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
-        let (stage_bytes, round_columns) = (warps * slice_bytes, warps * slice_columns);
-        let panel_bytes = |rounds| rows * (rounds * round_columns * 2 + Self::ROW_PADDING_BYTES);
+        let (stage_bytes, row_slices) = (warps * slice_bytes, columns.div_ceil(slice_columns));
+        let panel_bytes = |slices| rows * (slices * slice_columns * 2 + Self::ROW_PADDING_BYTES);
 
-        // The ring leaves room for at least one round of the input.
+        // The ring leaves room for a slice of the input for each warp.
         let room = device.shared_bytes - Self::STATIC_BYTES;
-        let stages = ((room - panel_bytes(1)) / stage_bytes).min(Self::MAX_STAGES);
-        let fitting_rounds =
-            (room - stages * stage_bytes - panel_bytes(0)) / (rows * round_columns * 2);
-        let panel_rounds = columns.div_ceil(round_columns).min(fitting_rounds);
-        let shared_bytes = stages * stage_bytes + panel_bytes(panel_rounds);
+        let stages = ((room - panel_bytes(warps)) / stage_bytes).min(Self::MAX_STAGES);
+        let fitting = (room - stages * stage_bytes - panel_bytes(0)) / (rows * slice_columns * 2);
+        let panel_slices = if row_slices <= fitting { row_slices } else { fitting / warps * warps };
+        let shared_bytes = stages * stage_bytes + panel_bytes(panel_slices);
 
         // A second block keeps a multiprocessor's loads in flight while the first reduces a tile.
-        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(16 / warps);
+        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(
+            if u64::from(tiles * teams) * u64::from(row_slices * slice_bytes)
+                < u64::from(16_u32) << 20
+            {
+                1
+            } else {
+                16 / warps
+            },
+        );
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
-        Self { blocks: team * teams, threads: warps * 32, team, panel_rounds, stages, shared_bytes }
+        Self {
+            blocks: team * teams,
+            threads: (warps + Self::STORING_WARPS) * 32,
+            team,
+            panel_slices,
+            stages,
+            shared_bytes,
+        }
     }
 }

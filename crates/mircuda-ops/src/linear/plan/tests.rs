@@ -15,7 +15,10 @@ fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
         columns,
         packing: Packing::new(Encoding::Bf16, columns),
         is_aligned: true,
-        can_stage: true,
+        is_regular: true,
+        partials_len: 1 << 23,
+        is_normed: false,
+        is_deterministic: false,
     }
 }
 
@@ -24,11 +27,11 @@ fn each_phase_gets_its_kernel() {
     assert!(matches!(Plan::choose(HOPPER, aligned(1, 4096, 14336)), Plan::Streaming(_)));
     assert!(matches!(
         Plan::choose(HOPPER, aligned(32, 4096, 4096)),
-        Plan::Tiles(Tiles::Warpgroup(Warpgroup { tokens: 32, splits: 4, .. }))
+        Plan::Tiles(Tiles::Warpgroup(Warpgroup { tokens: 32, block_steps: Some(_), .. }))
     ));
     assert!(matches!(
         Plan::choose(HOPPER, aligned(2048, 4096, 4096)),
-        Plan::Tiles(Tiles::Warpgroup(Warpgroup { tokens: 256, is_staged: true, .. }))
+        Plan::Tiles(Tiles::Warpgroup(Warpgroup { tokens: 256, cluster: 2, .. }))
     ));
     assert!(matches!(
         Plan::choose(SMALL_AMPERE, aligned(2048, 4096, 4096)),
@@ -44,7 +47,7 @@ proptest! {
         rows in prop_oneof![1u32..12, 1u32..300, 1u32..70_000],
         features in prop_oneof![1u32..9000, 1u32..300_000],
         chunks in 1u32..8000,
-        can_stage: bool,
+        is_regular: bool,
         encoding in prop_oneof![
             prop::sample::select(&[Encoding::Bf16, Encoding::NvFp4, Encoding::MxFp8]),
             (prop::sample::select(&[2, 3, 4, 5, 6, 8]), 5..9).prop_map(|(bits, shift)| {
@@ -54,23 +57,25 @@ proptest! {
         device in prop::sample::select(&[HOPPER, SMALL_AMPERE]),
     ) {
         let packing = Packing::new(encoding, chunks * 8);
-        let problem = Problem { can_stage, packing, ..aligned(rows, features, chunks * 8) };
+        let problem = Problem { is_regular, packing, ..aligned(rows, features, chunks * 8) };
         match Plan::choose(device, problem) {
             Plan::Streaming(plan) => {
-                prop_assert!(plan.panel_rounds >= 1 && (2..=4).contains(&plan.stages));
-                prop_assert!( plan.blocks <= features.div_ceil(16));
+                prop_assert!(plan.panel_slices >= 1 && (2..=4).contains(&plan.stages));
+                prop_assert!(plan.team <= features.div_ceil(16));
+                prop_assert_eq!(plan.blocks, plan.team * rows.div_ceil(8));
                 prop_assert!(plan.shared_bytes + Streaming::STATIC_BYTES <= device.shared_bytes);
             }
             Plan::Tiles(Tiles::Warpgroup(plan)) => {
                 let tiles = features.div_ceil(128) * rows.div_ceil(plan.tokens);
                 prop_assert!(Warpgroup::TOKEN_TILES.contains(&plan.tokens) && plan.stages >= 2);
                 prop_assert!(plan.shared_bytes + Warpgroup::STATIC_BYTES <= device.shared_bytes);
-                prop_assert!(plan.splits <= chunks.div_ceil(8) && plan.blocks <= tiles * plan.splits);
-                prop_assert!(plan.tokens < 256 || plan.is_staged);
-                prop_assert!(can_stage || !plan.is_staged);
-                if plan.splits > 1 {
-                    prop_assert_eq!(plan.blocks, tiles * plan.splits);
-                    prop_assert!(!plan.is_staged && plan.shared_bytes >= plan.tokens * 128 * 4);
+                prop_assert!((1..=plan.stages).contains(&plan.stages_in_flight));
+                prop_assert!(plan.blocks.is_multiple_of(plan.cluster));
+                prop_assert!(plan.tokens < 256 || is_regular);
+                if let Some(share) = plan.block_steps {
+                    prop_assert_eq!(plan.blocks, (tiles * plan.tile_steps).div_ceil(share));
+                    prop_assert!(plan.partials_len(problem) <= problem.partials_len);
+                    prop_assert!(plan.cluster == 1 && rows.div_ceil(plan.tokens) <= 8);
                 }
             }
             Plan::Tiles(Tiles::Portable { .. }) => prop_assert!(!device.has_warpgroups),

@@ -1,0 +1,156 @@
+//! Says what each kernel of a step was for, and what it read.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use libmir_runtime::backend::Step;
+use mircuda::{KernelSpan, kernel_launches, trace_kernels};
+
+use super::CudaModelSession;
+use crate::Result;
+use crate::model::{Branch, Merge, Projection, Routed};
+
+/// The kernels that read weights or KV pages begin with one of these. Others move activations.
+const READERS: [&str; 7] =
+    ["streaming", "warpgroup", "tiled", "project", "reduce", "decode", "prefill"];
+
+/// One kernel of a step. Times count from the start of the step's first kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KernelProfile {
+    /// The part of the model that it belongs to.
+    pub operation: &'static str,
+    /// Its symbol.
+    pub kernel: String,
+    /// When it started, which may be before the previous kernel ended.
+    pub start: Duration,
+    /// When it ended.
+    pub end: Duration,
+    /// The weights, or the keys and values, that it had to read. Activations are not counted.
+    pub bytes: usize,
+}
+
+/// A part of a step. Some have the number of their layer.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operation {
+    Embedding,
+    Heads(usize),
+    Attention(usize),
+    AttentionOutput(usize),
+    GateUp(usize),
+    Down(usize),
+    Router(usize),
+    Experts(usize),
+    Logits,
+    Sampling,
+}
+
+impl Operation {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Embedding => "embedding",
+            Self::Heads(_) => "qkv",
+            Self::Attention(_) => "attention",
+            Self::AttentionOutput(_) => "output",
+            Self::GateUp(_) => "gate/up",
+            Self::Down(_) => "down",
+            Self::Router(_) => "router",
+            Self::Experts(_) => "experts",
+            Self::Logits => "logits",
+            Self::Sampling => "sampling",
+        }
+    }
+}
+
+/// The operation of each launch of the last step that was captured, or run without a graph.
+#[derive(Debug, Default)]
+pub(super) struct Launches {
+    first: usize,
+    /// Each operation, with its number of launches and those of all before it.
+    ends: Vec<(Operation, usize)>,
+}
+
+impl Launches {
+    pub fn begin_step(&mut self) {
+        self.first = kernel_launches();
+        self.ends.clear();
+    }
+
+    pub fn end(&mut self, operation: Operation) {
+        self.ends.push((operation, kernel_launches() - self.first));
+    }
+}
+
+impl CudaModelSession {
+    /// Runs a step, waits for it, and lists its kernels. Its results stay on the device.
+    ///
+    /// It needs CUPTI: see [`trace_kernels`].
+    pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelProfile>> {
+        self.lanes.forget_next_graphs();
+        let mut spans = trace_kernels(&self.stream.clone(), || self.run(step))?.into_iter();
+        let mut routing = self.read_routing()?.into_iter();
+        let mut kernels = Vec::new();
+        for &(operation, end) in &self.decoder.launches.ends {
+            let mut reads = self.reads(operation, step, &mut routing).into_iter();
+            for KernelSpan { name, start, end, .. } in spans.by_ref().take(end - kernels.len()) {
+                let is_reader = READERS.iter().any(|prefix| name.starts_with(prefix));
+                let bytes = is_reader.then(|| reads.next()).flatten().unwrap_or(0);
+                let operation = operation.name();
+                kernels.push(KernelProfile { operation, kernel: name, start, end, bytes });
+            }
+        }
+        Ok(kernels)
+    }
+
+    /// The bytes that each reading kernel of an operation needs. `routing` has the choices of the
+    /// routed layers from this one on.
+    fn reads(
+        &self,
+        operation: Operation,
+        step: &Step,
+        routing: &mut impl Iterator<Item = Vec<u32>>,
+    ) -> Vec<usize> {
+        let weights = self.model.weights();
+        let mlp = |layer: usize| weights.layers[layer].branches().nth(1);
+        let routed = |layer: usize| weights.layers[layer].routed();
+        let projection = match operation {
+            Operation::Embedding | Operation::Sampling => None,
+            Operation::Heads(layer) => Some(&weights.layers[layer].attention.input),
+            Operation::Attention(layer) => return vec![self.visible_kv_bytes(layer, step)],
+            Operation::AttentionOutput(layer) => Some(&weights.layers[layer].attention.output),
+            Operation::GateUp(layer) => mlp(layer).map(|mlp| &mlp.input),
+            Operation::Down(layer) => mlp(layer).map(|mlp| &mlp.output),
+            Operation::Router(layer) => routed(layer).map(|routed| &routed.router),
+            Operation::Experts(layer) => {
+                let choices = routed(layer).zip(routing.next());
+                return choices.map_or(Vec::new(), |(routed, chosen)| expert_bytes(routed, chosen));
+            }
+            Operation::Logits => Some(&weights.head),
+        };
+        projection.into_iter().flat_map(product_bytes).collect()
+    }
+
+    fn visible_kv_bytes(&self, layer: usize, step: &Step) -> usize {
+        let storage = self.decoder.caches[layer].spec();
+        let window = self.model.weights().layers[layer].settings.window.unwrap_or(usize::MAX);
+        let tokens = step.sequences.iter().map(|sequence| {
+            sequence.table.token_count().min(window.saturating_add(sequence.rows() - 1))
+        });
+        tokens.sum::<usize>() * (storage.bytes() / storage.page_count() / storage.page_size())
+    }
+}
+
+fn product_bytes(projection: &Projection) -> impl Iterator<Item = usize> {
+    projection.products.iter().map(|product| product.weight.layout().bytes())
+}
+
+/// Those of the distinct experts that were `chosen`, and then those of any MLP beside them.
+fn expert_bytes(routed: &Routed, chosen: Vec<u32>) -> Vec<usize> {
+    let experts = BTreeSet::from_iter(chosen).len();
+    let banks = [&routed.gate_up, &routed.down].map(|bank| bank.layout());
+    let mut bytes = Vec::from(banks.map(|bank| bank.bytes() / bank.matrices() * experts));
+    if let Merge::Beside { mlp: Branch { input, output, .. }, .. } = &routed.merge {
+        bytes.extend([input, output].into_iter().flat_map(product_bytes));
+    }
+    bytes
+}

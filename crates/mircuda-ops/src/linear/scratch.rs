@@ -1,0 +1,51 @@
+use mircuda::{DeviceBuffer, MemoryPool, Stream, bf16};
+
+use super::plan::Warpgroup;
+use crate::Result;
+
+/// Enough for a part from each block, and another for each tile that two of them share. Tiles of
+/// up to 32 tokens have twice the blocks.
+const PARTS: usize = 256;
+
+/// The memory in which a [`Linear`](crate::Linear) prepares its input, and collects sums that
+/// several blocks share. Any number of layers can use one in turn.
+#[derive(Debug)]
+pub struct LinearScratch {
+    pub(super) input: DeviceBuffer<bf16>,
+    pub(super) partials: DeviceBuffer<f32>,
+    pub(super) is_deterministic: bool,
+}
+
+impl LinearScratch {
+    /// Allocates for up to `rows` rows. `input_features` is the widest input that has a norm or a
+    /// column order, and may be 0.
+    pub fn new(
+        pool: &MemoryPool,
+        stream: &Stream,
+        rows: usize,
+        input_features: usize,
+    ) -> Result<Self> {
+        Ok(Self {
+            input: pool.allocate(stream, rows.saturating_mul(input_features))?,
+            partials: pool.allocate(stream, partials_len(rows))?,
+            is_deterministic: false,
+        })
+    }
+
+    /// The device memory that [`new`](Self::new) allocates.
+    pub fn bytes(rows: usize, input_features: usize) -> usize {
+        let input = rows.saturating_mul(input_features).saturating_mul(size_of::<bf16>());
+        input.saturating_add(partials_len(rows) * size_of::<f32>())
+    }
+
+    /// Makes a row's result the same bits whatever other rows are beside it. Every sum then runs
+    /// through its columns in order, in one block, which is slower for few rows.
+    #[must_use]
+    pub fn with_deterministic(self, is_deterministic: bool) -> Self {
+        Self { is_deterministic, ..self }
+    }
+}
+
+fn partials_len(rows: usize) -> usize {
+    PARTS * rows.clamp(64, 256).next_power_of_two() * Warpgroup::FEATURES as usize
+}

@@ -1,0 +1,69 @@
+// The warpgroup product on quantized weights, which reach the tensor cores through registers.
+#pragma once
+
+#include "quantized.cuh"
+#include "warpgroup.cuh"
+
+namespace warpgroup {
+
+// A stage has the blocks of each consumer warp, and then each one's records.
+template <class Formats, u32 kTokens>
+struct QuantizedWeights {
+  static constexpr u32 kTiles = kFeatures / 16;
+  // A step costs both sides a few hundred cycles of waits and copies, in which 64 columns of 4 bits
+  // would have arrived.
+  static constexpr u32 kColumns = Formats::kBits == 4 && kTokens < 256 ? 128 : 64;
+
+  // With more loops in one kernel, the compiler runs out of registers and waits for each product.
+  static constexpr bool kHasFewFormats = Formats::kBits == 4;
+
+  const WarpgroupParams& p;
+  Matrix weight = with_known_width<Formats>(p.product.weight);
+  u32 code_bytes = kColumns / kBlockColumns * block_bytes(weight);
+
+  MIR_DEVICE u32 bytes() const { return kTiles * (code_bytes + record_bytes(weight, kColumns)); }
+
+  // Both maps have a row for each tile of 16 features, and count in 32-bit words. Their boxes
+  // have too few rows for a last one to matter.
+  MIR_DEVICE void fetch(u32 target, u32 first_row, u32 step, Barrier& filled, u64 policy) const {
+    filled.arrive_expecting(bytes());
+    load_box(target, p.weight_boxes.whole, step * (code_bytes / 4), first_row / 16, filled, policy);
+    if (weight.record == RECORD_NONE) return;
+    const u32 group = step * kColumns >> weight.group_shift;
+    load_box(target + kTiles * code_bytes, p.record_map, group * (u32(weight.record) / 4), first_row / 16, filled);
+  }
+
+  // A multiplier unpacks each batch of operands while the batch before it is multiplied.
+  template <class Use>
+  MIR_DEVICE void with_multiplier(Use use) const {
+    constexpr u32 kBatch = kTokens <= 32 ? 2 : kColumns / 32;
+    const u32 blocks = warp_id() * code_bytes;
+    const u32 records = held(kTiles * code_bytes + warp_id() * record_bytes(weight, kColumns));
+    Formats::select(weight, [&]<class Format>(Format) {
+      use([&](auto& sums, u32 weights, u64 input) {
+        Unpacker<Format> unpack(weight, shared_bytes(weights + blocks), shared_bytes(weights + records));
+#pragma unroll
+        for (u32 first = 0; first < kColumns / 16; first += kBatch) {
+          Fragment operands[kBatch];
+#pragma unroll
+          for (u32 k = 0; k < kBatch; ++k) operands[k] = unpack(first + k);
+#pragma unroll
+          for (Fragment& operand : operands) pin_fragment(operand);
+          begin_wgmma();
+#pragma unroll
+          for (u32 k = 0; k < kBatch; ++k) wgmma(sums, operands[k], input_operand<kTokens>(input, first + k));
+          commit_wgmma();
+          wait_for_wgmma<1>();
+        }
+      });
+    });
+  }
+};
+
+}  // namespace warpgroup
+
+// Every format of a kernel takes registers of its own for its operands, so a kernel has few.
+#define MIR_QUANTIZED_WARPGROUP_KERNELS(NAME, FORMATS)                 \
+  template <u32 kTokens>                                               \
+  using Weights_##NAME = warpgroup::QuantizedWeights<FORMATS, kTokens>; \
+  MIR_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, FORMATS::kBits == 4 ? 72 : 96)
