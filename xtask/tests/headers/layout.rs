@@ -88,7 +88,7 @@ fn further_splits_stay_within_their_shares_of_the_context() {
         let [count, share, splits] = [count, share, splits].map(u64::from);
         let is_enough = count <= splits * share + share / 2 || splits == 32;
         let is_right = (splits - 1) * share < count && splits <= 32 && is_enough;
-        if count <= max_whole.into() { splits == 1 } else { is_right }
+        if count <= u64::from(max_whole) { splits == 1 } else { is_right }
     });
 }
 
