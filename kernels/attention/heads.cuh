@@ -42,7 +42,11 @@ struct RowHeads {
 #pragma unroll 1
     for (u32 done = blockDim.x / Lanes::kCount;; done += blockDim.x / Lanes::kCount) {
       const u32 size = task.treatment.size;
-      const Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
+      Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
+      if (as_fp8 && heads.spreads) {
+        const Pairs mixed = spread<kSize>(pairs);
+        if (!task.is_value) pairs = mixed;
+      }
       if (size != 0) deliver(task, pairs);
       if (size != 0 && !task.is_query && first_slot != kNoSlot) {
         const Vectors vectors = task.is_value ? Vectors::values(cache) : Vectors::keys(cache);

@@ -9,7 +9,7 @@ MIR_DEVICE Chunk load_chunk(u32 address) { return *static_cast<const Chunk*>(__c
 
 // The tensor cores never wait for a softmax: a tile's runs during the previous tile's product with
 // the values, and during the other warpgroups' products.
-template <class Rings>
+template <class Element, class Rings>
 struct Consumer {
   static constexpr u32 kSize = Rings::kSize, kKeys = Rings::kKeys;
   using Block = typename Rings::Block;
@@ -64,7 +64,8 @@ struct Consumer {
   // Norms and rotates the warp's 16 queries in place, which saves them a trip through device memory.
   // A lane takes neighbouring rows, since the heads of one token share their angles.
   MIR_DEVICE void transform(const Block& block, QueryTile tile) const {
-    if (p.heads.rotation.pairs == 0 && p.heads.query_norm.weight == nullptr) return;
+    const bool spreads = kIsFp8<Element> && p.heads.spreads;
+    if (p.heads.rotation.pairs == 0 && p.heads.query_norm.weight == nullptr && !spreads) return;
     constexpr u32 kRows = HeadLanes<kSize>::kCount / 2;
     const HeadLanes<kSize> lanes(p.heads.rotation);
     const Frequencies<kSize> frequencies(p.heads.rotation);
@@ -78,7 +79,8 @@ struct Consumer {
 #pragma unroll 2
       for (const u32 end = row + run; row < end; ++row) {
         const u32 low = tile.at(row, lanes.chunk(0)), high = tile.at(row, lanes.chunk(1));
-        const Pairs pairs = rotor.apply({load_chunk(low), load_chunk(high)}, treatment);
+        Pairs pairs = rotor.apply({load_chunk(low), load_chunk(high)}, treatment);
+        if (spreads) pairs = spread<kSize>(pairs);
         store_shared(low, pairs.halves[0]), store_shared(high, pairs.halves[1]);
       }
     }
@@ -160,7 +162,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
   const Rings rings{{base, query_barriers}, {base + Rings::QueryRing::kBytes, operand_barriers}};
   if (warp_id() < Rings::kGroups * 4) {
     grow_registers<kConsumerRegisters>();
-    Consumer<Rings> consumer{params.attention, rings};
+    Consumer<Element, Rings> consumer{params.attention, rings};
     if (consumer.group == Rings::kGroups - 1) consumer.pass_turn();
     work_through_blocks<typename Rings::Block>(params, consumer);
     if (consumer.group == 0) consumer.wait_for_turn();

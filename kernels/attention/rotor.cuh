@@ -150,3 +150,32 @@ class HeadRotor {
   float2 turns_[8];
   bool any_turn_;
 };
+
+// The Walsh-Hadamard transform of a head of exactly kSize elements. The whole warp must call it.
+//
+// It is orthogonal, so a query and a key that both pass through it keep their product. But a key's
+// few large elements are spread over all, where their rounding errors partly cancel.
+template <u32 kSize>
+MIR_DEVICE Pairs spread(const Pairs& pairs) {
+  float values[16];
+#pragma unroll
+  for (u32 i = 0; i < 16; ++i) values[i] = pairs.halves[i / 8][i % 8];
+#pragma unroll
+  for (u32 bit = 1; bit < 16; bit *= 2) {
+#pragma unroll
+    for (u32 i = 0; i < 16; ++i) {
+      if (i & bit) continue;
+      const float low = values[i], high = values[i | bit];
+      values[i] = low + high, values[i | bit] = low - high;
+    }
+  }
+#pragma unroll 1
+  for (u32 bit = 1; bit < HeadLanes<kSize>::kCount; bit *= 2) {
+    const float sign = lane_id() & bit ? -1 : 1;
+#pragma unroll
+    for (float& value : values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, bit));
+  }
+  const float scale = 1 / sqrtf(kSize);
+  return {Chunk::of([&](u32 i) { return values[i] * scale; }),
+          Chunk::of([&](u32 i) { return values[8 + i] * scale; })};
+}

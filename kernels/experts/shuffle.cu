@@ -48,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(kThreads) combine_rows(const __grid
     for (u32 slot = 0; slot < selections; slot += 4) {
       Chunk values[4];
 #pragma unroll
-      for (u32 j = 0; j < 4; ++j) values[j] = row_of(p.source, positions[min(slot + j, selections - 1)], p.features).load(first);
+      for (u32 j = 0; j < 4; ++j)
+        values[j] = row_of(p.source, positions[min(slot + j, selections - 1)], p.features).load(first);
 #pragma unroll
       for (u32 i = 0; i < 32; ++i) {
         if (slot + i / 8 < selections) sums[i % 8] += values[i / 8][i % 8] * weights[slot + i / 8];

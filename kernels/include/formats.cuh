@@ -94,7 +94,8 @@ struct Affine {
   }
 
   MIR_DEVICE static Bf16Pair decode(const u32 (&words)[kBits], u32 index, const Factors& f) {
-    return (integer_pair(words, index) - f.zero.row(index % 2)).times_plus(f.scale.row(index % 2), f.bias.row(index % 2));
+    return (integer_pair(words, index) - f.zero.row(index % 2))
+        .times_plus(f.scale.row(index % 2), f.bias.row(index % 2));
   }
 };
 
@@ -164,7 +165,9 @@ struct ScaledFp8 {
 struct MxFp8 : ScaledFp8 {
   static constexpr bool kHasFixedGroups = true;
 
-  MIR_DEVICE static Factors factors(const uint8_t* record, Record) { return Bf16Pair::of(e8m0_pair(record_codes(record))); }
+  MIR_DEVICE static Factors factors(const uint8_t* record, Record) {
+    return Bf16Pair::of(e8m0_pair(record_codes(record)));
+  }
 };
 
 struct Fp8 : ScaledFp8 {
@@ -231,7 +234,8 @@ MIR_DEVICE Matrix with_known_width(Matrix weight) {
 
 template <class Use>
 MIR_DEVICE void with_format(const Matrix& weight, Use use) {
-  if (weight.bits != 4) return weight.bits == 8 ? EightBitFormats::select(weight, use) : OtherFormats::select(weight, use);
+  if (weight.bits != 4)
+    return weight.bits == 8 ? EightBitFormats::select(weight, use) : OtherFormats::select(weight, use);
   if (weight.format != FORMAT_AFFINE) return Fp4Formats::select(weight, use);
   return weight.record == RECORD_ZERO_POINTS ? use(ZeroPoint4<32>{}) : use(Biased4<32>{});
 }

@@ -72,7 +72,8 @@ MIR_DEVICE u64 cache_policy(bool is_read_once) {
 
 MIR_DEVICE void load_box(u32 target, const TensorMap& map, u32 column, u32 row, Barrier& barrier, u64 policy) {
   asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, %3}], "
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1, {%2, "
+      "%3}], "
       "[%4], %5;" ::"r"(target),
       "l"(&map), "r"(column), "r"(row), "r"(shared_address(&barrier)), "l"(policy)
       : "memory");
@@ -135,18 +136,6 @@ MIR_DEVICE void grow_registers() {
 }
 
 MIR_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// Reads the shared memory of block `rank` of this cluster.
-MIR_DEVICE float4 load_from_block(u32 address, u32 rank) {
-  float4 value;
-  asm volatile(
-      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-      : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-      : "r"(address), "r"(rank)
-      : "memory");
-  return value;
-}
 
 // Counts this thread at a barrier of sync_threads, and goes on.
 MIR_DEVICE void pass_threads(u32 barrier, u32 threads) {

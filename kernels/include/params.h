@@ -383,6 +383,8 @@ typedef struct Heads {
   Norm key_norm;
   /** The epsilon of a weightless norm of each value head. Negative means none. */
   float value_epsilon;
+  /** For an FP8 cache whose keys fill its kernels' head size: whether queries and keys are spread. */
+  uint32_t spreads;
   Rotation rotation;
 } Heads;
 

@@ -14,7 +14,8 @@ struct alignas(16) RowSquares {
   // The `team` warps of a row each give their part, and clear a share of the unused ones.
   MIR_DEVICE void publish(u32 row, u32 team, float part) {
     const u32 member = threadIdx.x / 32 & (team - 1);
-    if (lane_id() < kWarps && (lane_id() & (team - 1)) == member) parts[row][lane_id()] = lane_id() == member ? part : 0;
+    if (lane_id() < kWarps && (lane_id() & (team - 1)) == member)
+      parts[row][lane_id()] = lane_id() == member ? part : 0;
   }
 
   MIR_DEVICE float norm_factor(u32 row, u32 columns, const Norm& norm) const {
@@ -34,7 +35,11 @@ class InputPanel {
   using Squares = RowSquares<Work::kWarps>;
 
   MIR_DEVICE InputPanel(const Work& work, const Norm& norm, u32 base, u32 width)
-      : work_(work), norm_(norm), base_(base), width_(width), team_shift_(__clz(work.rows - 1) - __clz(Work::kWarps - 1)) {}
+      : work_(work),
+        norm_(norm),
+        base_(base),
+        width_(width),
+        team_shift_(__clz(work.rows - 1) - __clz(Work::kWarps - 1)) {}
 
   // The multiplying warps load the panel that starts at `first_column`, a team of them for each
   // row. Any `squares` receive the sums of squares up to its end.

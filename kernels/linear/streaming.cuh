@@ -132,7 +132,8 @@ struct Block {
     // Weights are constant, so memory stays busy with them while the previous kernel drains.
 #pragma unroll 1
     for (u32 stage = 0; stage < p.stages; ++stage) fetch(ring + stage * slice_bytes);
-    InputPanel<Work> input(work, p.norm, shared_address(memory) + kWarps * ring_bytes, p.panel_slices * slices.columns());
+    InputPanel<Work> input(work, p.norm, shared_address(memory) + kWarps * ring_bytes,
+                           p.panel_slices * slices.columns());
     const u32 operands = input.operands();
     wait_for_previous_kernel();
     input.load(0, &shared.squares);
@@ -147,7 +148,8 @@ struct Block {
         while (current.tile < min(lap + lap_tiles, tiles) && current.slice < first + panel_slices) {
           wait_for_oldest_slice(p.stages);
           __syncwarp();
-          if (current.slice < row_slices) add_slice(sums, current, stage, operands + (current.slice - first) * slices.columns() * 2);
+          if (current.slice < row_slices)
+            add_slice(sums, current, stage, operands + (current.slice - first) * slices.columns() * 2);
           __syncwarp();
           fetch(stage);
           stage = stage + slice_bytes == ring + ring_bytes ? ring : stage + slice_bytes;
@@ -163,7 +165,8 @@ struct Block {
 
   MIR_DEVICE void add_slice(Sums& sums, Cursor<kWarps> at, u32 stage, u32 operands) const {
     const Place place = place_of(at);
-    work.add(sums, at.slice * slices.columns(), place, [&](Sums& target) { slices.multiply(target, stage, operands, place); });
+    work.add(sums, at.slice * slices.columns(), place,
+             [&](Sums& target) { slices.multiply(target, stage, operands, place); });
   }
 
   // A thread stores one feature pair of one row and tile in each lap. All else that it needs for
@@ -200,9 +203,9 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
 
 // Two blocks leave a fifth of the registers to the next kernel. With fewer it would spill, which
 // costs a BF16 model a twentieth of its speed.
-#define MIR_STREAMING_KERNEL(NAME, SLICES, WORK)                                         \
+#define MIR_STREAMING_KERNEL(NAME, SLICES, WORK)                                               \
   extern "C" __global__ void __maxnreg__(80) NAME(const __grid_constant__ StreamingParams p) { \
-    streaming::multiply<streaming::SLICES, WORK>(p);                                     \
+    streaming::multiply<streaming::SLICES, WORK>(p);                                           \
   }
 
 #define MIR_QUANTIZED_STREAMING_KERNELS(NAME, WORK)                                  \

@@ -60,7 +60,8 @@ struct Block {
     produce([&](const Patch& patch, u32 step, u32 stage) {
       barriers[oldest.stage].has_weights.wait(oldest.parity);
       oldest.advance(p.stages);
-      weights.fetch(stage_address(stage) + kInputBytes, patch.first_weight_row, step, barriers[stage].has_weights, policy);
+      weights.fetch(stage_address(stage) + kInputBytes, patch.first_weight_row, step, barriers[stage].has_weights,
+                    policy);
     });
   }
 
@@ -78,7 +79,8 @@ struct Block {
         const Box box(p.input_boxes, row, kBoxTokens);
         rows += box.rows;
         if (cluster == 2) {
-          if (token / kBoxTokens % 2 == blockIdx.x % 2) load_box_for_pair(target, box.map, step * kColumns, row, filled);
+          const bool is_own = token / kBoxTokens % 2 == blockIdx.x % 2;
+          if (is_own) load_box_for_pair(target, box.map, step * kColumns, row, filled);
           continue;
         }
 #pragma unroll
@@ -104,7 +106,8 @@ struct Block {
     for (u32 step = 0; step < steps; ++step, ring.advance(p.stages)) {
       barriers[ring.stage].has_weights.wait(ring.parity);
       barriers[ring.stage].has_input.wait(ring.parity);
-      multiplier(sums, stage_address(ring.stage) + kInputBytes, describe_operand(Operand{stage_address(ring.stage)}, 0));
+      multiplier(sums, stage_address(ring.stage) + kInputBytes,
+                 describe_operand(Operand{stage_address(ring.stage)}, 0));
       if (step > 0) free_stage(previous);
       previous = ring.stage;
     }
@@ -163,6 +166,8 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
     fence_async_proxy();
   }
   if (threadIdx.x == kConsumers) prefetch_map(p.weight_boxes.whole), prefetch_map(p.record_map);
+  // The groups are read before the wait, so the L1 cache must forget those of an earlier sort.
+  if (threadIdx.x == 32 && p.product.groups != nullptr) __threadfence();
   is_paired ? sync_cluster() : __syncthreads();
 
   auto* held_barriers = static_cast<StageBarriers*>(__cvta_shared_to_generic(held(shared_address(barriers))));
@@ -181,15 +186,15 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
 
 }  // namespace warpgroup
 
-#define MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, TOKENS, REGISTERS)                                   \
+#define MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, TOKENS, REGISTERS)                                                   \
   extern "C" __global__ void __maxnreg__(REGISTERS) NAME##_##TOKENS(const __grid_constant__ WarpgroupParams p) { \
-    warpgroup::multiply<TOKENS, WEIGHTS<TOKENS>>(p);                                             \
+    warpgroup::multiply<TOKENS, WEIGHTS<TOKENS>>(p);                                                             \
   }
 
-// SMALL registers let two blocks of a small tile share a multiprocessor.
-#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL) \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, SMALL)    \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, SMALL)    \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, 128)      \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 168)     \
+// SMALL and MEDIUM count registers. With 96 or fewer, two blocks share a multiprocessor.
+#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM) \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, SMALL)            \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, SMALL)            \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, MEDIUM)           \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 168)             \
   MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 256, 168)

@@ -36,7 +36,7 @@ struct QuantizedWeights {
   // A multiplier unpacks each batch of operands while the batch before it is multiplied.
   template <class Use>
   MIR_DEVICE void with_multiplier(Use use) const {
-    constexpr u32 kBatch = kTokens <= 32 ? 2 : kColumns / 32;
+    constexpr u32 kBatch = kTokens <= 64 ? 2 : kColumns / 32;
     const u32 blocks = warp_id() * code_bytes;
     const u32 records = held(kTiles * code_bytes + warp_id() * record_bytes(weight, kColumns));
     Formats::select(weight, [&]<class Format>(Format) {
@@ -63,7 +63,7 @@ struct QuantizedWeights {
 }  // namespace warpgroup
 
 // Every format of a kernel takes registers of its own for its operands, so a kernel has few.
-#define MIR_QUANTIZED_WARPGROUP_KERNELS(NAME, FORMATS)                 \
-  template <u32 kTokens>                                               \
+#define MIR_QUANTIZED_WARPGROUP_KERNELS(NAME, FORMATS)                  \
+  template <u32 kTokens>                                                \
   using Weights_##NAME = warpgroup::QuantizedWeights<FORMATS, kTokens>; \
-  MIR_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, FORMATS::kBits == 4 ? 72 : 96)
+  MIR_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, FORMATS::kBits == 4 ? 72 : 96, FORMATS::kBits == 4 ? 96 : 128)

@@ -33,4 +33,4 @@ struct Bf16Weights {
   }
 };
 
-MIR_WARPGROUP_KERNELS(warpgroup_bf16, Bf16Weights, 72)
+MIR_WARPGROUP_KERNELS(warpgroup_bf16, Bf16Weights, 72, 96)

@@ -71,13 +71,15 @@ struct RowRepacker {
     values[place] = bf16(ldexpf(scale / kAffineUnit, 133) / float(factor));
     if (weight.record == RECORD_ZERO_POINTS) record[RECORD_SCALES + place] = u32(p.offsets[source]) * factor;
     if (weight.record == RECORD_SMALL_ZERO_POINTS) {
-      replace_bits(record + RECORD_SCALES + place / 8 * 4, 15u << place % 8 * 4, u32(p.offsets[source]) << place % 8 * 4);
+      replace_bits(record + RECORD_SCALES + place / 8 * 4, 15u << place % 8 * 4,
+                   u32(p.offsets[source]) << place % 8 * 4);
     }
     if (weight.record == RECORD_BIASES) {
       // Rounding the scale leaves the middle code's value where it was, which halves the error.
       const u32 middle = 1 << (weight.bits - 1);
       const float middle_value = p.offsets[source] + scale * float(middle);
-      values[16 + place] = bf16((middle_value - float(bf16(scale)) * float(middle - biased_code(weight.bits))) / kAffineUnit);
+      values[16 + place] =
+          bf16((middle_value - float(bf16(scale)) * float(middle - biased_code(weight.bits))) / kAffineUnit);
     }
   }
 

@@ -5,7 +5,7 @@ use libmir_runtime::{backend::Limits, kv::KvElement};
 use rayon::prelude::*;
 
 use crate::{
-    math::{add_scaled, dot, round_to_e4m3, softmax},
+    math::{add_scaled, dot, round_to_e4m3, softmax, walsh_hadamard},
     slots::{Place, Slots},
 };
 
@@ -21,14 +21,22 @@ impl KvCache {
         Self { element: limits.kv_element, slots: Slots::new(limits.page_size) }
     }
 
-    /// Stores one row of `keys` and of `values` at each place.
-    pub(crate) fn write(&mut self, places: &[Place], keys: &[f32], values: &[f32]) {
+    /// Stores one row of `keys` and of `values` at each place. Their heads have `size` elements.
+    pub(crate) fn write(&mut self, places: &[Place], keys: &[f32], values: &[f32], size: usize) {
         let width = keys.len() / places.len();
         let rows = keys.chunks(width).zip(values.chunks(width));
         for (&place, (key, value)) in places.iter().zip(rows) {
             let mut slot = [key, value].concat();
             if self.element == KvElement::Fp8 {
+                // As on the GPU, keys are rounded while their large elements are spread out.
+                let spread_keys = |slot: &mut [f32]| {
+                    if size >= 64 && size.is_power_of_two() {
+                        slot[..width].chunks_mut(size).for_each(walsh_hadamard);
+                    }
+                };
+                spread_keys(&mut slot);
                 slot.iter_mut().for_each(|element| *element = round_to_e4m3(*element));
+                spread_keys(&mut slot);
             }
             self.slots.set(place, slot);
         }

@@ -1,6 +1,6 @@
 //! The arithmetic of a layer, on row-major slices.
 
-use std::f32::consts::FRAC_2_PI;
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use libmir_models::{Matrix, RopeSpec};
 use rayon::prelude::*;
@@ -111,6 +111,17 @@ pub(crate) fn gelu_tanh(x: f32) -> f32 {
     0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh())
 }
 
+/// An orthogonal transform that is its own inverse. The length must be a power of two.
+pub(crate) fn walsh_hadamard(values: &mut [f32]) {
+    for half in (0..values.len().ilog2()).map(|bit| 1 << bit) {
+        for (lows, highs) in values.chunks_mut(2 * half).map(|run| run.split_at_mut(half)) {
+            for (low, high) in lows.iter_mut().zip(highs) {
+                (*low, *high) = ((*low + *high) * FRAC_1_SQRT_2, (*low - *high) * FRAC_1_SQRT_2);
+            }
+        }
+    }
+}
+
 /// The nearest E4M3 value, with ties to even. It saturates, and keeps NaN.
 pub(crate) fn round_to_e4m3(value: f32) -> f32 {
     const MAX: f32 = 448.0;
@@ -124,7 +135,16 @@ pub(crate) fn round_to_e4m3(value: f32) -> f32 {
 
 #[cfg(test)]
 mod tests {
-    use super::{round_to_e4m3, softmax};
+    use super::{round_to_e4m3, softmax, walsh_hadamard};
+
+    #[test]
+    fn one_large_element_spreads_evenly_and_comes_back() {
+        let mut values = [0.0, 0.0, 0.0, 8.0];
+        for expected in [[4.0, -4.0, -4.0, 4.0], values] {
+            walsh_hadamard(&mut values);
+            assert_eq!(values.map(f32::round), expected);
+        }
+    }
 
     #[test]
     fn e4m3_rounds_to_even_and_saturates() {

@@ -112,7 +112,7 @@ impl ReferenceModel {
         if let Some(epsilon) = spec.value_norm_epsilon {
             math::rms_norm(&mut values, &vec![1.0; spec.head_size], epsilon);
         }
-        cache.write(places, &keys, &values);
+        cache.write(places, &keys, &values, spec.head_size);
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
         self.project(&cache.attend(spec, places, &queries, sinks.as_deref()), &spec.output)
     }

@@ -24,6 +24,19 @@ pub(crate) struct Branch {
     pub output_norm: Option<OutputNorm>,
 }
 
+/// The way out of the residual stream: a norm, and the first projection that reads its result.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Entrance<'a> {
+    pub norm: &'a NormWeight,
+    pub projection: &'a Projection,
+}
+
+impl Branch {
+    pub fn entrance(&self) -> Entrance<'_> {
+        Entrance { norm: &self.input_norm, projection: &self.input }
+    }
+}
+
 /// A mixture of experts.
 #[derive(Debug)]
 pub(crate) struct Routed {
@@ -79,14 +92,14 @@ impl Layer {
         std::iter::once(&self.attention).chain(mlp)
     }
 
-    /// The norm through which all of the feed-forward branch reads the stream, if there is one.
-    pub fn feed_forward_norm(&self) -> Option<&NormWeight> {
+    /// That of the feed-forward branch, unless its parts norm the stream differently.
+    pub fn feed_forward_entrance(&self) -> Option<Entrance<'_>> {
         match &self.feed_forward {
-            FeedForward::Dense(mlp) => Some(&mlp.input_norm),
+            FeedForward::Dense(mlp) => Some(mlp.entrance()),
             FeedForward::Routed(routed) => {
                 let has_one =
                     routed.router_norm.is_none() && !matches!(routed.merge, Merge::Beside { .. });
-                has_one.then_some(&routed.input_norm)
+                has_one.then_some(Entrance { norm: &routed.input_norm, projection: &routed.router })
             }
         }
     }

@@ -7,7 +7,7 @@ mod projection;
 
 use std::sync::Arc;
 
-pub(crate) use layer::{Branch, FeedForward, Layer, Merge, OutputNorm, Routed};
+pub(crate) use layer::{Branch, Entrance, FeedForward, Layer, Merge, OutputNorm, Routed};
 use libmir_models::{Checkpoint, DecoderSpec};
 use loader::Loader;
 use mircuda_ops::{NormWeight, Weight};

@@ -1,9 +1,7 @@
 use std::sync::Arc;
 
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{
-    Linear, LinearInput, LinearOutput, LinearScratch, NormWeight, NormedOutput, Weight,
-};
+use mircuda_ops::{Linear, LinearInput, LinearOutput, NormedOutput, Weight};
 
 use crate::Result;
 
@@ -29,16 +27,19 @@ impl Projection {
         if is_reordered { self.input_features } else { 0 }
     }
 
+    pub fn fuses_norm(&self, rows: usize) -> bool {
+        self.products.iter().all(|product| product.linear.fuses_norm(rows))
+    }
+
     pub fn execute<Out: LinearOutput>(
         &self,
         stream: &Stream,
-        values: &DeviceBuffer<bf16>,
-        norm: Option<&NormWeight>,
-        scratch: &mut LinearScratch,
+        input: LinearInput,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         for Product { linear, weight } in &self.products {
-            linear.execute_with(stream, LinearInput { values, norm, scratch }, weight, output)?;
+            let part = LinearInput::new(input.values, input.scratch).with_norm(input.norm);
+            linear.execute_with(stream, part, weight, output)?;
         }
         Ok(())
     }
@@ -47,16 +48,12 @@ impl Projection {
     pub fn execute_then_norm(
         &self,
         stream: &Stream,
-        values: &DeviceBuffer<bf16>,
-        scratch: &mut LinearScratch,
+        input: LinearInput,
         output: &mut DeviceBuffer<bf16>,
         normed: Option<NormedOutput>,
     ) -> Result<()> {
-        let Some(normed) = normed else {
-            return self.execute(stream, values, None, scratch, output);
-        };
-        let (Product { linear, weight }, input) =
-            (&self.products[0], LinearInput { values, norm: None, scratch });
+        let Some(normed) = normed else { return self.execute(stream, input, output) };
+        let Product { linear, weight } = &self.products[0];
         Ok(linear.execute_then_norm(stream, input, weight, output, normed)?)
     }
 }

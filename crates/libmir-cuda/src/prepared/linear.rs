@@ -102,7 +102,7 @@ impl<Out: LinearOutput> DenseLinear<Out> {
     ) -> Result<()> {
         self.capacity.check(input.len() / self.linear.layout().input_features())?;
         let scratch = &mut self.scratch.lock().unwrap_or_else(PoisonError::into_inner);
-        let input = LinearInput { values: input, norm: None, scratch };
+        let input = LinearInput::new(input, scratch);
         Ok(self.linear.execute_with(&self.stream, input, weight, output)?)
     }
 }

@@ -1,7 +1,7 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Linear, LinearOutput, LinearScratch, NormWeight, NormedOutput, RmsNorm};
+use mircuda_ops::{LinearInput, LinearOutput, LinearScratch, NormWeight, NormedOutput, RmsNorm};
 
-use crate::model::{Branch, Layer, OutputNorm, Projection, Weights};
+use crate::model::{Branch, Entrance, Layer, OutputNorm, Weights};
 use crate::{CudaBackend, Result};
 
 /// The first `rows` rows of a buffer.
@@ -22,8 +22,7 @@ pub(super) struct Activations {
     /// The residual stream after the next branch's norm, while `is_normed`.
     normed: DeviceBuffer<bf16>,
     is_normed: bool,
-    /// The most rows that a branch norms for itself.
-    few_rows: usize,
+    is_deterministic: bool,
     scratch: LinearScratch,
     /// A branch's output on its way to a norm.
     unnormed: DeviceBuffer<bf16>,
@@ -54,7 +53,7 @@ impl Activations {
             residual: residual?,
             normed: normed?,
             is_normed: false,
-            few_rows: if is_deterministic { 0 } else { Linear::few_rows() },
+            is_deterministic,
             scratch: scratch.with_deterministic(is_deterministic),
             unnormed: unnormed?,
             projected: projected?,
@@ -119,25 +118,25 @@ impl Activations {
     /// branch's norm, returns that norm and where its result goes.
     pub fn norm_ahead<'a>(
         &mut self,
-        next: Option<&'a NormWeight>,
+        next: Option<Entrance<'a>>,
         rows: usize,
     ) -> Result<Option<(&'a NormWeight, DeviceBuffer<bf16>)>> {
-        let next = next.filter(|_| rows > self.few_rows);
+        let next = next.filter(|next| self.is_deterministic || !next.projection.fuses_norm(rows));
         self.is_normed = next.is_some();
-        Ok(next.zip(Some(first_rows(&self.normed, rows, self.hidden_size)?)))
+        Ok(next.map(|next| next.norm).zip(Some(first_rows(&self.normed, rows, self.hidden_size)?)))
     }
 
     /// Norms the residual stream and projects it.
     pub fn project<Out: LinearOutput>(
         &mut self,
         stream: &Stream,
-        projection: &Projection,
-        norm: &NormWeight,
+        Entrance { norm, projection }: Entrance,
         rows: usize,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         let (values, norm) = self.input(norm, rows)?;
-        projection.execute(stream, &values, norm, &mut self.scratch, output)
+        let input = LinearInput::new(&values, &mut self.scratch).with_norm(norm);
+        projection.execute(stream, input, output)
     }
 
     /// Runs the branch's norm and first projection.
@@ -148,28 +147,30 @@ impl Activations {
         rows: usize,
     ) -> Result<DeviceBuffer<bf16>> {
         let mut projected = first_rows(&self.projected, rows, branch.input.output_features)?;
-        self.project(stream, &branch.input, &branch.input_norm, rows, &mut projected)?;
+        self.project(stream, branch.entrance(), rows, &mut projected)?;
         Ok(projected)
     }
 
-    /// Runs the branch's last projection and adds it to the residual stream. `next` is the first
-    /// norm of the branch that follows.
+    /// Runs the branch's last projection and adds it to the residual stream. `next` belongs to the
+    /// branch that follows.
     pub fn leave(
         &mut self,
         stream: &Stream,
         branch: &Branch,
-        input: &DeviceBuffer<bf16>,
+        values: &DeviceBuffer<bf16>,
         rows: usize,
-        next: Option<&NormWeight>,
+        next: Option<Entrance>,
     ) -> Result<()> {
-        if let Some(norm) = &branch.output_norm {
-            let mut unnormed = self.unnormed(rows)?;
-            branch.output.execute(stream, input, None, &mut self.scratch, &mut unnormed)?;
-            return self.add_normed(stream, &unnormed, norm, rows);
-        }
-        let (mut residual, mut ahead) = (self.residual(rows)?, self.norm_ahead(next, rows)?);
+        let is_direct = branch.output_norm.is_none();
+        let mut output = if is_direct { self.residual(rows)? } else { self.unnormed(rows)? };
+        let mut ahead = self.norm_ahead(next.filter(|_| is_direct), rows)?;
         let normed = ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values });
-        branch.output.execute_then_norm(stream, input, &mut self.scratch, &mut residual, normed)
+        let input = LinearInput::new(values, &mut self.scratch);
+        branch.output.execute_then_norm(stream, input, &mut output, normed)?;
+        branch
+            .output_norm
+            .as_ref()
+            .map_or(Ok(()), |norm| self.add_normed(stream, &output, norm, rows))
     }
 
     pub fn add_normed(
@@ -179,7 +180,6 @@ impl Activations {
         norm: &OutputNorm,
         rows: usize,
     ) -> Result<()> {
-        self.is_normed = false;
         Ok(self.norm.accumulate(
             stream,
             values,
@@ -202,7 +202,11 @@ impl Activations {
             (self.unnormed(rows)?, first_rows(&self.attended, rows, self.hidden_size)?);
         self.norm.execute(stream, &unnormed, experts_norm, &mut sum)?;
         let activated = self.enter(stream, mlp, rows)?;
-        mlp.output.execute(stream, &activated, None, &mut self.scratch, &mut unnormed)?;
+        mlp.output.execute(
+            stream,
+            LinearInput::new(&activated, &mut self.scratch),
+            &mut unnormed,
+        )?;
         self.norm.accumulate(stream, &unnormed, mlp_norm, 1.0, &mut sum)?;
         mlp.output_norm.as_ref().map_or(Ok(()), |norm| self.add_normed(stream, &sum, norm, rows))
     }
@@ -215,7 +219,9 @@ impl Activations {
         values: &DeviceBuffer<bf16>,
         logits: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        weights.head.execute(stream, values, Some(&weights.final_norm), &mut self.scratch, logits)
+        let input =
+            LinearInput::new(values, &mut self.scratch).with_norm(Some(&weights.final_norm));
+        weights.head.execute(stream, input, logits)
     }
 
     /// Runs the final norm alone on rows of the residual stream.

@@ -24,6 +24,7 @@ impl LayerAttention {
             if let Entry::Vacant(entry) = shapes.entry(shape) {
                 entry.insert(operations.len());
                 let operation = Attention::prepare(compiler, pool, stream, layout, heads)?;
+                let operation = operation.with_spread_keys(true);
                 operations.push(operation.with_deterministic(limits.deterministic));
             }
             places.push(shapes[&shape]);

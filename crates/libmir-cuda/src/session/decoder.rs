@@ -130,7 +130,13 @@ impl Decoder {
         self.attention.of_layer(index).execute_fused(stream, &mut operands)?;
         launches.end(Operation::Attention(index));
 
-        activations.leave(stream, &layer.attention, &attended, rows, layer.feed_forward_norm())?;
+        activations.leave(
+            stream,
+            &layer.attention,
+            &attended,
+            rows,
+            layer.feed_forward_entrance(),
+        )?;
         launches.end(Operation::AttentionOutput(index));
         Ok(())
     }
@@ -139,7 +145,7 @@ impl Decoder {
     fn feed_forward(&mut self, stream: &Stream, rows: usize, index: usize) -> Result<()> {
         let Self { model, activations, launches, .. } = self;
         let layers = &model.weights().layers;
-        let next = layers.get(index + 1).map(|next| &next.attention.input_norm);
+        let next = layers.get(index + 1).map(|next| next.attention.entrance());
         if let FeedForward::Dense(mlp) = &layers[index].feed_forward {
             let activated = activations.enter(stream, mlp, rows)?;
             launches.end(Operation::GateUp(index));

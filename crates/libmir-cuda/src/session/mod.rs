@@ -140,7 +140,8 @@ impl CudaModelSession {
         self.decoder.dispatcher.as_ref().map_or(Ok(Vec::new()), read)
     }
 
-    /// Each layer's KV pages, to copy, export or import them.
+    /// Each layer's KV pages, to copy, export or import them. FP8 keys are stored
+    /// [spread](mircuda_ops::Attention::with_spread_keys).
     pub fn caches_mut(&mut self) -> &mut [PagedKvCache] {
         &mut self.decoder.caches
     }

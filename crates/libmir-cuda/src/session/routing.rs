@@ -1,11 +1,10 @@
 use mircuda::{DeviceBuffer, Stream};
 use mircuda_ops::{
-    ExpertMlpOperands, Experts, ExpertsSpec, NormWeight, NormedOutput, Router, RouterOperands,
-    Routing,
+    ExpertMlpOperands, Experts, ExpertsSpec, NormedOutput, Router, RouterOperands, Routing,
 };
 
 use super::activations::Activations;
-use crate::model::{Layer, Merge, Routed, Weights};
+use crate::model::{Entrance, Layer, Merge, Routed, Weights};
 use crate::{CudaBackend, Result};
 
 /// What the routed layers of a step share, and each one's choice of experts.
@@ -84,7 +83,8 @@ impl Dispatcher {
         let (mut selected, mut weights) = self.choices(layer, routed, rows)?;
         let mut logits = self.logits.view(..rows * routed.router.output_features)?;
         let router_norm = routed.router_norm.as_ref().unwrap_or(&routed.input_norm);
-        activations.project(stream, &routed.router, router_norm, rows, &mut logits)?;
+        let entrance = Entrance { norm: router_norm, projection: &routed.router };
+        activations.project(stream, entrance, rows, &mut logits)?;
         let mut choice = RouterOperands {
             logits: &logits,
             settings: &routed.settings,
@@ -94,8 +94,8 @@ impl Dispatcher {
         Ok(self.router.execute(stream, &mut choice)?)
     }
 
-    /// Enqueues the chosen experts, and adds them to the residual stream. `next` is the first norm
-    /// of the next layer.
+    /// Enqueues the chosen experts, and adds them to the residual stream. `next` belongs to the
+    /// next layer.
     pub fn run(
         &mut self,
         stream: &Stream,
@@ -103,7 +103,7 @@ impl Dispatcher {
         layer: usize,
         routed: &Routed,
         rows: usize,
-        next: Option<&NormWeight>,
+        next: Option<Entrance>,
     ) -> Result<()> {
         let (selected, weights) = self.choices(layer, routed, rows)?;
         let is_direct = matches!(routed.merge, Merge::Directly);

@@ -5,7 +5,9 @@ use libmir_cuda::libmir_runtime::backend::{
     Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
 };
 use libmir_cuda::libmir_runtime::kv::KvElement;
+use libmir_cuda::{CudaModel, CudaModelSession};
 use libmir_reference::{ReferenceModel, ReferenceSession};
+use serde_json::json;
 
 use crate::support::{Fixture, backends, options, relative_error, table};
 
@@ -45,6 +47,35 @@ fn fp8_pages_take_half_the_memory_and_cost_what_they_do_on_the_reference() {
             for chunk in [1, 7] {
                 let error = relative_error(&logits(&mut session, &fixture.tokens, chunk), &exact);
                 assert!(error <= tolerance, "off by {error} in chunks of {chunk}");
+            }
+        }
+    }
+}
+
+/// A query and a key that were spread differently would give logits that have nothing in common.
+#[test]
+#[ignore = "needs a GPU"]
+fn spread_keys_meet_their_queries_in_every_kernel() {
+    let narrow = options(1).with_kv_element(KvElement::Fp8);
+    let fixture = Fixture::open("llama");
+    for (head_size, rotating) in [(64, 1.0), (128, 0.5), (128, 0.03125), (256, 1.0), (512, 1.0)] {
+        let rope =
+            json!({ "rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": rotating });
+        let checkpoint = fixture.resized(json!({ "head_dim": head_size, "rope_parameters": rope }));
+        let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
+        let [exact, rounded] = [options(1), narrow].map(|options| {
+            logits(&mut ReferenceSession::new(&model, options).unwrap(), &fixture.tokens, 1)
+        });
+        let tolerance = relative_error(&rounded, &exact) + fixture.tolerance();
+        for backend in backends() {
+            let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
+            let mut session = CudaModelSession::new(&model, narrow).unwrap();
+            for chunk in [1, 7] {
+                let error = relative_error(&logits(&mut session, &fixture.tokens, chunk), &exact);
+                assert!(
+                    error <= tolerance,
+                    "heads of {head_size} are off by {error} in chunks of {chunk}"
+                );
             }
         }
     }

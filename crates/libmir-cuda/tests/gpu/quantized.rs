@@ -218,9 +218,18 @@ fn every_format_quantized_at_load_matches_the_reference() {
 #[ignore = "needs a GPU"]
 fn weights_stay_within_five_percent_of_their_packed_size() {
     let sizes = json!({ "hidden_size": 1024, "intermediate_size": 2816, "head_dim": 128, "num_hidden_layers": 1 });
-    let (dense, backend) = (Fixture::open("llama").resized(sizes), CudaBackend::new(0).unwrap());
-    for format in Quantization::all() {
-        let checkpoint = dense.clone().quantize(format).unwrap();
+    let (dense, backend) =
+        (Fixture::open("llama").resized(sizes.clone()), CudaBackend::new(0).unwrap());
+    let quantized = Quantization::all()
+        .into_iter()
+        .map(|format| (format.to_string(), dense.clone().quantize(format).unwrap()));
+    let with_zero_points = [2, 3, 4, 8].map(|bits| {
+        let mut config = sizes.clone();
+        config["quantization_config"] =
+            json!({ "quant_method": "gptq", "bits": bits, "group_size": 32, "sym": false });
+        (format!("GPTQ in {bits} bits"), Fixture::open("llama").resized(config))
+    });
+    for (format, checkpoint) in quantized.chain(with_zero_points) {
         let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
         assert!(model.device_bytes() <= backend.pool().used_bytes());
         assert!(

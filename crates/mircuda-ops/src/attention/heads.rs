@@ -54,6 +54,7 @@ impl HeadTransform {
             value_stride: 0,
             query_norm: NormWeight::params(self.query_norm.as_ref(), stream, layout.key_size)?,
             key_norm: NormWeight::params(self.key_norm.as_ref(), stream, layout.key_size)?,
+            spreads: 0,
             value_epsilon: self.value_norm_epsilon.map_or(-1.0, f32::abs),
             rotation: RopeTable::params(self.rope.as_ref(), stream, layout.key_size)?,
         })

@@ -89,6 +89,10 @@ impl KvLayout {
         format!("{family}_{}_{}", self.format.name(), self.kernel_size())
     }
 
+    pub(super) fn can_spread_keys(&self) -> bool {
+        self.format == KvFormat::Fp8 && self.key_size == self.kernel_size()
+    }
+
     /// The head size of the kernels that serve it.
     pub(super) fn kernel_size(&self) -> u32 {
         self.key_size.max(self.value_size).next_power_of_two().max(64)

@@ -83,6 +83,7 @@ pub struct Attention {
     decode: DecodeKernel,
     prefill: PrefillKernel,
     is_deterministic: bool,
+    spreads_keys: bool,
 }
 
 impl Attention {
@@ -111,6 +112,7 @@ impl Attention {
             decode: DecodeKernel::prepare(compiler, pool, stream, plan)?,
             prefill: PrefillKernel::load(compiler, plan)?,
             is_deterministic: false,
+            spreads_keys: false,
         })
     }
 
@@ -119,6 +121,16 @@ impl Attention {
     #[must_use]
     pub fn with_deterministic(self, is_deterministic: bool) -> Self {
         Self { is_deterministic, ..self }
+    }
+
+    /// Sets whether [`execute_fused`](Self::execute_fused) passes queries and keys through a
+    /// Walsh-Hadamard transform, which makes rounding a key to FP8 cost less accuracy. Every key of a
+    /// sequence must then be written that way.
+    ///
+    /// It applies to FP8 keys of 64, 128, 256 or 512 elements that are no shorter than their values.
+    #[must_use]
+    pub fn with_spread_keys(self, spreads_keys: bool) -> Self {
+        Self { spreads_keys: spreads_keys && self.plan.layout.can_spread_keys(), ..self }
     }
 
     /// Enqueues attention for queries that are ready, over a cache that is complete.
@@ -151,6 +163,7 @@ impl Attention {
         let Plan { layout, query_heads, .. } = self.plan;
         let heads =
             transform.fused(stream, stream.pointer_mut(projections)?, query_heads, layout)?;
+        let heads = params::Heads { spreads: self.spreads_keys.into(), ..heads };
         let rows = (Operand("projections", projections), heads);
         let params = self.params(stream, rows, cache, batch, settings, output)?;
         let is_settled = cache.is_settled_for(batch);

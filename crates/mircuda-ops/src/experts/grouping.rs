@@ -6,10 +6,19 @@ use crate::linear::plan::{Device, Problem, Tiles};
 const BOX_ROWS: u32 = 64;
 const SMALLEST_TILE: u32 = 16;
 
-/// Whether each token should read its own experts. Sorting costs three more launches, and pays
-/// once tokens often share an expert.
-pub(super) fn should_stream(tokens: u32, selections: u32, experts: u32) -> bool {
-    tokens == 1 || (tokens <= 4_u32 && tokens * selections * 2 <= experts)
+/// Whether each token should read its own experts, of `expert_bytes` each. An expert that two
+/// tokens share is then read twice, but sorting costs about as much time as 40 MB.
+pub(super) fn should_stream(
+    tokens: u32,
+    selections: u32,
+    experts: u32,
+    expert_bytes: usize,
+) -> bool {
+    const SORTING_BYTES: usize = 40_000_000;
+    const MAX_TOKENS: u32 = 8;
+    let shared_pairs = || (tokens * (tokens - 1) / 2 * selections * selections) as usize;
+    tokens <= MAX_TOKENS
+        && shared_pairs().saturating_mul(expert_bytes) / experts as usize <= SORTING_BYTES
 }
 
 /// The sorted rows of a step.
@@ -31,7 +40,8 @@ impl Grouping {
         let tokens = if !device.has_warpgroups || products.iter().any(|product| !product.is_aligned)
         {
             Tiles::PORTABLE_TOKENS
-        } else if mean >= 96_u32 && products.iter().all(|product| product.is_regular) {
+        } else if mean >= 96 && products.iter().all(|product| product.is_regular) {
+            // This tile skips the tokens that a group lacks.
             256
         } else {
             // At twice the mean, most experts fit in one tile and are read once.

@@ -1,96 +1,21 @@
 mod bank;
 mod gathered;
 mod grouping;
+mod operands;
 mod route;
 mod sorted;
 
 pub use bank::ExpertBank;
 pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
+pub use operands::{ExpertMlpOperands, ExpertsSpec, Routing};
+use operands::{MAX_SELECTIONS, check_routing};
 pub use route::{Router, RouterOperands, RouterSettings, Weighting};
 use sorted::Sorter;
 
 use crate::check::{self, Operand};
 use crate::linear::kernels::StreamingWork;
 use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, RmsNorm, params};
-
-const MAX_SELECTIONS: usize = 32;
-const MAX_EXPERTS: usize = 1024;
-/// Keeps the padded columns of a token's experts, side by side, within 32 bits.
-const MAX_WIDTH: usize = 1 << 24;
-
-fn check_routing(tokens: usize, selections: usize, experts: usize) -> Result<()> {
-    check::at_most("the number of selections", selections, MAX_SELECTIONS)?;
-    check::at_most("the number of experts", experts, MAX_EXPERTS)?;
-    check::count("the number of experts", experts)?;
-    check::count("tokens times selections", tokens.saturating_mul(selections)).map(drop)
-}
-
-/// The checked capacity of [`Experts`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ExpertsSpec {
-    tokens: u32,
-    selections: u32,
-    experts: u32,
-    width: u32,
-}
-
-impl ExpertsSpec {
-    /// Up to `tokens` tokens with up to 32 `selections` each, among up to 1,024 `experts`. No row of
-    /// input or output is wider than `width`.
-    pub fn new(tokens: usize, selections: usize, experts: usize, width: usize) -> Result<Self> {
-        check_routing(tokens, selections, experts)?;
-        check::at_most("the width of an expert", width, MAX_WIDTH)?;
-        let width = check::count("the width of an expert", width)?;
-        Ok(Self {
-            tokens: tokens as u32,
-            selections: selections as u32,
-            experts: experts as u32,
-            width,
-        })
-    }
-
-    /// The device memory that [`Experts::prepare`] allocates.
-    pub fn scratch_bytes(&self) -> usize {
-        sorted::scratch_bytes(*self)
-    }
-
-    fn assignments(&self) -> u32 {
-        self.tokens * self.selections
-    }
-}
-
-/// A step's choice of experts. Assignment `a` belongs to token `a / selections`.
-#[derive(Clone, Copy, Debug)]
-pub struct Routing<'a> {
-    /// The expert of each assignment, `[tokens, selections]`.
-    pub selected: &'a DeviceBuffer<u32>,
-    /// The weight of each assignment.
-    pub weights: &'a DeviceBuffer<f32>,
-}
-
-/// The operands of [`Experts::mlp`].
-#[derive(Debug)]
-pub struct ExpertMlpOperands<'a> {
-    /// `[tokens, input_features]`.
-    pub input: &'a DeviceBuffer<bf16>,
-    /// An RMS norm of the input.
-    pub norm: Option<&'a NormWeight>,
-    /// Each token's experts.
-    pub routing: Routing<'a>,
-    /// A gated bank.
-    pub gate_up: &'a ExpertBank,
-    /// Joins its halves.
-    pub activation: GatedActivation,
-    /// The down projections.
-    pub down: &'a ExpertBank,
-    /// The scale and residual of the weighted sum.
-    pub epilogue: Epilogue,
-    /// `[tokens, output_features]`. It may be the input, which is read before it is written.
-    pub output: &'a mut DeviceBuffer<bf16>,
-    /// The output once more, normed. It may be the input too.
-    pub normed: Option<NormedOutput<'a>>,
-}
 
 /// Assignments whose buffers have been checked.
 #[derive(Clone, Copy)]
@@ -307,7 +232,8 @@ impl Experts {
         banks: &[&ExpertBank],
     ) -> bool {
         let params::Assignments { selections, experts, .. } = routed.assignments;
-        grouping::should_stream(routed.tokens, selections, experts)
+        let bytes = banks.iter().map(|bank| bank.layout().bytes() / experts as usize).sum();
+        grouping::should_stream(routed.tokens, selections, experts, bytes)
             && !self.is_deterministic
             && input.is_aligned_to(16)
             && banks.iter().all(|bank| bank.can_stream())

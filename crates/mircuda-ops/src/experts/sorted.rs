@@ -11,6 +11,8 @@ cuda_export!(SortKernel = "sort_assignments"(params: params::SortParams));
 cuda_export!(MoveKernel = "move_rows"(params: params::MoveParams));
 cuda_export!(CombineKernel = "combine_rows"(params: params::CombineParams));
 
+/// What memory can deliver while the rows of a decode step are sorted and moved.
+const PREFETCHED_BYTES: usize = 12 << 20;
 const GROUP_WORDS: usize = size_of::<params::Group>() / size_of::<u32>();
 
 #[derive(Debug)]
@@ -114,13 +116,14 @@ impl Sorted<'_> {
     ) -> Result<()> {
         let (features, mut target) = (bank.layout().columns(), self.sorter.rows[1].view(..)?);
         let expert_bytes = bank.weight().values.len() / bank.layout().matrices();
-        let token_bytes = ((12_u32 as usize) << 20) / self.routed.assignments.selections as usize;
+        let Routed { tokens, assignments } = self.routed;
+        let part = (PREFETCHED_BYTES / assignments.selections as usize).min(expert_bytes)
+            / tokens as usize;
         let is_decode = self.grouping.tokens <= 32 && source_order != params::ROW_OF_POSITION;
-        let prefetched = token_bytes.min(expert_bytes) / self.routed.tokens as usize;
         let params = params::MoveParams {
             bank: self.stream.pointer(&bank.weight().values)?,
             expert_bytes: expert_bytes as u64,
-            prefetched_bytes: if is_decode { prefetched as u32 } else { 0 },
+            prefetched_bytes: if is_decode { part as u32 } else { 0 },
             orders: params::optional(self.stream, bank.weight().column_order.as_ref())?,
             norm: NormWeight::params(norm, self.stream, features)?,
             source_order,

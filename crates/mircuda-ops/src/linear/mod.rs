@@ -10,7 +10,7 @@ use kernels::{StreamingKernel, StreamingWork, TileKernels};
 use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
-use plan::{Device, Plan, Problem};
+use plan::{Device, Plan, Problem, Streaming};
 pub use scratch::LinearScratch;
 
 use crate::check::{self, Operand};
@@ -18,6 +18,7 @@ use crate::{NormWeight, NormedOutput, Result, RmsNorm, Weight, WeightLayout, ima
 
 /// The input of a [`Linear`], and the scratch for its way through.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct LinearInput<'a> {
     /// `[rows, input_features]`.
     pub values: &'a DeviceBuffer<bf16>,
@@ -25,6 +26,19 @@ pub struct LinearInput<'a> {
     pub norm: Option<&'a NormWeight>,
     /// With a norm or a column order, it must have room for `values`.
     pub scratch: &'a mut LinearScratch,
+}
+
+impl<'a> LinearInput<'a> {
+    /// An input with no norm.
+    pub fn new(values: &'a DeviceBuffer<bf16>, scratch: &'a mut LinearScratch) -> Self {
+        Self { values, norm: None, scratch }
+    }
+
+    /// Sets [`norm`](Self::norm).
+    #[must_use]
+    pub fn with_norm(self, norm: Option<&'a NormWeight>) -> Self {
+        Self { norm, ..self }
+    }
 }
 
 /// A linear layer for any encoding and number of rows: `epilogue(input * transpose(weight) + bias)`.
@@ -42,12 +56,6 @@ pub struct Linear {
 }
 
 impl Linear {
-    /// Up to this many rows, a norm of the input costs no launch. With more, it is cheapest in
-    /// [`execute_then_norm`](Self::execute_then_norm) of the layer before.
-    pub fn few_rows() -> usize {
-        8_u32 as usize
-    }
-
     /// Loads the kernels for weights of `layout`.
     pub fn compile(compiler: &Compiler, layout: WeightLayout, epilogue: Epilogue) -> Result<Self> {
         epilogue.check(layout)?;
@@ -67,6 +75,16 @@ impl Linear {
     /// The layout of the weights that it takes.
     pub fn layout(&self) -> WeightLayout {
         self.layout
+    }
+
+    /// Whether a norm of that many rows of input is nearly free. If not, it is cheapest in
+    /// [`execute_then_norm`](Self::execute_then_norm) of the layer before.
+    pub fn fuses_norm(&self, rows: usize) -> bool {
+        let is_streamed = |rows| {
+            let plan = Plan::choose(self.device, Problem::new(rows, self.layout, true));
+            matches!(plan, Plan::Streaming(_))
+        };
+        (1..=Streaming::TEAM_ROWS as usize).contains(&rows) && is_streamed(rows as u32)
     }
 
     /// Enqueues the layer, from `[rows, input_features]` to `[rows, output_features]`. Without

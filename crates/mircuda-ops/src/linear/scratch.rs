@@ -4,7 +4,7 @@ use super::plan::Warpgroup;
 use crate::Result;
 
 /// Enough for a part from each block, and another for each tile that two of them share. Tiles of
-/// up to 32 tokens have twice the blocks.
+/// up to 64 tokens have twice the blocks.
 const PARTS: usize = 256;
 
 /// The memory in which a [`Linear`](crate::Linear) prepares its input, and collects sums that
@@ -47,5 +47,5 @@ impl LinearScratch {
 }
 
 fn partials_len(rows: usize) -> usize {
-    PARTS * rows.clamp(64, 256).next_power_of_two() * Warpgroup::FEATURES as usize
+    PARTS * (rows.clamp(16, 128).next_power_of_two() * 2) * Warpgroup::FEATURES as usize
 }

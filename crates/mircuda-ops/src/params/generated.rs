@@ -391,6 +391,8 @@ pub struct Heads {
     pub(crate) key_norm: Norm,
     /// The epsilon of a weightless norm of each value head. Negative means none.
     pub(crate) value_epsilon: f32,
+    /// For an FP8 cache whose keys fill its kernels' head size: whether queries and keys are spread.
+    pub(crate) spreads: u32,
     pub(crate) rotation: Rotation,
 }
 #[repr(C)]

@@ -133,3 +133,34 @@ impl fmt::Display for WeightLayout {
         write!(formatter, "{kind}{encoding:?} [{output_features}, {input_features}]")
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::AffineOffset::{Bias, Symmetric, ZeroPoint};
+
+    #[test]
+    fn every_encoding_takes_at_most_five_percent_more_than_its_packed_size() {
+        // Each comes with the bits that a checkpoint stores for one of its groups.
+        let mut encodings = vec![
+            (Encoding::NvFp4, 8),
+            (Encoding::MxFp4, 8),
+            (Encoding::MxFp8, 8),
+            (Encoding::Fp8 { group_size: None }, 0),
+            (Encoding::Fp8 { group_size: Some(128) }, 0),
+        ];
+        for bits in [2, 3, 4, 5, 6, 8] {
+            for group_size in [32, 64, 128, 1024] {
+                let offsets = [(Symmetric, 16), (ZeroPoint, 16 + bits), (Bias, 32)];
+                let affine = |offset| Encoding::Affine { bits, group_size, offset };
+                encodings.extend(offsets.map(|(offset, stored)| (affine(offset), stored)));
+            }
+        }
+        for (encoding, group_bits) in encodings {
+            let layout = WeightLayout::new(256, 1024).unwrap().with_encoding(encoding).unwrap();
+            let groups = 1024 / encoding.group_size().unwrap_or(1024);
+            let packed = 256 * (1024 * encoding.bits() + groups * group_bits) / 8;
+            assert!(layout.bytes() * 100 <= packed * 105, "{layout}: {} bytes", layout.bytes());
+        }
+    }
+}

@@ -165,7 +165,7 @@ fn a_second_output_is_the_first_one_normed() {
             let (mut output, mut normed) =
                 (gpu.guarded(&operands.old[..rows * features]), gpu.output(rows * features));
             let (input, second) = (
-                LinearInput { values, norm: None, scratch },
+                LinearInput::new(values, scratch),
                 NormedOutput { norm, values: &mut normed.buffer },
             );
             linear
@@ -200,7 +200,7 @@ fn deterministic_rows_are_the_same_bits_in_any_batch() {
             let values = &gpu.input(&operands.input[(case.rows - rows) * case.columns..]);
             let mut output =
                 gpu.guarded::<bf16>(&operands.old[(case.rows - rows) * case.features..]);
-            let input = LinearInput { values, norm: Some(&norm), scratch };
+            let input = LinearInput::new(values, scratch).with_norm(Some(&norm));
             linear.execute_with(&gpu.stream, input, &weight, &mut output.buffer).unwrap();
             gpu.read(&output)
         };

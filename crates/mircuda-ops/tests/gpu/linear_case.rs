@@ -148,7 +148,7 @@ impl Case {
         let scratch =
             &mut LinearScratch::new(&gpu.pool, &gpu.stream, self.rows, self.columns).unwrap();
         let norm = operands.norm.upload(gpu);
-        let input = LinearInput { values, norm: self.norm.then_some(&norm), scratch };
+        let input = LinearInput::new(values, scratch).with_norm(self.norm.then_some(&norm));
         linear.execute_with(&gpu.stream, input, &weight, &mut output.buffer).unwrap();
         gpu.read(&output)
     }

@@ -1,5 +1,6 @@
 //! Chooses the kernel of a product and its launch, as a pure function of device and shape.
 
+mod cost;
 mod streaming;
 #[cfg(test)]
 mod tests;
@@ -82,6 +83,10 @@ impl Plan {
     /// Up to here, the portable path does better by reading the weights once for each 8 rows.
     const MAX_PORTABLE_STREAMED_ROWS: u32 = 64;
 
+    /// The input of 5 to 8 rows leaves room for one streaming block a multiprocessor, which cannot
+    /// unpack at full speed. Up to this many weights, that costs less than a second launch.
+    const MAX_SLOWLY_UNPACKED: u64 = 12 << 20;
+
     pub fn choose(device: Device, problem: Problem) -> Self {
         if problem.is_deterministic {
             return Self::Tiles(Tiles::new(device, Problem { partials_len: 0, ..problem }));
@@ -100,13 +105,12 @@ impl Plan {
         };
         let plan = Streaming::new(device, shape);
         // A product as small as a router's is all latency, so one launch beats two.
-        let is_tiny = tiles.saturating_mul(teams) <= device.multiprocessors * 1_u32;
-        // Many rows leave room for one block a multiprocessor, which cannot unpack at full speed.
+        let is_tiny = tiles.saturating_mul(teams) <= device.multiprocessors;
         let is_slow = rows > 4
             && !packing.is_bf16()
-            && u64::from(features) * u64::from(columns) > u64::from(32_u32) << 20;
+            && u64::from(features) * u64::from(columns) > Self::MAX_SLOWLY_UNPACKED;
         let is_faster = if device.has_warpgroups {
-            (is_tiny || (rows <= 8_u32 && !is_slow))
+            (is_tiny || (teams == 1 && !is_slow))
                 && plan.shared_bytes <= Streaming::MAX_HOPPER_BYTES
         } else {
             is_tiny || rows <= Self::MAX_PORTABLE_STREAMED_ROWS

@@ -38,12 +38,13 @@ pub(crate) struct Streaming {
 }
 
 impl Streaming {
-    pub(super) const TEAM_ROWS: u32 = 8;
+    pub const TEAM_ROWS: u32 = 8;
     /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
     pub(super) const MAX_HOPPER_BYTES: u32 = 140 * KIB;
     /// The kernel counts the bytes of a tile in 32 bits.
     pub(super) const MAX_COLUMNS: u32 = 1 << 24;
     pub(super) const STATIC_BYTES: u32 = 9 * KIB;
+    const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
     const STORING_WARPS: u32 = 2;
     const MAX_STAGES: u32 = 4;
     const ROW_PADDING_BYTES: u32 = 16;
@@ -63,16 +64,13 @@ impl Streaming {
         let panel_slices = if row_slices <= fitting { row_slices } else { fitting / warps * warps };
         let shared_bytes = stages * stage_bytes + panel_bytes(panel_slices);
 
-        // A second block keeps a multiprocessor's loads in flight while the first reduces a tile.
-        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(
-            if u64::from(tiles * teams) * u64::from(row_slices * slice_bytes)
-                < u64::from(16_u32) << 20
-            {
-                1
-            } else {
-                16 / warps
-            },
-        );
+        // One block cannot keep up with memory for long. For a small weight it is still better to
+        // leave half of each multiprocessor to the next kernel, where that can start early.
+        let bytes =
+            u64::from(tiles) * u64::from(teams) * u64::from(row_slices) * u64::from(slice_bytes);
+        let wanted =
+            if device.has_warpgroups && bytes < Self::SMALL_WEIGHT_BYTES { 1 } else { 16 / warps };
+        let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(wanted);
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
         Self {
             blocks: team * teams,

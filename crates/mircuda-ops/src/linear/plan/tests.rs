@@ -74,7 +74,7 @@ proptest! {
                 prop_assert!(plan.tokens < 256 || is_regular);
                 if let Some(share) = plan.block_steps {
                     prop_assert_eq!(plan.blocks, (tiles * plan.tile_steps).div_ceil(share));
-                    prop_assert!(plan.partials_len(problem) <= problem.partials_len);
+                    prop_assert!(plan.partials_len() <= problem.partials_len);
                     prop_assert!(plan.cluster == 1 && rows.div_ceil(plan.tokens) <= 8);
                 }
             }

@@ -31,7 +31,7 @@ impl Tiles {
     /// those, and its widest tile needs a regular output.
     pub fn grouped(device: Device, problem: Problem, tokens: u32, groups: u32) -> Self {
         if problem.is_aligned && device.has_warpgroups {
-            let plan = Warpgroup::new(device, problem, tokens, groups, None);
+            let plan = Warpgroup::whole(device, problem, tokens, groups);
             // Tiles this narrow are chosen so that most experts have just one.
             return Self::Warpgroup(Warpgroup { is_read_once: tokens < 128, ..plan });
         }

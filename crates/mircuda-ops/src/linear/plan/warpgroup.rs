@@ -1,24 +1,28 @@
-//! See `kernels/linear/warpgroup.cuh`.
+//! The launches of `kernels/linear/warpgroup.cuh`.
 
 use super::{Device, KIB, Problem};
 use crate::weight::BLOCK_ROWS;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Warpgroup {
+    /// The tokens of a tile.
     pub tokens: u32,
     /// The columns of a step.
     pub columns: u32,
+    /// The bytes of a step's weights.
+    pub weight_bytes: u32,
+    pub tiles: u32,
     pub tile_steps: u32,
     /// Each block's run of steps, unless blocks take whole tiles.
     pub block_steps: Option<u32>,
-    pub stages: u32,
-    pub stages_in_flight: u32,
-    pub is_regular: bool,
-    pub is_read_once: bool,
+    pub blocks: u32,
     /// The blocks that share their input.
     pub cluster: u32,
-    pub blocks: u32,
+    pub stages: u32,
+    pub stages_in_flight: u32,
     pub shared_bytes: u32,
+    pub is_regular: bool,
+    pub is_read_once: bool,
 }
 
 impl Warpgroup {
@@ -27,10 +31,89 @@ impl Warpgroup {
     pub(super) const STATIC_BYTES: u32 = KIB;
     const MAX_STAGES: u32 = 16;
     const STAGING_BYTES: u32 = 32 * KIB;
+    /// What small tiles take of a multiprocessor. If it were half or less, two blocks could land on
+    /// one multiprocessor and leave another idle.
+    const SMALL_TILE_BYTES: u32 = 200 * KIB;
+    /// A multiprocessor's share of the memory's bandwidth times its latency.
+    const BYTES_IN_FLIGHT: u32 = 32 * KIB;
     /// One thread adds the parts of an output.
     const MAX_PARTS: u32 = 16;
     /// Up to here, tiles are numbered in the plain order that `finish_sm90.cu` expects.
     const MAX_SPLIT_TOKEN_TILES: u32 = 8;
+
+    /// The fastest of the plans that are possible.
+    pub(super) fn choose(device: Device, problem: Problem) -> Self {
+        let whole = |tokens| Self::whole(device, problem, tokens, problem.rows.div_ceil(tokens));
+        let widest = if problem.is_regular { 256 } else { 128 };
+        let widest = problem.rows.next_power_of_two().clamp(16, widest);
+        let widths = Self::TOKEN_TILES.into_iter().rev().filter(|&tokens| tokens <= widest);
+        let splits = widths.clone().flat_map(|tokens| {
+            (1..=resident_blocks(problem, tokens))
+                .filter_map(move |resident| Self::split(device, problem, tokens, resident))
+        });
+        widths.map(whole).chain(splits).fold(whole(widest), |best, plan| {
+            std::cmp::min_by_key(best, plan, |plan| plan.cycles(device, problem))
+        })
+    }
+
+    /// Blocks take whole tiles in turn.
+    pub(super) fn whole(device: Device, problem: Problem, tokens: u32, token_tiles: u32) -> Self {
+        // An odd tile leaves its neighbour with nothing to multiply, and in BF16 with a slow copy.
+        let feature_tiles = problem.feature_tiles();
+        let can_pair =
+            feature_tiles.is_multiple_of(2) || (feature_tiles > 32 && !problem.packing.is_bf16());
+        let cluster = if tokens == 256 && can_pair { 2 } else { 1 };
+        let tiles = feature_tiles.next_multiple_of(cluster).saturating_mul(token_tiles);
+        let places = device.multiprocessors / cluster * cluster * resident_blocks(problem, tokens);
+        let plan = Self::tiling(problem, tokens, token_tiles);
+        Self { cluster, tiles, blocks: tiles.min(places), ..plan }.with_ring(device)
+    }
+
+    /// The steps of all tiles are dealt evenly to `resident` blocks on each multiprocessor.
+    fn split(device: Device, problem: Problem, tokens: u32, resident: u32) -> Option<Self> {
+        let token_tiles = problem.rows.div_ceil(tokens);
+        let plan = Self::tiling(problem, tokens, token_tiles);
+        let steps = plan.tiles.checked_mul(plan.tile_steps)?;
+        let even_share = steps.div_ceil(device.multiprocessors * resident);
+        let share = even_share.max(plan.tile_steps.div_ceil(Self::MAX_PARTS)).max(2);
+        let plan = Self { block_steps: Some(share), blocks: steps.div_ceil(share), ..plan };
+        let fits = plan.partials_len() <= problem.partials_len;
+        (fits && token_tiles <= Self::MAX_SPLIT_TOKEN_TILES).then(|| plan.with_ring(device))
+    }
+
+    /// The tiles and their steps, with no blocks and no ring yet.
+    fn tiling(problem: Problem, tokens: u32, token_tiles: u32) -> Self {
+        let packing = problem.packing;
+        let columns = if packing.bits == 4 && tokens < 256 { 128 } else { 64 };
+        let block_bytes = packing.code_bytes(columns) + packing.record_bytes(columns);
+        Self {
+            tokens,
+            columns,
+            weight_bytes: block_bytes as u32 * (Self::FEATURES / BLOCK_ROWS),
+            tiles: problem.feature_tiles().saturating_mul(token_tiles),
+            tile_steps: problem.columns.div_ceil(columns),
+            block_steps: None,
+            blocks: 0,
+            cluster: 1,
+            stages: 0,
+            stages_in_flight: 0,
+            shared_bytes: 0,
+            is_regular: problem.is_regular,
+            is_read_once: token_tiles == 1,
+        }
+    }
+
+    fn with_ring(self, device: Device) -> Self {
+        let resident = self.blocks.div_ceil(device.multiprocessors);
+        let budget = if self.tokens < 128 { Self::SMALL_TILE_BYTES } else { device.shared_bytes };
+        let staging = if self.is_staged() { Self::STAGING_BYTES } else { 0 };
+        let stage_bytes = self.weight_bytes.next_multiple_of(KIB) + self.tokens * self.columns * 2;
+        let stages = (budget / resident - Self::STATIC_BYTES - staging) / stage_bytes;
+        let stages = stages.min(Self::MAX_STAGES);
+        let in_flight = (Self::BYTES_IN_FLIGHT / resident).div_ceil(self.weight_bytes);
+        let stages_in_flight = if self.tokens == 256 { stages } else { in_flight.min(stages) };
+        Self { stages, stages_in_flight, shared_bytes: stages * stage_bytes + staging, ..self }
+    }
 
     pub fn threads(&self) -> u32 {
         if self.tokens == 256 { 384 } else { 320 }
@@ -46,131 +129,16 @@ impl Warpgroup {
         self.is_regular && self.tokens >= 128 && self.block_steps.is_none()
     }
 
-    /// The fastest of the plans that are possible.
-    pub(super) fn choose(device: Device, problem: Problem) -> Self {
-        let whole =
-            |tokens| Self::new(device, problem, tokens, problem.rows.div_ceil(tokens), None);
-        let widest =
-            problem.rows.next_power_of_two().clamp(16, if problem.is_regular { 256 } else { 128 });
-        let wholes =
-            Self::TOKEN_TILES.into_iter().rev().filter(|&tokens| tokens <= widest).map(whole);
-        let splits = wholes.clone().flat_map(|plan| {
-            (1..=Self::resident(problem, plan.tokens).min(2_u32))
-                .filter_map(move |resident| plan.split(device, problem, resident))
-        });
-        wholes.chain(splits).fold(whole(widest), |best, plan| {
-            std::cmp::min_by_key(best, plan, |plan| plan.cycles(device, problem))
-        })
-    }
-
-    /// The same tiles, with their steps dealt evenly to the blocks.
-    fn split(&self, device: Device, problem: Problem, resident: u32) -> Option<Self> {
-        let (tokens, token_tiles) = (self.tokens, problem.rows.div_ceil(self.tokens));
-        let steps = self.tiles(problem).checked_mul(self.tile_steps)?;
-        let even_share = steps.div_ceil(device.multiprocessors * resident);
-        let share = even_share.max(self.tile_steps.div_ceil(Self::MAX_PARTS)).max(2);
-        let plan = Self::new(device, problem, tokens, token_tiles, Some(share));
-        let fits = plan.partials_len(problem) <= problem.partials_len;
-        (fits && token_tiles <= Self::MAX_SPLIT_TOKEN_TILES).then_some(plan)
-    }
-
-    /// The blocks on a multiprocessor. Unpacking has latencies that only a second one can hide.
-    fn resident(problem: Problem, tokens: u32) -> u32 {
-        if tokens <= 32 && !problem.packing.is_bf16() { 2_u32 } else { 1 }
-    }
-
-    pub(super) fn new(
-        device: Device,
-        problem: Problem,
-        tokens: u32,
-        token_tiles: u32,
-        block_steps: Option<u32>,
-    ) -> Self {
-        let columns = if problem.packing.bits == 4 && tokens < 256 { 128 } else { 64 };
-        let (tile_steps, feature_tiles) =
-            (problem.columns.div_ceil(columns), problem.feature_tiles());
-        // An odd tile would leave its neighbour in the cluster idle.
-        let wastes_little =
-            feature_tiles.is_multiple_of(2) || (feature_tiles > 32 && !problem.packing.is_bf16());
-        let cluster =
-            if tokens == 256 && block_steps.is_none() && wastes_little { 2_u32 } else { 1 };
-        let tiles = feature_tiles.next_multiple_of(cluster).saturating_mul(token_tiles);
-        let blocks = match block_steps {
-            Some(share) => (tiles * tile_steps).div_ceil(share),
-            None => tiles
-                .min(device.multiprocessors / cluster * cluster * Self::resident(problem, tokens)),
-        };
-        let plan = Self {
-            tokens,
-            columns,
-            tile_steps,
-            block_steps,
-            stages: 0,
-            stages_in_flight: 0,
-            is_regular: problem.is_regular,
-            is_read_once: token_tiles == 1,
-            cluster,
-            blocks,
-            shared_bytes: 0,
-        };
-        let staging = if plan.is_staged() { Self::STAGING_BYTES } else { 0 };
-        let stage_bytes = plan.weight_bytes(problem).next_multiple_of(KIB) + tokens * columns * 2;
-        // Blocks that could share a multiprocessor would, and leave another one idle.
-        let budget = if tokens < 128 {
-            200_u32 * KIB / blocks.div_ceil(device.multiprocessors)
-        } else {
-            device.shared_bytes
-        };
-        let stages = ((budget - Self::STATIC_BYTES - staging) / stage_bytes).min(Self::MAX_STAGES);
-        let in_flight = 48_u32 * KIB / blocks.div_ceil(device.multiprocessors);
-        let stages_in_flight = if tokens == 256 {
-            stages
-        } else {
-            in_flight.div_ceil(plan.weight_bytes(problem)).min(stages)
-        };
-        Self { stages, stages_in_flight, shared_bytes: stages * stage_bytes + staging, ..plan }
-    }
-
     /// The floats that the parts of split tiles take.
-    pub fn partials_len(&self, problem: Problem) -> usize {
-        let parts = self.block_steps.map_or(0, |_| self.blocks + self.tiles(problem));
-        parts as usize * (self.tokens * Self::FEATURES) as usize
+    pub fn partials_len(&self) -> usize {
+        let parts = self.block_steps.map_or(0, |_| self.blocks as usize + self.tiles as usize);
+        parts * (self.tokens * Self::FEATURES) as usize
     }
+}
 
-    fn tiles(&self, problem: Problem) -> u32 {
-        problem.feature_tiles() * problem.rows.div_ceil(self.tokens)
-    }
-
-    /// The bytes of one step of a tile.
-    fn weight_bytes(&self, Problem { packing, .. }: Problem) -> u32 {
-        let bytes = packing.code_bytes(self.columns) + packing.record_bytes(self.columns);
-        bytes as u32 * (Self::FEATURES / BLOCK_ROWS)
-    }
-
-    /// A rough time on an H100, which only has to rank plans.
-    fn cycles(&self, device: Device, problem: Problem) -> u64 {
-        const MEMORY_BYTES_A_CYCLE: u64 = 1700;
-        const BLOCK_BYTES_A_CYCLE: u64 = 22;
-        const STEP_LATENCY: u64 = 520;
-        const CACHE_BYTES_A_CYCLE: u64 = 2500;
-        let finish_launch: u64 = if problem.is_normed { 1500 } else { 3500_u32.into() };
-        let [tokens, columns, tile_steps, bytes] =
-            [self.tokens, self.columns, self.tile_steps, self.weight_bytes(problem)].map(u64::from);
-        let token_tiles = problem.rows.div_ceil(self.tokens);
-        let tokens = tokens
-            .min(problem.rows.div_ceil(token_tiles).next_multiple_of(self.box_tokens()).into());
-        // Tensor cores take 4 cycles a token for 64 columns, and each step has some to spare.
-        let resident = self.blocks.div_ceil(device.multiprocessors);
-        let multiplying = (tokens + 16) * columns / 16 * u64::from(resident);
-        let step = multiplying.max(STEP_LATENCY).max(bytes / BLOCK_BYTES_A_CYCLE);
-        let store = tokens * if self.is_regular { 12 } else { 300 };
-        let reading =
-            u64::from(problem.feature_tiles()) * tile_steps * bytes / MEMORY_BYTES_A_CYCLE;
-        let Some(share) = self.block_steps else {
-            let waves = self.tiles(problem).div_ceil(self.blocks);
-            return reading.max(u64::from(waves) * (tile_steps * step + store));
-        };
-        let exchange = self.partials_len(problem) as u64 * 8 / CACHE_BYTES_A_CYCLE;
-        reading.max(u64::from(share) * step) + exchange + finish_launch
-    }
+/// The blocks that a multiprocessor may hold. Unpacking has latencies that only a second one can
+/// hide, where there are registers for it.
+fn resident_blocks(problem: Problem, tokens: u32) -> u32 {
+    let widest = if problem.packing.bits == 4 { 64 } else { 32 };
+    if tokens <= widest && !problem.packing.is_bf16() { 2 } else { 1 }
 }
