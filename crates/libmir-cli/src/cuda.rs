@@ -12,6 +12,7 @@ use libmir_runtime::backend::Step;
 use crate::session::KernelRun;
 
 /// An open GPU.
+#[derive(Clone)]
 pub struct Gpu(CudaBackend);
 
 /// Device memory in bytes.

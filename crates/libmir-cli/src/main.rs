@@ -10,8 +10,10 @@ mod generate;
 mod inspect;
 mod logits;
 mod perplexity;
+mod pool;
 mod quantize;
 mod sampling;
+mod serve;
 mod session;
 mod source;
 mod terminal;
@@ -31,6 +33,8 @@ const USAGE_ERROR: u8 = 2;
 enum Command {
     /// Stream a model's answer to a prompt, or answer a file of prompts
     Generate(generate::Args),
+    /// Serve a model over HTTP, with OpenAI's API
+    Serve(serve::Args),
     /// Write the logits of given tokens, to compare with another engine
     Logits(logits::Args),
     /// Measure how well a model predicts a text
@@ -46,6 +50,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Generate(args)) => generate::run(&args),
+        Ok(Command::Serve(args)) => serve::run(&args),
         Ok(Command::Logits(args)) => logits::run(&args),
         Ok(Command::Perplexity(args)) => perplexity::run(&args),
         Ok(Command::Bench(args)) => bench::run(&args),

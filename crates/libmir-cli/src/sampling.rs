@@ -1,9 +1,7 @@
 //! The flags that say how tokens are chosen.
 
-use std::hash::{BuildHasher, RandomState};
-
 use anyhow::Result;
-use libmir_models::text::SamplingDefaults;
+use libmir_models::text::{SamplingDefaults, SamplingOverrides};
 use libmir_runtime::RequestOptions;
 use libmir_runtime::backend::{Penalties, Sampling};
 
@@ -50,22 +48,18 @@ impl SamplingArgs {
         self.over(&neutral)
     }
 
-    /// The model's settings, overridden by the flags. Asking for top-k, top-p or min-p turns
-    /// sampling on. Without `--seed`, each call draws a seed of its own.
+    /// The model's settings, overridden by the flags.
     pub fn over(&self, model: &SamplingDefaults) -> Result<Choice> {
-        let samples =
-            model.do_sample || self.top_k.is_some() || self.top_p.or(self.min_p).is_some();
-        let sampling = Sampling::new(
-            self.temperature.unwrap_or(if samples { model.temperature } else { 0.0 }),
-            self.top_k.unwrap_or(model.top_k),
-            self.top_p.unwrap_or(model.top_p),
-            self.seed.unwrap_or_else(|| RandomState::new().hash_one(())),
-        )?;
-        let repetition = self.repetition_penalty.unwrap_or(model.repetition_penalty);
-        Ok(Choice {
-            sampling: sampling.with_min_p(self.min_p.unwrap_or(model.min_p))?,
-            penalties: Penalties::new(repetition, self.presence_penalty, self.frequency_penalty)?,
-        })
+        let mut flags = SamplingOverrides::default();
+        flags.temperature = self.temperature;
+        flags.top_k = self.top_k;
+        flags.top_p = self.top_p;
+        flags.min_p = self.min_p;
+        flags.repetition_penalty = self.repetition_penalty;
+        flags.presence_penalty = self.presence_penalty;
+        flags.frequency_penalty = self.frequency_penalty;
+        flags.seed = self.seed;
+        Ok(Choice { sampling: flags.sampling(model)?, penalties: flags.penalties(model)? })
     }
 }
 

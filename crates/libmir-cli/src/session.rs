@@ -60,6 +60,14 @@ pub enum Session {
 }
 
 impl Session {
+    /// Does now what would otherwise pause the first step of each batch size.
+    pub fn warm_up(&mut self) -> Result<()> {
+        match self {
+            Self::Gpu(session) => Ok(session.warm_up()?),
+            Self::Cpu(_) => Ok(()),
+        }
+    }
+
     /// The kernels of a step, in launch order.
     pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelRun>> {
         match self {

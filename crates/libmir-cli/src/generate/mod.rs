@@ -3,9 +3,7 @@
 mod batch;
 mod lines;
 mod output;
-mod pool;
 mod prompt;
-mod reply;
 mod service;
 mod single;
 
@@ -16,8 +14,8 @@ use anyhow::Result;
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 use libmir_runtime::backend::MAX_CANDIDATES;
 
-use self::pool::PoolArgs;
 use crate::backend::DeviceArgs;
+use crate::pool::PoolArgs;
 use crate::quantize::QuantizeArgs;
 use crate::sampling::SamplingArgs;
 use crate::session::SessionArgs;

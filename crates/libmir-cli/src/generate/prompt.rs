@@ -1,7 +1,7 @@
 //! Turns what the user wrote into tokens.
 
 use anyhow::{Result, ensure};
-use libmir_models::text::{Chat, TextModel};
+use libmir_models::text::{Chat, Splitter, TextModel, Tokenizer};
 use libmir_runtime::backend::Limits;
 use serde_json::{Value, json};
 
@@ -12,6 +12,18 @@ pub struct Prompt {
     pub tokens: Vec<u32>,
     /// Whether the answer continues the text, and is no reply in a chat.
     pub is_raw: bool,
+}
+
+impl Prompt {
+    /// Reads the answer. That to raw text has no reasoning.
+    pub fn splitter(&self, tokenizer: &Tokenizer) -> Result<Splitter> {
+        let Self { tokens, is_raw } = self;
+        Ok(if *is_raw {
+            tokenizer.detokenizer(tokens)?.into()
+        } else {
+            tokenizer.splitter(tokens)?
+        })
+    }
 }
 
 pub struct Encoder<'a> {

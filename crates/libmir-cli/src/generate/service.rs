@@ -4,14 +4,13 @@ use std::panic::resume_unwind;
 use std::thread;
 
 use anyhow::Result;
-use libmir_models::text::TextModel;
+use libmir_models::text::{Reasoning, TextModel};
 use libmir_runtime::{Engine, EngineOptions, RequestId};
 
 use super::Args;
-use super::pool::Demand;
 use super::prompt::{Encoder, Prompt};
-use super::reply::{self, Reasoning};
 use crate::backend::{Device, Load, Model};
+use crate::pool::Demand;
 use crate::session::{Session, limits};
 use crate::source::{self, Needs, locate};
 use crate::terminal::note;
@@ -74,7 +73,7 @@ impl<'a> Service<'a> {
         prompt: Prompt,
     ) -> Result<(RequestId, Reasoning)> {
         let Args { sampling, max_tokens, stop, logprobs, .. } = self.args;
-        let (decoder, reasoning) = reply::decoder(self.text.tokenizer(), &prompt)?;
+        let (decoder, reasoning) = prompt.splitter(self.text.tokenizer())?.into_decoder();
         let mut options = (sampling.over(self.text.sampling_defaults())?)
             .request(max_tokens.get())
             .with_stop_tokens(self.text.stop_tokens())

@@ -3,10 +3,10 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use libmir_models::text::Reasoning;
 use libmir_runtime::{Engine, Event, FinishReason};
 
 use super::Args;
-use super::reply::Reasoning;
 use super::service::Service;
 use crate::session::Session;
 use crate::terminal::{aside, note, print};

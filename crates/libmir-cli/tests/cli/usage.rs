@@ -1,6 +1,7 @@
 //! Bad input ends with a one-line cause.
 
 use std::fs;
+use std::net::TcpListener;
 
 use crate::folder::Folder;
 use crate::support::{LLAMA, Run, mir};
@@ -26,6 +27,9 @@ fn bad_flags_are_named() {
         ("generate --kv-budget much Hi", "--kv-budget"),
         ("generate --kv-dtype fp4 Hi", "bf16, fp8"),
         ("generate --raw --system Hi Hi", "--raw"),
+        ("serve --port 65536", "--port"),
+        ("serve --api-key=", "--api-key"),
+        ("serve --port 0", "--tokenizer"),
         ("logits --tokens 1,x --out unused", "'x'"),
         ("logits --tokens 1,128 --out unused", "token 128 is outside the vocabulary of 128"),
         ("logits --tokens 1,2 --prefill 3 --out unused", "only 2 tokens"),
@@ -69,4 +73,11 @@ fn a_broken_model_is_explained() {
 #[test]
 fn help_goes_to_standard_output() {
     assert!(mir("generate --help").succeeds().0.contains("SmolLM2-135M-Instruct"));
+}
+
+#[test]
+fn a_taken_port_is_named() {
+    let taken = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = taken.local_addr().unwrap().port();
+    mir(&format!("serve --model {LLAMA} --port {port}")).fails_with(&format!("127.0.0.1:{port}"));
 }

@@ -5,6 +5,12 @@ use super::{Result, Tokenizer};
 /// A character has at most four bytes, so at most three tokens hold an unfinished one.
 const MAX_UNFINISHED_TOKENS: usize = 3;
 
+/// So many tokens of a prompt are context enough for the next one.
+const CONTEXT_TOKENS: usize = 16;
+
+/// Every token decodes all that is held back again, so a run of invalid bytes is cut at this length.
+const MAX_HELD_TOKENS: usize = 16;
+
 /// Turns tokens into text as they arrive.
 ///
 /// A token's text depends on its neighbours: it may hold part of a character, or a space that is
@@ -21,6 +27,7 @@ pub struct Detokenizer {
 
 impl Detokenizer {
     pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Result<Self> {
+        let prompt = context(&tokenizer, prompt)?;
         let shown_text = tokenizer.decode(prompt)?;
         Ok(Self { tokenizer, window: prompt.to_vec(), shown_tokens: prompt.len(), shown_text })
     }
@@ -33,7 +40,7 @@ impl Detokenizer {
         self.window.push(token);
         let whole = self.tokenizer.decode(&self.window)?;
         if whole.ends_with(REPLACEMENT_CHARACTER) {
-            return Ok(String::new());
+            return self.release_invalid(&whole);
         }
         let new = self.unshown(&whole)?;
 
@@ -60,6 +67,24 @@ impl Detokenizer {
         std::mem::replace(self, fresh).finish()
     }
 
+    /// Gives up on the start of a long run that was held back, at a cut that changes no text.
+    fn release_invalid(&mut self, whole: &str) -> Result<String> {
+        if self.window.len() - self.shown_tokens < MAX_HELD_TOKENS {
+            return Ok(String::new());
+        }
+        for kept in MAX_UNFINISHED_TOKENS..=2 * MAX_UNFINISHED_TOKENS {
+            let (head, tail) = self.window.split_at(self.window.len() - kept);
+            let head_text = self.tokenizer.decode(head)?;
+            if whole.strip_prefix(&head_text) == Some(&self.tokenizer.decode(tail)?) {
+                let tail = self.window.split_off(head.len());
+                let new = self.restart()?;
+                self.window = tail;
+                return Ok(new);
+            }
+        }
+        Ok(String::new())
+    }
+
     /// The part of the window's text that has not been shown.
     fn unshown(&self, whole: &str) -> Result<String> {
         if let Some(new) = whole.strip_prefix(&self.shown_text) {
@@ -82,4 +107,15 @@ impl Detokenizer {
         }
         Ok(new.to_owned())
     }
+}
+
+/// The end of `prompt`, from the start of a character, so that a long one is not decoded whole.
+fn context<'a>(tokenizer: &Tokenizer, prompt: &'a [u32]) -> Result<&'a [u32]> {
+    for start in (1..prompt.len().saturating_sub(CONTEXT_TOKENS)).rev().take(CONTEXT_TOKENS) {
+        let text = tokenizer.decode(&prompt[start..])?;
+        if text.starts_with(|first| first != REPLACEMENT_CHARACTER) {
+            return Ok(&prompt[start..]);
+        }
+    }
+    Ok(prompt)
 }

@@ -7,6 +7,7 @@ use super::{
     disguise::Disguise,
     files::TOKENIZER_FILE,
     special_tokens::{NamedTokens, SpecialTokens},
+    token_bytes,
 };
 use crate::file::read_json;
 
@@ -72,6 +73,12 @@ impl Tokenizer {
     /// The text of `tokens`, without control tokens and unknown ids. Invalid bytes become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> Result<String> {
         self.inner.decode(tokens, true).map_err(Error::tokenizer)
+    }
+
+    /// What one token spells in the middle of a text, which may be part of a character. A control
+    /// token gives its spelling, and an unknown id nothing.
+    pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>> {
+        token_bytes::of(&self.inner, token).map_err(Error::tokenizer)
     }
 
     /// Starts to decode the tokens that continue `prompt`. For a text of its own, such as the

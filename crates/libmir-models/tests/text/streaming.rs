@@ -95,3 +95,27 @@ fn any_two_tokens_stream_as_they_decode() {
         }
     }
 }
+
+#[test]
+fn a_long_run_of_invalid_bytes_is_not_held_back() {
+    for tokenizer in tokenizers() {
+        let crab = crab(&tokenizer);
+        for length in 40..60 {
+            let (invalid, letter) = (vec![crab[2]; length], tokenizer.token_id("a").unwrap());
+            let pieces = stream(&tokenizer, &[], &[&invalid[..], &[letter], &crab].concat());
+            assert!(pieces[..length].concat().chars().count() > length - 16);
+            assert_eq!(pieces.concat(), "\u{fffd}".repeat(length) + "a🦀");
+        }
+    }
+}
+
+#[test]
+fn the_bytes_of_tokens_join_to_their_text() {
+    for tokenizer in tokenizers() {
+        let ids = tokenizer.encode_without_added_tokens(TEXT).unwrap();
+        let bytes = ids.iter().flat_map(|&id| tokenizer.token_bytes(id).unwrap()).collect();
+        assert_eq!(String::from_utf8(bytes).unwrap().trim_start(), TEXT);
+        assert_eq!(tokenizer.token_bytes(END).unwrap(), b"<|end|>");
+        assert_eq!(tokenizer.token_bytes(u32::MAX).unwrap(), b"");
+    }
+}

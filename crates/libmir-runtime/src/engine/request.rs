@@ -1,8 +1,8 @@
 use std::fmt;
 
-use super::TextDecoder;
+use super::text::{TextDecoder, check_stop_strings};
 use crate::backend::{Penalties, Sampling, TokenMask};
-use crate::error::CallbackError;
+use crate::error::{CallbackError, Result};
 use crate::kv::Extra;
 
 /// Names a request within its engine. Later requests have greater ids.
@@ -133,6 +133,11 @@ impl RequestOptions {
     #[must_use]
     pub fn with_stop_strings(self, strings: impl IntoIterator<Item: Into<String>>) -> Self {
         Self { stop_strings: strings.into_iter().map(Into::into).collect(), ..self }
+    }
+
+    /// Refuses the [`stop_strings`](Self::stop_strings) that an engine would refuse.
+    pub fn check_stop_strings(strings: &[String]) -> Result<()> {
+        check_stop_strings(strings)
     }
 
     /// Sets [`decoder`](Self::decoder).

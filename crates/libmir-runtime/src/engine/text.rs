@@ -29,18 +29,8 @@ pub(super) struct TextStream {
 impl TextStream {
     /// There is no stream without a decoder.
     pub fn new(decoder: Option<Box<dyn TextDecoder>>, stops: Vec<String>) -> Result<Option<Self>> {
-        let count = stops.len();
-        check_setting(
-            "the number of stop strings",
-            count,
-            count <= MAX_STOP_STRINGS,
-            "at most 64",
-        )?;
-        for bytes in stops.iter().map(String::len) {
-            let is_valid = (1..=MAX_STOP_STRING_BYTES).contains(&bytes);
-            check_setting("a stop string's length", bytes, is_valid, "from 1 to 1024 bytes")?;
-        }
-        if decoder.is_none() && count > 0 {
+        check_stop_strings(&stops)?;
+        if decoder.is_none() && !stops.is_empty() {
             return Err(Error::NoDecoder);
         }
         let stops = StopStrings { strings: stops, held: String::new() };
@@ -57,6 +47,15 @@ impl TextStream {
         piece.text.push_str(&self.stops.held);
         Ok(piece)
     }
+}
+
+pub(super) fn check_stop_strings(stops: &[String]) -> Result<()> {
+    let count = stops.len();
+    check_setting("the number of stop strings", count, count <= MAX_STOP_STRINGS, "at most 64")?;
+    stops.iter().map(String::len).try_for_each(|bytes| {
+        let is_valid = (1..=MAX_STOP_STRING_BYTES).contains(&bytes);
+        check_setting("a stop string's length", bytes, is_valid, "from 1 to 1024 bytes")
+    })
 }
 
 fn decoder_failed(error: CallbackError) -> Error {

@@ -52,6 +52,12 @@ impl PoolArgs {
         Ok(options.with_page_count(wanted.min(self.allowed_pages(model, &options)?)))
     }
 
+    /// Gives `options` room for a full batch of whole contexts, as far as memory allows.
+    pub fn fill(&self, model: &Model, options: SessionOptions) -> Result<SessionOptions> {
+        let whole = |_| Demand { prompt: options.max_context, total: options.max_context };
+        self.size(model, options, (0..self.max_batch).map(whole).collect())
+    }
+
     fn allowed_pages(&self, model: &Model, options: &SessionOptions) -> Result<usize> {
         let (page_bytes, fitting) = (model.page_bytes(options)?, model.fitting_pages(options)?);
         let Some(budget) = self.kv_budget else {

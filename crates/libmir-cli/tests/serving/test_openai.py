@@ -1,0 +1,60 @@
+"""OpenAI's own client gets the text of `mir generate`."""
+
+from unittest import TestCase
+
+import openai
+from replica import HELLO, Replica, client, generate
+
+SETTINGS: dict[str, dict[str, object]] = {
+    "": {},
+    "--temperature 0.9 --top-p 0.8 --seed 7": {"temperature": 0.9, "top_p": 0.8, "seed": 7},
+    "--frequency-penalty 1.5": {"frequency_penalty": 1.5},
+    "--stop 's!'": {"stop": ["s!"]},
+}
+
+
+class OpenAiTest(TestCase):
+    def setUp(self) -> None:
+        self.port = Replica(self, "--api-key", "sesame").port
+        self.client = client(self, self.port, "sesame")
+
+    def test_chats_whole_and_streamed(self) -> None:
+        create = self.client.chat.completions.create
+        for flags, settings in SETTINGS.items():
+            expected = generate(flags)
+            request = {"model": "tiny", "messages": HELLO, "max_tokens": 24, **settings}
+            whole = create(**request)
+            self.assertEqual(whole.choices[0].message.content, expected)
+            *chunks, last = create(**request, stream=True, stream_options={"include_usage": True})
+            self.assertEqual("".join(chunk.choices[0].delta.content for chunk in chunks), expected)
+            self.assertEqual(last.usage.total_tokens, whole.usage.total_tokens)
+
+    def test_completions_whole_and_streamed(self) -> None:
+        create = self.client.completions.create
+        for flags, settings in SETTINGS.items():
+            expected = generate(f"--raw {flags}")
+            request = {"model": "tiny", "prompt": "Hello there", "max_tokens": 24, **settings}
+            self.assertEqual(create(**request).choices[0].text, expected)
+            chunks = create(**request, stream=True)
+            self.assertEqual("".join(chunk.choices[0].text for chunk in chunks), expected)
+
+    def test_a_gathered_stream_fits_the_clients_types_and_can_be_sent_back(self) -> None:
+        chat = self.client.chat.completions
+        request = {"model": "tiny", "max_tokens": 8, "n": 2, "logprobs": True, "top_logprobs": 2}
+        with chat.stream(messages=HELLO, **request | {"max_tokens": 24, "stop": "!"}) as stream:
+            choice = stream.get_final_completion().choices[1]
+        self.assertEqual(choice.message.role, "assistant")
+        self.assertEqual(choice.message.content, generate("--stop !"))
+        self.assertEqual(len(choice.logprobs.content), 6)
+        whole = chat.create(messages=[*HELLO, choice.message, *HELLO], **request)
+        type(whole).model_validate(whole.to_dict())
+
+    def test_models_and_errors(self) -> None:
+        self.assertEqual([model.id for model in self.client.models.list()], ["tiny"])
+        with self.assertRaises(openai.AuthenticationError):
+            client(self, self.port, "wrong").models.list()
+        with self.assertRaises(openai.NotFoundError):
+            self.client.models.retrieve("an/other")
+        with self.assertRaises(openai.BadRequestError) as refusal:
+            self.client.completions.create(model="tiny", prompt="Hi", echo=True)
+        self.assertEqual(refusal.exception.param, "echo")

@@ -1,0 +1,36 @@
+//! OpenAI's HTTP API for an [`Engine`](libmir_runtime::Engine), on any executor.
+//!
+//! A [`Server`] answers `/v1/chat/completions`, `/v1/completions` and `/v1/models`, and has
+//! `/health` and Prometheus `/metrics`. The engine runs on a thread of its own.
+//!
+//! ```
+//! use std::error::Error;
+//!
+//! use libmir_models::text::TextModel;
+//! use libmir_runtime::{Engine, EngineOptions, backend::Executor};
+//! use libmir_server::{Server, ServerOptions};
+//! use tokio::net::TcpListener;
+//!
+//! async fn serve(
+//!     session: impl Executor + Send + 'static,
+//!     text: TextModel,
+//!     shutdown: impl Future<Output = ()>,
+//! ) -> Result<(), Box<dyn Error>> {
+//!     let engine = Engine::new(session, EngineOptions::new())?;
+//!     let server = Server::new("my-model", text, engine, ServerOptions::new());
+//!     Ok(server.serve(TcpListener::bind("127.0.0.1:8000").await?, shutdown).await?)
+//! }
+//! ```
+
+mod engine;
+mod error;
+mod http;
+mod metrics;
+mod model;
+mod options;
+mod request;
+mod response;
+mod server;
+
+pub use options::ServerOptions;
+pub use server::Server;

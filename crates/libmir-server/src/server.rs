@@ -1,0 +1,76 @@
+use std::sync::Arc;
+use std::{fmt, io};
+
+use libmir_models::text::TextModel;
+use libmir_runtime::Engine;
+use libmir_runtime::backend::Executor;
+use tokio::net::TcpListener;
+use tokio::task::spawn_blocking;
+
+use crate::metrics::{DeviceMemory, Metrics};
+use crate::model::Model;
+use crate::{ServerOptions, engine, http};
+
+/// Serves one model over HTTP/1.1.
+pub struct Server<E: Executor> {
+    model: Model,
+    engine: Engine<E>,
+    options: ServerOptions,
+    device_memory: Option<DeviceMemory>,
+}
+
+impl<E: Executor + Send + 'static> Server<E> {
+    /// A server for an idle engine, whose model clients ask for by `name`.
+    ///
+    /// Its session's [`sampled_vocabulary`](libmir_runtime::SessionOptions::sampled_vocabulary)
+    /// should be the tokenizer's, or an answer may hold tokens that have no text.
+    pub fn new(
+        name: impl Into<String>,
+        text: TextModel,
+        engine: Engine<E>,
+        options: ServerOptions,
+    ) -> Self {
+        let model = Model::new(name.into(), text, *engine.executor().limits());
+        Self { model, engine, options, device_memory: None }
+    }
+
+    /// Adds to `/metrics` the bytes of device memory in use, which `read` is asked for each time.
+    #[must_use]
+    pub fn with_device_memory(
+        self,
+        read: impl Fn() -> Option<usize> + Send + Sync + 'static,
+    ) -> Self {
+        Self { device_memory: Some(Box::new(read)), ..self }
+    }
+
+    /// Serves until `shutdown` completes. Then it takes no more connections, finishes the requests
+    /// that it has, and drops the engine.
+    ///
+    /// It needs a Tokio runtime with I/O and time enabled. It fails if the engine's thread cannot
+    /// start, or has panicked.
+    pub async fn serve(
+        self,
+        listener: TcpListener,
+        shutdown: impl Future<Output = ()>,
+    ) -> io::Result<()> {
+        let Self { model, engine, options, device_memory } = self;
+        let metrics = Arc::new(Metrics::new(model.limits.page_count, device_memory));
+        let (queue, thread) = engine::start(engine, options.max_queue, metrics.clone())?;
+        let client_timeout = options.client_timeout;
+        let router = http::router(model, queue, metrics, options);
+        http::accept(listener, router, client_timeout, shutdown).await;
+        let joined = spawn_blocking(|| thread.join()).await?;
+        joined.map_err(|_| io::Error::other("the engine's thread panicked"))
+    }
+}
+
+impl<E: Executor> fmt::Debug for Server<E> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter
+            .debug_struct("Server")
+            .field("name", &self.model.name)
+            .field("engine", &self.engine)
+            .field("options", &self.options)
+            .finish_non_exhaustive()
+    }
+}
