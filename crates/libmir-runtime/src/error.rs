@@ -115,6 +115,27 @@ pub enum Error {
         /// The session's limit.
         max_rows: usize,
     },
+    /// A span would have to be split between steps.
+    #[error(
+        "an image or span of {rows} tokens must run in one step, but the session takes at most \
+         {max_rows} a step"
+    )]
+    SpanTooLong {
+        /// Tokens in the span.
+        rows: usize,
+        /// The session's limit.
+        max_rows: usize,
+    },
+    /// A span is misplaced, or has content that the back end cannot run.
+    #[error("cannot run the span of tokens {start}..{end}: {reason}")]
+    InvalidSpan {
+        /// Its first position.
+        start: usize,
+        /// The position after its last.
+        end: usize,
+        /// What is wrong with it.
+        reason: String,
+    },
     /// A step has more sequences than the session was built for.
     #[error("the step has {sequences} sequences, but the session takes at most {max_sequences}")]
     TooManySequences {

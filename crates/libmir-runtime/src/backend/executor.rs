@@ -1,4 +1,4 @@
-use super::{Limits, Step, StepOutput};
+use super::{EmbeddingSpan, Limits, Step, StepOutput};
 
 /// The most steps that may be enqueued and not yet read.
 pub const MAX_STEPS_IN_FLIGHT: usize = 2;
@@ -16,6 +16,12 @@ pub trait Executor {
 
     /// What a step may hold.
     fn limits(&self) -> &Limits;
+
+    /// Checks that a span's content is of a type and size that it can run. By default that is
+    /// values on the host alone, so an executor that wraps another should pass this on.
+    fn check_span(&self, span: &EmbeddingSpan) -> crate::Result<()> {
+        span.check_values(self.limits().hidden_size)
+    }
 
     /// Checks a step and starts it. A step that is refused changes nothing.
     ///
@@ -39,6 +45,10 @@ impl<E: Executor + ?Sized> Executor for &mut E {
 
     fn limits(&self) -> &Limits {
         (**self).limits()
+    }
+
+    fn check_span(&self, span: &EmbeddingSpan) -> crate::Result<()> {
+        (**self).check_span(span)
     }
 
     fn enqueue(&mut self, step: &Step) -> Result<(), Self::Error> {

@@ -1,6 +1,8 @@
+use std::ops::Range;
+
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::{Input, MAX_CANDIDATES, SequenceStep, SessionOptions, Step, TokenMask};
+use super::{EmbeddingSpan, Input, MAX_CANDIDATES, SequenceStep, SessionOptions, Step, TokenMask};
 use crate::error::{Error, Result, check_positive, check_setting};
 use crate::kv::KvElement;
 
@@ -90,6 +92,22 @@ impl Limits {
         }
     }
 
+    /// Checks that `spans` lie in order among the given `positions`, and that each fits in a step.
+    pub fn check_spans(&self, spans: &[EmbeddingSpan], positions: Range<usize>) -> Result<()> {
+        let mut free = positions;
+        for span in spans {
+            let (Range { start, end }, max_rows) = (span.positions(), self.max_rows);
+            if start >= end || start < free.start || end > free.end {
+                return Err(span.refusal(format_args!("it must be a run within tokens {free:?}")));
+            }
+            if end - start > max_rows {
+                return Err(Error::SpanTooLong { rows: end - start, max_rows });
+            }
+            free.start = end;
+        }
+        Ok(())
+    }
+
     /// Checks that a sequence of this many tokens fits in the context.
     pub fn check_context(&self, tokens: usize) -> Result<()> {
         if tokens > self.max_context {
@@ -124,6 +142,7 @@ impl Limits {
         if tokens < rows {
             return Err(Error::TokensNotCounted { tokens, rows });
         }
+        self.check_spans(sequence.spans, tokens - rows..tokens)?;
         sequence.table.check(self.page_size, self.page_count)?;
         sequence.allowed.map_or(Ok(()), |mask| self.check_mask(mask))?;
         sequence.log_probabilities.map_or(Ok(()), check_log_probabilities)?;

@@ -7,6 +7,7 @@ mod options;
 mod output;
 mod penalties;
 mod sampling;
+mod span;
 mod step;
 
 pub use executor::{Executor, MAX_STEPS_IN_FLIGHT};
@@ -17,4 +18,5 @@ pub use options::SessionOptions;
 pub use output::{Candidate, LogProbabilities, StepOutput, TokenLogProbability};
 pub use penalties::Penalties;
 pub use sampling::{MAX_CANDIDATES, NO_TOKEN, Sampling, SamplingLogits};
+pub use span::EmbeddingSpan;
 pub use step::{Input, Positions, Readback, SequenceStep, Step};

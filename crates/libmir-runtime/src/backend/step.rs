@@ -1,6 +1,6 @@
 use uuid::Uuid;
 
-use super::{Penalties, SamplingLogits, TokenMask};
+use super::{EmbeddingSpan, Penalties, SamplingLogits, TokenMask};
 use crate::kv::BlockTable;
 
 /// A sequence's new tokens.
@@ -30,6 +30,8 @@ pub struct SequenceStep<'a> {
     pub id: Uuid,
     /// The new tokens.
     pub input: Input<'a>,
+    /// What replaces the embeddings of some of the new tokens, in the order of their positions.
+    pub spans: &'a [EmbeddingSpan],
     /// The sequence's pages. Its token count includes the new tokens.
     pub table: &'a BlockTable,
     /// How the next token is chosen.
@@ -56,6 +58,7 @@ impl<'a> SequenceStep<'a> {
         Self {
             id,
             input,
+            spans: &[],
             table,
             sampling,
             penalties: None,
@@ -63,6 +66,12 @@ impl<'a> SequenceStep<'a> {
             allowed: None,
             log_probabilities: None,
         }
+    }
+
+    /// Sets [`spans`](Self::spans).
+    #[must_use]
+    pub fn with_spans(self, spans: &'a [EmbeddingSpan]) -> Self {
+        Self { spans, ..self }
     }
 
     /// Sets [`penalties`](Self::penalties) and [`prompt_length`](Self::prompt_length).
@@ -134,6 +143,11 @@ impl<'a> Step<'a> {
     #[must_use]
     pub fn with_readback(self, readback: Readback) -> Self {
         Self { readback, ..self }
+    }
+
+    /// The spans of all sequences.
+    pub fn spans(&self) -> impl Iterator<Item = &'a EmbeddingSpan> {
+        self.sequences.iter().flat_map(|sequence| sequence.spans)
     }
 
     /// The number of new tokens in all sequences.

@@ -122,7 +122,9 @@ impl<E: Executor> Engine<E> {
         prompt: impl Into<Prompt>,
         options: RequestOptions,
     ) -> Result<RequestId> {
-        self.scheduler.submit(prompt.into(), options, None)
+        let prompt = prompt.into();
+        prompt.spans.iter().try_for_each(|span| self.executor.check_span(span))?;
+        self.scheduler.submit(prompt, options, None)
     }
 
     /// Queues a request whose prompt is that of `source` and the answer reported so far.

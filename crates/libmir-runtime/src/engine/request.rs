@@ -1,7 +1,7 @@
 use std::fmt;
 
 use super::TextDecoder;
-use crate::backend::{Penalties, Sampling, TokenMask};
+use crate::backend::{EmbeddingSpan, Penalties, Sampling, TokenMask};
 use crate::error::CallbackError;
 use crate::kv::Extra;
 
@@ -21,11 +21,21 @@ impl fmt::Display for RequestId {
 pub struct Prompt {
     /// At least one token.
     pub tokens: Vec<u32>,
+    /// What replaces the embeddings of some tokens, in the order of their positions. A cached
+    /// prefix must match their content.
+    pub spans: Vec<EmbeddingSpan>,
     /// What else a cached prefix must match.
     pub extras: Vec<Extra>,
 }
 
 impl Prompt {
+    /// Adds to [`spans`](Self::spans).
+    #[must_use]
+    pub fn with_span(mut self, span: EmbeddingSpan) -> Self {
+        self.spans.push(span);
+        self
+    }
+
     /// Adds to [`extras`](Self::extras).
     #[must_use]
     pub fn with_extra(mut self, extra: Extra) -> Self {
@@ -36,7 +46,7 @@ impl Prompt {
 
 impl<T: Into<Vec<u32>>> From<T> for Prompt {
     fn from(tokens: T) -> Self {
-        Self { tokens: tokens.into(), extras: Vec::new() }
+        Self { tokens: tokens.into(), spans: Vec::new(), extras: Vec::new() }
     }
 }
 

@@ -3,7 +3,7 @@ use uuid::Uuid;
 use super::text::{Piece, TextStream};
 use super::{Constraint, Event, FinishReason, Prompt, RequestId, RequestOptions, Usage};
 use crate::backend::{
-    Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
+    EmbeddingSpan, Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
     check_log_probabilities,
 };
 use crate::error::{Error, Result, check_positive};
@@ -14,6 +14,8 @@ pub(super) struct Sequence {
     pub id: RequestId,
     /// The prompt, and the answer as far as it has been read.
     pub tokens: Vec<u32>,
+    spans: Vec<EmbeddingSpan>,
+    /// The prompt's own, and then one for each span.
     pub extras: Vec<Extra>,
     pub prompt_length: usize,
     /// Counts the tokens that have been enqueued. Empty while the request waits.
@@ -47,14 +49,18 @@ impl Sequence {
         limits: &Limits,
     ) -> Result<Self> {
         limits.check_tokens(&prompt.tokens)?;
+        limits.check_spans(&prompt.spans, 0..prompt.tokens.len())?;
         options.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
         options.constraint.as_deref().map_or(Ok(()), |first| check_constraint(first, limits))?;
         let prompt_length = prompt.tokens.len();
         let (last_length, last_reason) = last_step(prompt_length, options.max_tokens, limits)?;
+        let mut extras = prompt.extras;
+        extras.extend(prompt.spans.iter().map(EmbeddingSpan::extra));
         Ok(Self {
             id,
             tokens: prompt.tokens,
-            extras: prompt.extras,
+            spans: prompt.spans,
+            extras,
             prompt_length,
             table: BlockTable::new(),
             cursor: PrefixCursor::default(),
@@ -71,6 +77,23 @@ impl Sequence {
             stop_tokens: options.stop_tokens,
             text: TextStream::new(options.decoder, options.stop_strings)?.map(Box::new),
         })
+    }
+
+    /// Its prompt with the answer so far.
+    pub fn to_prompt(&self) -> Prompt {
+        let extras = self.extras[..self.extras.len() - self.spans.len()].to_vec();
+        Prompt { tokens: self.tokens.clone(), spans: self.spans.clone(), extras }
+    }
+
+    /// The longest start of at most `length` tokens that splits no span.
+    pub fn whole_length(&self, length: usize) -> usize {
+        let next = self.spans.get(self.spans_before(length));
+        next.map_or(length, |span| span.positions().start.min(length))
+    }
+
+    /// How many spans lie wholly within the first `length` tokens.
+    fn spans_before(&self, length: usize) -> usize {
+        self.spans.partition_point(|span| span.positions().end <= length)
     }
 
     /// The rows that it could run now: the known tokens, or else the one that is being sampled.
@@ -101,7 +124,9 @@ impl Sequence {
         let length = self.table.token_count();
         let input = self.tokens.get(length - rows..length).map_or(Input::Sampled, Input::Tokens);
         let id = Uuid::from_u128(self.id.0.into());
-        let step = SequenceStep::new(id, input, &self.table, SamplingLogits::None);
+        let spans = &self.spans[self.spans_before(length - rows)..self.spans_before(length)];
+        let step =
+            SequenceStep::new(id, input, &self.table, SamplingLogits::None).with_spans(spans);
         if length < self.tokens.len() {
             return step;
         }

@@ -15,6 +15,8 @@ use crate::error::Result;
 pub struct Extra {
     /// The first token that it affects.
     pub position: usize,
+    /// The tokens from there on that must run together. No hit ends among them. Default: 0.
+    pub length: usize,
     /// What kind of thing it is, so that equal bytes of two kinds never match.
     pub tag: &'static str,
     /// Its bytes, or a cryptographic digest of them.
@@ -24,7 +26,18 @@ pub struct Extra {
 impl Extra {
     /// An extra of the kind `tag`, such as `"image"` or `"tenant"`.
     pub fn new(position: usize, tag: &'static str, content: impl Into<Arc<[u8]>>) -> Self {
-        Self { position, tag, content: content.into() }
+        Self { position, length: 0, tag, content: content.into() }
+    }
+
+    /// Sets [`length`](Self::length).
+    #[must_use]
+    pub fn with_length(self, length: usize) -> Self {
+        Self { length, ..self }
+    }
+
+    /// Whether it would be split by a cut after the first `tokens`.
+    pub(crate) fn straddles(&self, tokens: usize) -> bool {
+        self.position < tokens && tokens - self.position < self.length
     }
 }
 
@@ -102,18 +115,23 @@ impl<S: BuildHasher> PrefixCache<S> {
         tokens: &[u32],
         extras: &[Extra],
     ) -> (BlockTable, PrefixCursor) {
-        let (mut table, mut cursor) = (BlockTable::new(), PrefixCursor::default());
-        for tokens in tokens.chunks_exact(pages.page_size()) {
-            let extras = extras_within(extras, cursor.token_count, tokens.len());
-            let key = Key { parent: cursor.label, tokens, extras: &extras };
+        let (size, mut found) = (pages.page_size(), Vec::new());
+        for tokens in tokens.chunks_exact(size) {
+            let extras = extras_within(extras, found.len() * size, size);
+            let parent = found.last().and_then(|&page| pages.label(page));
+            let key = Key { parent, tokens, extras: &extras };
             let Some(page) = self.lookup(pages, &key) else { break };
-            pages.share(page);
-            table.push_page(page);
-            cursor.token_count += tokens.len();
-            cursor.label = pages.label(page);
+            found.push(page);
         }
-        table.set_token_count(cursor.token_count);
-        (table, cursor)
+        while extras.iter().any(|extra| extra.straddles(found.len() * size)) {
+            found.pop();
+        }
+        for &page in &found {
+            pages.share(page);
+        }
+        let (token_count, label) =
+            (found.len() * size, found.last().and_then(|&page| pages.label(page)));
+        (BlockTable::from_pages(found, token_count), PrefixCursor { token_count, label })
     }
 
     /// Lists the pages of `table` that `tokens` fill, from the cursor on, and moves the cursor.

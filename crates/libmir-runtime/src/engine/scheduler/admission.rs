@@ -30,7 +30,7 @@ impl Scheduler {
 
         while has_room(batch, self.limits.max_sequences)
             && let Some((_, &slot)) = self.waiting.first_key_value()
-            && let Some(start) = self.start(slot, headroom)?
+            && let Some(start) = self.start(slot, headroom, batch.spare_rows)?
         {
             batch.copies.extend(start.copy);
             self.run(slot, start)?;
@@ -41,12 +41,14 @@ impl Scheduler {
     }
 
     /// What the request can share, if it should start now.
-    fn start(&mut self, slot: Slot, headroom: usize) -> Result<Option<Start>> {
+    fn start(&mut self, slot: Slot, headroom: usize, spare_rows: usize) -> Result<Option<Start>> {
         let Some(mut start) = self.share(slot)? else { return Ok(None) };
         let sequence = &self.sequences[slot];
         let needed = sequence.tokens.len().div_ceil(self.limits.page_size);
         self.is_full = needed - start.table.pages().len() + headroom > self.pages.free_pages();
-        if self.is_full || self.will_be_cached(sequence, start.table.token_count()) {
+        let shared = start.table.token_count();
+        let has_rows = sequence.whole_length(shared + spare_rows) > shared;
+        if self.is_full || !has_rows || self.will_be_cached(sequence, shared) {
             self.pages.release(&mut start.table)?;
             return Ok(None);
         }
@@ -55,9 +57,9 @@ impl Scheduler {
 
     /// Takes pages from the request's source if that still runs, and else from the cache.
     fn share(&mut self, slot: Slot) -> Result<Option<Start>> {
-        let Sequence { tokens, extras, source, .. } = &self.sequences[slot];
+        let sequence @ Sequence { tokens, extras, source, .. } = &self.sequences[slot];
         // The last token always runs, to give logits.
-        let shareable = &tokens[..tokens.len() - 1];
+        let shareable = &tokens[..sequence.whole_length(tokens.len() - 1)];
         if let Some(&source) = source.and_then(|source| self.slots.get(&source)) {
             let source = &self.sequences[source].table;
             if source.token_count() < shareable.len() {

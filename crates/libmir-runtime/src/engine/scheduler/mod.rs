@@ -74,8 +74,7 @@ impl Scheduler {
     }
 
     pub fn fork(&mut self, source: RequestId, options: RequestOptions) -> Result<RequestId> {
-        let Sequence { tokens, extras, .. } = &self.sequences[self.slot(source)?];
-        let prompt = Prompt { tokens: tokens.clone(), extras: extras.clone() };
+        let prompt = self.sequences[self.slot(source)?].to_prompt();
         self.submit(prompt, options, Some(source))
     }
 

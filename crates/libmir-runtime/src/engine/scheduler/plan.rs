@@ -74,18 +74,21 @@ impl Scheduler {
         self.pages.release(&mut sequence.table)
     }
 
-    /// Gives a running sequence as many rows as it has, or as are left.
+    /// Gives a running sequence as many rows as it has, or as are left, in whole spans.
     pub(super) fn add(&mut self, slot: Slot, batch: &mut Batch) -> Result<()> {
         let sequence = &mut self.sequences[slot];
-        let rows = sequence.pending_rows().min(batch.spare_rows);
+        let (enqueued, pending) = (sequence.table.token_count(), sequence.pending_rows());
+        let length = sequence.whole_length(enqueued + pending.min(batch.spare_rows));
+        let rows = length - enqueued;
+        // Nobody overtakes a span that waits for room, or it might never get any.
+        batch.spare_rows = batch.spare_rows.saturating_sub(pending);
         if rows == 0 {
             return Ok(());
         }
         if sequence.needs_page(self.limits.page_size) {
             self.pages.reserve(&mut sequence.table, rows)?;
         }
-        batch.parts.push(Part { slot, rows, length: sequence.table.token_count() + rows });
-        batch.spare_rows -= rows;
+        batch.parts.push(Part { slot, rows, length });
         Ok(())
     }
 

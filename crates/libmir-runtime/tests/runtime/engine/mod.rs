@@ -1,6 +1,7 @@
 mod properties;
 mod requests;
 mod scheduling;
+mod spans;
 mod text;
 mod toy;
 

@@ -2,17 +2,19 @@
 
 use std::collections::BTreeMap;
 
-use libmir_runtime::backend::{NO_TOKEN, Penalties, Sampling, SamplingLogits, TokenMask};
+use libmir_runtime::backend::{
+    EmbeddingSpan, Executor, NO_TOKEN, Penalties, Sampling, SamplingLogits, TokenMask,
+};
 use libmir_runtime::{
     Answer, AnswerCollector, CallbackError, Constraint, Engine, EngineOptions, Error, Event,
-    FinishReason, RequestId, RequestOptions,
+    FinishReason, Prompt, RequestId, RequestOptions,
 };
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use proptest::{collection, option};
 
-use super::toy::{CONTEXT, Choice, PAGE_SIZE, POISON, Toy};
+use super::toy::{CONTEXT, Choice, PAGE_SIZE, POISON, Toy, embed, span};
 
 /// Allows only tokens whose parity differs from the last one's.
 struct Alternating(TokenMask);
@@ -55,7 +57,12 @@ impl Settings {
     }
 
     /// The answer where `room` tokens fit. There is no reason if the logits turn to NaN.
-    fn alone(&self, prompt: &[u32], room: usize) -> (Vec<u32>, Option<FinishReason>) {
+    fn alone(
+        &self,
+        prompt: &[u32],
+        spans: &[EmbeddingSpan],
+        room: usize,
+    ) -> (Vec<u32>, Option<FinishReason>) {
         let mut history = prompt.to_vec();
         let reason = loop {
             let choice = Choice {
@@ -63,7 +70,9 @@ impl Settings {
                 penalties: self.penalties.map(|penalties| (penalties, prompt.len())),
                 allowed: self.alternates.then(|| Alternating::after(history[history.len() - 1])),
             };
-            match choice.after(&history) {
+            let mut embedded = history.clone();
+            embed(&mut embedded, 0, spans);
+            match choice.after(&embedded) {
                 NO_TOKEN => break None,
                 token if Some(token) == self.stop_token => break Some(FinishReason::Stop(token)),
                 token => history.push(token),
@@ -80,7 +89,7 @@ impl Settings {
 
 #[derive(Clone, Debug)]
 enum Action {
-    Submit(Vec<u32>, Settings),
+    Submit(Prompt, Settings),
     Fork(Index, Settings),
     Cancel(Index),
     Step,
@@ -100,11 +109,27 @@ prop_compose! {
     }
 }
 
+prop_compose! {
+    /// Mostly one token and a few kinds of span, so that prompts often begin alike.
+    fn prompt()(
+        tokens in collection::vec(prop_oneof![80 => Just(0), 19 => 0..POISON, 1 => Just(POISON)], 1..20),
+        spans in collection::vec((0..2usize, 0..3usize, 0..2u32, prop::bool::weighted(0.9)), 0..3),
+    ) -> Prompt {
+        let (mut prompt, mut end) = (Prompt::from(tokens), 0);
+        for (gap, size, picture, is_two_way) in spans {
+            let start = end + 3 * gap;
+            end = start + [1, 4, 6][size];
+            if end <= prompt.tokens.len() {
+                prompt = prompt.with_span(span(start..end, picture).with_two_way(is_two_way));
+            }
+        }
+        prompt
+    }
+}
+
 fn action() -> impl Strategy<Value = Action> {
-    // Mostly one token, so that prompts often begin alike.
-    let token = prop_oneof![80 => Just(0), 19 => 0..POISON, 1 => Just(POISON)];
     prop_oneof![
-        4 => (collection::vec(token, 1..20), settings()).prop_map(|(p, s)| Action::Submit(p, s)),
+        4 => (prompt(), settings()).prop_map(|(p, s)| Action::Submit(p, s)),
         2 => (any::<Index>(), settings()).prop_map(|(index, s)| Action::Fork(index, s)),
         1 => any::<Index>().prop_map(Action::Cancel),
         10 => Just(Action::Step),
@@ -114,6 +139,7 @@ fn action() -> impl Strategy<Value = Action> {
 struct Live {
     /// The prompt, and the tokens reported so far.
     tokens: Vec<u32>,
+    spans: Vec<EmbeddingSpan>,
     prompt_length: usize,
     settings: Settings,
     is_cancelled: bool,
@@ -132,13 +158,14 @@ impl Client {
             self.live.iter().filter(|(_, live)| !live.is_cancelled).map(|(&id, _)| id).collect();
         match action {
             Action::Submit(prompt, settings) => {
-                let id = self.engine.submit(prompt.clone(), settings.options(&prompt));
+                let id = self.engine.submit(prompt.clone(), settings.options(&prompt.tokens));
                 self.track(id, prompt, settings);
             }
             Action::Fork(index, settings) if !open.is_empty() => {
                 let source = *index.get(&open);
-                let prompt = self.live[&source].tokens.clone();
-                let id = self.engine.fork(source, settings.options(&prompt));
+                let mut prompt = Prompt::from(self.live[&source].tokens.clone());
+                prompt.spans = self.live[&source].spans.clone();
+                let id = self.engine.fork(source, settings.options(&prompt.tokens));
                 self.track(id, prompt, settings);
             }
             Action::Cancel(index) if !open.is_empty() => {
@@ -152,10 +179,14 @@ impl Client {
         assert!(held >= self.engine.executor().busy_pages().len());
     }
 
-    fn track(&mut self, id: Result<RequestId, Error>, tokens: Vec<u32>, settings: Settings) {
+    fn track(&mut self, id: Result<RequestId, Error>, prompt: Prompt, settings: Settings) {
+        let Prompt { tokens, spans, .. } = prompt;
+        let max_rows = self.engine.executor().limits().max_rows;
+        let spans_fit = spans.iter().all(|span| span.positions().len() <= max_rows);
         let longest = (tokens.len() + settings.max_tokens.unwrap_or(1) - 1).min(CONTEXT);
-        assert_eq!(id.is_ok(), longest <= self.page_count * PAGE_SIZE, "{id:?}");
-        let live = Live { prompt_length: tokens.len(), tokens, settings, is_cancelled: false };
+        assert_eq!(id.is_ok(), spans_fit && longest <= self.page_count * PAGE_SIZE, "{id:?}");
+        let live =
+            Live { prompt_length: tokens.len(), tokens, spans, settings, is_cancelled: false };
         self.live.extend(id.ok().map(|id| (id, live)));
     }
 
@@ -176,7 +207,7 @@ impl Client {
         let live = self.live.remove(&answer.request).unwrap();
         let prompt = &live.tokens[..live.prompt_length];
         let (tokens, reason) =
-            live.settings.alone(prompt, CONTEXT.min(self.page_count * PAGE_SIZE));
+            live.settings.alone(prompt, &live.spans, CONTEXT.min(self.page_count * PAGE_SIZE));
         match answer.outcome {
             Ok(FinishReason::Cancelled) => assert!(tokens.starts_with(&answer.tokens)),
             Ok(actual) => assert_eq!((&answer.tokens, Some(actual)), (&tokens, reason)),

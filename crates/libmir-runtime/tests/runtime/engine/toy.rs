@@ -2,10 +2,11 @@
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::ops::Range;
 
 use libmir_runtime::backend::{
-    Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT, NO_TOKEN, Penalties,
-    SamplingLogits, SequenceStep, Step, StepOutput, TokenMask,
+    EmbeddingSpan, Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT, NO_TOKEN,
+    Penalties, SamplingLogits, SequenceStep, Step, StepOutput, TokenMask,
 };
 use libmir_runtime::kv::BlockTable;
 use libmir_runtime::{Error, Result, SessionOptions, Uuid};
@@ -14,6 +15,26 @@ use libmir_runtime::{Error, Result, SessionOptions, Uuid};
 pub const POISON: u32 = 12;
 pub const PAGE_SIZE: usize = 4;
 pub const CONTEXT: usize = 40;
+
+const HIDDEN_SIZE: usize = 2;
+
+/// A span whose rows all hold `picture`.
+pub fn span(positions: Range<usize>, picture: u32) -> EmbeddingSpan {
+    EmbeddingSpan::from_values(
+        positions.clone(),
+        vec![picture as f32; positions.len() * HIDDEN_SIZE],
+    )
+}
+
+/// Changes the tokens from position `first` on as `spans` do. Each row depends on all of its span.
+pub fn embed(tokens: &mut [u32], first: usize, spans: &[EmbeddingSpan]) {
+    for span in spans {
+        let picture = span.values().unwrap()[0] as u32 + 2 * u32::from(span.is_two_way());
+        for position in span.positions() {
+            tokens[position - first] = (picture + span.positions().len() as u32) % POISON;
+        }
+    }
+}
 
 /// All that a back end is told about choosing a token.
 #[derive(Clone, Default)]
@@ -55,7 +76,11 @@ impl Row {
         Self {
             id: sequence.id,
             tokens: match sequence.input {
-                Input::Tokens(tokens) => Some(tokens.to_vec()),
+                Input::Tokens(tokens) => {
+                    let mut tokens = tokens.to_vec();
+                    embed(&mut tokens, first, sequence.spans);
+                    Some(tokens)
+                }
                 Input::Sampled => None,
             },
             table: table.clone(),
@@ -99,7 +124,7 @@ impl Toy {
             .with_max_rows(max_rows)
             .with_sampled_vocabulary(POISON as usize);
         Self {
-            limits: Limits::new(&options, POISON as usize + 1, 8, CONTEXT).unwrap(),
+            limits: Limits::new(&options, POISON as usize + 1, HIDDEN_SIZE, CONTEXT).unwrap(),
             pages: vec![[NO_TOKEN; PAGE_SIZE]; page_count],
             queue: VecDeque::new(),
             sampled: HashMap::new(),
