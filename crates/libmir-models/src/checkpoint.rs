@@ -1,37 +1,50 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fmt,
-    path::Path,
+    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use crate::{
     DecoderSpec, Encoding, Error, Matrix, MatrixSpec, NormSpec, Quantization, Result, StoredType,
-    VectorSpec,
+    VectorSpec, VisionSpec,
     config::Config,
     dialect::{self, QuantizedMatrices},
-    family::Architecture,
+    family::{Architecture, PROCESSOR_FILES},
     quantized::Quantized,
     spec::without_index,
-    weights::{Tensor, Tensors, expert_views, map_tensors, random_tensors},
+    weights::{
+        Tensor, Tensors, expert_views, map_tensors, position_views, random_tensors, random_tower,
+    },
 };
 
 /// A decoder's description and its weights. Clones share both.
 #[derive(Clone)]
 pub struct Checkpoint {
     spec: Arc<DecoderSpec>,
+    vision: Option<Arc<VisionSpec>>,
+    origin: Origin,
     tensors: Arc<Tensors>,
     /// These take the place of the tensors of the same names.
     quantized: Arc<QuantizedMatrices>,
     notes: Vec<String>,
 }
 
+/// Where the settings and the weights came from.
+#[derive(Clone)]
+struct Origin {
+    folder: PathBuf,
+    /// That of random weights.
+    seed: Option<u64>,
+}
+
 impl Checkpoint {
     /// The files beside `config.json` whose settings are read, if the folder has them.
-    pub const OPTIONAL_FILES: &[&str] = &[dialect::SIDE_FILE];
+    pub const OPTIONAL_FILES: &[&str] =
+        &[dialect::SIDE_FILE, PROCESSOR_FILES[0], PROCESSOR_FILES[1]];
 
     /// Opens a Hugging Face model folder, and checks the shape and type of every tensor that the
-    /// decoder uses. Other tensors, such as those of a vision tower, are left alone.
+    /// decoder uses. A vision tower is left alone until [`with_vision`](Self::with_vision).
     ///
     /// The weights are mapped, not copied: their files must not change while a clone is alive.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
@@ -47,12 +60,15 @@ impl Checkpoint {
         };
         let spec = architecture.decoder(|name| dialect::is_stored(&tensors, name))?;
         let quantized = match dialect {
-            Ok(Some(dialect)) => dialect::stored_matrices(&*dialect, &spec, &tensors)?,
+            Ok(Some(dialect)) => {
+                dialect::stored_matrices(&*dialect, spec.matrices_with_roles(), &tensors)?
+            }
             Ok(None) => QuantizedMatrices::new(),
             Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
         };
         tensors.extend(expert_views(&spec, &tensors, |name| quantized.contains_key(name))?);
-        let checkpoint = Self::new(spec, tensors, quantized);
+        let checkpoint =
+            Self::new(spec, Origin { folder: folder.into(), seed: None }, tensors, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
     }
@@ -71,7 +87,37 @@ impl Checkpoint {
             Some(dialect) => dialect::random_matrices(&*dialect, &spec, &tensors)?,
             None => QuantizedMatrices::new(),
         };
-        Ok(Self::new(spec, tensors, quantized))
+        let origin = Origin { folder: folder.as_ref().into(), seed: Some(seed) };
+        Ok(Self::new(spec, origin, tensors, quantized))
+    }
+
+    /// Adds the vision tower, and checks its settings and tensors. A model that is loaded from the
+    /// result takes images. [`quantize`](Self::quantize) leaves the tower as it is stored.
+    ///
+    /// Fails with [`Error::NoVision`] if the model has no tower that is implemented.
+    pub fn with_vision(mut self) -> Result<Self> {
+        let Origin { folder, seed } = &self.origin;
+        let config = Config::read(folder)?;
+        let is_stored = |name: &str| dialect::is_stored(&self.tensors, name);
+        let architecture = Architecture::select(config.clone())?;
+        let spec = architecture.vision(folder, &config, &self.spec, is_stored)?;
+        let added = match seed {
+            Some(seed) => random_tower(&spec, *seed),
+            None => position_views(&spec, &self.tensors)?,
+        };
+        Arc::make_mut(&mut self.tensors).extend(added);
+        if let Some(dialect) = dialect::select(folder, &config)? {
+            let quantized = dialect::stored_matrices(&*dialect, spec.projections(), &self.tensors)?;
+            Arc::make_mut(&mut self.quantized).extend(quantized);
+        }
+        spec.matrices().try_for_each(|matrix| self.matrix(matrix).map(drop))?;
+        spec.vectors().try_for_each(|vector| self.shaped(&vector.name, &[vector.len]).map(drop))?;
+        Ok(Self { vision: Some(spec.into()), ..self })
+    }
+
+    /// What the tower computes, once [`with_vision`](Self::with_vision) has added it.
+    pub fn vision(&self) -> Option<&VisionSpec> {
+        self.vision.as_deref()
     }
 
     /// Quantizes the projections and experts of a dense checkpoint. The embedding, the head and
@@ -171,9 +217,14 @@ impl Checkpoint {
         self.used_tensors().flatten().map(|tensor| tensor.packed_bytes()).sum()
     }
 
-    fn new(spec: DecoderSpec, tensors: Tensors, quantized: QuantizedMatrices) -> Self {
+    fn new(
+        spec: DecoderSpec,
+        origin: Origin,
+        tensors: Tensors,
+        quantized: QuantizedMatrices,
+    ) -> Self {
         let (spec, tensors, quantized) = (spec.into(), tensors.into(), quantized.into());
-        Self { spec, tensors, quantized, notes: Vec::new() }
+        Self { spec, vision: None, origin, tensors, quantized, notes: Vec::new() }
     }
 
     fn used_tensors(&self) -> impl Iterator<Item = Result<Matrix<'_>>> {

@@ -87,6 +87,14 @@ pub enum Error {
     )]
     UnknownQuantization { name: String },
 
+    /// Images were asked of a model that has no tower, or one that is not implemented.
+    #[error("this {family} model takes no images: it has no supported vision tower")]
+    NoVision { family: String },
+
+    /// Pixels do not have a size that a tower takes.
+    #[error("an image of {width} x {height} pixels cannot be encoded: {reason}")]
+    ImageSize { width: usize, height: usize, reason: String },
+
     /// A read reaches outside its tensor.
     #[error("rows {rows:?} and columns {columns:?} are outside tensor `{name}` of shape {shape:?}")]
     OutOfRange { name: String, rows: Range<usize>, columns: Range<usize>, shape: [usize; 2] },

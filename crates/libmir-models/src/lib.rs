@@ -21,6 +21,9 @@ mod dialect;
 mod error;
 mod family;
 mod file;
+mod image;
+#[cfg(feature = "images")]
+pub mod images;
 mod quantized;
 mod rope;
 mod spec;
@@ -28,13 +31,15 @@ mod spec;
 pub mod text;
 mod weights;
 
+pub use self::image::Image;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use half::bf16;
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{RopeScaling, RopeSpec};
 pub use spec::{
-    Activation, AttentionSpec, DecoderSpec, DenseBesideSpec, FeedForwardSpec, LayerSpec,
-    MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, RoutedSpec, RouterSpec, VectorSpec, Weighting,
+    Activation, AttentionSpec, DecoderSpec, DenseBesideSpec, FeedForwardSpec, ImageTokens,
+    LayerSpec, MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, RoutedSpec, RouterSpec,
+    StandardizationSpec, VectorSpec, VisionSpec, Weighting,
 };
 pub use weights::{Matrix, StoredType};

@@ -38,37 +38,46 @@ impl KvCache {
         self.slots.copy_page(from, to);
     }
 
-    /// Attends from one row of `queries` at each place to what that place may see.
+    /// Attends from one row of `queries` at each place to what that place may see. Where the layer
+    /// has two-way spans, that reaches up to the place's entry of `ends`.
     pub(crate) fn attend(
         &self,
         spec: &AttentionSpec,
         places: &[Place],
+        ends: &[usize],
         queries: &[f32],
         sinks: Option<&[f32]>,
     ) -> Vec<f32> {
-        let (size, kv_width) = (spec.head_size, spec.kv_heads * spec.head_size);
-        let unwritten = vec![0.0; 2 * kv_width];
-        let attend_row = |(place, queries): (&Place, &[f32])| {
-            let end = place.position + 1;
-            let seen: Vec<_> = (end.saturating_sub(spec.window.unwrap_or(end))..end)
+        let unwritten = vec![0.0; 2 * spec.kv_heads * spec.head_size];
+        let attend_place = |((place, &span_end), queries): ((&Place, &usize), &[f32])| {
+            let next = place.position + 1;
+            let end = if spec.two_way_spans { span_end } else { next };
+            let seen: Vec<_> = (next.saturating_sub(spec.window.unwrap_or(next))..end)
                 .map(|position| self.slots.get(Place { position, ..*place }).unwrap_or(&unwritten))
+                .map(|slot| slot.split_at(slot.len() / 2))
                 .collect();
-            queries
-                .par_chunks(size)
-                .enumerate()
-                .flat_map_iter(move |(head, query)| {
-                    let start = head / (spec.query_heads / spec.kv_heads) * size;
-                    let scores =
-                        seen.iter().map(|slot| spec.scale * dot(query, &slot[start..][..size]));
-                    let weights = softmax(scores.collect(), sinks.map(|sinks| sinks[head]));
-                    let values = seen.iter().map(|slot| &slot[kv_width + start..][..size]);
-                    weighted_sum(&weights, values, size)
-                })
-                .collect::<Vec<_>>()
+            attend_row(spec, queries, &seen, sinks)
         };
-        let rows = places.par_iter().zip(queries.par_chunks(spec.query_heads * size));
-        rows.map(attend_row).collect::<Vec<_>>().concat()
+        let queries = queries.par_chunks(spec.query_heads * spec.head_size);
+        places.par_iter().zip(ends).zip(queries).map(attend_place).collect::<Vec<_>>().concat()
     }
+}
+
+/// Attends from one token's `queries` to the keys and the values of the tokens that it has `seen`.
+pub(crate) fn attend_row(
+    spec: &AttentionSpec,
+    queries: &[f32],
+    seen: &[(&[f32], &[f32])],
+    sinks: Option<&[f32]>,
+) -> Vec<f32> {
+    let size = spec.head_size;
+    let attend_head = |(head, query): (usize, &[f32])| {
+        let start = head / (spec.query_heads / spec.kv_heads) * size;
+        let scores = seen.iter().map(|(keys, _)| spec.scale * dot(query, &keys[start..][..size]));
+        let weights = softmax(scores.collect(), sinks.map(|sinks| sinks[head]));
+        weighted_sum(&weights, seen.iter().map(|(_, values)| &values[start..][..size]), size)
+    };
+    queries.par_chunks(size).enumerate().flat_map_iter(attend_head).collect()
 }
 
 fn weighted_sum<'a>(

@@ -34,6 +34,7 @@ mod router;
 mod sampler;
 mod session;
 mod slots;
+mod vision;
 
 pub use error::{Error, Result};
 pub use logits::{apply_mask, apply_penalties, log_probabilities};

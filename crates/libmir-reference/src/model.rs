@@ -5,6 +5,13 @@ use libmir_runtime::{SessionOptions, backend::NO_TOKEN, kv::KvStorageSpec};
 
 use crate::{Result, attention::KvCache, math, slots::Place};
 
+/// One layer's queries, keys and values, after their norms and before any rotation.
+pub(crate) struct Heads {
+    pub(crate) queries: Vec<f32>,
+    pub(crate) keys: Vec<f32>,
+    pub(crate) values: Vec<f32>,
+}
+
 /// A decoder on the CPU. Clones share the weights.
 #[derive(Clone, Debug)]
 pub struct ReferenceModel {
@@ -38,16 +45,19 @@ impl ReferenceModel {
         layers.sum()
     }
 
-    /// Runs each token at its place, and gives the hidden states after the final norm.
+    /// Runs each row of embeddings at its place, and gives the hidden states after the final norm.
+    /// `ends` has the end of each row's two-way span, or else its next position.
     pub(crate) fn forward(
         &self,
-        tokens: &[u32],
+        mut residual: Vec<f32>,
         places: &[Place],
+        ends: &[usize],
         caches: &mut [KvCache],
     ) -> Result<Vec<f32>> {
-        let mut residual = self.embed(tokens)?;
         for (layer, cache) in self.spec().layers.iter().zip(caches) {
-            self.layer(layer, &mut residual, places, cache)?;
+            self.layer(layer, &mut residual, |heads| {
+                self.attend(&layer.attention, heads, places, ends, cache)
+            })?;
         }
         self.norm(residual, &self.spec().final_norm)
     }
@@ -62,7 +72,7 @@ impl ReferenceModel {
     }
 
     /// A sequence that continues from `NO_TOKEN` gets NaN, so that it never yields a token again.
-    fn embed(&self, tokens: &[u32]) -> Result<Vec<f32>> {
+    pub(crate) fn embed(&self, tokens: &[u32]) -> Result<Vec<f32>> {
         let DecoderSpec { embedding, embedding_scale, hidden_size, .. } = self.spec();
         let table = self.checkpoint.matrix(embedding)?;
         let mut rows = vec![f32::NAN; tokens.len() * hidden_size];
@@ -75,15 +85,15 @@ impl ReferenceModel {
         Ok(rows)
     }
 
-    fn layer(
+    pub(crate) fn layer(
         &self,
         spec: &LayerSpec,
         residual: &mut [f32],
-        places: &[Place],
-        cache: &mut KvCache,
+        attend: impl FnOnce(Heads) -> Result<Vec<f32>>,
     ) -> Result<()> {
         let input = self.norm(residual.to_vec(), &spec.attention_norm)?;
-        let branch = self.attention(&spec.attention, &input, places, cache)?;
+        let attended = attend(self.heads(&spec.attention, &input)?)?;
+        let branch = self.project(&attended, &spec.attention.output)?;
         let branch = self.norm(branch, &spec.attention_output_norm)?;
         math::add_scaled(residual, &branch, spec.branch_scale);
 
@@ -96,25 +106,30 @@ impl ReferenceModel {
         Ok(())
     }
 
-    fn attention(
-        &self,
-        spec: &AttentionSpec,
-        input: &[f32],
-        places: &[Place],
-        cache: &mut KvCache,
-    ) -> Result<Vec<f32>> {
-        let positions: Vec<_> = places.iter().map(|place| place.position).collect();
-        let mut queries = self.norm(self.project(input, &spec.query)?, &spec.query_norm)?;
-        let mut keys = self.norm(self.project(input, &spec.key)?, &spec.key_norm)?;
-        math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
-        math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
+    fn heads(&self, spec: &AttentionSpec, input: &[f32]) -> Result<Heads> {
+        let queries = self.norm(self.project(input, &spec.query)?, &spec.query_norm)?;
+        let keys = self.norm(self.project(input, &spec.key)?, &spec.key_norm)?;
         let mut values = self.project(input, &spec.value)?;
         if let Some(epsilon) = spec.value_norm_epsilon {
             math::rms_norm(&mut values, &vec![1.0; spec.head_size], epsilon);
         }
+        Ok(Heads { queries, keys, values })
+    }
+
+    fn attend(
+        &self,
+        spec: &AttentionSpec,
+        Heads { mut queries, mut keys, values }: Heads,
+        places: &[Place],
+        ends: &[usize],
+        cache: &mut KvCache,
+    ) -> Result<Vec<f32>> {
+        let positions: Vec<_> = places.iter().map(|place| place.position).collect();
+        math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
+        math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
         cache.write(places, &keys, &values);
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
-        self.project(&cache.attend(spec, places, &queries, sinks.as_deref()), &spec.output)
+        Ok(cache.attend(spec, places, ends, &queries, sinks.as_deref()))
     }
 
     pub(crate) fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {

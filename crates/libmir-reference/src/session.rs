@@ -3,10 +3,11 @@ use std::{
     fmt,
 };
 
+use libmir_models::Image;
 use libmir_runtime::{
     Error as RuntimeError, SessionOptions, Uuid,
     backend::{
-        Executor, Input, Limits, MAX_STEPS_IN_FLIGHT, NO_TOKEN, Positions, Readback,
+        EmbeddingSpan, Executor, Input, Limits, MAX_STEPS_IN_FLIGHT, NO_TOKEN, Positions, Readback,
         SamplingLogits, SequenceStep, Step, StepOutput,
     },
 };
@@ -20,6 +21,8 @@ use crate::{
 };
 
 /// A model with a KV pool. A step runs when it is enqueued, and its output waits to be read.
+///
+/// The content of a span is values, or an [`Image`] if the model has a vision tower.
 pub struct ReferenceSession {
     model: ReferenceModel,
     limits: Limits,
@@ -49,7 +52,9 @@ impl ReferenceSession {
     fn run(&mut self, step: &Step) -> Result<StepOutput> {
         let (tokens, places) = self.gather(step)?;
         places.iter().zip(&tokens).for_each(|(&place, &token)| self.tokens.set(place, token));
-        let hidden = self.model.forward(&tokens, &places, &mut self.caches)?;
+        let mut embedded = self.model.embed(&tokens)?;
+        let ends = self.apply_spans(step, &mut embedded)?;
+        let hidden = self.model.forward(embedded, &places, &ends, &mut self.caches)?;
         let last_hidden = last_rows(step, &hidden, self.limits.hidden_size);
         let last_logits = self.model.logits(&last_hidden)?;
 
@@ -79,6 +84,28 @@ impl ReferenceSession {
             places.extend(positions.map(|position| Place { table, position }));
         }
         Ok((tokens, places))
+    }
+
+    /// Writes the spans' rows, and gives the end of what each row may see.
+    fn apply_spans(&self, step: &Step, embedded: &mut [f32]) -> Result<Vec<usize>> {
+        let (mut ends, width) = (Vec::new(), self.limits.hidden_size);
+        for sequence in step.sequences {
+            let (first_row, first) = (ends.len(), sequence.first_position());
+            ends.extend(first + 1..=sequence.table.token_count());
+            for span in sequence.spans {
+                let positions = span.positions();
+                let row = first_row + positions.start - first;
+                let values = match span.content::<Image>() {
+                    Some(image) => &self.model.encode_image(image)?,
+                    None => span.values().unwrap_or_default(),
+                };
+                embedded[row * width..][..values.len()].copy_from_slice(values);
+                if span.is_two_way() {
+                    ends[row..][..positions.len()].fill(positions.end);
+                }
+            }
+        }
+        Ok(ends)
     }
 
     fn sample(&self, step: &Step, logits: &[f32]) -> StepOutput {
@@ -123,11 +150,19 @@ impl Executor for ReferenceSession {
         &self.limits
     }
 
+    fn check_span(&self, span: &EmbeddingSpan) -> Result<(), RuntimeError> {
+        let hidden_size = self.limits.hidden_size;
+        let Some(image) = span.content::<Image>() else { return span.check_values(hidden_size) };
+        self.model.tower_for(image).map_err(|error| span.refusal(error))?;
+        span.check_elements(image.tokens() * hidden_size, hidden_size)
+    }
+
     fn enqueue(&mut self, step: &Step) -> Result<()> {
         if self.unread.len() == MAX_STEPS_IN_FLIGHT {
             return Err(RuntimeError::TooManySteps.into());
         }
         self.limits.check_step(step)?;
+        step.spans().try_for_each(|span| self.check_span(span))?;
         // Entering the thread pool once spares each of the step's many products a hand-over.
         let output = rayon::scope(|_| self.run(step))?;
         let ids = step.sequences.iter().map(|sequence| sequence.id);

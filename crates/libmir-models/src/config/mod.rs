@@ -68,6 +68,11 @@ impl Config {
         self
     }
 
+    pub(crate) fn with(mut self, key: &str, value: Value) -> Self {
+        self.settings.insert(key.into(), value);
+        self
+    }
+
     pub(crate) fn get(&self, key: &str) -> Option<&Value> {
         self.settings.get(key).filter(|value| !value.is_null())
     }

@@ -18,7 +18,7 @@ use serde::Deserialize;
 use self::module::Module;
 pub(crate) use self::{modelopt::SIDE_FILE, module::is_stored};
 use crate::{
-    AffineOffset, DecoderSpec, Encoding, Error, Result,
+    AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
     config::Config,
     quantized::{Layout, Packed, Quantized, SUPPORTED_BITS},
     spec::Role,
@@ -83,13 +83,13 @@ fn by_method(settings: Config) -> Result<Box<dyn Dialect>> {
 
 /// Finds the matrices that are stored quantized. One with plain values and no scales is dense,
 /// whatever the settings say: ignore lists often omit modules, or spell their names another way.
-pub(crate) fn stored_matrices(
+pub(crate) fn stored_matrices<'a>(
     dialect: &dyn Dialect,
-    spec: &DecoderSpec,
-    tensors: &Tensors,
+    specs: impl Iterator<Item = (&'a MatrixSpec, Role)>,
+    tensors: &'a Tensors,
 ) -> Result<QuantizedMatrices> {
     let mut matrices = QuantizedMatrices::new();
-    for module in Module::all(spec, tensors).filter(|module| !module.is_plain()) {
+    for module in Module::all(specs, tensors).filter(|module| !module.is_plain()) {
         let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
         if encoding == Encoding::Dense {
             module.refuse_codes()?;
@@ -115,7 +115,9 @@ pub(crate) fn random_matrices(
     tensors: &Tensors,
 ) -> Result<QuantizedMatrices> {
     let mut matrices = QuantizedMatrices::new();
-    for module in Module::all(spec, tensors).filter(|module| dialect.covers(module)) {
+    for module in
+        Module::all(spec.matrices_with_roles(), tensors).filter(|module| dialect.covers(module))
+    {
         let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
         if encoding != Encoding::Dense && fits(encoding, &module) {
             let matrix = Quantized::from_dense(module.spec, encoding, &tensors[&module.spec.name]);
@@ -127,7 +129,7 @@ pub(crate) fn random_matrices(
 
 /// Adds to a refusal of the settings the first tensor that cannot be read without them.
 pub(crate) fn blame_first_tensor(cause: Error, spec: &DecoderSpec, tensors: &Tensors) -> Error {
-    match Module::all(spec, tensors).find(|module| !module.is_plain()) {
+    match Module::all(spec.matrices_with_roles(), tensors).find(|module| !module.is_plain()) {
         Some(module) => module.blame(cause),
         None => cause,
     }

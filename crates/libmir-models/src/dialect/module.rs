@@ -5,7 +5,7 @@
 use safetensors::Dtype;
 
 use crate::{
-    DecoderSpec, Encoding, Error, MatrixSpec, Result,
+    Encoding, Error, MatrixSpec, Result,
     quantized::{Floats, Layout, Scales},
     spec::{Role, sibling_name},
     weights::{FLOAT_TYPES, Tensor, Tensors},
@@ -33,10 +33,10 @@ pub(crate) fn is_stored(tensors: &Tensors, name: &str) -> bool {
 
 impl<'a> Module<'a> {
     pub(super) fn all(
-        decoder: &'a DecoderSpec,
+        matrices: impl Iterator<Item = (&'a MatrixSpec, Role)>,
         tensors: &'a Tensors,
     ) -> impl Iterator<Item = Self> {
-        decoder.matrices_with_roles().map(move |(spec, role)| {
+        matrices.map(move |(spec, role)| {
             let name = spec.stored_name();
             Self { spec, role, path: name.strip_suffix(".weight").unwrap_or(name), tensors }
         })

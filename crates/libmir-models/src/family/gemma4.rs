@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::{
     Beside, ExpertLayout, Experts, Factor, Family, FullLayers, Fusion, Norms, PROJECTIONS, Scales,
-    Softcap, Switch, gemma3::GEMMA3, mixtral::MIXTRAL_EXPERTS,
+    Softcap, Switch, Tower, gemma3::GEMMA3, mixtral::MIXTRAL_EXPERTS,
 };
 
 pub(super) const GEMMA4: Family = Family {
@@ -45,6 +45,7 @@ pub(super) const GEMMA4: Family = Family {
         head_size: "global_head_dim",
         kv_heads: "num_global_key_value_heads",
         keys_are_values: Switch::Setting("attention_k_eq_v"),
+        two_way_spans: false,
     }),
     local_theta: None,
     logit_softcap: Some(Softcap::Always("final_logit_softcapping")),
@@ -68,5 +69,47 @@ pub(super) const GEMMA4: Family = Family {
         }),
         ..MIXTRAL_EXPERTS
     }),
+    tower: Some(&TOWER),
     ..GEMMA3
+};
+
+const TOWER: Tower = Tower {
+    family: Family {
+        model_type: "gemma4_vision",
+        defaults: || {
+            json!({
+                "hidden_size": 768,
+                "intermediate_size": 3072,
+                "num_hidden_layers": 16,
+                "num_attention_heads": 12,
+                "num_key_value_heads": 12,
+                "head_dim": 64,
+                "hidden_activation": "gelu_pytorch_tanh",
+                "rms_norm_eps": 1e-6,
+                "rope_theta": 100,
+                "patch_size": 16,
+                "pooling_kernel_size": 3,
+                "position_embedding_size": 10240,
+                "max_soft_tokens": 280,
+                "boi_token_id": 255999,
+                "image_token_id": 258880,
+                "eoi_token_id": 258882,
+            })
+        },
+        refused: &[
+            ("use_clipped_linears", "the tower's projections cannot be clamped"),
+            ("attention_bias", "the tower's projections have no biases"),
+        ],
+        norms: Norms { value: true, offset: 0.0, ..GEMMA3.norms },
+        scales: Scales { scores: Factor::Fixed(1.0), ..GEMMA3.scales },
+        sliding: None,
+        ..GEMMA3
+    },
+    module: "vision_tower",
+    projection: "embed_vision.embedding_projection.weight",
+    patch_projection: "patch_embedder.input_proj.weight",
+    positions: "patch_embedder.position_embedding_table",
+    layers: "encoder",
+    standardization: ["std_bias", "std_scale"],
+    weight_suffix: ".linear.weight",
 };

@@ -46,4 +46,5 @@ pub(super) const LLAMA: Family = Family {
     sinks: None,
     logit_softcap: None,
     experts: None,
+    tower: None,
 };

@@ -17,7 +17,7 @@ mod select;
 use serde_json::Value;
 
 use self::experts::{Beside, ExpertLayout, Experts, Fusion, PROJECTIONS};
-pub(crate) use self::select::Architecture;
+pub(crate) use self::{build::PROCESSOR_FILES, select::Architecture};
 
 const FAMILIES: [&Family; 10] = [
     &llama::LLAMA,
@@ -57,6 +57,23 @@ struct Family {
     sinks: Option<&'static str>,
     logit_softcap: Option<Softcap>,
     experts: Option<Experts>,
+    tower: Option<&'static Tower>,
+}
+
+/// Maps a multimodal checkpoint's `vision_config` and tensor names to a `VisionSpec`.
+struct Tower {
+    /// Describes its layers. The defaults also cover the token ids and the budget.
+    family: Family,
+    /// Its module, and the weight that leads from it to the decoder.
+    module: &'static str,
+    projection: &'static str,
+    /// These names are relative to `module`.
+    patch_projection: &'static str,
+    positions: &'static str,
+    layers: &'static str,
+    standardization: [&'static str; 2],
+    /// What the name of a layer's matrix ends in, in the place of `.weight`.
+    weight_suffix: &'static str,
 }
 
 /// Whether a family has a feature.
@@ -126,6 +143,7 @@ struct FullLayers {
     kv_heads: &'static str,
     /// Whether the key projection also gives the values.
     keys_are_values: Switch,
+    two_way_spans: bool,
 }
 
 /// The setting that caps the logits.

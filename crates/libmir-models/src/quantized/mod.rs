@@ -33,12 +33,14 @@ use crate::{
 const TASK_ROWS: usize = 64;
 
 /// A quantized matrix. Its rows are produced as they are read.
+#[derive(Clone)]
 pub(crate) struct Quantized {
     pub(crate) rows: usize,
     pub(crate) layout: Layout,
     source: Source,
 }
 
+#[derive(Clone)]
 enum Source {
     /// Stored tensors, and which of their rows are the matrix.
     Packed(Box<Packed>, Outputs),

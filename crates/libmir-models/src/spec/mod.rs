@@ -3,10 +3,12 @@
 mod bank;
 mod feed_forward;
 mod parts;
+mod vision;
 
 pub use self::feed_forward::{
     Activation, DenseBesideSpec, FeedForwardSpec, MlpSpec, RoutedSpec, RouterSpec, Weighting,
 };
+pub use self::vision::{ImageTokens, StandardizationSpec, VisionSpec};
 pub(crate) use self::{
     bank::{BankSlice, Outputs, without_index},
     parts::Role,
@@ -94,6 +96,8 @@ pub struct AttentionSpec {
     pub scale: f32,
     /// How many positions a query sees, its own included. `None` is all of them.
     pub window: Option<usize>,
+    /// Whether the rows of a two-way span see its later rows here. The window only limits the past.
+    pub two_way_spans: bool,
     /// For each query head, an unscaled score that joins the softmax without a value.
     pub sinks: Option<VectorSpec>,
 }

@@ -11,10 +11,10 @@ use std::collections::HashMap;
 pub use self::matrix::{Matrix, StoredType};
 use self::tensor::Data;
 pub(crate) use self::{
-    noise::{Noise, random_tensors, split_mix},
+    noise::{Noise, random_tensors, random_tower, split_mix},
     shards::map_tensors,
     tensor::{FLOAT_TYPES, Tensor},
-    views::expert_views,
+    views::{expert_views, position_views},
 };
 
 /// Tensors by name.

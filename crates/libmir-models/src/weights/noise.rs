@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 
 use super::{Data, Tensor, Tensors};
-use crate::{DecoderSpec, LayerSpec};
+use crate::{DecoderSpec, LayerSpec, VisionSpec};
 
 /// How far biases and norm weights stray from their neutral value.
 const VECTOR_SPREAD: f32 = 0.1;
@@ -54,7 +54,25 @@ pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
         .map(|gain| (&spec.final_norm.weight, -spec.final_norm.offset, UNIT_SPREAD / gain));
     let vectors = (vectors.chain(norms).chain(scales).chain(final_norm))
         .map(|(vector, centre, spread)| (&vector.name, vec![vector.len], centre, spread));
-    (matrices.chain(vectors).zip(0..))
+    make_up(matrices.chain(vectors), seed)
+}
+
+/// Makes up every tensor of a tower.
+pub(crate) fn random_tower(spec: &VisionSpec, seed: u64) -> Tensors {
+    let matrices = spec.matrices().map(|matrix| {
+        let spread = UNIT_SPREAD / (matrix.columns as f32).sqrt();
+        (&matrix.name, vec![matrix.rows, matrix.columns], 0.0, spread)
+    });
+    let vectors = spec.vectors().map(|vector| (&vector.name, vec![vector.len], 1.0, VECTOR_SPREAD));
+    make_up(matrices.chain(vectors), !seed)
+}
+
+/// Each tensor comes with its name, shape, centre and spread.
+fn make_up<'a>(
+    tensors: impl Iterator<Item = (&'a String, Vec<usize>, f32, f32)>,
+    seed: u64,
+) -> Tensors {
+    (tensors.zip(0..))
         .map(|((name, shape, centre, spread), index)| {
             let data = Data::Random(Noise { key: split_mix(seed, index), centre, spread });
             (name.clone(), Tensor { shape, dtype: Dtype::BF16, data })

@@ -1,8 +1,8 @@
-//! Gives each expert's part of a stacked, unquantized tensor an entry of its own.
+//! Gives each part of a stacked, unquantized tensor an entry of its own.
 
 use super::{FLOAT_TYPES, Tensor, Tensors};
 use crate::{
-    DecoderSpec, Error, MatrixSpec, Result,
+    DecoderSpec, Error, MatrixSpec, Result, VisionSpec,
     spec::{BankSlice, without_index},
 };
 
@@ -30,6 +30,15 @@ pub(crate) fn expert_views(
     Ok(views)
 }
 
+/// A view of each axis of a tower's table of positions.
+pub(crate) fn position_views(spec: &VisionSpec, tensors: &Tensors) -> Result<Tensors> {
+    let views = spec.positions.iter().enumerate().map(|(axis, table)| {
+        let shape = [spec.positions.len(), table.rows, table.columns];
+        Ok((table.name.clone(), stack(tensors, without_index(&table.name), &shape)?.entry(axis)))
+    });
+    views.collect()
+}
+
 fn matrix_view(tensors: &Tensors, matrix: &MatrixSpec, slice: BankSlice) -> Result<Tensor> {
     let (outputs, inputs) = (slice.outputs, matrix.columns);
     let (stored_shape, [output_stride, input_stride]) = if slice.transposed {
@@ -45,11 +54,15 @@ fn matrix_view(tensors: &Tensors, matrix: &MatrixSpec, slice: BankSlice) -> Resu
 
 /// All that a bank holds for one expert, which must have `shape`.
 fn expert(tensors: &Tensors, name: &str, slice: BankSlice, shape: &[usize]) -> Result<Tensor> {
-    let bank = tensors.get(name).ok_or_else(|| Error::MissingTensor { name: name.into() })?;
-    bank.check_type(name, &FLOAT_TYPES)?;
-    let expected = [&[slice.experts], shape].concat();
-    if bank.shape != expected {
-        return Err(Error::TensorShape { name: name.into(), expected, actual: bank.shape.clone() });
+    Ok(stack(tensors, name, &[&[slice.experts], shape].concat())?.entry(slice.expert))
+}
+
+fn stack<'a>(tensors: &'a Tensors, name: &str, shape: &[usize]) -> Result<&'a Tensor> {
+    let stack = tensors.get(name).ok_or_else(|| Error::MissingTensor { name: name.into() })?;
+    stack.check_type(name, &FLOAT_TYPES)?;
+    if stack.shape != shape {
+        let (expected, actual) = (shape.to_vec(), stack.shape.clone());
+        return Err(Error::TensorShape { name: name.into(), expected, actual });
     }
-    Ok(bank.entry(slice.expert))
+    Ok(stack)
 }

@@ -9,3 +9,4 @@ mod random_routing;
 mod sampler;
 mod session;
 mod support;
+mod vision;

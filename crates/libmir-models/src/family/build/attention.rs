@@ -77,6 +77,8 @@ impl Layer<'_> {
             rope: read_rope(&model.config, layer_type, local_theta, head_size)?,
             scale: model.factor(family.scales.scores)?.unwrap_or((head_size as f32).sqrt().recip()),
             window,
+            two_way_spans: window.is_some()
+                || family.full_layers.as_ref().is_none_or(|full| full.two_way_spans),
             sinks: family.sinks.map(|tensor| self.vector(tensor, query_heads)),
         })
     }

@@ -2,7 +2,9 @@
 
 mod attention;
 mod feed_forward;
+mod vision;
 
+pub(crate) use self::vision::PROCESSOR_FILES;
 use super::{Architecture, Factor, Softcap, Switch};
 use crate::{
     DecoderSpec, LayerSpec, MatrixSpec, NormSpec, ProjectionSpec, Result, RopeScaling, VectorSpec,

@@ -8,6 +8,7 @@ use crate::{
     weights::Tensor,
 };
 
+#[derive(Clone)]
 pub(crate) enum Codes {
     /// Each row is a bit stream already.
     ByRow(Tensor),

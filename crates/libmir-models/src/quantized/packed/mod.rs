@@ -11,6 +11,7 @@ use super::{AffineOffset, Encoding, Layout, bits, rows::Block, rows::map};
 use crate::{spec::Outputs, weights::Tensor};
 
 /// The stored tensors of one quantized matrix.
+#[derive(Clone)]
 pub(crate) struct Packed {
     pub(crate) codes: Codes,
     pub(crate) scales: Scales,
@@ -19,6 +20,7 @@ pub(crate) struct Packed {
     pub(crate) column_order: Option<Vec<u32>>,
 }
 
+#[derive(Clone)]
 pub(crate) enum Scales {
     Groups(Floats),
     Rows(Floats),
@@ -29,6 +31,7 @@ pub(crate) enum Scales {
     },
 }
 
+#[derive(Clone)]
 pub(crate) enum Offsets {
     None,
     Biases(Floats),
@@ -36,6 +39,7 @@ pub(crate) enum Offsets {
 }
 
 /// A floating-point number for each row and group.
+#[derive(Clone)]
 pub(crate) enum Floats {
     /// `[rows / block_rows, groups]`, rounded up.
     ByRow { tensor: Tensor, block_rows: usize },

@@ -8,6 +8,7 @@ use crate::{
     weights::Tensor,
 };
 
+#[derive(Clone)]
 pub(crate) enum ZeroPoints {
     /// `[words, groups]`.
     ByWord(Tensor),

@@ -1,0 +1,41 @@
+use fast_image_resize::{
+    FilterType, ResizeAlg, ResizeOptions, Resizer,
+    images::{TypedImage, TypedImageRef},
+    pixels::U8x3,
+};
+use image::RgbImage;
+
+use super::{Error, Result};
+use crate::{Image, VisionSpec};
+
+/// Resizes a picture to the most blocks that keep its shape and fit in the budget.
+pub(super) fn fit(picture: RgbImage, spec: &VisionSpec) -> Result<Image> {
+    let (old_width, old_height) = (picture.width() as usize, picture.height() as usize);
+    let [width, height] = blocks(old_width, old_height, spec).map(|side| side * spec.block_size());
+    // Pillow scales rows first, and rounds to bytes before it scales columns.
+    let pixels = bicubic(&picture, [old_width, old_height], [width, old_height])?;
+    let pixels = bicubic(&pixels, [width, old_height], [width, height])?;
+    Ok(Image::new(spec, width, height, pixels)?)
+}
+
+/// The columns and rows of blocks. The operations are in transformers' order, to round alike.
+fn blocks(width: usize, height: usize, spec: &VisionSpec) -> [usize; 2] {
+    let (block, budget) = (spec.block_size(), spec.max_tokens);
+    let factor = ((budget * block * block) as f64 / (width * height) as f64).sqrt();
+    let strip = (width.max(height) / width.min(height)).min(budget);
+    match [width, height].map(|side| (factor * side as f64 / block as f64) as usize) {
+        [_, 0] => [strip, 1],
+        [0, _] => [1, strip],
+        sides => sides,
+    }
+}
+
+fn bicubic(pixels: &[u8], from: [usize; 2], to: [usize; 2]) -> Result<Vec<u8>> {
+    let mut resized = vec![0; to[0] * to[1] * 3];
+    let source = TypedImageRef::<U8x3>::from_buffer(from[0] as u32, from[1] as u32, pixels);
+    let target = TypedImage::from_buffer(to[0] as u32, to[1] as u32, &mut resized);
+    let (source, mut target) = (source.map_err(Error::corrupt)?, target.map_err(Error::corrupt)?);
+    let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom));
+    Resizer::new().resize_typed(&source, &mut target, &options).map_err(Error::corrupt)?;
+    Ok(resized)
+}
