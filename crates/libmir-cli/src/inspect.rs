@@ -38,6 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
     let checkpoint = args.quantize.apply(stored.clone())?;
     let spec = checkpoint.spec();
     print_architecture(spec)?;
+    print_vision(stored.clone())?;
     print_field("stored as", format_args!("{label}{}", formats(&stored)))?;
     if args.quantize.is_set() {
         print_field("quantized to", formats(&checkpoint))?;
@@ -72,6 +73,22 @@ fn print_architecture(spec: &DecoderSpec) -> Result<()> {
         }
     }
     kinds.iter().try_for_each(|(kind, count)| print_field("layers", format!("{count} with {kind}")))
+}
+
+/// A tower that cannot be used does not keep the decoder from running.
+fn print_vision(checkpoint: Checkpoint) -> Result<()> {
+    let checkpoint = match checkpoint.with_vision() {
+        Ok(checkpoint) => checkpoint,
+        Err(libmir_models::Error::NoVision { .. }) => return Ok(()),
+        Err(error) => return print_field("vision tower", format_args!("unusable: {error}")),
+    };
+    let Some(spec) = checkpoint.vision() else { return Ok(()) };
+    let (parameters, width) = (HumanCount(spec.parameter_count()), spec.hidden_size);
+    print_field("vision tower", format_args!("{parameters} more parameters, hidden size {width}"))?;
+    let (count, layer) = (spec.layers.len(), describe_layer(&spec.layers[0]));
+    print_field("tower layers", format_args!("{count} with {layer}"))?;
+    let (tokens, block) = (spec.max_tokens, spec.block_size());
+    print_field("images", format_args!("up to {tokens} tokens, each of {block} x {block} pixels"))
 }
 
 fn describe_layer(layer: &LayerSpec) -> String {

@@ -1,12 +1,14 @@
 //! `mir logits`
 
-use std::fs;
 use std::path::PathBuf;
+use std::{fs, iter};
 
 use anyhow::{Context, Result, ensure};
+use libmir_runtime::Prompt;
 use safetensors::{Dtype, tensor::TensorView};
 
 use crate::backend::DeviceArgs;
+use crate::images::ImageArgs;
 use crate::quantize::QuantizeArgs;
 use crate::session::{SessionArgs, limits};
 use crate::source::{self, Needs, locate};
@@ -22,7 +24,9 @@ pub struct Args {
     quantize: QuantizeArgs,
     #[command(flatten)]
     session: SessionArgs,
-    /// Token ids, as in 1,2,3
+    #[command(flatten)]
+    images: ImageArgs,
+    /// Token ids, as in 1,2,3, with a run of placeholders for each image
     #[arg(long, required = true, value_delimiter = ',', allow_negative_numbers = true)]
     #[arg(value_parser = |id: &str| id.trim().parse::<u32>())]
     tokens: Vec<u32>,
@@ -40,17 +44,21 @@ pub fn run(args: &Args) -> Result<()> {
     ensure!(prefill <= count, "--prefill is {prefill}, but there are only {count} tokens");
 
     let checkpoint = args.quantize.apply(source::open(locate(&args.model, Needs::Weights)?)?)?;
+    let checkpoint = args.images.apply(checkpoint)?;
+    let prompt = match args.images.read(&checkpoint)? {
+        Some((processor, images)) => processor.expanded_prompt(&args.tokens, &images)?,
+        None => Prompt::from(&args.tokens[..]),
+    };
     let defaults = args.session.options();
-    let options =
-        defaults.with_capacity(1, count).with_max_rows(prefill.clamp(1, defaults.max_rows));
+    let span_rows = prompt.spans.iter().map(|span| span.positions().len());
+    let max_rows = span_rows.fold(prefill.clamp(1, defaults.max_rows), usize::max);
+    let options = defaults.with_capacity(1, count).with_max_rows(max_rows);
     limits(&checkpoint, &options)?.check_tokens(&args.tokens)?;
 
     let (model, _) = args.device.start()?.load(&checkpoint)?;
     let mut session = model.session(options)?;
-    let (prompt, rest) = args.tokens.split_at(prefill);
-    let steps = prompt.chunks(options.max_rows).chain(rest.chunks(1));
     let mut logits = Vec::new();
-    for step in session.logits_by_step(steps)? {
+    for step in session.logits_by_step(steps(&prompt, prefill, max_rows), &prompt.spans)? {
         logits.extend(step?);
     }
 
@@ -58,4 +66,19 @@ pub fn run(args: &Args) -> Result<()> {
     let tensor = TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&logits))?;
     fs::write(&args.out, safetensors::serialize([("logits", tensor)], None)?)
         .with_context(|| format!("cannot write {}", args.out.display()))
+}
+
+/// Chunks of up to `max_rows` until `prefill`, and then single tokens. An image always stays whole.
+fn steps(prompt: &Prompt, prefill: usize, max_rows: usize) -> impl Iterator<Item = &[u32]> {
+    let mut start = 0;
+    iter::from_fn(move || {
+        let wanted = prefill.min(start + max_rows).max(start + 1);
+        let mut spans = prompt.spans.iter().map(|span| span.positions());
+        let end = match spans.find(|span| span.start < wanted && wanted < span.end) {
+            Some(span) if span.start == start => span.end,
+            Some(span) => span.start,
+            None => wanted,
+        };
+        prompt.tokens.get(std::mem::replace(&mut start, end)..end)
+    })
 }

@@ -7,6 +7,7 @@ mod doctor;
 mod file;
 mod footprint;
 mod generate;
+mod images;
 mod inspect;
 mod logits;
 mod perplexity;

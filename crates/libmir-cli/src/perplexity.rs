@@ -107,7 +107,7 @@ fn total_loss(
     let mut losses = Vec::with_capacity(predicted);
     for window in windows {
         let (inputs, targets) = (&window[..window.len() - 1], &window[1..]);
-        let steps = session.logits_by_step(inputs.chunks(step_rows))?;
+        let steps = session.logits_by_step(inputs.chunks(step_rows), &[])?;
         for (logits, targets) in steps.zip(targets.chunks(step_rows)) {
             let logits = logits?;
             let rows = logits.par_chunks(logits.len() / targets.len());

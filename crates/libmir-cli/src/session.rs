@@ -6,7 +6,8 @@ use anyhow::{Result, bail};
 use libmir_models::Checkpoint;
 use libmir_reference::ReferenceSession;
 use libmir_runtime::backend::{
-    Executor, Input, Limits, Positions, Readback, SamplingLogits, SequenceStep, Step, StepOutput,
+    EmbeddingSpan, Executor, Input, Limits, Positions, Readback, SamplingLogits, SequenceStep,
+    Step, StepOutput,
 };
 use libmir_runtime::kv::{BlockTable, KvElement, PageAllocator};
 use libmir_runtime::{SessionOptions, Uuid};
@@ -72,13 +73,19 @@ impl Session {
     pub fn logits_by_step<'a>(
         &mut self,
         steps: impl Iterator<Item = &'a [u32]>,
+        mut spans: &'a [EmbeddingSpan],
     ) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
         let mut pages = PageAllocator::new(self.limits().page_size, self.limits().page_count)?;
         let (id, mut table) = (Uuid::new_v4(), BlockTable::new());
         Ok(steps.map(move |tokens| {
             pages.grow(&mut table, tokens.len())?;
+            let own;
+            (own, spans) = spans.split_at(
+                spans.partition_point(|span| span.positions().start < table.token_count()),
+            );
             let sequence =
-                [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
+                [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)
+                    .with_spans(own)];
             self.enqueue(&Step::new(&sequence).with_readback(Readback::Logits(Positions::All)))?;
             Ok(self.read()?.values)
         }))
@@ -118,6 +125,13 @@ impl Executor for Session {
         match self {
             Self::Gpu(session) => session.limits(),
             Self::Cpu(session) => session.limits(),
+        }
+    }
+
+    fn check_span(&self, span: &EmbeddingSpan) -> libmir_runtime::Result<()> {
+        match self {
+            Self::Gpu(session) => session.check_span(span),
+            Self::Cpu(session) => session.check_span(span),
         }
     }
 

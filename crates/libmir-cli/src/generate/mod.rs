@@ -18,6 +18,7 @@ use libmir_runtime::backend::MAX_CANDIDATES;
 
 use self::pool::PoolArgs;
 use crate::backend::DeviceArgs;
+use crate::images::ImageArgs;
 use crate::quantize::QuantizeArgs;
 use crate::sampling::SamplingArgs;
 use crate::session::SessionArgs;
@@ -36,6 +37,8 @@ pub struct Args {
     session: SessionArgs,
     #[command(flatten)]
     pool: PoolArgs,
+    #[command(flatten)]
+    images: ImageArgs,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
@@ -52,7 +55,7 @@ pub struct Args {
     #[command(flatten)]
     sampling: SamplingArgs,
     /// Answer a file of JSON lines, each with `prompt` or `messages`, with a line of JSON each
-    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "image"])]
     prompts: Option<PathBuf>,
     /// Add to those lines each token's log-probability, and those of the N best tokens
     #[arg(long, value_name = "N", conflicts_with = "prompt")]

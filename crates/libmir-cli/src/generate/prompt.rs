@@ -1,8 +1,9 @@
 //! Turns what the user wrote into tokens.
 
 use anyhow::{Result, ensure};
+use libmir_models::Checkpoint;
 use libmir_models::text::{Chat, TextModel};
-use libmir_runtime::backend::Limits;
+use libmir_runtime::backend::{EmbeddingSpan, Limits};
 use serde_json::{Value, json};
 
 use super::Args;
@@ -10,6 +11,7 @@ use super::Args;
 /// Tokens that the model can run.
 pub struct Prompt {
     pub tokens: Vec<u32>,
+    pub spans: Vec<EmbeddingSpan>,
     /// Whether the answer continues the text, and is no reply in a chat.
     pub is_raw: bool,
 }
@@ -17,17 +19,25 @@ pub struct Prompt {
 pub struct Encoder<'a> {
     pub args: &'a Args,
     pub text: &'a TextModel,
+    pub checkpoint: &'a Checkpoint,
     /// The model's own.
     pub limits: Limits,
 }
 
 impl Encoder<'_> {
-    /// One user message, or raw text under `--raw`.
+    /// One user message after its images, or raw text under `--raw`.
     pub fn text(&self, text: &str) -> Result<Prompt> {
         if self.args.raw {
             return self.checked(self.text.tokenizer().encode(text)?, true);
         }
-        self.chat(vec![json!({"role": "user", "content": text})])
+        let mut parts = vec![json!({"type": "image"}); self.args.images.files.len()];
+        let content = if parts.is_empty() {
+            json!(text)
+        } else {
+            parts.push(json!({"type": "text", "text": text}));
+            json!(parts)
+        };
+        self.chat(vec![json!({"role": "user", "content": content})])
     }
 
     /// `--system` goes first, unless the chat starts with a system message of its own.
@@ -44,7 +54,12 @@ impl Encoder<'_> {
     }
 
     fn checked(&self, tokens: Vec<u32>, is_raw: bool) -> Result<Prompt> {
+        let libmir_runtime::Prompt { tokens, spans, .. } =
+            match self.args.images.read(self.checkpoint)? {
+                Some((processor, images)) => processor.prompt(&tokens, &images)?,
+                None => tokens.into(),
+            };
         self.limits.check_tokens(&tokens)?;
-        Ok(Prompt { tokens, is_raw })
+        Ok(Prompt { tokens, spans, is_raw })
     }
 }

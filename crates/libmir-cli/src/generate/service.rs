@@ -33,14 +33,15 @@ impl<'a> Service<'a> {
         encode: impl FnOnce(&Encoder) -> Result<T> + Send,
     ) -> Result<(Self, T)> {
         let folder = locate(&args.model, Needs::Text)?;
-        let checkpoint = args.quantize.apply(source::open(&folder)?)?;
+        let checkpoint = args.images.apply(args.quantize.apply(source::open(&folder)?)?)?;
         let max_context = checkpoint.spec().max_context;
         let limits = limits(&checkpoint, &args.session.options().with_max_context(max_context))?;
         thread::scope(|scope| {
             let worker = scope.spawn(|| -> Result<_> {
                 let text = TextModel::open(&folder)?;
                 args.sampling.over(text.sampling_defaults())?;
-                let encoded = encode(&Encoder { args, text: &text, limits })?;
+                let encoded =
+                    encode(&Encoder { args, text: &text, checkpoint: &checkpoint, limits })?;
                 Ok((text, encoded))
             });
             let device = args.device.start()?;
@@ -81,7 +82,9 @@ impl<'a> Service<'a> {
             .with_stop_strings(stop)
             .with_decoder(decoder);
         options.log_probabilities = *logprobs;
-        Ok((engine.submit(prompt.tokens, options)?, reasoning))
+        let mut request = libmir_runtime::Prompt::from(prompt.tokens);
+        request.spans = prompt.spans;
+        Ok((engine.submit(request, options)?, reasoning))
     }
 
     /// Ends a run with its figures.

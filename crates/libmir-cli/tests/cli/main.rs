@@ -3,6 +3,7 @@
 mod folder;
 mod generate;
 mod hub;
+mod images;
 mod perplexity;
 mod prompts;
 mod quantize;
