@@ -1,4 +1,4 @@
-// Causal attention for a ragged batch whose keys and values are already in their pages.
+// Attention for a ragged batch whose keys and values are already in their pages.
 //
 // The values of a tile arrive while it is scored, and the next keys arrive while the values are summed.
 #include "prefill_warp.cuh"

@@ -1,4 +1,4 @@
-// Causal attention for a ragged batch on Hopper. Keys and values are already in their pages.
+// Attention for a ragged batch on Hopper. Keys and values are already in their pages.
 //
 // One block a multiprocessor works through blocks of queries. One warpgroup fetches, and each of the
 // others takes 64 queries.

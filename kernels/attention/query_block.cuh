@@ -19,7 +19,7 @@ class QueryBlock {
   }
 
   // Block `number` of `count`. Later queries see more keys, so theirs come first.
-  MIR_DEVICE QueryBlock(const PrefillParams& params, u32 number, u32 count) : p_(params.attention) {
+  MIR_DEVICE QueryBlock(const PrefillParams& params, u32 number, u32 count) : p_(params.attention), ends_(params.ends) {
     const u32 block = (count - 1 - number) / p_.cache.heads;
     const Owner owner = find_owner(p_.batch, block, [&](const Sequence& s) { return blocks_of(params, s); });
     sequence_ = p_.batch.sequences[owner.index];
@@ -34,7 +34,7 @@ class QueryBlock {
   }
 
   MIR_DEVICE u32 position(u32 row) const { return sequence_.length - sequence_.rows + query(row) / p_.group; }
-  MIR_DEVICE Span visible(u32 row) const { return {window_begin(position(row), p_.window), position(row) + 1}; }
+  MIR_DEVICE Span visible(u32 row) const { return {window_begin(position(row), p_.window), end(row)}; }
 
   // The keys that any of the queries sees, and those that all do.
   MIR_DEVICE Span visible_to_any() const { return {visible(0).begin, visible(kQueries - 1).end}; }
@@ -59,12 +59,19 @@ class QueryBlock {
     return is_taken ? ceil_div(sequence.rows * params.attention.group, kQueries) : 0;
   }
 
+  // The bounds keep any list of ends within the sequence's pages.
+  MIR_DEVICE u32 end(u32 row) const {
+    const u32 next = position(row) + 1;
+    return ends_ == nullptr ? next : min(max(ends_[batch_row(row)], next), sequence_.length);
+  }
+
   // Rows past the sequence's last query repeat it.
   MIR_DEVICE u32 query(u32 row) const { return min(first_query_ + row, sequence_.rows * p_.group - 1); }
   MIR_DEVICE u32 batch_row(u32 row) const { return sequence_.first_row + query(row) / p_.group; }
   MIR_DEVICE u32 head(u32 row) const { return kv_head_ * p_.group + query(row) % p_.group; }
 
   const AttentionParams& p_;
+  const u32* const& ends_;
   Sequence sequence_;
   u32 kv_head_, first_query_;
 };

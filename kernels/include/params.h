@@ -408,6 +408,8 @@ typedef struct AttentionParams {
 
 typedef struct PrefillParams {
   AttentionParams attention;
+  /** If not null, the end of the keys that each row sees. It does not fall within a sequence. */
+  const uint32_t* ends;
   /** Sequences with fewer rows are left out. */
   uint32_t min_rows;
 } PrefillParams;
@@ -431,6 +433,41 @@ typedef struct DecodeParams {
   /** Whether no kernel that may still run writes the cache. */
   uint32_t is_cache_settled;
 } DecodeParams;
+
+/** The rows of `heads` are an image's patches. Its rotation is that of half a head. */
+typedef struct GridRotationParams {
+  Heads heads;
+  uint32_t kv_heads;
+  uint32_t head_size;
+  uint32_t columns;
+} GridRotationParams;
+
+typedef struct CutParams {
+  /** `[row][column][3]`. */
+  const uint8_t* pixels;
+  const bf16* column_embeddings;
+  const bf16* row_embeddings;
+  bf16* patches;
+  bf16* positions;
+  /** The patches in a row. */
+  uint32_t columns;
+  uint32_t patch_size;
+  uint32_t features;
+} CutParams;
+
+/** `output = (factor * (the sum of a block of patches) - bias) * scale`. */
+typedef struct PoolParams {
+  const bf16* input;
+  /** One value for each feature, or both null. */
+  const float* bias;
+  const float* scale;
+  bf16* output;
+  /** The patches in a row. */
+  uint32_t columns;
+  uint32_t size;
+  uint32_t features;
+  float factor;
+} PoolParams;
 
 /** Rows of logits, each with padding after its tokens. */
 typedef struct LogitRows {

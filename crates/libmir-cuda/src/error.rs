@@ -56,6 +56,10 @@ pub enum Error {
     #[error("the CUDA back end does not support {0}")]
     Unsupported(String),
 
+    /// Images were asked of a checkpoint or a model that has no tower.
+    #[error("the model takes no images: it was loaded without a vision tower")]
+    NoTower,
+
     /// Logits were to be sampled before any step had produced them.
     #[error("there are no logits to sample: run a prefill or decode step first")]
     NoLogits,

@@ -40,6 +40,7 @@ pub(crate) static STREAMING: Image = image!("streaming");
 pub(crate) static STREAMING_QUANTIZED: Image = image!("streaming_quantized");
 pub(crate) static TILED: Image = image!("tiled");
 pub(crate) static TILED_QUANTIZED: Image = image!("tiled_quantized");
+pub(crate) static VISION: Image = image!("vision");
 pub(crate) static WARPGROUP: Image = hopper_image!("warpgroup_sm90");
 pub(crate) static WARPGROUP_PREFILL: Image = hopper_image!("prefill_sm90");
 pub(crate) static WARPGROUP_4BIT: Image = hopper_image!("warpgroup_4bit_sm90");

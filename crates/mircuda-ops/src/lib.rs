@@ -33,6 +33,7 @@ mod linear;
 mod norm;
 mod page_copy;
 mod params;
+mod patches;
 mod probe;
 mod rope;
 mod sampling;
@@ -41,7 +42,7 @@ mod weight;
 
 pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    HeadTransform, KvFormat, KvLayout, KvPages, KvWrite,
+    GridRotation, HeadTransform, KvFormat, KvLayout, KvPages, KvWrite,
 };
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
@@ -55,6 +56,7 @@ pub use linear::{
 };
 pub use norm::{NormWeight, NormedOutput, RmsNorm};
 pub use page_copy::PageCopy;
+pub use patches::{CutOperands, PatchGrid, Patches, PoolOperands};
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};
 pub use sampling::{

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use libmir_models::{
-    Checkpoint, Matrix, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec,
+    Checkpoint, DecoderSpec, Matrix, MatrixSpec, NormSpec, ProjectionSpec, RopeSpec, VectorSpec,
+    VisionSpec,
 };
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{
@@ -51,19 +52,25 @@ impl Part<'_> {
 }
 
 impl<'a> Loader<'a> {
-    /// Refuses a model that cannot fit.
+    /// Loads the `decoder`, if one is given, and any tower of the checkpoint. Refuses them if they
+    /// cannot fit.
     pub fn new(
         backend: &'a CudaBackend,
         checkpoint: &'a Checkpoint,
+        decoder: Option<&DecoderSpec>,
         report: &'a mut dyn FnMut(u64, u64),
     ) -> Result<Self> {
-        let spec = checkpoint.spec();
-        let mut bytes = spec.vectors().map(|vector| vector.len * size_of::<bf16>()).sum::<usize>();
-        for matrix in spec.matrices() {
+        let (vectors, tower) =
+            (decoder.into_iter().flat_map(DecoderSpec::vectors), checkpoint.vision());
+        let mut bytes = vectors.map(|vector| vector.len * size_of::<bf16>()).sum::<usize>();
+        let matrices = decoder.into_iter().flat_map(DecoderSpec::matrices);
+        for matrix in matrices.chain(tower.into_iter().flat_map(VisionSpec::matrices)) {
             bytes += weight::layout(&checkpoint.matrix(matrix)?)?.bytes();
         }
         backend.check_room(bytes)?;
-        let progress = Progress { report, done: 0, total: spec.parameter_count() };
+        let total = decoder.map_or(0, DecoderSpec::parameter_count)
+            + tower.map_or(0, VisionSpec::parameter_count);
+        let progress = Progress { report, done: 0, total };
         Ok(Self {
             backend,
             checkpoint,
@@ -188,10 +195,21 @@ impl<'a> Loader<'a> {
         convert: fn(f32) -> T,
     ) -> Result<DeviceBuffer<T>> {
         let values: Vec<T> = self.checkpoint.vector(spec)?.into_iter().map(convert).collect();
-        let buffer = self.copier.vector(&values)?;
-        self.device_bytes += buffer.bytes();
         self.progress.advance(spec.len);
-        Ok(buffer)
+        self.upload(&values)
+    }
+
+    /// The first `rows` of a table, as plain values.
+    pub fn first_rows(&mut self, spec: &MatrixSpec, rows: usize) -> Result<DeviceBuffer<bf16>> {
+        let mut values = vec![bf16::ZERO; rows * spec.columns];
+        self.checkpoint.matrix(spec)?.read_bf16(0..rows, 0..spec.columns, &mut values)?;
+        self.progress.advance(spec.rows * spec.columns);
+        self.upload(&values)
+    }
+
+    pub fn upload<T: Pod>(&mut self, values: &[T]) -> Result<DeviceBuffer<T>> {
+        self.device_bytes += size_of_val(values);
+        self.copier.vector(values)
     }
 
     fn parts(&self, specs: &[&'a ProjectionSpec]) -> Result<Vec<Part<'a>>> {

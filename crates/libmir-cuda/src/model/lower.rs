@@ -72,7 +72,7 @@ impl Exit {
     }
 }
 
-fn layer<'a>(loader: &mut Loader<'a>, spec: &'a LayerSpec) -> Result<Layer> {
+pub(super) fn layer<'a>(loader: &mut Loader<'a>, spec: &'a LayerSpec) -> Result<Layer> {
     let AttentionSpec { query, key, value, output, .. } = &spec.attention;
     let heads = loader.stacked([query, key, value], Epilogue::new())?;
     let exit = Exit::new(loader, spec, spec.attention_output_norm.as_ref(), 1.0)?;
@@ -193,6 +193,7 @@ fn head_settings(
     transform.rope = Some(loader.rope(&spec.rope)?);
     let mut settings = AttentionSettings::new(spec.scale);
     settings.window = spec.window;
+    settings.looks_ahead = spec.two_way_spans;
     settings.sinks =
         spec.sinks.as_ref().map(|sinks| loader.vector(sinks, |sink| sink)).transpose()?;
     Ok((transform, settings))

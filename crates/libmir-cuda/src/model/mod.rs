@@ -4,6 +4,7 @@ mod layer;
 mod loader;
 mod lower;
 mod projection;
+mod tower;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use libmir_models::{Checkpoint, DecoderSpec};
 use loader::Loader;
 use mircuda_ops::{NormWeight, Weight};
 pub(crate) use projection::Projection;
+pub(crate) use tower::Tower;
 
 use crate::{CudaBackend, Result};
 
@@ -20,6 +22,7 @@ use crate::{CudaBackend, Result};
 pub struct CudaModel {
     backend: CudaBackend,
     weights: Arc<Weights>,
+    tower: Option<Arc<Tower>>,
 }
 
 #[derive(Debug)]
@@ -36,20 +39,24 @@ impl CudaModel {
     /// Copies a checkpoint to the device, a few megabytes at a time. Quantized weights stay packed.
     /// `progress` is told the parameters that are done, and their total.
     ///
-    /// A model that cannot fit is refused before anything is copied.
+    /// A checkpoint [with vision](Checkpoint::with_vision) brings its tower, and sessions then take
+    /// images. A model that cannot fit is refused before anything is copied.
     pub fn load(
         backend: &CudaBackend,
         checkpoint: &Checkpoint,
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Self> {
         Self::check(checkpoint.spec())?;
-        let weights = lower::decoder(
-            &mut Loader::new(backend, checkpoint, &mut progress)?,
-            checkpoint.spec(),
-        )?;
+        let mut loader = Loader::new(backend, checkpoint, Some(checkpoint.spec()), &mut progress)?;
+        let tower = checkpoint.vision().map(|spec| Tower::lower(&mut loader, spec)).transpose()?;
+        let weights = lower::decoder(&mut loader, checkpoint.spec())?;
         // The loader only enqueues its copies.
         backend.synchronize()?;
-        Ok(Self { backend: backend.clone(), weights: Arc::new(weights) })
+        Ok(Self {
+            backend: backend.clone(),
+            weights: Arc::new(weights),
+            tower: tower.map(Arc::new),
+        })
     }
 
     /// Refuses a decoder that the kernels cannot run. It needs no GPU.
@@ -70,6 +77,10 @@ impl CudaModel {
     /// The device memory of its weights.
     pub fn device_bytes(&self) -> usize {
         self.weights.bytes
+    }
+
+    pub(crate) fn tower(&self) -> Option<&Arc<Tower>> {
+        self.tower.as_ref()
     }
 
     pub(crate) fn weights(&self) -> &Weights {

@@ -24,7 +24,7 @@ pub(super) struct Activations {
     is_normed: bool,
     /// The most rows that a branch norms for itself.
     few_rows: usize,
-    scratch: LinearScratch,
+    pub scratch: LinearScratch,
     /// A branch's output on its way to a norm.
     unnormed: DeviceBuffer<bf16>,
     /// The output of a branch's first projection.
@@ -36,7 +36,8 @@ pub(super) struct Activations {
 impl Activations {
     pub fn new(
         backend: &CudaBackend,
-        weights: &Weights,
+        layers: &[Layer],
+        hidden_size: usize,
         rows: usize,
         is_deterministic: bool,
     ) -> Result<Self> {
@@ -44,13 +45,13 @@ impl Activations {
             backend.pool(),
             backend.stream(),
             rows,
-            Self::scratch_width(weights),
+            Self::scratch_width(layers, hidden_size),
         )?;
-        let [residual, normed, unnormed, projected, attended] = Self::widths(weights)
+        let [residual, normed, unnormed, projected, attended] = Self::widths(layers, hidden_size)
             .map(|width| backend.pool().allocate(backend.stream(), rows.saturating_mul(width)));
         Ok(Self {
             norm: RmsNorm::compile(backend.compiler())?,
-            hidden_size: weights.spec.hidden_size,
+            hidden_size,
             residual: residual?,
             normed: normed?,
             is_normed: false,
@@ -62,26 +63,22 @@ impl Activations {
         })
     }
 
-    pub fn bytes(weights: &Weights, rows: usize) -> usize {
-        rows.saturating_mul(Self::widths(weights).iter().sum::<usize>() * size_of::<bf16>())
-            .saturating_add(LinearScratch::bytes(rows, Self::scratch_width(weights)))
+    pub fn bytes(layers: &[Layer], hidden_size: usize, rows: usize) -> usize {
+        rows.saturating_mul(
+            Self::widths(layers, hidden_size).iter().sum::<usize>() * size_of::<bf16>(),
+        )
+        .saturating_add(LinearScratch::bytes(rows, Self::scratch_width(layers, hidden_size)))
     }
 
-    fn scratch_width(weights: &Weights) -> usize {
-        let branches = weights.layers.iter().flat_map(Layer::branches);
-        branches
-            .map(|branch| branch.output.scratch_features())
-            .fold(weights.spec.hidden_size, usize::max)
+    fn scratch_width(layers: &[Layer], hidden_size: usize) -> usize {
+        let branches = layers.iter().flat_map(Layer::branches);
+        branches.map(|branch| branch.output.scratch_features()).fold(hidden_size, usize::max)
     }
 
-    fn widths(weights: &Weights) -> [usize; 5] {
-        let hidden_size = weights.spec.hidden_size;
-        let projected = weights
-            .layers
-            .iter()
-            .flat_map(Layer::branches)
-            .map(|branch| branch.input.output_features);
-        let attended = weights.layers.iter().map(|layer| layer.attention.output.input_features);
+    fn widths(layers: &[Layer], hidden_size: usize) -> [usize; 5] {
+        let projected =
+            layers.iter().flat_map(Layer::branches).map(|branch| branch.input.output_features);
+        let attended = layers.iter().map(|layer| layer.attention.output.input_features);
         [
             hidden_size,
             hidden_size,

@@ -4,6 +4,7 @@ use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
 use libmir_runtime::kv::KvStorageSpec;
 
+use super::CudaImageEncoder;
 use super::activations::Activations;
 use super::lane::LANES;
 use super::routing::Dispatcher;
@@ -74,7 +75,8 @@ impl CudaModel {
         let logit_rows = limits.max_sequences.saturating_add(spare_logit_rows(limits));
         let input_words = longest_table(limits).saturating_add(limits.vocabulary.div_ceil(32));
         let parts = [
-            Activations::bytes(self.weights(), rows),
+            Activations::bytes(&self.weights().layers, limits.hidden_size, rows),
+            self.tower().map_or(Ok(0), |tower| CudaImageEncoder::bytes(tower))?,
             experts.map_or(0, |spec| spec.scratch_bytes()),
             logit_rows.saturating_mul(limits.vocabulary * 2),
             limits.max_sequences.saturating_mul(input_words).saturating_mul(LANES * 4),

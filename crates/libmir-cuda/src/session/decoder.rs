@@ -11,6 +11,7 @@ use super::choice::{Choices, Chooser};
 use super::inputs::Inputs;
 use super::profile::{Launches, Operation};
 use super::routing::Dispatcher;
+use super::spans::SpanWriter;
 use crate::model::FeedForward;
 use crate::{CudaModel, PagedKvCache, Result};
 
@@ -20,6 +21,7 @@ pub(super) struct Decoder {
     model: CudaModel,
     limits: Limits,
     embedding: Embedding,
+    pub spans: SpanWriter,
     pub chooser: Chooser,
     page_copy: PageCopy,
     attention: LayerAttention,
@@ -53,11 +55,18 @@ impl Decoder {
             model: model.clone(),
             limits,
             embedding: Embedding::compile(compiler)?,
+            spans: SpanWriter::new(model, limits)?,
             chooser: Chooser::new(backend, &limits)?,
             page_copy: PageCopy::compile(compiler)?,
             attention: LayerAttention::new(model, &caches, &limits)?,
             caches,
-            activations: Activations::new(backend, model.weights(), rows, limits.deterministic)?,
+            activations: Activations::new(
+                backend,
+                &model.weights().layers,
+                limits.hidden_size,
+                rows,
+                limits.deterministic,
+            )?,
             dispatcher: experts
                 .map(|spec| {
                     Dispatcher::new(backend, model.weights(), rows, spec, limits.deterministic)
@@ -92,6 +101,9 @@ impl Decoder {
         };
         self.launches.begin_step();
         self.embedding.execute(stream, &mut lookup)?;
+        for (first_row, span) in inputs.spans() {
+            self.spans.write(stream, span, *first_row, &mut residual)?;
+        }
         self.launches.end(Operation::Embedding);
 
         for layer in 0..model.weights().layers.len() {

@@ -2,7 +2,7 @@
 
 use libmir_runtime::Error as RuntimeError;
 use libmir_runtime::backend::{
-    Executor, Limits, MAX_STEPS_IN_FLIGHT, Positions, Readback, Step, StepOutput,
+    EmbeddingSpan, Executor, Limits, MAX_STEPS_IN_FLIGHT, Positions, Readback, Step, StepOutput,
 };
 
 use super::CudaModelSession;
@@ -15,6 +15,10 @@ impl Executor for CudaModelSession {
 
     fn limits(&self) -> &Limits {
         &self.limits
+    }
+
+    fn check_span(&self, span: &EmbeddingSpan) -> Result<(), RuntimeError> {
+        self.decoder.spans.check(&self.stream, span)
     }
 
     fn enqueue(&mut self, step: &Step) -> Result<()> {

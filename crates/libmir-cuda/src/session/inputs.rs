@@ -1,4 +1,4 @@
-use libmir_runtime::backend::{Input, Limits, NO_TOKEN, SequenceStep};
+use libmir_runtime::backend::{EmbeddingSpan, Input, Limits, NO_TOKEN, SequenceStep};
 use mircuda::{DeviceBuffer, Stream};
 use mircuda_ops::{Batch, BatchSequence, Embedding, SamplerRow, StagedBuffer};
 use rustc_hash::FxHashMap;
@@ -21,12 +21,14 @@ pub(super) fn bucket(sequences: usize, max_sequences: usize) -> usize {
 ///
 /// A decode step needs one copy. The batch's payload holds the sequences' sampling settings, and
 /// then in decode their tokens and those tokens' KV slots. In prefill it holds their last rows
-/// instead, and the tokens and slots come in a second copy.
+/// instead, and the tokens and slots come in a second copy, with the rows' ends if any looks ahead.
 #[derive(Debug)]
 pub(super) struct Inputs {
     limits: Limits,
     batch: Batch,
     prompts: StagedBuffer<u32>,
+    /// Each with its first row.
+    spans: Vec<(usize, EmbeddingSpan)>,
     extras: Extras,
     has_extras: bool,
 }
@@ -38,7 +40,8 @@ impl Inputs {
         Ok(Self {
             limits: *limits,
             batch: Batch::new(pool, stream, limits.page_size, sequences, pages, payload_len)?,
-            prompts: StagedBuffer::new(pool, stream, 2 * limits.max_rows)?,
+            prompts: StagedBuffer::new(pool, stream, 3 * limits.max_rows)?,
+            spans: Vec::new(),
             extras: Extras::new(backend, limits)?,
             has_extras: false,
         })
@@ -54,12 +57,19 @@ impl Inputs {
         let rows = step.iter().map(SequenceStep::rows).sum();
         let is_decode = rows == step.len();
         let size = if is_decode { bucket(rows, self.limits.max_sequences) } else { step.len() };
-        let tokens = self.describe_tokens(step, sampled, rows.max(size))?;
+        let mut tokens = self.describe_tokens(step, sampled, rows.max(size))?;
+
+        let looks_ahead = !is_decode
+            && step.iter().flat_map(|sequence| sequence.spans).any(EmbeddingSpan::is_two_way);
+        self.spans = place_spans(step);
 
         let mut payload = sampler_words(step, size)?;
         if is_decode {
             payload.extend(tokens);
         } else {
+            if looks_ahead {
+                tokens.extend(step.iter().flat_map(ends));
+            }
             self.prompts.write(stream, &tokens)?;
             payload.extend(step.iter().scan(0, |end, sequence| {
                 *end += sequence.rows() as u32;
@@ -73,7 +83,11 @@ impl Inputs {
         let mut sequences = Vec::with_capacity(size);
         sequences.extend(step.iter().map(describe));
         sequences.resize(size, BatchSequence::PADDING);
-        Ok(self.batch.upload(stream, &sequences, &payload)?)
+        self.batch.upload(stream, &sequences, &payload)?;
+        if looks_ahead {
+            self.batch.set_ends(self.prompts.device().view(2 * rows..3 * rows)?)?;
+        }
+        Ok(())
     }
 
     /// Enqueues the upload of a decode step that is all padding, and so touches no KV page.
@@ -81,11 +95,16 @@ impl Inputs {
         let mut payload = sampler_words(&[], bucket)?;
         payload.extend(self.describe_tokens(&[], &FxHashMap::default(), bucket)?);
         self.has_extras = false;
+        self.spans.clear();
         Ok(self.batch.upload(stream, &vec![BatchSequence::PADDING; bucket], &payload)?)
     }
 
     pub fn batch(&self) -> &Batch {
         &self.batch
+    }
+
+    pub fn spans(&self) -> &[(usize, EmbeddingSpan)] {
+        &self.spans
     }
 
     pub fn extras(&self) -> Option<&Extras> {
@@ -155,6 +174,28 @@ fn sampler_words(step: &[SequenceStep], size: usize) -> Result<Vec<u32>> {
         *row = sampling::sampler_row(sequence.sampling, sequence.table.token_count())?;
     }
     Ok(words)
+}
+
+fn place_spans(step: &[SequenceStep]) -> Vec<(usize, EmbeddingSpan)> {
+    let (mut placed, mut first_row) = (Vec::new(), 0);
+    for sequence in step {
+        let row =
+            |span: &EmbeddingSpan| first_row + span.positions().start - sequence.first_position();
+        placed.extend(sequence.spans.iter().map(|span| (row(span), span.clone())));
+        first_row += sequence.rows();
+    }
+    placed
+}
+
+/// The end of the keys that each of a sequence's rows may see.
+fn ends(sequence: &SequenceStep) -> Vec<u32> {
+    let first = sequence.first_position();
+    let mut ends: Vec<_> = (first as u32 + 1..=sequence.table.token_count() as u32).collect();
+    for span in sequence.spans.iter().filter(|span| span.is_two_way()) {
+        let positions = span.positions();
+        ends[positions.start - first..positions.end - first].fill(positions.end as u32);
+    }
+    ends
 }
 
 fn describe<'a>(sequence: &SequenceStep<'a>) -> BatchSequence<'a> {

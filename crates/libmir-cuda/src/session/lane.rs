@@ -96,11 +96,12 @@ impl Lane {
         mailbox.post_choices(&self.transfers, &self.choices, wanted)
     }
 
-    /// A prefill step has too many shapes for graphs, and kernels long enough not to need them.
+    /// A prefill step has too many shapes for graphs, and kernels long enough not to need them. Spans
+    /// differ in each step too, even where they have one row.
     fn launch(&mut self, stream: &Stream, decoder: &mut Decoder, previous: &Choices) -> Result<()> {
         let Self { inputs, choices, graphs, .. } = self;
         let mut forward = |stream: &Stream| decoder.forward(stream, inputs, previous, choices);
-        if !inputs.batch().is_decode() {
+        if !inputs.batch().is_decode() || !inputs.spans().is_empty() {
             return forward(stream);
         }
         let (sequences, has_extras) = (inputs.batch().sequences(), inputs.extras().is_some());

@@ -3,6 +3,7 @@ mod attention;
 mod capacity;
 mod choice;
 mod decoder;
+mod encoder;
 mod executor;
 mod extras;
 mod inputs;
@@ -11,10 +12,12 @@ mod profile;
 mod readback;
 mod routing;
 mod sequence;
+mod spans;
 
 use std::collections::{BTreeSet, VecDeque};
 
 use decoder::Decoder;
+pub use encoder::CudaImageEncoder;
 use lane::{LANES, Lanes};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::{Candidate, Limits, SamplingLogits, Step};
@@ -31,6 +34,12 @@ use crate::{CudaModel, Error, PagedKvCache, Result, sampling};
 /// Its own methods run one sequence and leave the results on the device. As an
 /// [`Executor`](libmir_runtime::backend::Executor) it runs batches and reads them back. Either way a
 /// decode step is one CUDA graph, and nothing waits for the device unless it says so.
+///
+/// The content of an [`EmbeddingSpan`](libmir_runtime::backend::EmbeddingSpan) is one of:
+///
+/// - values on the host, which are rounded to BF16;
+/// - a `DeviceBuffer<bf16>`, which must be written before the step, or on the back end's stream;
+/// - an [`Image`](libmir_models::Image), if the model has a vision tower.
 #[derive(Debug)]
 pub struct CudaModelSession {
     model: CudaModel,
@@ -54,7 +63,8 @@ pub struct CudaModelSession {
 pub type CudaMoeModelSession = CudaModelSession;
 
 impl CudaModelSession {
-    /// Allocates the KV pool and all scratch memory. Steps allocate no device memory.
+    /// Allocates the KV pool and all scratch memory. Steps allocate no device memory, but for one
+    /// buffer when the first span of values on the host arrives.
     pub fn new(model: &CudaModel, options: SessionOptions) -> Result<Self> {
         let backend = model.backend();
         let (pool, stream) = (backend.pool(), backend.stream());
@@ -159,6 +169,7 @@ impl CudaModelSession {
 
     fn run(&mut self, step: &Step) -> Result<()> {
         self.limits.check_step(step)?;
+        step.spans().try_for_each(|span| self.decoder.spans.check(&self.stream, span))?;
         self.lanes.run(&self.stream, &mut self.decoder, |inputs, transfers| {
             inputs.upload(transfers, step.sequences, &self.rows)
         })?;

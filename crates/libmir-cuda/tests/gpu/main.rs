@@ -15,3 +15,4 @@ mod selected;
 mod sequences;
 mod settings;
 mod support;
+mod vision;

@@ -37,6 +37,7 @@ pub struct Batch {
     max_pages: usize,
     payload_len: usize,
     shape: Shape,
+    ends: Option<DeviceBuffer<u32>>,
     uploaded: Moment,
 }
 
@@ -72,6 +73,7 @@ impl Batch {
             max_pages,
             payload_len,
             shape: Shape::default(),
+            ends: None,
             uploaded: Moment::default(),
         })
     }
@@ -108,8 +110,21 @@ impl Batch {
             }
             Ok::<_, Error>(())
         })?;
-        (self.shape, self.uploaded) = (shape, Moment::now());
+        (self.shape, self.ends, self.uploaded) = (shape, None, Moment::now());
         Ok(())
+    }
+
+    /// Until the next upload, lets each row see the keys before its position in `ends`, where
+    /// attention [looks ahead](super::AttentionSettings::looks_ahead). Ends must not fall within a
+    /// sequence. A row always sees its own key, and none past its sequence.
+    pub fn set_ends(&mut self, ends: DeviceBuffer<u32>) -> Result<()> {
+        check::Operand("ends", &ends).has_shape(self.shape.rows, 1)?;
+        self.ends = Some(ends);
+        Ok(())
+    }
+
+    pub(super) fn ends(&self) -> Option<&DeviceBuffer<u32>> {
+        self.ends.as_ref()
     }
 
     /// The payload in device memory. Words that the last upload did not give are zero.

@@ -89,16 +89,14 @@ impl PrefillKernel {
     ///
     /// # Safety
     ///
-    /// `attention` must describe live operands of the plan's shape, with the batch's rows.
+    /// `params` must describe live operands of the plan's shape, with the batch's rows.
     pub unsafe fn launch(
         &self,
         stream: &Stream,
-        attention: params::AttentionParams,
+        params: params::PrefillParams,
         sequences: u32,
-        min_rows: u32,
     ) -> Result<()> {
-        let config = self.plan.prefill(sequences, attention.batch.rows);
-        let params = params::PrefillParams { attention, min_rows };
+        let config = self.plan.prefill(sequences, params.attention.batch.rows);
         // SAFETY: only the output is written. A batch lists a page for each of its positions, and
         // the kernels bound the page numbers.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)

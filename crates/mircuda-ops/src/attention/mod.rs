@@ -1,4 +1,5 @@
 mod batch;
+mod grid;
 mod heads;
 mod kernels;
 mod layout;
@@ -10,6 +11,7 @@ mod write;
 use std::ptr;
 
 pub use batch::{Batch, BatchSequence};
+pub use grid::GridRotation;
 pub use heads::HeadTransform;
 use kernels::{DecodeKernel, PrefillKernel};
 pub(crate) use layout::MAX_HEAD_SIZE;
@@ -22,7 +24,7 @@ pub use write::KvWrite;
 use crate::check::{self, Operand};
 use crate::{Result, params};
 
-/// How queries weigh the keys up to their own position.
+/// How queries weigh the keys that they see.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct AttentionSettings {
@@ -30,14 +32,16 @@ pub struct AttentionSettings {
     pub scale: f32,
     /// How many positions a query sees, its own included. `None` is all of them.
     pub window: Option<usize>,
+    /// Whether queries see as far as [`Batch::set_ends`] says, and not only up to their own position.
+    pub looks_ahead: bool,
     /// For each query head, an unscaled score that joins the softmax without a value.
     pub sinks: Option<DeviceBuffer<f32>>,
 }
 
 impl AttentionSettings {
-    /// No window and no sinks.
+    /// Causal, with no window and no sinks.
     pub fn new(scale: f32) -> Self {
-        Self { scale, window: None, sinks: None }
+        Self { scale, window: None, looks_ahead: false, sinks: None }
     }
 }
 
@@ -73,7 +77,7 @@ pub struct FusedAttentionOperands<'a> {
     pub output: &'a mut DeviceBuffer<bf16>,
 }
 
-/// Causal grouped-query attention over paged keys and values, for decode and for ragged prefill.
+/// Grouped-query attention over paged keys and values, for decode and for ragged prefill.
 ///
 /// A page outside the cache is never touched, and makes the next synchronization fail.
 #[derive(Debug)]
@@ -136,7 +140,7 @@ impl Attention {
             output,
         )?;
         // SAFETY: `params` was built for this batch. Without keys, only the output is written.
-        unsafe { self.attend(stream, batch, params, cache.is_settled_for(batch)) }
+        unsafe { self.attend(stream, batch, settings, params, cache.is_settled_for(batch)) }
     }
 
     /// Enqueues the norms, the rotation, the KV write and attention: one launch for a decode batch.
@@ -157,7 +161,7 @@ impl Attention {
         cache.note_write();
         if batch.is_decode() && !self.is_deterministic {
             // SAFETY: `params` was built for this batch, and the cache is borrowed mutably.
-            return unsafe { self.attend(stream, batch, params, is_settled) };
+            return unsafe { self.attend(stream, batch, settings, params, is_settled) };
         }
         let (ahead, heads) = self.divide_transform(stream, heads)?;
         let append =
@@ -166,7 +170,7 @@ impl Attention {
         // The two kernels get parts of the same heads.
         unsafe {
             self.write.launch(stream, append)?;
-            self.attend(stream, batch, params::AttentionParams { heads, ..params }, false)
+            self.attend(stream, batch, settings, params::AttentionParams { heads, ..params }, false)
         }
     }
 
@@ -202,7 +206,7 @@ impl Attention {
         (rows, heads): (Operand<bf16>, params::Heads),
         cache: &KvPages,
         batch: &Batch,
-        AttentionSettings { scale, window, sinks }: &AttentionSettings,
+        AttentionSettings { scale, window, sinks, .. }: &AttentionSettings,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<params::AttentionParams> {
         let Plan { layout, query_heads, .. } = self.plan;
@@ -241,6 +245,7 @@ impl Attention {
         &mut self,
         stream: &Stream,
         batch: &Batch,
+        settings: &AttentionSettings,
         params: params::AttentionParams,
         is_cache_settled: bool,
     ) -> Result<()> {
@@ -248,8 +253,10 @@ impl Attention {
         let prefilling = params.batch.count - decoding;
         if prefilling > 0 {
             let min_rows = if self.is_deterministic { 1 } else { 2 };
-            // SAFETY: the caller's promise.
-            unsafe { self.prefill.launch(stream, params, prefilling, min_rows) }?;
+            let ends = params::optional(stream, batch.ends().filter(|_| settings.looks_ahead))?;
+            let params = params::PrefillParams { attention: params, ends, min_rows };
+            // SAFETY: the caller's promise. A batch has an end for each row, or none.
+            unsafe { self.prefill.launch(stream, params, prefilling) }?;
         }
         if decoding > 0 {
             // SAFETY: the caller's promise.

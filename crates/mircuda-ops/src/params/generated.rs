@@ -419,6 +419,8 @@ pub struct AttentionParams {
 #[derive(Debug, Copy, Clone)]
 pub struct PrefillParams {
     pub(crate) attention: AttentionParams,
+    /// If not null, the end of the keys that each row sees. It does not fall within a sequence.
+    pub(crate) ends: *const u32,
     /// Sequences with fewer rows are left out.
     pub(crate) min_rows: u32,
 }
@@ -443,6 +445,44 @@ pub struct DecodeParams {
     pub(crate) splitting: Splitting,
     /// Whether no kernel that may still run writes the cache.
     pub(crate) is_cache_settled: u32,
+}
+/// The rows of `heads` are an image's patches. Its rotation is that of half a head.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct GridRotationParams {
+    pub(crate) heads: Heads,
+    pub(crate) kv_heads: u32,
+    pub(crate) head_size: u32,
+    pub(crate) columns: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CutParams {
+    /// `[row][column][3]`.
+    pub(crate) pixels: *const u8,
+    pub(crate) column_embeddings: *const bf16,
+    pub(crate) row_embeddings: *const bf16,
+    pub(crate) patches: *mut bf16,
+    pub(crate) positions: *mut bf16,
+    /// The patches in a row.
+    pub(crate) columns: u32,
+    pub(crate) patch_size: u32,
+    pub(crate) features: u32,
+}
+/// `output = (factor * (the sum of a block of patches) - bias) * scale`.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PoolParams {
+    pub(crate) input: *const bf16,
+    /// One value for each feature, or both null.
+    pub(crate) bias: *const f32,
+    pub(crate) scale: *const f32,
+    pub(crate) output: *mut bf16,
+    /// The patches in a row.
+    pub(crate) columns: u32,
+    pub(crate) size: u32,
+    pub(crate) features: u32,
+    pub(crate) factor: f32,
 }
 /// Rows of logits, each with padding after its tokens.
 #[repr(C)]

@@ -20,6 +20,9 @@ macro_rules! kernel_values {
 kernel_values!(
     AdjustParams,
     AppendParams,
+    CutParams,
+    GridRotationParams,
+    PoolParams,
     CombineParams,
     DecodeParams,
     EmbeddingParams,
