@@ -8,6 +8,7 @@ use std::pin::pin;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::builder::NonEmptyStringValueParser;
 use libmir_models::Checkpoint;
+use libmir_models::images::ImageProcessor;
 use libmir_models::text::{SamplingOverrides, TextModel};
 use libmir_runtime::backend::{Executor, Limits};
 use libmir_runtime::{Engine, EngineOptions, SessionOptions};
@@ -75,6 +76,9 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", default_value = "16MiB")]
     #[arg(value_parser = |size: &str| parse_size::parse_size(size))]
     max_body: u64,
+    /// Load no vision tower, and refuse images
+    #[arg(long)]
+    no_images: bool,
     /// Let no request reuse the KV pages of another
     #[arg(long)]
     no_prefix_cache: bool,
@@ -107,9 +111,7 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
 fn load(args: &Args) -> Result<Server<Session>> {
     let needs = if args.tokenizer.is_some() { Needs::Weights } else { Needs::Text };
     let folder = locate(&args.model, if args.random_weights { Needs::Config } else { needs })?;
-    let open =
-        if args.random_weights { |folder| Checkpoint::random(folder, 0) } else { source::open };
-    let checkpoint = args.quantize.apply(open(&folder)?)?;
+    let checkpoint = open_checkpoint(args, &folder)?;
     let text = open_text(args.tokenizer.as_ref().unwrap_or(&folder))?;
     let device = args.device.start()?;
     let engine = start_engine(args, &device, &checkpoint, &text)?;
@@ -118,11 +120,29 @@ fn load(args: &Args) -> Result<Server<Session>> {
         ServerOptions::new().with_max_queue(args.max_queue).with_max_body_bytes(args.max_body as _);
     options.api_key = args.api_key.clone();
     let name = args.name.clone().unwrap_or_else(|| args.model.display().to_string());
-    let server = Server::new(name, text, engine, options);
+    let mut server = Server::new(name, text, engine, options);
+    if checkpoint.vision().is_some() {
+        server = server.with_images(ImageProcessor::new(&checkpoint)?);
+    }
     Ok(match device {
         Device::Gpu(gpu) => server.with_device_memory(move || Some(gpu.memory_use().ok()?.driver)),
         Device::Cpu { .. } => server,
     })
+}
+
+/// A vision tower that cannot be used does not keep the model from serving text.
+fn open_checkpoint(args: &Args, folder: &Path) -> Result<Checkpoint> {
+    let stored =
+        if args.random_weights { Checkpoint::random(folder, 0) } else { source::open(folder) };
+    let checkpoint = args.quantize.apply(stored?)?;
+    if !args.no_images {
+        match checkpoint.clone().with_vision() {
+            Ok(with_tower) => return Ok(with_tower),
+            Err(libmir_models::Error::NoVision { .. }) => {}
+            Err(error) => note(format_args!("images will be refused: {error}")),
+        }
+    }
+    Ok(checkpoint)
 }
 
 /// Refuses sampling settings that would fail every request.
@@ -145,7 +165,9 @@ fn start_engine(
     let longest = checkpoint.spec().max_context;
     let context = args.max_context.map_or(longest, NonZeroUsize::get);
     ensure!(context <= longest, "--max-context is {context}, but the model's context is {longest}");
-    ensure!(args.max_step_tokens > 0, "--max-step-tokens must be at least 1");
+    // An image runs in one step.
+    let least = checkpoint.vision().map_or(1, |tower| tower.max_tokens);
+    ensure!(args.max_step_tokens >= least, "--max-step-tokens must be at least {least}");
     let options = (args.session.options())
         .with_max_context(context)
         .with_max_rows(args.max_step_tokens)

@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use axum::http::StatusCode;
+use libmir_models::images::ImageProcessor;
 use libmir_models::text::TextModel;
 use libmir_runtime::backend::Limits;
 use serde_json::{Value, json};
@@ -12,13 +13,14 @@ use crate::error::{Error, Result};
 pub struct Model {
     pub name: String,
     pub text: TextModel,
+    pub images: Option<ImageProcessor>,
     pub limits: Limits,
     created: u64,
 }
 
 impl Model {
     pub fn new(name: String, text: TextModel, limits: Limits) -> Self {
-        Self { name, text, limits, created: unix_time() }
+        Self { name, text, images: None, limits, created: unix_time() }
     }
 
     pub fn check_name(&self, name: &str) -> Result<()> {

@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use libmir_models::images::ImageProcessor;
 use libmir_models::text::TextModel;
 use libmir_runtime::Engine;
 use libmir_runtime::backend::Executor;
@@ -32,6 +33,13 @@ impl<E: Executor + Send + 'static> Server<E> {
     ) -> Self {
         let model = Model::new(name.into(), text, *engine.executor().limits());
         Self { model, engine, options, device_memory: None }
+    }
+
+    /// Takes images in chats, as data URLs. The engine's model must have its vision tower.
+    #[must_use]
+    pub fn with_images(mut self, processor: ImageProcessor) -> Self {
+        self.model.images = Some(processor);
+        self
     }
 
     /// Adds to `/metrics` the bytes of device memory in use, which `read` is asked for each time.

@@ -14,9 +14,9 @@ MODEL = ROOT / "fixtures/text/byte-level"
 HELLO = [{"role": "user", "content": "Hello there"}]
 
 
-def generate(flags: str = "") -> str:
+def generate(flags: str = "", model: Path = MODEL) -> str:
     """What `mir generate` answers to HELLO."""
-    command = [MIR, "generate", "--model", MODEL, "--device", "cpu", "--max-tokens", "24"]
+    command = [MIR, "generate", "--model", model, "--device", "cpu", "--max-tokens", "24"]
     command += [*shlex.split(flags), "Hello there"]
     return subprocess.run(command, capture_output=True, check=True).stdout.decode()[:-1]
 

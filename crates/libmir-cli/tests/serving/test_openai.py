@@ -1,9 +1,11 @@
 """OpenAI's own client gets the text of `mir generate`."""
 
+import base64
+import shlex
 from unittest import TestCase
 
 import openai
-from replica import HELLO, Replica, client, generate
+from replica import HELLO, ROOT, Replica, client, generate
 
 SETTINGS: dict[str, dict[str, object]] = {
     "": {},
@@ -58,3 +60,20 @@ class OpenAiTest(TestCase):
         with self.assertRaises(openai.BadRequestError) as refusal:
             self.client.completions.create(model="tiny", prompt="Hi", echo=True)
         self.assertEqual(refusal.exception.param, "echo")
+
+
+class ImageTest(TestCase):
+    def test_an_image_in_a_data_url(self) -> None:
+        model = ROOT / "fixtures/vision"
+        url = (
+            "data:image/png;base64," + base64.b64encode((model / "wide.png").read_bytes()).decode()
+        )
+        parts = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": "Hello there"},
+        ]
+        answer = client(self, Replica(self, model=model).port).chat.completions.create(
+            model="tiny", messages=[{"role": "user", "content": parts}], max_tokens=24
+        )
+        expected = generate(shlex.join(["--image", str(model / "wide.png")]), model)
+        self.assertEqual(answer.choices[0].message.content, expected)

@@ -53,7 +53,7 @@ enum Command {
 struct Submission {
     jobs: Vec<Job>,
     updates: Sender<Update>,
-    /// A place in the queue for each answer.
+    /// In the queue: at least one for each answer.
     places: OwnedSemaphorePermit,
 }
 

@@ -58,7 +58,10 @@ impl Queue {
     /// Queues all the jobs or none. A refusal names `field`.
     pub async fn submit(&self, jobs: Vec<Job>, field: &str) -> Result<Updates> {
         let answers: usize = jobs.iter().map(|job| job.answers.len()).sum();
-        let places = self.places.clone().try_acquire_many_owned(answers as u32);
+        // A tiny file becomes megabytes of pixels, so an image takes a place too.
+        let images: usize = jobs.iter().map(|job| job.prompt.spans.len()).sum();
+        let wanted = (answers + images).min(self.capacity);
+        let places = self.places.clone().try_acquire_many_owned(wanted as u32);
         let places = places.map_err(|_| self.full())?;
         let (sender, receiver) = mpsc::channel(MAX_BACKLOG * answers);
         // It exists before the wait, so that a client that leaves meanwhile is swept too.

@@ -21,7 +21,7 @@ struct Route {
     index: usize,
     reasoning: Reasoning,
     updates: Sender<Update>,
-    _place: Option<OwnedSemaphorePermit>,
+    _places: Option<OwnedSemaphorePermit>,
 }
 
 pub(super) struct Worker<E: Executor> {
@@ -73,7 +73,7 @@ impl<E: Executor> Worker<E> {
 
     /// A prompt's later answers are forks of its first, so it is computed once.
     fn submit(&mut self, Submission { jobs, updates, mut places }: Submission) -> Result<()> {
-        let mut index = 0;
+        let (mut index, count): (_, usize) = (0, jobs.iter().map(|job| job.answers.len()).sum());
         for Job { prompt, answers } in jobs {
             let mut first = None;
             for (options, reasoning) in answers {
@@ -81,8 +81,11 @@ impl<E: Executor> Worker<E> {
                     None => *first.insert(self.engine.submit(prompt.clone(), options)?),
                     Some(first) => self.engine.fork(first, options)?,
                 };
-                let (updates, _place) = (updates.clone(), places.split(1));
-                self.routes.insert(request, Route { index, reasoning, updates, _place });
+                // The last answer holds the places that are left.
+                let _places =
+                    places.split(if index + 1 == count { places.num_permits() } else { 1 });
+                let updates = updates.clone();
+                self.routes.insert(request, Route { index, reasoning, updates, _places });
                 index += 1;
             }
         }

@@ -4,6 +4,7 @@ use libmir_models::text::Chat;
 use libmir_runtime::Prompt;
 use serde_json::{Map, Value, json};
 
+use super::images::Images;
 use super::{Fields, check_text_length};
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -22,14 +23,16 @@ pub fn encode(mut fields: Fields, model: &Model) -> Result<Prompt> {
         let cause = format!("must have 1 to {MAX_MESSAGES} messages, not {}", messages.len());
         return Err(Error::invalid("messages", cause));
     }
+    let mut images = Images::new(model.images.as_ref());
     for (index, value) in messages.into_iter().enumerate() {
-        chat.messages.push(message(Fields::at(&format!("messages[{index}]"), value)?)?);
+        chat.messages
+            .push(message(Fields::at(&format!("messages[{index}]"), value)?, &mut images)?);
     }
 
     check_text_length("chat_template_kwargs", json!(chat.variables).to_string().len(), model)?;
     check_text_length("messages", chat.messages.iter().map(text_bytes).sum(), model)?;
     let tokens = model.text.encode_chat(&chat);
-    Ok(tokens.map_err(|error| Error::invalid("messages", error))?.into())
+    images.into_prompt(tokens.map_err(|error| Error::invalid("messages", error))?)
 }
 
 fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
@@ -44,7 +47,7 @@ fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
 }
 
 /// A message as chat templates take it.
-fn message(mut fields: Fields) -> Result<Value> {
+fn message(mut fields: Fields, images: &mut Images) -> Result<Value> {
     let role = match fields.require::<String>("role")?.as_str() {
         "system" | "developer" => "system",
         "user" => "user",
@@ -53,7 +56,7 @@ fn message(mut fields: Fields) -> Result<Value> {
     };
     let mut message = Map::new();
     message.insert("role".into(), role.into());
-    message.insert("content".into(), content(&mut fields)?);
+    message.insert("content".into(), content(&mut fields, images)?);
     for name in ["name", "reasoning", "reasoning_content"] {
         message.extend(fields.take::<String>(name)?.map(|text| (name.into(), text.into())));
     }
@@ -63,25 +66,28 @@ fn message(mut fields: Fields) -> Result<Value> {
     fields.finish().map(|()| message.into())
 }
 
-/// Parts become lines of one string, which is all that most templates can read.
-fn content(fields: &mut Fields) -> Result<Value> {
+/// Parts without an image become lines of one string, which is all that most templates can read.
+fn content(fields: &mut Fields, images: &mut Images) -> Result<Value> {
     let parts = match fields.require("content")? {
         text @ Value::String(_) => return Ok(text),
         Value::Array(parts) => parts.into_iter().enumerate(),
         _ => return Err(fields.invalid("content", "must be a string or a list of parts")),
     };
     let path = fields.path("content");
-    let lines = parts.map(|(index, value)| part(Fields::at(&format!("{path}[{index}]"), value)?));
-    Ok(lines.collect::<Result<Vec<_>>>()?.join("\n").into())
+    let parts =
+        parts.map(|(index, value)| part(Fields::at(&format!("{path}[{index}]"), value)?, images));
+    let parts = parts.collect::<Result<Vec<_>>>()?;
+    let lines: Option<Vec<_>> = parts.iter().map(|part| part["text"].as_str()).collect();
+    Ok(lines.map(|lines| lines.join("\n")).map_or_else(|| parts.into(), Value::String))
 }
 
-fn part(mut fields: Fields) -> Result<String> {
-    let text = match fields.require::<String>("type")?.as_str() {
-        "text" => fields.require("text")?,
-        "image_url" => return Err(fields.invalid("image_url", "this server takes no images")),
+fn part(mut fields: Fields, images: &mut Images) -> Result<Value> {
+    let part = match fields.require::<String>("type")?.as_str() {
+        "text" => json!({"type": "text", "text": fields.require::<String>("text")?}),
+        "image_url" => images.take(&mut fields).map(|()| json!({"type": "image"}))?,
         _ => return Err(fields.invalid("type", "must be text or image_url")),
     };
-    fields.finish().map(|()| text)
+    fields.finish().map(|()| part)
 }
 
 fn text_bytes(value: &Value) -> usize {

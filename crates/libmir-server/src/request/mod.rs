@@ -2,6 +2,7 @@
 
 mod chat;
 mod fields;
+mod images;
 mod json;
 mod settings;
 mod text;

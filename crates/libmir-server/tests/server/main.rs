@@ -3,6 +3,7 @@
 mod answers;
 mod clients;
 mod faults;
+mod images;
 mod properties;
 mod refusals;
 mod script;

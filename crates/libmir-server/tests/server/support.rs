@@ -67,6 +67,14 @@ pub fn chunks(text: &str) -> Vec<Value> {
     events.map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap()).collect()
 }
 
+/// Four sequences of up to 256 tokens, with the tokenizer in `folder`.
+pub fn session(checkpoint: &Checkpoint, folder: &str) -> ReferenceSession {
+    let model = ReferenceModel::load(checkpoint, |_, _| {}).unwrap();
+    let vocabulary = Tokenizer::open(folder).unwrap().vocabulary();
+    let sizes = SessionOptions::new().with_capacity(4, 256).with_sampled_vocabulary(vocabulary);
+    ReferenceSession::new(&model, sizes).unwrap()
+}
+
 /// A server of the model `tiny`. It shuts down when it is dropped.
 pub struct Running {
     pub address: SocketAddr,
@@ -76,10 +84,7 @@ pub struct Running {
 
 impl Running {
     pub fn reference(options: ServerOptions) -> Self {
-        let model = ReferenceModel::load(&Checkpoint::open(MODEL).unwrap(), |_, _| {}).unwrap();
-        let vocabulary = Tokenizer::open(MODEL).unwrap().vocabulary();
-        let sizes = SessionOptions::new().with_capacity(4, 128).with_sampled_vocabulary(vocabulary);
-        Self::start(ReferenceSession::new(&model, sizes).unwrap(), options)
+        Self::start(session(&Checkpoint::open(MODEL).unwrap(), MODEL), options)
     }
 
     pub fn scripted(answer: &str, options: ServerOptions) -> (Self, Arc<Mutex<Control>>) {

@@ -1,0 +1,75 @@
+//! Chats with images.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::net::TcpListener;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use libmir_models::Checkpoint;
+use libmir_models::images::ImageProcessor;
+use libmir_models::text::TextModel;
+use libmir_runtime::{Engine, EngineOptions};
+use libmir_server::{Server, ServerOptions};
+use serde_json::{Value, json};
+
+use crate::support::{CHAT, Running, session};
+
+const MODEL: &str = "../../fixtures/vision";
+
+fn start() -> Running {
+    let checkpoint = Checkpoint::open(MODEL).unwrap().with_vision().unwrap();
+    let engine = Engine::new(session(&checkpoint, MODEL), EngineOptions::new()).unwrap();
+    // With no queue, a place that an image kept would soon cause a 429.
+    let options = ServerOptions::new().with_max_queue(0);
+    let server = Server::new("tiny", TextModel::open(MODEL).unwrap(), engine, options);
+    Running::serve(server.with_images(ImageProcessor::new(&checkpoint).unwrap()))
+}
+
+fn data_url(file: &str) -> String {
+    let bytes = fs::read(format!("{MODEL}/{file}")).unwrap();
+    format!("data:image/png;base64,{}", STANDARD.encode(bytes))
+}
+
+fn chat(urls: &[String], text: &str) -> Value {
+    let images = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
+    let parts = Value::from_iter(images.chain([json!({"type": "text", "text": text})]));
+    json!({"messages": [{"role": "user", "content": parts}], "max_tokens": 2, "logprobs": true})
+}
+
+#[test]
+fn an_answer_depends_on_its_image_and_only_the_same_one_is_cached() {
+    let (server, text) = (start(), "a ".repeat(20));
+    let [wide, tall, again] = ["wide.png", "tall.webp", "wide.png"]
+        .map(|file| server.answer(CHAT, &chat(&[data_url(file)], &text)));
+    assert_ne!(wide["choices"], tall["choices"]);
+    assert_eq!(wide["choices"], again["choices"]);
+    let cached =
+        |answer: &Value| answer["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64();
+    assert!(cached(&tall) == Some(0) && cached(&again) > Some(60), "{tall} {again}");
+
+    let mut body = chat(&[data_url("wide.png"), data_url("tall.webp")], "a");
+    body["n"] = 4.into();
+    assert_eq!(server.answer(CHAT, &body)["usage"]["prompt_tokens"], 128);
+    server.answer(CHAT, &chat(&[], "<|image|>"));
+}
+
+#[test]
+fn an_image_that_cannot_be_used_is_named_and_none_is_fetched() {
+    let (server, wide) = (start(), data_url("wide.png"));
+    let bystander = TcpListener::bind("127.0.0.1:0").unwrap();
+    let link = format!("http://{}/wide.png", bystander.local_addr().unwrap());
+    for (urls, cause) in [
+        (vec![link], "`messages[0].content[0].image_url.url`: must be a data URL"),
+        (vec![wide.clone(), "data:;base64,?".into()], "content[1].image_url.url`: is not base64"),
+        (vec![data_url("config.json")], "not a PNG"),
+        (vec![wide[..102].into()], "corrupt"),
+        (vec![wide.clone(); 5], "do not fit in the context"),
+        (vec![wide; 33], "may have 32 images"),
+    ] {
+        let (status, text) = server.post(CHAT, &chat(&urls, "a"));
+        assert!(status == 400 && text.contains(cause), "{text}");
+    }
+    bystander.set_nonblocking(true).unwrap();
+    assert_eq!(bystander.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+}
