@@ -7,11 +7,14 @@ mod doctor;
 mod file;
 mod footprint;
 mod generate;
+mod images;
 mod inspect;
 mod logits;
 mod perplexity;
+mod pool;
 mod quantize;
 mod sampling;
+mod serve;
 mod session;
 mod source;
 mod terminal;
@@ -31,6 +34,8 @@ const USAGE_ERROR: u8 = 2;
 enum Command {
     /// Stream a model's answer to a prompt, or answer a file of prompts
     Generate(generate::Args),
+    /// Serve a model over HTTP, with OpenAI's API
+    Serve(serve::Args),
     /// Write the logits of given tokens, to compare with another engine
     Logits(logits::Args),
     /// Measure how well a model predicts a text
@@ -46,6 +51,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Generate(args)) => generate::run(&args),
+        Ok(Command::Serve(args)) => serve::run(&args),
         Ok(Command::Logits(args)) => logits::run(&args),
         Ok(Command::Perplexity(args)) => perplexity::run(&args),
         Ok(Command::Bench(args)) => bench::run(&args),

@@ -4,14 +4,13 @@ use std::panic::resume_unwind;
 use std::thread;
 
 use anyhow::Result;
-use libmir_models::text::TextModel;
+use libmir_models::text::{Reasoning, TextModel};
 use libmir_runtime::{Engine, EngineOptions, RequestId};
 
 use super::Args;
-use super::pool::Demand;
 use super::prompt::{Encoder, Prompt};
-use super::reply::{self, Reasoning};
 use crate::backend::{Device, Load, Model};
+use crate::pool::Demand;
 use crate::session::{Session, limits};
 use crate::source::{self, Needs, locate};
 use crate::terminal::note;
@@ -33,14 +32,15 @@ impl<'a> Service<'a> {
         encode: impl FnOnce(&Encoder) -> Result<T> + Send,
     ) -> Result<(Self, T)> {
         let folder = locate(&args.model, Needs::Text)?;
-        let checkpoint = args.quantize.apply(source::open(&folder)?)?;
+        let checkpoint = args.images.apply(args.quantize.apply(source::open(&folder)?)?)?;
         let max_context = checkpoint.spec().max_context;
         let limits = limits(&checkpoint, &args.session.options().with_max_context(max_context))?;
         thread::scope(|scope| {
             let worker = scope.spawn(|| -> Result<_> {
                 let text = TextModel::open(&folder)?;
                 args.sampling.over(text.sampling_defaults())?;
-                let encoded = encode(&Encoder { args, text: &text, limits })?;
+                let encoded =
+                    encode(&Encoder { args, text: &text, checkpoint: &checkpoint, limits })?;
                 Ok((text, encoded))
             });
             let device = args.device.start()?;
@@ -74,14 +74,16 @@ impl<'a> Service<'a> {
         prompt: Prompt,
     ) -> Result<(RequestId, Reasoning)> {
         let Args { sampling, max_tokens, stop, logprobs, .. } = self.args;
-        let (decoder, reasoning) = reply::decoder(self.text.tokenizer(), &prompt)?;
+        let (decoder, reasoning) = prompt.splitter(self.text.tokenizer())?.into_decoder();
         let mut options = (sampling.over(self.text.sampling_defaults())?)
             .request(max_tokens.get())
             .with_stop_tokens(self.text.stop_tokens())
             .with_stop_strings(stop)
             .with_decoder(decoder);
         options.log_probabilities = *logprobs;
-        Ok((engine.submit(prompt.tokens, options)?, reasoning))
+        let mut request = libmir_runtime::Prompt::from(prompt.tokens);
+        request.spans = prompt.spans;
+        Ok((engine.submit(request, options)?, reasoning))
     }
 
     /// Ends a run with its figures.
