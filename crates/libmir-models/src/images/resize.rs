@@ -1,7 +1,8 @@
+use bytemuck::{cast_slice, cast_slice_mut};
 use fast_image_resize::{
     FilterType, ResizeAlg, ResizeOptions, Resizer,
     images::{TypedImage, TypedImageRef},
-    pixels::U8x3,
+    pixels::U16x3,
 };
 use image::RgbImage;
 
@@ -30,12 +31,16 @@ fn blocks(width: usize, height: usize, spec: &VisionSpec) -> [usize; 2] {
     }
 }
 
+/// The bytes pass through as 16-bit numbers, for which the filter's weights are precise enough to
+/// round as Pillow does.
 fn bicubic(pixels: &[u8], from: [usize; 2], to: [usize; 2]) -> Result<Vec<u8>> {
-    let mut resized = vec![0; to[0] * to[1] * 3];
-    let source = TypedImageRef::<U8x3>::from_buffer(from[0] as u32, from[1] as u32, pixels);
-    let target = TypedImage::from_buffer(to[0] as u32, to[1] as u32, &mut resized);
+    let pixels: Vec<u16> = pixels.iter().map(|&byte| byte.into()).collect();
+    let mut resized = vec![0u16; to[0] * to[1] * 3];
+    let source =
+        TypedImageRef::<U16x3>::from_buffer(from[0] as u32, from[1] as u32, cast_slice(&pixels));
+    let target = TypedImage::from_buffer(to[0] as u32, to[1] as u32, cast_slice_mut(&mut resized));
     let (source, mut target) = (source.map_err(Error::corrupt)?, target.map_err(Error::corrupt)?);
     let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(FilterType::CatmullRom));
     Resizer::new().resize_typed(&source, &mut target, &options).map_err(Error::corrupt)?;
-    Ok(resized)
+    Ok(resized.into_iter().map(|value| value.min(255) as u8).collect())
 }
