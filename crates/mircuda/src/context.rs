@@ -39,6 +39,9 @@ struct Inner {
     device: DeviceInfo,
     kernel_path: KernelPath,
     fault: FaultFlag,
+    /// The allocations that succeed before one fails, if one is to.
+    #[cfg(feature = "fault-injection")]
+    successes_left: std::sync::Mutex<Option<usize>>,
 }
 
 impl Context {
@@ -53,7 +56,14 @@ impl Context {
         let raw = sys::Context::primary(ordinal)?;
         let kernel_path = path.on(device.compute_capability);
         tracing::debug!(ordinal, device.name, ?kernel_path, "opened a GPU");
-        Ok(Self(Arc::new(Inner { raw, device, kernel_path, fault: FaultFlag::new(raw)? })))
+        Ok(Self(Arc::new(Inner {
+            raw,
+            device,
+            kernel_path,
+            fault: FaultFlag::new(raw)?,
+            #[cfg(feature = "fault-injection")]
+            successes_left: Default::default(),
+        })))
     }
 
     /// The kernels that really run: [`KernelPath::Tuned`] only on compute capability 9.0.
@@ -96,6 +106,23 @@ impl Context {
     /// Refuses `what`, unless its context `other` is this one.
     pub(crate) fn check_owns(&self, what: &'static str, other: &Self) -> Result<()> {
         if self == other { Ok(()) } else { Err(Error::WrongContext { what }) }
+    }
+}
+
+#[cfg(feature = "fault-injection")]
+impl Context {
+    /// Lets `successes` more allocations of device or pinned memory pass, and makes the next one
+    /// run out of memory, once. `None` calls that off. Returns what was left of the previous count.
+    pub fn fail_allocation_after(&self, successes: Option<usize>) -> Option<usize> {
+        std::mem::replace(&mut crate::lock(&self.0.successes_left), successes)
+    }
+
+    /// Counts an allocation, and says whether it is the one to fail.
+    pub(crate) fn fails_allocation(&self) -> bool {
+        let mut left = crate::lock(&self.0.successes_left);
+        let fails = *left == Some(0);
+        *left = left.and_then(|count| count.checked_sub(1));
+        fails
     }
 }
 

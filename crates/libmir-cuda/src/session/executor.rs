@@ -23,8 +23,12 @@ impl Executor for CudaModelSession {
         }
         let mut mailbox = self.take_mailbox()?;
         self.run(step)?;
-        self.lanes.last().post(&mut mailbox, &self.wanted)?;
-        self.post_values(step, &mut mailbox)?;
+        let posted = self.lanes.last().post(&mut mailbox, &self.wanted);
+        if let Err(error) = posted.and_then(|()| self.post_values(step, &mut mailbox)) {
+            // The step has replaced the sampled tokens, which a retry would take for its input.
+            self.remember(&Step::new(&[]))?;
+            return Err(error);
+        }
         self.unread.push_back(mailbox);
         Ok(())
     }

@@ -4,6 +4,7 @@ mod batches;
 mod capacity;
 mod deterministic;
 mod engine;
+mod faults;
 mod fixtures;
 mod loading;
 mod paged;

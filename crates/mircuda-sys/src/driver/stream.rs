@@ -1,3 +1,4 @@
+use std::ffi::c_void;
 use std::ptr;
 use std::time::Duration;
 
@@ -23,6 +24,11 @@ impl Stream {
         // SAFETY: the output is a live pointer.
         unsafe { call!(context, cuStreamCreate(&mut raw, flags)) }?;
         Ok(Self { context, raw: Handle(raw) })
+    }
+
+    /// The driver's `CUstream`.
+    pub fn as_ptr(&self) -> *mut c_void {
+        self.raw.0.cast()
     }
 
     /// Whether all of its work has ended.

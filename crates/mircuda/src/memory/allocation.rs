@@ -1,3 +1,4 @@
+use std::any::Any;
 use std::sync::{Arc, Mutex};
 
 use mircuda_sys as sys;
@@ -14,8 +15,18 @@ use crate::{Context, Result, lock};
 pub(crate) struct Allocation {
     address: sys::DeviceAddress,
     bytes: usize,
-    pool: MemoryPool,
+    owner: Owner,
     uses: Mutex<Uses>,
+}
+
+#[derive(Debug)]
+enum Owner {
+    Pool(MemoryPool),
+    /// Another library frees the memory when `_keeper` is dropped. The lock only makes it `Sync`.
+    Foreign {
+        context: Context,
+        _keeper: Mutex<Box<dyn Any + Send>>,
+    },
 }
 
 #[derive(Debug)]
@@ -35,8 +46,28 @@ impl Allocation {
     /// Allocates uninitialized memory on `queue`.
     pub(super) fn new(pool: &MemoryPool, queue: &Arc<Queue>, bytes: usize) -> Result<Self> {
         let address = if bytes == 0 { 0 } else { pool.acquire(queue.raw(), bytes)? };
+        Ok(Self::owned_by(Owner::Pool(pool.clone()), queue, address, bytes))
+    }
+
+    /// Memory that stays valid as long as `keeper`, and is ready on `queue`.
+    pub(super) fn foreign(
+        keeper: Box<dyn Any + Send>,
+        queue: &Arc<Queue>,
+        address: sys::DeviceAddress,
+        bytes: usize,
+    ) -> Self {
+        let owner = Owner::Foreign { context: queue.context().clone(), _keeper: keeper.into() };
+        Self::owned_by(owner, queue, address, bytes)
+    }
+
+    fn owned_by(
+        owner: Owner,
+        queue: &Arc<Queue>,
+        address: sys::DeviceAddress,
+        bytes: usize,
+    ) -> Self {
         let uses = Mutex::new(Uses { origin: queue.clone(), others: Vec::new() });
-        Ok(Self { address, bytes, pool: pool.clone(), uses })
+        Self { address, bytes, owner, uses }
     }
 
     pub(super) fn address(&self) -> sys::DeviceAddress {
@@ -44,7 +75,10 @@ impl Allocation {
     }
 
     pub(crate) fn context(&self) -> &Context {
-        self.pool.context()
+        match &self.owner {
+            Owner::Pool(pool) => pool.context(),
+            Owner::Foreign { context, .. } => context,
+        }
     }
 
     /// Notes that `queue` is about to use the memory, and orders it after the initialization.
@@ -68,19 +102,27 @@ impl Allocation {
 
     fn free(&self) -> Result<()> {
         let uses = lock(&self.uses);
+        let Owner::Pool(pool) = &self.owner else {
+            // Another library knows nothing of these queues, so the host waits for them.
+            return Ok(uses.streams().try_for_each(sys::Stream::synchronize)?);
+        };
         let mut stream = uses.origin.raw();
         if !uses.others.is_empty() {
             // Joining on a stream of the pool's keeps the users from waiting for each other.
-            stream = self.pool.reclaimer();
-            stream.follow(uses.origin.raw())?;
-            uses.others.iter().try_for_each(|user| stream.follow(user.queue.raw()))?;
+            stream = pool.reclaimer();
+            uses.streams().try_for_each(|user| stream.follow(user))?;
         }
         // SAFETY: nothing refers to the memory any more, and `stream` follows all its users.
-        unsafe { self.pool.release(stream, self.address, self.bytes) }
+        unsafe { pool.release(stream, self.address, self.bytes) }
     }
 }
 
 impl Uses {
+    fn streams(&self) -> impl Iterator<Item = &sys::Stream> {
+        let others = self.others.iter().map(|user| &user.queue);
+        [&self.origin].into_iter().chain(others).map(|queue| queue.raw())
+    }
+
     fn add(&mut self, queue: &Arc<Queue>) -> Result<()> {
         if Arc::ptr_eq(&self.origin, queue) {
             return Ok(());

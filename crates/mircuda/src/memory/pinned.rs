@@ -31,6 +31,10 @@ impl<T: Pod> PinnedBuffer<T> {
         const { assert!(align_of::<T>() <= 256, "pinned memory is aligned to 256 bytes") };
         refuse_in_capture("allocating pinned memory")?;
         let needed = byte_size::<T>(len)?;
+        #[cfg(feature = "fault-injection")]
+        if context.fails_allocation() {
+            return Err(Error::OutOfPinnedMemory { needed });
+        }
         let memory = sys::HostMemory::new(context.raw(), needed).map_err(|error| match error {
             sys::Error::OutOfMemory { .. } => Error::OutOfPinnedMemory { needed },
             error => error.into(),

@@ -85,6 +85,10 @@ impl MemoryPool {
     }
 
     pub(super) fn acquire(&self, stream: &sys::Stream, bytes: usize) -> Result<sys::DeviceAddress> {
+        #[cfg(feature = "fault-injection")]
+        if self.context().fails_allocation() {
+            return self.out_of_memory(bytes);
+        }
         // The driver would take all that is free before it gave up.
         if bytes > self.context().device().total_memory {
             return self.out_of_memory(bytes);

@@ -7,6 +7,7 @@ mod graph;
 mod queue;
 mod transfer;
 
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use bytemuck::Pod;
@@ -74,6 +75,14 @@ impl Stream {
     /// As [`pointer`](Self::pointer), for a buffer that the kernel writes.
     pub fn pointer_mut<T: Pod>(&self, buffer: &mut DeviceBuffer<T>) -> Result<*mut T> {
         Ok(self.address(buffer)? as *mut T)
+    }
+
+    /// The driver's `CUstream`, on which another CUDA library may enqueue work. It is valid as long
+    /// as this stream or a clone, and belongs to the GPU's primary context.
+    ///
+    /// [`capture`](Self::capture) does not record such work, so it refuses this call.
+    pub fn raw_handle(&self) -> Result<*mut c_void> {
+        Ok(self.uncaptured("lending the driver's stream")?.raw().as_ptr())
     }
 
     /// The one way to a buffer's address, so that no use goes unrecorded.

@@ -1,4 +1,6 @@
-use mircuda::{Error, PinnedBuffer, Result, Stream};
+use std::sync::Arc;
+
+use mircuda::{DeviceBuffer, Error, Event, PinnedBuffer, Result, Stream};
 
 use crate::rig::{Rig, assert_refused};
 
@@ -147,6 +149,29 @@ fn a_buffer_outlives_the_streams_that_used_it() -> Result<()> {
         for _ in 0..4 {
             assert_eq!(Stream::new(&rig.context)?.read(&buffer)?, [3]);
         }
+        Ok(())
+    })
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn foreign_memory_is_let_go_only_after_its_last_use() -> Result<()> {
+    Rig::on_each_path(|rig| {
+        let (mut memory, owner) = (rig.zeros(2)?, Arc::new(()));
+        let pointer = rig.stream.pointer_mut(&mut memory)?;
+        // SAFETY: `memory` has two elements, and outlives the wrapper.
+        let whole = unsafe { DeviceBuffer::from_raw_parts(&rig.stream, pointer, 2, owner.clone()) };
+        let (input, mut part) = (rig.upload(&[5])?, whole?.view(1..)?);
+        let (other, done) = (Stream::new(&rig.context)?, Event::new(&rig.context)?);
+        rig.stall(&other)?;
+        rig.add(&other, &input, &mut part, 1)?;
+        other.record(&done)?;
+        assert_eq!(Arc::strong_count(&owner), 2);
+
+        drop(part);
+        assert!(done.is_done()? && Arc::strong_count(&owner) == 1);
+        assert_eq!(rig.stream.read(&memory)?, [0, 6]);
+        assert_refused(other.capture(|stream| stream.raw_handle().map(drop)), "lending");
         Ok(())
     })
 }
