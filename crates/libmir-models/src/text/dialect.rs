@@ -8,16 +8,30 @@ use minijinja::{
 };
 use serde_json::Map;
 
-use super::tojson::tojson;
+use super::{Chat, nesting::check_nesting, tojson::tojson};
+
+/// A step is an instruction, or 64 bytes that are written. Real templates take hundreds a message,
+/// or a few for each pair of messages.
+const STEPS_PER_ITEM: u64 = 1_000_000;
+const MAX_STEPS: u64 = 50_000_000;
 
 pub(super) fn render(
     source: &str,
     context: &Map<String, serde_json::Value>,
-    time: Option<DateTime>,
+    chat: &Chat,
 ) -> Result<String, Error> {
+    check_nesting(source)?;
     // Jinja reads every kind of line break as "\n", also inside string literals.
     let source = replace_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
-    environment(time)?.render_named_str("template", &source, Serde(context))
+    let items = chat.messages.len() + chat.tools.as_ref().map_or(0, Vec::len);
+    let steps = MAX_STEPS.min(items.max(1) as u64 * STEPS_PER_ITEM);
+    let mut environment = environment(chat.time)?;
+    environment.set_fuel(Some(steps));
+    let text = environment.render_named_str("template", &source, Serde(context));
+    text.map_err(|error| match error.kind() {
+        ErrorKind::OutOfFuel => failure(format!("it runs over the limit of {steps} steps")),
+        _ => error,
+    })
 }
 
 fn environment<'source>(time: Option<DateTime>) -> Result<Environment<'source>, Error> {

@@ -25,6 +25,7 @@ mod error;
 mod files;
 mod generation;
 mod model;
+mod nesting;
 mod reasoning;
 mod special_tokens;
 mod splitter;

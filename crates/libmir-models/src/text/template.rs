@@ -50,7 +50,7 @@ impl Templates {
         for (role, spelling) in tokens {
             context.entry(role).or_insert_with(|| spelling.as_str().into());
         }
-        dialect::render(self.select(chat)?, &context, chat.time).map_err(Error::template)
+        dialect::render(self.select(chat)?, &context, chat).map_err(Error::template)
     }
 
     fn select(&self, chat: &Chat) -> Result<&String> {

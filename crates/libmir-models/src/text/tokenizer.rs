@@ -1,4 +1,4 @@
-use std::{fmt, path::Path, sync::Arc};
+use std::{fmt, panic, path::Path, sync::Arc};
 
 use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
@@ -8,7 +8,7 @@ use super::{
     files::TOKENIZER_FILE,
     special_tokens::{NamedTokens, SpecialTokens},
 };
-use crate::file::read_json;
+use crate::file::{malformed, read_json};
 
 /// A model's own tokenizer. Clones share it.
 #[derive(Clone)]
@@ -28,8 +28,7 @@ impl Tokenizer {
     /// of the class in `tokenizer_config.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let mut inner: tokenizers::Tokenizer = read_json(&folder.join(TOKENIZER_FILE))?;
-        inner.with_padding(None).with_truncation(None).map_err(Error::tokenizer)?;
+        let mut inner = read_tokenizer(&folder.join(TOKENIZER_FILE))?;
 
         let special = SpecialTokens::read(folder)?;
         let missing = special.missing_from(&inner);
@@ -126,6 +125,19 @@ impl Tokenizer {
     fn encode_with(&self, text: &str, add_tokens: bool) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, add_tokens).map_err(Error::tokenizer)?.get_ids().to_vec())
     }
+}
+
+/// The tokenizers crate panics where a file's parts contradict each other: on some as it reads them,
+/// and on others at their first use.
+fn read_tokenizer(path: &Path) -> Result<tokenizers::Tokenizer> {
+    let read = || {
+        let mut tokenizer: tokenizers::Tokenizer = read_json(path)?;
+        tokenizer.with_padding(None).with_truncation(None).map_err(Error::tokenizer)?;
+        let trial = tokenizer.encode_fast(" ", true);
+        drop(trial.and_then(|encoding| tokenizer.decode(encoding.get_ids(), true)));
+        Ok(tokenizer)
+    };
+    panic::catch_unwind(read).map_err(|_| malformed(path, "its parts contradict each other"))?
 }
 
 impl fmt::Debug for Tokenizer {

@@ -1,6 +1,7 @@
 //! Tokenizers, templates and generation settings, against what transformers gives.
 
 mod control_tokens;
+mod limits;
 mod reasoning;
 mod settings;
 mod streaming;

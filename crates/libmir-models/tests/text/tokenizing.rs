@@ -63,3 +63,22 @@ fn a_bad_tokenizer_file_is_named_with_its_cause() {
         assert!(error.contains("tokenizer.json") && error.contains(cause), "{error}");
     }
 }
+
+#[test]
+fn a_tokenizer_that_contradicts_itself_is_refused() {
+    let unknown_start = serde_json::json!({
+        "type": "TemplateProcessing",
+        "single": [{ "SpecialToken": { "id": "<absent>", "type_id": 0 } }],
+        "pair": [],
+        "special_tokens": {},
+    });
+    let long_prefix = ("/model/continuing_subword_prefix", "longer than any token".into());
+    for (pointer, value) in [long_prefix, ("/post_processor", unknown_start)] {
+        let folder = Folder::new("byte-fallback");
+        let mut file: serde_json::Value =
+            serde_json::from_str(&folder.read("tokenizer.json")).unwrap();
+        *file.pointer_mut(pointer).unwrap() = value;
+        let message = folder.with("tokenizer.json", file).error();
+        assert!(message.contains("tokenizer.json") && message.contains("contradict"), "{message}");
+    }
+}

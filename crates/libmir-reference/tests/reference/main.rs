@@ -4,6 +4,7 @@ mod engine;
 mod fixtures;
 mod knock_outs;
 mod logits;
+mod mutations;
 mod quantized;
 mod random_routing;
 mod sampler;

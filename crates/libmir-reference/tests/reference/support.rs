@@ -55,11 +55,7 @@ impl Fixture {
     }
 
     pub fn copy(&self) -> TempDir {
-        let copy = tempfile::tempdir().unwrap();
-        for file in fs::read_dir(&self.folder).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
-        }
-        copy
+        copy_of(&self.folder)
     }
 
     /// A copy in which `edit` has changed the bytes of each tensor whose name ends in `suffix`.
@@ -75,6 +71,14 @@ impl Fixture {
         fs::write(path, bytes).unwrap();
         copy
     }
+}
+
+pub fn copy_of(folder: impl AsRef<Path>) -> TempDir {
+    let copy = tempfile::tempdir().unwrap();
+    for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), copy.path().join(file.file_name())).unwrap();
+    }
+    copy
 }
 
 pub fn options() -> SessionOptions {
