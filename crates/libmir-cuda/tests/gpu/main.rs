@@ -6,6 +6,7 @@ mod deterministic;
 mod engine;
 mod faults;
 mod fixtures;
+mod fp8;
 mod loading;
 mod paged;
 mod prepared;
