@@ -1,6 +1,8 @@
 //! Development tasks, run as `cargo xtask <task>`.
 
+mod archive;
 mod bench;
+mod dist;
 mod gpu;
 mod process;
 mod ptx;
@@ -12,7 +14,7 @@ use anyhow::{Context, Result};
 use cargo_metadata::MetadataCommand;
 use clap::Parser;
 
-/// Development tasks: compiles the kernels, runs or packs the GPU tests, and measures speed.
+/// Development tasks: compiles the kernels, runs or packs the GPU tests, measures speed and packs a release.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
@@ -40,6 +42,15 @@ enum Task {
         #[arg(short, long = "package", value_name = "CRATE")]
         packages: Vec<String>,
         /// The archive to write [default: gpu-bundle.tar.gz in cargo's target folder].
+        #[arg(long, value_name = "FILE")]
+        out: Option<PathBuf>,
+    },
+    /// Pack a release archive of `mir` and its manual.
+    Dist {
+        /// Pack this build of `mir`, and build none.
+        #[arg(long, value_name = "FILE")]
+        mir: Option<PathBuf>,
+        /// The archive to write [default: mir-VERSION-ARCH-linux.tar.gz in cargo's target folder].
         #[arg(long, value_name = "FILE")]
         out: Option<PathBuf>,
     },
@@ -72,6 +83,7 @@ fn run(task: Task) -> Result<()> {
         Task::Ptx { check: false, only } => ptx::update(root, &only),
         Task::GpuTest { packages, test_args } => gpu::test(&workspace, &packages, &test_args),
         Task::GpuBundle { packages, out } => gpu::bundle(&workspace, &packages, out),
+        Task::Dist { mir, out } => dist::pack(&workspace, mir, out),
         Task::Bench { from, rows } if from.is_empty() => bench::measure(&workspace, &rows),
         Task::Bench { from, .. } => bench::import(root, &from),
     }

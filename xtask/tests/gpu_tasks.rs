@@ -1,4 +1,4 @@
-//! Runs `gpu-test` and `gpu-bundle` on a miniature workspace whose GPU tests need no GPU.
+//! Runs `gpu-test`, `gpu-bundle` and `dist` on a miniature workspace whose GPU tests need no GPU.
 
 mod support;
 
@@ -20,9 +20,12 @@ const FAILS_UNDER_A_RUNNER: &str = r#"
         assert!(std::process::Command::new(mir).status().unwrap().success());
     }
 "#;
-const FILES: [(&str, &str); 10] = [
+const FILES: [(&str, &str); 13] = [
     ("Cargo.toml", "[workspace]\nmembers = ['crates/*']\nresolver = '3'"),
+    ("LICENSE", ""),
+    ("README.md", ""),
     ("bench/run", ""),
+    ("docs/cli.md", ""),
     ("fixtures/data", ""),
     ("crates/libmir-cli/Cargo.toml", "[package]\nname = 'libmir-cli'\nedition = '2024'"),
     ("crates/libmir-cli/src/bin/mir.rs", "fn main() {}"),
@@ -74,4 +77,15 @@ fn a_bundle_runs_on_its_own() {
 
     let failure = expect_exit(1, run_tests().env("RUNNER", "env UNDER_RUNNER=1"));
     assert!(failure.contains("1 passed") && failure.ends_with("failed: libmir-cli\n"), "{failure}");
+}
+
+#[test]
+fn a_release_runs_on_its_own() {
+    let workspace = Workspace::new(&FILES);
+    expect_exit(0, &mut workspace.xtask(&["dist"]));
+    let name = format!("mir-{}-{}-linux", env!("CARGO_PKG_VERSION"), std::env::consts::ARCH);
+    let release = unpack(&workspace, &format!("built/{name}.tar.gz"), "elsewhere").join(name);
+    fs::remove_dir_all(workspace.path("built")).unwrap();
+    expect_exit(0, &mut Command::new(release.join("mir")));
+    assert!(release.join("LICENSE").exists() && release.join("docs/cli.md").exists());
 }

@@ -9,17 +9,13 @@
 //! fixtures/
 //! ```
 
-use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cargo_metadata::{Artifact, Metadata, Package};
-use flate2::Compression;
-use flate2::write::GzEncoder;
 
 use super::{CLI_BINARY, CLI_PACKAGE, TEST_TARGET, cargo, select};
-use crate::process::capture;
+use crate::archive::Archive;
 
 const MAX_BUNDLE_BYTES: u64 = 40_000_000;
 const DATA_FOLDERS: [&str; 2] = ["bench", "fixtures"];
@@ -35,16 +31,13 @@ struct Program {
 pub fn bundle(workspace: &Metadata, names: &[String], out: Option<PathBuf>) -> Result<()> {
     let out = out.unwrap_or_else(|| workspace.target_directory.join("gpu-bundle.tar.gz").into());
     let programs = build(workspace, &select(workspace, names)?)?;
-    pack(&programs, workspace.workspace_root.as_std_path(), &out)
-        .with_context(|| format!("cannot pack {}", out.display()))?;
-
-    let bytes = fs::metadata(&out)?.len();
+    let root = workspace.workspace_root.as_std_path();
+    let bytes = Archive::write(&out, |archive| pack(&programs, root, archive))?;
     ensure!(
         bytes <= MAX_BUNDLE_BYTES,
         "{} takes {bytes} bytes; the limit is {MAX_BUNDLE_BYTES}",
         out.display()
     );
-    println!("{} ({bytes} bytes)", out.display());
     Ok(())
 }
 
@@ -77,29 +70,10 @@ fn place(artifact: &Artifact, packages: &[&Package]) -> Option<Program> {
     Some(Program { built, packed })
 }
 
-fn pack(programs: &[Program], root: &Path, out: &Path) -> Result<()> {
-    out.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let mut archive = tar::Builder::new(GzEncoder::new(File::create(out)?, Compression::default()));
-    archive.mode(tar::HeaderMode::Deterministic);
-
-    let mut header = tar::Header::new_gnu();
-    header.set_mode(0o755);
-    header.set_size(RUN_TESTS.len() as u64);
-    archive.append_data(&mut header, "run-tests", RUN_TESTS.as_bytes())?;
-
-    // Stripping copies leaves cargo's own files and settings alone, so nothing is rebuilt.
-    let scratch = tempfile::tempdir()?;
-    let stripped = scratch.path().join("stripped");
+fn pack(programs: &[Program], root: &Path, archive: &mut Archive) -> Result<()> {
+    archive.add_script("run-tests", RUN_TESTS)?;
     for program in programs {
-        capture(Command::new("strip").arg(&program.built).arg("-o").arg(&stripped))?;
-        archive.append_path_with_name(&stripped, &program.packed)?;
+        archive.add_program(&program.packed, &program.built)?;
     }
-    for name in DATA_FOLDERS {
-        let folder = root.join(name);
-        archive
-            .append_dir_all(name, &folder)
-            .with_context(|| format!("cannot read {}", folder.display()))?;
-    }
-    archive.into_inner()?.finish()?;
-    Ok(())
+    DATA_FOLDERS.iter().try_for_each(|name| archive.add(name, &root.join(name)))
 }
