@@ -56,3 +56,9 @@ pub use prepared::{
 pub use session::{CudaModelSession, CudaMoeModelSession, KernelProfile};
 pub use tensor::{CudaTensor, TensorType};
 pub use {libmir_models, libmir_runtime, mircuda};
+
+/// Compiles the manual's snippets.
+#[cfg(all(doctest, feature = "text"))]
+#[doc = include_str!("../../../README.md")]
+#[doc = include_str!("../../../docs/engine.md")]
+struct Manual;
