@@ -34,10 +34,7 @@ impl Gpu {
     }
 
     pub fn kernels(&self) -> &'static str {
-        match self.0.context().kernel_path() {
-            KernelPath::Tuned => "tuned",
-            KernelPath::Portable => "portable",
-        }
+        self.0.context().kernel_path().name()
     }
 
     pub fn load(&self, checkpoint: &Checkpoint, progress: impl FnMut(u64, u64)) -> Result<Model> {

@@ -9,6 +9,7 @@ const HOPPER: (u32, u32) = (9, 0);
 
 /// Which build of the kernels runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum KernelPath {
     /// Machine code for Hopper (`sm_90a`). Any other GPU takes the portable path instead.
     #[default]
@@ -20,6 +21,14 @@ pub enum KernelPath {
 impl KernelPath {
     /// Both paths, for tests to loop over.
     pub const ALL: [Self; 2] = [Self::Tuned, Self::Portable];
+
+    /// `tuned` or `portable`.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Tuned => "tuned",
+            Self::Portable => "portable",
+        }
+    }
 
     fn on(self, compute_capability: (u32, u32)) -> Self {
         if compute_capability == HOPPER { self } else { Self::Portable }

@@ -107,7 +107,7 @@ impl Limits {
     }
 
     /// Checks that the mask covers the sampled vocabulary exactly.
-    pub fn check_mask(&self, mask: &TokenMask) -> Result<()> {
+    pub(crate) fn check_mask(&self, mask: &TokenMask) -> Result<()> {
         let (covered, vocabulary) = (mask.vocabulary(), self.sampled_vocabulary);
         if covered != vocabulary {
             return Err(Error::MaskVocabulary { covered, vocabulary });

@@ -117,6 +117,7 @@ pub enum Readback {
 
 /// One pass through the model. Prefill chunks and decode rows may be mixed.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Step<'a> {
     /// The sequences, each at most once.
     pub sequences: &'a [SequenceStep<'a>],
