@@ -25,6 +25,7 @@ mod error;
 mod files;
 mod generation;
 mod model;
+mod nesting;
 mod overrides;
 mod reasoning;
 mod reply;
