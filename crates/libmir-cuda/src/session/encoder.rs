@@ -4,7 +4,7 @@ use libmir_models::{AttentionSpec, Checkpoint, Image, VisionSpec};
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{
     Attention, Batch, BatchSequence, CutOperands, FusedAttentionOperands, GridRotation,
-    HeadTransform, KvLayout, KvPages, PatchGrid, Patches, PoolOperands, StagedBuffer,
+    HeadTransform, KvLayout, KvPages, LinearInput, PatchGrid, Patches, PoolOperands, StagedBuffer,
 };
 
 use super::activations::{Activations, first_rows};
@@ -110,13 +110,8 @@ impl CudaImageEncoder {
             positions: &mut residual,
         };
         self.patches.cut(stream, grid, &mut operands)?;
-        tower.patch_projection.execute(
-            stream,
-            &patches,
-            None,
-            &mut activations.scratch,
-            &mut residual,
-        )
+        let input = LinearInput::new(&patches, &mut activations.scratch);
+        tower.patch_projection.execute(stream, input, &mut residual)
     }
 
     fn layer(&mut self, layer: &Layer, grid: PatchGrid, rows: usize) -> Result<()> {
@@ -133,7 +128,8 @@ impl CudaImageEncoder {
             output: &mut attended,
         };
         self.attention.execute_fused(stream, &mut operands)?;
-        activations.leave(stream, &layer.attention, &attended, rows, layer.feed_forward_norm())?;
+        let next = layer.feed_forward_entrance();
+        activations.leave(stream, &layer.attention, &attended, rows, next)?;
         if let FeedForward::Dense(mlp) = &layer.feed_forward {
             let activated = activations.enter(stream, mlp, rows)?;
             activations.leave(stream, mlp, &activated, rows, None)?;
@@ -159,7 +155,8 @@ impl CudaImageEncoder {
             output: &mut pooled,
         };
         self.patches.pool(stream, grid, &mut operands)?;
-        tower.projection.execute(stream, &pooled, norm, &mut activations.scratch, output)
+        let input = LinearInput::new(&pooled, &mut activations.scratch).with_norm(norm);
+        tower.projection.execute(stream, input, output)
     }
 }
 
