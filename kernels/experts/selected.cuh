@@ -3,8 +3,9 @@
 
 #include "../linear/streaming.cuh"
 #include "assignments.cuh"
+#include "ranking.cuh"
 
-template <u32 kBlockWarps>
+template <u32 kBlockWarps, bool kIsWeighed>
 struct SelectedWork {
   static constexpr u32 kWarps = kBlockWarps, rows = 1;
 
@@ -24,31 +25,41 @@ struct SelectedWork {
 
   MIR_DEVICE void start() const {
     if (!p.product.is_routed_early) wait_for_previous_kernel();
-    if (threadIdx.x < selections) {
-      const u32 assignment = token * selections + threadIdx.x;
-      const float* weights = p.assignments.weights;
-      choice(threadIdx.x) = {expert_of(p.assignments, assignment) * p.product.weight.matrix_rows,
-                             weights == nullptr ? 1 : __ldcg(weights + assignment)};
-    }
+    p.route.logits == nullptr ? read_choices() : make_choices();
     __syncthreads();
+  }
+
+  MIR_DEVICE void read_choices() const {
+    if (threadIdx.x >= selections) return;
+    const u32 assignment = token * selections + threadIdx.x;
+    choice(threadIdx.x) = {expert_of(p.assignments, assignment) * p.product.weight.matrix_rows,
+                           kIsWeighed ? __ldcg(p.assignments.weights + assignment) : 1};
+  }
+
+  // Memory idles until the experts are known, and every block ranks them sooner than a launch of its
+  // own could. The rings are still empty.
+  MIR_DEVICE void make_choices() const {
+    extern __shared__ __align__(128) char memory[];
+    const Ranking ranking(p.route, token, memory);
+    const float weight = kIsWeighed ? ranking.weigh(blockIdx.x % p.team == 0) : 1;
+    if (ranking.is_selected()) choice(ranking.place()) = {threadIdx.x * p.product.weight.matrix_rows, weight};
   }
 };
 
-// Multiplies the token's row by each of its experts, into a row for each assignment. The tiles are
-// those of the experts, one expert after the other.
+// Multiplies the token's row by each of its experts, into a row for each assignment. The experts take
+// turns tile by tile, so tokens that share one read it together, and all but one from the L2 cache.
 template <u32 kBlockWarps = 8>
-struct ProjectWork : SelectedWork<kBlockWarps> {
-  using Base = SelectedWork<kBlockWarps>;
+struct ProjectWork : SelectedWork<kBlockWarps, false> {
+  using Base = SelectedWork<kBlockWarps, false>;
   using Base::choice, Base::p, Base::selections, Base::token;
 
-  u32 columns = p.product.weight.columns, expert_tiles = ceil_div(p.product.weight.features, 16);
-  u32 tiles = selections * expert_tiles;
+  u32 columns = p.product.weight.columns, tiles = selections * ceil_div(p.product.weight.features, 16);
 
   MIR_DEVICE bool has_input(u32 column) const { return column < columns; }
   MIR_DEVICE const bf16* input(u32, u32 column) const { return p.product.input + u64(token) * columns + column; }
 
   MIR_DEVICE streaming::Place place(u32 tile, u32 column) const {
-    return {choice(tile / expert_tiles).first_row + tile % expert_tiles * 16, column};
+    return {choice(tile % selections).first_row + tile / selections * 16, column};
   }
 
   template <class Multiply>
@@ -56,10 +67,10 @@ struct ProjectWork : SelectedWork<kBlockWarps> {
     multiply(sums);
   }
 
-  MIR_DEVICE u32 output_row(u32 tile, u32) const { return token * selections + tile / expert_tiles; }
+  MIR_DEVICE u32 output_row(u32 tile, u32) const { return token * selections + tile % selections; }
 
   MIR_DEVICE FeaturePair feature_pair(u32 tile, u32 feature) const {
-    FeaturePair pair(p.product, tile % expert_tiles * 16, feature, p.product.epilogue.rows);
+    FeaturePair pair(p.product, tile / selections * 16, feature, p.product.epilogue.rows);
     pair.use_rows(p.product.weight, place(tile, 0).first_row + feature);
     return pair;
   }
@@ -67,7 +78,7 @@ struct ProjectWork : SelectedWork<kBlockWarps> {
 
 // Multiplies each assignment's row by its expert, and adds the results with their routing weights.
 // That is one product over the experts' columns side by side, each padded to whole slices.
-struct ReduceWork : SelectedWork<8> {
+struct ReduceWork : SelectedWork<8, true> {
   u32 expert_columns = ceil_div(p.product.weight.columns, slice_columns) * slice_columns;
   u32 columns = selections * expert_columns, tiles = ceil_div(p.product.weight.features, 16);
 

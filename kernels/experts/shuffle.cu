@@ -25,12 +25,17 @@ extern "C" __global__ void __launch_bounds__(kThreads) move_rows(const __grid_co
             [&](u32 first, auto element) { target.store(first, Chunk::of(element)); });
 }
 
-// A block adds one token's rows, in the order of its selections, and may norm the result.
+// A block adds one token's rows, in the order of its selections, and may norm the result. Its time is
+// that of its trips to the L2 cache, so a thread's first chunk makes only one after the wait.
 extern "C" __global__ void __launch_bounds__(kThreads) combine_rows(const __grid_constant__ CombineParams p) {
+  constexpr u32 kBatch = 8;
   __shared__ u32 positions[kMaxSelections];
   __shared__ float weights[kMaxSelections];
-  const u32 selections = p.assignments.selections;
-  if (blockIdx.x == 0) prefetch_vector(p.normed.norm.weight, p.features);
+  const u32 selections = p.assignments.selections, own = threadIdx.x * 8;
+  const Norm& norm = p.normed.norm;
+  const auto norm_weights = row_of(norm.weight, 0, p.features);
+  const Chunk own_weights = norm.weight != nullptr && own < p.features ? norm_weights.load(own) : Chunk{};
+  if (blockIdx.x == 0) prefetch_vector(norm.weight, p.features);
   release_next_kernel();
   // The product before this kernel waits for the sorted rows before it lets this one start.
   if (threadIdx.x < selections) {
@@ -41,25 +46,36 @@ extern "C" __global__ void __launch_bounds__(kThreads) combine_rows(const __grid
   wait_for_previous_kernel();
 
   const auto output = row_of(p.output, blockIdx.x, p.features);
+  Chunk own_result;
+  float squares = 0;
   for_each_chunk(p.features, [&](u32 first) {
     const Chunk old = p.keep != 0 ? output.load(first) : Chunk{};
     float sums[8] = {};
 #pragma unroll 1
-    for (u32 slot = 0; slot < selections; slot += 4) {
-      Chunk values[4];
+    for (u32 slot = 0; slot < selections; slot += kBatch) {
+      Chunk values[kBatch];
 #pragma unroll
-      for (u32 j = 0; j < 4; ++j)
-        values[j] = row_of(p.source, positions[min(slot + j, selections - 1)], p.features).load(first);
+      for (u32 j = 0; j < kBatch; ++j) {
+        if (slot + j < selections) values[j] = row_of(p.source, positions[slot + j], p.features).load(first);
+      }
 #pragma unroll
-      for (u32 i = 0; i < 32; ++i) {
+      for (u32 i = 0; i < kBatch * 8; ++i) {
         if (slot + i / 8 < selections) sums[i % 8] += values[i / 8][i % 8] * weights[slot + i / 8];
       }
     }
-    output.store(first, Chunk::of([&](int i) { return p.keep * old[i] + p.scale * sums[i]; }));
+    const Chunk result = Chunk::of([&](int i) { return p.keep * old[i] + p.scale * sums[i]; });
+    output.store(first, result);
+    squares += result.sum_of_squares();
+    if (first == own) own_result = result;
   });
-  if (p.normed.norm.weight == nullptr) return;
-  // Each thread reads back only what it wrote.
+  if (norm.weight == nullptr) return;
+
+  const float factor = inverse_rms(block_sum(squares), p.features, norm);
   const auto normed = row_of(p.normed.output, blockIdx.x, p.features);
-  normalize(row_of<const bf16>(p.output, blockIdx.x, p.features), p.normed.norm, nullptr,
-            [&](u32 first, auto element) { normed.store(first, Chunk::of(element)); });
+  for_each_chunk(p.features, [&](u32 first) {
+    Chunk values = own_result, scales = own_weights;
+    // Each thread reads back only what it wrote.
+    if (first != own) values = output.load(first), scales = norm_weights.load(first);
+    normed.store(first, Chunk::of([&](int i) { return values[i] * factor * (scales[i] + norm.offset); }));
+  });
 }

@@ -122,7 +122,7 @@ typedef struct Product {
   /** If not null, the rows to multiply, in groups of at most a tile's tokens. */
   const Group* groups;
   const uint32_t* group_count;
-  /** Whether the choice of experts was complete before the previous kernel let this one start. */
+  /** Whether the choice of experts, or its logits, were complete before the previous kernel let this one start. */
   uint32_t is_routed_early;
 } Product;
 
@@ -135,10 +135,24 @@ typedef struct Assignments {
   uint32_t experts;
 } Assignments;
 
+typedef struct RouteParams {
+  const float* logits;
+  /** One factor for each expert, or null. */
+  const float* expert_scales;
+  uint32_t* selected;
+  float* weights;
+  uint32_t experts;
+  uint32_t selections;
+  /** Whether the softmax runs over all experts, and not only the selected ones. */
+  uint32_t is_among_all;
+} RouteParams;
+
 typedef struct StreamingParams {
   Product product;
   /** Used by the kernels of experts. */
   Assignments assignments;
+  /** If it has logits, those kernels choose the assignments themselves. */
+  RouteParams route;
   /** The blocks that share the tiles of one token, or of up to 8 rows of a plain product. */
   uint32_t team;
   Norm norm;
@@ -200,19 +214,6 @@ typedef struct FinishParams {
   NormedOutput normed;
   uint32_t tile_tokens;
 } FinishParams;
-
-typedef struct RouteParams {
-  const float* logits;
-  /** One factor for each expert, or null. */
-  const float* expert_scales;
-  uint32_t* selected;
-  float* weights;
-  uint32_t tokens;
-  uint32_t experts;
-  uint32_t selections;
-  /** Whether the softmax runs over all experts, and not only the selected ones. */
-  uint32_t is_among_all;
-} RouteParams;
 
 typedef struct SortParams {
   Assignments assignments;

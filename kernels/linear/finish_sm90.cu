@@ -57,20 +57,21 @@ MIR_DEVICE Chunk finish_outputs(const FinishParams& p, u32 token, u32 column) {
   const Epilogue& epilogue = p.product.epilogue;
   const u64 index = u64(token) * epilogue.output_stride + column;
   const bool is_gated = epilogue.gating == GATING_FUSED;
-  prefetch_to_l2(static_cast<char*>(epilogue.output) + index * (epilogue.is_f32 ? 4 : 2));
+  bf16* output = static_cast<bf16*>(epilogue.output) + index;
+  // The product waited for all earlier kernels before it let this one start, and writes only parts.
+  const bool keeps_bf16 = epilogue.keep != 0 && !epilogue.is_f32;
+  const auto old = __builtin_bit_cast(Chunk, keeps_bf16 ? __ldcg(reinterpret_cast<const uint4*>(output)) : uint4{});
   Octet values = add_parts(p, token, is_gated ? gated_row(column, 0) : column);
   if (is_gated) {
     const Octet up = add_parts(p, token, gated_row(column, 1));
     values = Octet::of([&](u32 i) { return apply_gate(epilogue.gate, values[i], up[i]); });
   }
   if (epilogue.is_f32) {
-    float* output = static_cast<float*>(epilogue.output) + index;
+    float* floats = static_cast<float*>(epilogue.output) + index;
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) output[i] = values[i] * epilogue.scale + (epilogue.keep == 0 ? 0 : output[i]);
+    for (u32 i = 0; i < 8; ++i) floats[i] = values[i] * epilogue.scale + (epilogue.keep == 0 ? 0 : floats[i]);
     return {};
   }
-  bf16* output = static_cast<bf16*>(epilogue.output) + index;
-  const Chunk old = epilogue.keep == 0 ? Chunk{} : Chunk::load(output);
   const Chunk result = Chunk::of([&](u32 i) { return values[i] * epilogue.scale + old[i]; });
   result.store(output);
   return result;

@@ -3,11 +3,11 @@
 //! The choice of experts stays on the device, so one graph serves any input.
 
 use libmir_cuda::kernels::{
-    Epilogue, ExpertBank, ExpertMlpOperands, Experts, ExpertsSpec, Linear, Router, RouterOperands,
-    RouterSettings, Weight, WeightLayout, Weighting,
+    Epilogue, ExpertBank, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, Linear,
+    RouterOperands, RouterSettings, Weight, WeightLayout, Weighting,
 };
 use libmir_cuda::mircuda::bf16;
-use libmir_cuda::{CudaBackend, GatedActivation, Result, Routing};
+use libmir_cuda::{CudaBackend, GatedActivation, Result};
 
 const TOKENS: usize = 3;
 const HIDDEN: usize = 64;
@@ -31,7 +31,6 @@ fn main() -> Result<()> {
     })?;
 
     let scorer = Linear::compile(compiler, scores.layout(), Epilogue::new())?;
-    let router = Router::compile(compiler)?;
     let settings = &RouterSettings::new(SELECTIONS, Weighting::AmongSelected);
     let spec = ExpertsSpec::new(TOKENS, SELECTIONS, EXPERTS, WIDTH)?;
     let mut experts = Experts::prepare(compiler, pool, stream, spec)?;
@@ -44,11 +43,15 @@ fn main() -> Result<()> {
 
     let layer = stream.capture(|stream| {
         scorer.execute(stream, input, &scores, logits)?;
-        router.execute(stream, &mut RouterOperands { logits, settings, selected, weights })?;
         let mut operands = ExpertMlpOperands {
             input,
             norm: None,
-            routing: Routing { selected, weights },
+            choice: ExpertChoice::FromLogits(RouterOperands {
+                logits,
+                settings,
+                selected,
+                weights,
+            }),
             gate_up: &gate_up,
             activation: GatedActivation::Silu,
             down: &down,

@@ -58,7 +58,7 @@ pub enum Error {
 
     /// Images were asked of a checkpoint or a model that has no tower.
     #[error("the model takes no images: it was loaded without a vision tower")]
-    NoTower,
+    TowerNotLoaded,
 
     /// Logits were to be sampled before any step had produced them.
     #[error("there are no logits to sample: run a prefill or decode step first")]

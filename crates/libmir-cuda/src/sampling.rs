@@ -1,9 +1,14 @@
 //! Translates the runtime's sampling policies to the sampler kernel, and its results back.
 
-use libmir_runtime::backend::{Candidate, LogProbabilities, SamplingLogits, TokenLogProbability};
+use libmir_runtime::backend::{
+    Candidate, LogProbabilities, MAX_CANDIDATES, NO_TOKEN, SamplingLogits, TokenLogProbability,
+};
 use mircuda_ops::SamplerRow;
 
 use crate::{Error, Result};
+
+const _: () = assert!(NO_TOKEN == mircuda_ops::NO_TOKEN);
+const _: () = assert!(MAX_CANDIDATES == mircuda_ops::MAX_CANDIDATES);
 
 /// The settings that sample the token after `position` tokens.
 pub(crate) fn sampler_row(policy: SamplingLogits, position: usize) -> Result<SamplerRow> {
@@ -29,8 +34,10 @@ pub(crate) fn candidate_count(policy: SamplingLogits, vocabulary: usize) -> usiz
 
 /// Leaves out the tokens that are masked with negative infinity.
 pub(crate) fn unmasked(listed: &[mircuda_ops::Candidate]) -> Vec<Candidate> {
-    let unmasked = listed.iter().filter(|candidate| candidate.logit > f32::NEG_INFINITY);
-    unmasked.map(|&mircuda_ops::Candidate { token, logit }| Candidate { token, logit }).collect()
+    let unmasked = listed.iter().filter(|candidate| candidate.score > f32::NEG_INFINITY);
+    unmasked
+        .map(|&mircuda_ops::Candidate { token, score }| Candidate { token, logit: score })
+        .collect()
 }
 
 /// A scorer's results for one row, unless the row failed.

@@ -13,7 +13,7 @@ pub enum Error {
     Runtime(#[from] libmir_runtime::Error),
     /// An image was given to a model that was loaded without a tower.
     #[error("the model takes no images: it was loaded without a vision tower")]
-    NoTower,
+    TowerNotLoaded,
     /// The decoder has a part that this back end lacks.
     #[error("the CPU reference does not implement {0}")]
     Unsupported(String),

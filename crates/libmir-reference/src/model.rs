@@ -21,7 +21,7 @@ pub struct ReferenceModel {
 impl ReferenceModel {
     /// Takes a share of the checkpoint's weights, which stay mapped in their stored type.
     ///
-    /// `progress` is told the bytes done and their total. Nothing is copied, so that happens once.
+    /// `progress` is told the work done and its total, in any unit. Nothing is copied, so that happens once.
     pub fn load(checkpoint: &Checkpoint, mut progress: impl FnMut(u64, u64)) -> Result<Self> {
         let bytes = checkpoint.stored_bytes();
         progress(bytes, bytes);

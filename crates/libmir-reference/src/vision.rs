@@ -33,7 +33,7 @@ impl ReferenceModel {
 
     /// The tower, if there is one that can encode `image`.
     pub(crate) fn tower_for(&self, image: &Image) -> Result<&VisionSpec> {
-        let spec = self.checkpoint.vision().ok_or(Error::NoTower)?;
+        let spec = self.checkpoint.vision().ok_or(Error::TowerNotLoaded)?;
         image.check(spec)?;
         Ok(spec)
     }

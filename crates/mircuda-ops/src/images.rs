@@ -1,12 +1,12 @@
 //! The embedded kernel images, and the launch settings that all their kernels share.
 
-use mircuda::{Compiler, Image, KernelSignature, LaunchConfig, TypedKernel};
+use mircuda::{Compiler, KernelImage, KernelSignature, LaunchConfig, TypedKernel};
 
 use crate::Result;
 
 macro_rules! image {
     ($name:literal) => {
-        Image::new($name, Some(image!($name, "portable")), Some(image!($name, "tuned")))
+        KernelImage::new($name, Some(image!($name, "portable")), Some(image!($name, "tuned")))
     };
     ($name:literal, $path:literal) => {
         include_bytes!(concat!("../images/", $name, ".", $path, ".fatbin"))
@@ -15,36 +15,36 @@ macro_rules! image {
 
 macro_rules! hopper_image {
     ($name:literal) => {
-        Image::new($name, None, Some(image!($name, "tuned")))
+        KernelImage::new($name, None, Some(image!($name, "tuned")))
     };
 }
 
-pub(crate) static ADJUST: Image = image!("adjust");
-pub(crate) static APPEND: Image = image!("append");
-pub(crate) static DECODE: Image = image!("decode");
-pub(crate) static EMBEDDING: Image = image!("embedding");
-pub(crate) static FINISH: Image = hopper_image!("finish_sm90");
-pub(crate) static LOAD: Image = image!("load");
-pub(crate) static NORM: Image = image!("norm");
-pub(crate) static PAGE_COPY: Image = image!("page_copy");
-pub(crate) static PREFILL: Image = image!("prefill");
-pub(crate) static PROBE: Image = image!("probe");
-pub(crate) static ROUTE: Image = image!("route");
-pub(crate) static SAMPLER: Image = image!("sampler");
-pub(crate) static SCORE: Image = image!("score");
-pub(crate) static SELECTED: Image = image!("selected");
-pub(crate) static SELECTED_QUANTIZED: Image = image!("selected_quantized");
-pub(crate) static SHUFFLE: Image = image!("shuffle");
-pub(crate) static SORT: Image = image!("sort");
-pub(crate) static STREAMING: Image = image!("streaming");
-pub(crate) static STREAMING_QUANTIZED: Image = image!("streaming_quantized");
-pub(crate) static TILED: Image = image!("tiled");
-pub(crate) static TILED_QUANTIZED: Image = image!("tiled_quantized");
-pub(crate) static VISION: Image = image!("vision");
-pub(crate) static WARPGROUP: Image = hopper_image!("warpgroup_sm90");
-pub(crate) static WARPGROUP_PREFILL: Image = hopper_image!("prefill_sm90");
-pub(crate) static WARPGROUP_4BIT: Image = hopper_image!("warpgroup_4bit_sm90");
-pub(crate) static WARPGROUP_QUANTIZED: Image = hopper_image!("warpgroup_quantized_sm90");
+pub(crate) static ADJUST: KernelImage = image!("adjust");
+pub(crate) static APPEND: KernelImage = image!("append");
+pub(crate) static DECODE: KernelImage = image!("decode");
+pub(crate) static EMBEDDING: KernelImage = image!("embedding");
+pub(crate) static FINISH: KernelImage = hopper_image!("finish_sm90");
+pub(crate) static LOAD: KernelImage = image!("load");
+pub(crate) static NORM: KernelImage = image!("norm");
+pub(crate) static PAGE_COPY: KernelImage = image!("page_copy");
+pub(crate) static PREFILL: KernelImage = image!("prefill");
+pub(crate) static PROBE: KernelImage = image!("probe");
+pub(crate) static ROUTE: KernelImage = image!("route");
+pub(crate) static SAMPLER: KernelImage = image!("sampler");
+pub(crate) static SCORE: KernelImage = image!("score");
+pub(crate) static SELECTED: KernelImage = image!("selected");
+pub(crate) static SELECTED_QUANTIZED: KernelImage = image!("selected_quantized");
+pub(crate) static SHUFFLE: KernelImage = image!("shuffle");
+pub(crate) static SORT: KernelImage = image!("sort");
+pub(crate) static STREAMING: KernelImage = image!("streaming");
+pub(crate) static STREAMING_QUANTIZED: KernelImage = image!("streaming_quantized");
+pub(crate) static TILED: KernelImage = image!("tiled");
+pub(crate) static TILED_QUANTIZED: KernelImage = image!("tiled_quantized");
+pub(crate) static VISION: KernelImage = image!("vision");
+pub(crate) static WARPGROUP: KernelImage = hopper_image!("warpgroup_sm90");
+pub(crate) static WARPGROUP_PREFILL: KernelImage = hopper_image!("prefill_sm90");
+pub(crate) static WARPGROUP_4BIT: KernelImage = hopper_image!("warpgroup_4bit_sm90");
+pub(crate) static WARPGROUP_QUANTIZED: KernelImage = hopper_image!("warpgroup_quantized_sm90");
 
 /// Loads a kernel that calls `wait_for_previous_kernel`, and so may start early.
 ///
@@ -52,7 +52,7 @@ pub(crate) static WARPGROUP_QUANTIZED: Image = hopper_image!("warpgroup_quantize
 /// drain before it changes the division.
 pub(crate) fn load_dependent<K: KernelSignature>(
     compiler: &Compiler,
-    image: &Image,
+    image: &KernelImage,
     symbol: &str,
 ) -> Result<TypedKernel<K>> {
     let kernel = compiler.load(image)?.kernel_named::<K>(symbol)?;

@@ -42,21 +42,21 @@ mod weight;
 
 pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    GridRotation, HeadTransform, KvFormat, KvLayout, KvPages, KvWrite,
+    HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
 };
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{
-    ExpertBank, ExpertMlpOperands, Experts, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands,
-    MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing, Weighting,
+    ExpertBank, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, MxFp8Gathered,
+    MxFp8GatheredOperands, MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing,
+    Weighting,
 };
 pub use linear::{
     Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, MxFp8Matmul,
     MxFp8Operands, MxFp8Spec,
 };
 pub use norm::{NormWeight, NormedOutput, RmsNorm};
-pub use page_copy::PageCopy;
-pub use patches::{CutOperands, PatchGrid, Patches, PoolOperands};
+pub use page_copy::PageCopier;
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};
 pub use sampling::{
@@ -67,4 +67,10 @@ pub use staged::StagedBuffer;
 pub use weight::{
     AffineOffset, Encoding, PacketLists, QuantizedRows, RowPacket, Weight, WeightBuilder,
     WeightLayout,
+};
+// These serve `libmir-cuda`'s vision tower, and change with the towers that it takes.
+#[doc(hidden)]
+pub use {
+    attention::GridRotation,
+    patches::{CutOperands, PatchGrid, Patches, PoolOperands},
 };

@@ -12,11 +12,11 @@ const POOLS_A_LAUNCH: usize = 128;
 
 /// Copies a page in many pools at once, such as all layers' [`KvPages::pools`](crate::KvPages::pools).
 #[derive(Clone, Debug)]
-pub struct PageCopy {
+pub struct PageCopier {
     kernel: TypedKernel<CopyKernel>,
 }
 
-impl PageCopy {
+impl PageCopier {
     /// Loads the kernel, which serves every size of page.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
         Ok(Self { kernel: compiler.load(&images::PAGE_COPY)?.kernel::<CopyKernel>()? })

@@ -17,8 +17,6 @@ pub enum FaultKind {
     Page,
     /// Kind 3: an expert.
     Expert,
-    /// Kind 4: a position in a sequence.
-    Position,
     /// Any other kind, from a kernel of your own.
     Other(u32),
 }
@@ -29,7 +27,6 @@ impl fmt::Display for FaultKind {
             Self::Token => formatter.write_str("token"),
             Self::Page => formatter.write_str("page"),
             Self::Expert => formatter.write_str("expert"),
-            Self::Position => formatter.write_str("position"),
             Self::Other(kind) => write!(formatter, "(kind {kind}) index"),
         }
     }
@@ -84,7 +81,6 @@ fn decode(word: u64) -> Result<()> {
         1 => FaultKind::Token,
         2 => FaultKind::Page,
         3 => FaultKind::Expert,
-        4 => FaultKind::Position,
         other => FaultKind::Other(other),
     };
     Err(Error::Fault { kind, index: word as u32 })
@@ -97,9 +93,7 @@ mod tests {
     #[test]
     fn a_fault_names_its_kind_and_index() {
         assert_eq!(decode(0), Ok(()));
-        for (kind, name) in
-            [(1, "token"), (2, "page"), (3, "expert"), (4, "position"), (9, "(kind 9) index")]
-        {
+        for (kind, name) in [(1, "token"), (2, "page"), (3, "expert"), (9, "(kind 9) index")] {
             let message = decode(kind << 32 | 4_000_000_000).unwrap_err().to_string();
             assert_eq!(message, format!("a kernel met {name} 4000000000, which is out of range"));
         }

@@ -60,7 +60,7 @@ pub use error::{Error, Result};
 pub use fault::FaultKind;
 pub use half::{bf16, f16};
 pub use kernel::{
-    CompileOptions, Compiler, Image, KernelArgument, KernelArguments, KernelSignature,
+    CompileOptions, Compiler, KernelArgument, KernelArguments, KernelImage, KernelSignature,
     KernelSource, KernelValue, LaunchConfig, Module, TensorMap, TensorMapElement, TypedKernel,
 };
 pub use matmul::{DenseMatmulPlan, DenseMatmulSpec, MatmulOutput};

@@ -22,7 +22,7 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     let (numbers, contents): (Vec<_>, Vec<_>) = lines.contents.into_iter().unzip();
     let (service, prompts) = Service::start(args, |encoder| Ok(encode(encoder, contents)))?;
     let mut engine = service.engine(prompts.iter().flatten())?;
-    if let Some(field) = lines.ignored_field {
+    for field in &lines.ignored_fields {
         note(format_args!("only `prompt` and `messages` are read, so `{field}` is ignored"));
     }
 

@@ -11,6 +11,7 @@ const MAX_FILE_BYTES: usize = 256 << 20;
 /// About a million tokens. A longer line is not worth the time to tokenize.
 const MAX_LINE_BYTES: usize = 4 << 20;
 const MAX_PROMPTS: usize = 1_000_000;
+const MAX_NOTED_FIELDS: usize = 16;
 
 pub enum Content {
     Text(String),
@@ -21,8 +22,8 @@ pub enum Content {
 pub struct Lines {
     /// Each with its number in the file.
     pub contents: Vec<(usize, Result<Content>)>,
-    /// The first field that some line has and that means nothing here.
-    pub ignored_field: Option<String>,
+    /// The first few fields that some line has and that mean nothing here.
+    pub ignored_fields: Vec<String>,
 }
 
 pub fn read(path: &Path) -> Result<Lines> {
@@ -32,15 +33,19 @@ pub fn read(path: &Path) -> Result<Lines> {
     let fits = lines.clone().nth(MAX_PROMPTS).is_none();
     ensure!(fits, "{} is over the limit of {MAX_PROMPTS} prompts", path.display());
 
-    let mut ignored_field = None;
+    let mut ignored_fields = Vec::new();
     let mut parse = |line| {
         let mut fields = object(line)?;
         let content = take_content(&mut fields)?;
-        ignored_field = ignored_field.take().or(fields.into_iter().next().map(|(name, _)| name));
+        for (name, _) in fields {
+            if ignored_fields.len() < MAX_NOTED_FIELDS && !ignored_fields.contains(&name) {
+                ignored_fields.push(name);
+            }
+        }
         Ok(content)
     };
     let contents = lines.map(|(number, line)| (number, parse(line))).collect();
-    Ok(Lines { contents, ignored_field })
+    Ok(Lines { contents, ignored_fields })
 }
 
 /// Files that were joined have a byte-order mark in the middle, so any line may start with one.
@@ -62,8 +67,8 @@ fn take_content(fields: &mut Map<String, Value>) -> Result<Content> {
     let mut take = |name| fields.shift_remove(name).filter(|value| !value.is_null());
     match (take("prompt"), take("messages")) {
         (Some(Value::String(text)), None) => Ok(Content::Text(text)),
-        (None, Some(Value::Array(messages))) if !messages.is_empty() => {
-            (1..).zip(&messages).try_for_each(|(number, message)| check(number, message))?;
+        (None, Some(Value::Array(mut messages))) if !messages.is_empty() => {
+            (1..).zip(&mut messages).try_for_each(|(number, message)| tidy(number, message))?;
             Ok(Content::Messages(messages))
         }
         (Some(_), None) => bail!("`prompt` must be a string"),
@@ -73,9 +78,22 @@ fn take_content(fields: &mut Map<String, Value>) -> Result<Content> {
     }
 }
 
-/// A template would render what is missing as nothing, and a list as its spelling.
-fn check(number: usize, message: &Value) -> Result<()> {
+/// Reads a message as the server does. A template would render what is missing as nothing, and a
+/// list as its spelling.
+fn tidy(number: usize, message: &mut Value) -> Result<()> {
     ensure!(message["role"].is_string(), "message {number} needs a string as its `role`");
+    if message["role"] == "developer" {
+        message["role"] = "system".into();
+    }
+    if let Some(parts) = message["content"].as_array() {
+        let texts =
+            parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
+        let texts: Option<Vec<_>> = texts.collect();
+        let texts =
+            texts.with_context(|| format!("message {number} has a part that is not text"))?;
+        message["content"] = texts.join("\n").into();
+    }
+    let message = &*message;
     let only_calls_tools = message["content"].is_null() && message["tool_calls"].is_array();
     let has_content = message["content"].is_string() || only_calls_tools;
     ensure!(has_content, "message {number} needs a string as its `content`");

@@ -16,8 +16,8 @@ fn logits_from_image_files_match_transformers() {
 #[test]
 fn an_answer_depends_on_the_images() {
     let generate = |flags: &str| {
-        let line = format!("generate --model {MODEL} --device cpu --temperature 0 --max-tokens 8");
-        mir(&format!("{line} {flags}")).succeeds()
+        let line = format!("generate --model {MODEL} --device cpu --temperature 2 --seed 1");
+        mir(&format!("{line} --max-tokens 8 {flags}")).succeeds()
     };
     let (with_images, notes) = generate(&format!("{IMAGES} a"));
     assert!(notes.contains("128 prompt tokens"), "{notes}");

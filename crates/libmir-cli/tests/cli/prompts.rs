@@ -44,6 +44,10 @@ fn prompts_and_chats_get_the_answers_of_transformers() {
     assert_eq!(answers("--raw"), ["raw", "chat", "system"].map(expected_line));
     let answers = generate(&model, "").args(["--system", "Be kind."]).json_lines();
     assert_eq!(answers, ["system"; 3].map(expected_line));
+
+    let developer = json!({"role": "developer", "content": [{"type": "text", "text": "Be kind."}]});
+    let model = with_prompts(json!({"messages": [developer, user]}).to_string());
+    assert_eq!(generate(&model, "").json_lines(), [expected_line("system")]);
 }
 
 #[test]
@@ -62,7 +66,7 @@ fn a_bad_line_spoils_no_other() {
     let [long_prompt, long_line] =
         [200, 3 << 20].map(|n| json!({"prompt": "x ".repeat(n)}).to_string());
     let deep = "[".repeat(100_000);
-    let bad: [(&[u8], &str); 13] = [
+    let bad: [(&[u8], &str); 14] = [
         (b"Hello", "not JSON"),
         (b"{\"prompt\": \"caf\xe9\"}", "not UTF-8"),
         (br#"{"prompt": "\ud800"}"#, "not JSON"),
@@ -74,6 +78,7 @@ fn a_bad_line_spoils_no_other() {
         (br#"{"messages": []}"#, "at least one message"),
         (br#"{"messages": ["Hello"]}"#, "message 1 needs a string as its `role`"),
         (br#"{"messages": [{"role": "user"}]}"#, "message 1 needs a string as its `content`"),
+        (br#"{"messages": [{"role": "user", "content": [{"type": "image"}]}]}"#, "is not text"),
         (long_prompt.as_bytes(), "do not fit in the context of 128"),
         (long_line.as_bytes(), "the limit is 4194304"),
     ];
@@ -85,7 +90,7 @@ fn a_bad_line_spoils_no_other() {
         assert_eq!((pair[0].as_object().unwrap().len(), &pair[1]), (1, &expected_line("chat")));
     }
     assert!(
-        summary.starts_with("error: 13 of 26 prompts failed, the first on line 2"),
+        summary.starts_with("error: 14 of 28 prompts failed, the first on line 2"),
         "{summary}"
     );
 }
@@ -135,7 +140,8 @@ fn log_probabilities_list_each_token_with_the_best_ones() {
 
 #[test]
 fn a_field_without_meaning_is_noted() {
-    let model = with_prompts(r#"{"prompt": "Hello there", "messages": null, "temperature": 9}"#);
+    let model =
+        with_prompts(r#"{"prompt": "Hello there", "id": 1, "messages": null, "temperature": 9}"#);
     let (line, notes) = generate(&model, "").succeeds();
     assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), expected_line("chat"));
     assert!(notes.contains("`temperature` is ignored"), "{notes}");

@@ -22,7 +22,7 @@ pub(crate) struct Tower {
 impl Tower {
     /// Loads a checkpoint's tower without its decoder.
     pub fn load(backend: &CudaBackend, checkpoint: &Checkpoint) -> Result<Self> {
-        let (spec, mut progress) = (checkpoint.vision().ok_or(Error::NoTower)?, |_, _| {});
+        let (spec, mut progress) = (checkpoint.vision().ok_or(Error::TowerNotLoaded)?, |_, _| {});
         let mut loader = Loader::new(backend, checkpoint, None, &mut progress)?;
         let tower = Self::lower(&mut loader, spec)?;
         backend.synchronize()?;

@@ -1,14 +1,14 @@
 use bytemuck::Pod;
 use libmir_runtime::kv::{KvElement, KvStorageSpec};
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Batch, KvFormat, KvLayout, KvPages, KvWrite};
+use mircuda_ops::{Batch, KvLayout, KvPages, KvWrite};
 
 use crate::{CudaBackend, Error, Result};
 
 fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
-    let format = match spec.element() {
-        KvElement::Bf16 => KvFormat::Bf16,
-        KvElement::Fp8 => KvFormat::Fp8,
+    let element = match spec.element() {
+        KvElement::Bf16 => mircuda_ops::KvElement::Bf16,
+        KvElement::Fp8 => mircuda_ops::KvElement::Fp8,
         element => return Err(Error::unsupported(element)),
     };
     let layout = KvLayout::new(
@@ -18,7 +18,7 @@ fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
         spec.key_size(),
         spec.value_size(),
     )?;
-    Ok(layout.with_format(format)?)
+    Ok(layout.with_element(element)?)
 }
 
 /// One layer's KV pages. The caller hands out their numbers.

@@ -1,7 +1,7 @@
 use libmir_runtime::backend::{Limits, Positions};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Batch, Embedding, EmbeddingOperands, FusedAttentionOperands, PageCopy, TokenRecord,
+    Batch, Embedding, EmbeddingOperands, FusedAttentionOperands, PageCopier, TokenRecord,
 };
 
 use super::activations::{Activations, first_rows};
@@ -23,7 +23,7 @@ pub(super) struct Decoder {
     embedding: Embedding,
     pub spans: SpanWriter,
     pub chooser: Chooser,
-    page_copy: PageCopy,
+    page_copier: PageCopier,
     attention: LayerAttention,
     pub caches: Vec<PagedKvCache>,
     pub activations: Activations,
@@ -57,7 +57,7 @@ impl Decoder {
             embedding: Embedding::compile(compiler)?,
             spans: SpanWriter::new(model, limits)?,
             chooser: Chooser::new(backend, &limits)?,
-            page_copy: PageCopy::compile(compiler)?,
+            page_copier: PageCopier::compile(compiler)?,
             attention: LayerAttention::new(model, &caches, &limits)?,
             caches,
             activations: Activations::new(
@@ -153,7 +153,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// For one row it is two launches, or four with experts.
+    /// For one row it is two launches, or three with experts.
     fn feed_forward(&mut self, stream: &Stream, rows: usize, index: usize) -> Result<()> {
         let Self { model, activations, launches, .. } = self;
         let layers = &model.weights().layers;
@@ -165,7 +165,7 @@ impl Decoder {
             launches.end(Operation::Down(index));
         }
         if let (Some(routed), Some(dispatcher)) = (layers[index].routed(), &mut self.dispatcher) {
-            dispatcher.choose(stream, activations, index, routed, rows)?;
+            dispatcher.score(stream, activations, routed, rows)?;
             launches.end(Operation::Router(index));
             dispatcher.run(stream, activations, index, routed, rows, next)?;
             launches.end(Operation::Experts(index));
@@ -179,7 +179,7 @@ impl Decoder {
         for cache in &mut self.caches {
             pools.extend(cache.pages_mut().pools()?);
         }
-        Ok(self.page_copy.execute(stream, &mut pools, self.limits.page_count, from, to)?)
+        Ok(self.page_copier.execute(stream, &mut pools, self.limits.page_count, from, to)?)
     }
 
     pub fn logits(&self, sequences: usize) -> Result<DeviceBuffer<bf16>> {

@@ -91,10 +91,18 @@ impl Inputs {
     }
 
     /// Enqueues the upload of a decode step that is all padding, and so touches no KV page.
-    pub fn upload_padding(&mut self, stream: &Stream, bucket: usize) -> Result<()> {
+    pub fn upload_padding(
+        &mut self,
+        stream: &Stream,
+        bucket: usize,
+        has_extras: bool,
+    ) -> Result<()> {
         let mut payload = sampler_words(&[], bucket)?;
         payload.extend(self.describe_tokens(&[], &FxHashMap::default(), bucket)?);
-        self.has_extras = false;
+        self.has_extras = has_extras;
+        if has_extras {
+            self.extras.upload(stream, &[], bucket)?;
+        }
         self.spans.clear();
         Ok(self.batch.upload(stream, &vec![BatchSequence::PADDING; bucket], &payload)?)
     }

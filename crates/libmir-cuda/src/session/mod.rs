@@ -88,17 +88,17 @@ impl CudaModelSession {
         })
     }
 
-    /// Captures and runs the graphs of every batch size, so that no later step pauses for that. Only
-    /// the first steps of a size with penalties, masks or log-probabilities still do.
+    /// Captures and runs the graphs of every batch size, so that no later step pauses or takes memory
+    /// for that.
     ///
     /// It touches no KV page, but the last step's logits and tokens are lost.
     pub fn warm_up(&mut self) -> Result<()> {
         self.remember(&Step::new(&[]))?;
         let most = self.limits.max_sequences;
         for bucket in (1..=most).map(|size| inputs::bucket(size, most)).collect::<BTreeSet<_>>() {
-            for _ in 0..LANES {
+            for has_extras in [[true; LANES], [false; LANES]].concat() {
                 self.lanes.run(&self.stream, &mut self.decoder, |inputs, transfers| {
-                    inputs.upload_padding(transfers, bucket)
+                    inputs.upload_padding(transfers, bucket, has_extras)
                 })?;
             }
         }

@@ -1,6 +1,6 @@
 use mircuda::{DeviceBuffer, Stream};
 use mircuda_ops::{
-    ExpertMlpOperands, Experts, ExpertsSpec, NormedOutput, Router, RouterOperands, Routing,
+    ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, NormedOutput, RouterOperands,
 };
 
 use super::activations::Activations;
@@ -10,7 +10,6 @@ use crate::{CudaBackend, Result};
 /// What the routed layers of a step share, and each one's choice of experts.
 #[derive(Debug)]
 pub(super) struct Dispatcher {
-    router: Router,
     experts: Experts,
     logits: DeviceBuffer<f32>,
     weights: DeviceBuffer<f32>,
@@ -47,7 +46,6 @@ impl Dispatcher {
         let selected =
             weights.layers.iter().map(|layer| pool.allocate(stream, rows * selections(layer)));
         Ok(Self {
-            router: Router::compile(compiler)?,
             experts: Experts::prepare(compiler, pool, stream, spec)?
                 .with_deterministic(is_deterministic),
             logits: pool.allocate(
@@ -71,30 +69,24 @@ impl Dispatcher {
         Ok((self.selected[layer].view(..assignments)?, self.weights.view(..assignments)?))
     }
 
-    /// Enqueues the router of layer number `layer`: its product and its top-k.
-    pub fn choose(
+    fn logits(&self, routed: &Routed, rows: usize) -> Result<DeviceBuffer<f32>> {
+        Ok(self.logits.view(..rows * routed.router.output_features)?)
+    }
+
+    /// Enqueues the router's product.
+    pub fn score(
         &mut self,
         stream: &Stream,
         activations: &mut Activations,
-        layer: usize,
         routed: &Routed,
         rows: usize,
     ) -> Result<()> {
-        let (mut selected, mut weights) = self.choices(layer, routed, rows)?;
-        let mut logits = self.logits.view(..rows * routed.router.output_features)?;
         let router_norm = routed.router_norm.as_ref().unwrap_or(&routed.input_norm);
         let entrance = Entrance { norm: router_norm, projection: &routed.router };
-        activations.project(stream, entrance, rows, &mut logits)?;
-        let mut choice = RouterOperands {
-            logits: &logits,
-            settings: &routed.settings,
-            selected: &mut selected,
-            weights: &mut weights,
-        };
-        Ok(self.router.execute(stream, &mut choice)?)
+        activations.project(stream, entrance, rows, &mut self.logits(routed, rows)?)
     }
 
-    /// Enqueues the chosen experts, and adds them to the residual stream. `next` belongs to the
+    /// Enqueues the best experts of layer number `layer`, and adds them to the residual stream. `next` belongs to the
     /// next layer.
     pub fn run(
         &mut self,
@@ -105,7 +97,7 @@ impl Dispatcher {
         rows: usize,
         next: Option<Entrance>,
     ) -> Result<()> {
-        let (selected, weights) = self.choices(layer, routed, rows)?;
+        let (mut selected, mut weights) = self.choices(layer, routed, rows)?;
         let is_direct = matches!(routed.merge, Merge::Directly);
         let (input, norm) = activations.input(&routed.input_norm, rows)?;
         let mut output =
@@ -114,7 +106,12 @@ impl Dispatcher {
         let mut operands = ExpertMlpOperands {
             input: &input,
             norm,
-            routing: Routing { selected: &selected, weights: &weights },
+            choice: ExpertChoice::FromLogits(RouterOperands {
+                logits: &self.logits(routed, rows)?,
+                settings: &routed.settings,
+                selected: &mut selected,
+                weights: &mut weights,
+            }),
             gate_up: &routed.gate_up,
             activation: routed.activation,
             down: &routed.down,

@@ -28,7 +28,8 @@ impl SpanWriter {
     pub fn check(&self, stream: &Stream, span: &EmbeddingSpan) -> libmir_runtime::Result<()> {
         let width = self.limits.hidden_size;
         if let Some(image) = span.content::<Image>() {
-            let encoder = self.encoder.as_ref().ok_or_else(|| span.refusal(Error::NoTower))?;
+            let encoder =
+                self.encoder.as_ref().ok_or_else(|| span.refusal(Error::TowerNotLoaded))?;
             image.check(encoder.spec()).map_err(|error| span.refusal(error))?;
             span.check_elements(image.tokens() * width, width)
         } else if let Some(buffer) = span.content::<DeviceBuffer<bf16>>() {

@@ -221,7 +221,6 @@ fn weights_stay_within_five_percent_of_their_packed_size() {
     let (dense, backend) =
         (Fixture::open("llama").resized(sizes.clone()), CudaBackend::new(0).unwrap());
     let quantized = Quantization::all()
-        .into_iter()
         .map(|format| (format.to_string(), dense.clone().quantize(format).unwrap()));
     let with_zero_points = [2, 3, 4, 8].map(|bits| {
         let mut config = sizes.clone();

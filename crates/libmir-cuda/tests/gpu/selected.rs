@@ -88,6 +88,8 @@ fn gate_and_up_come_apart_or_activated() {
         let [gate, up] = stacks.each_ref().map(|stack| stack.upload(&backend));
         let weights =
             SelectedAffinePairWeights::new(&backend, named(&gate), named(&up), COLUMNS).unwrap();
+        let layout = weights.bank().layout();
+        assert!(layout.is_gated() && layout.matrices() == EXPERTS);
         let operands = |tokens: usize| {
             (
                 upload(&backend, &input[..tokens * COLUMNS]),

@@ -62,7 +62,12 @@ impl Fixture {
         config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-        Checkpoint::random(folder.path(), 1).unwrap()
+        let checkpoint = Checkpoint::random(folder.path(), 1).unwrap();
+        if self.checkpoint.vision().is_some() {
+            checkpoint.with_vision().unwrap()
+        } else {
+            checkpoint
+        }
     }
 
     pub fn model(&self, backend: &CudaBackend) -> CudaModel {

@@ -137,7 +137,7 @@ fn another_tower_matches_the_reference_at_extreme_shapes() {
     let (fixture, _) = fixture();
     let tower: Value = json!({"hidden_size": 40, "intermediate_size": 24, "num_hidden_layers": 1,
         "num_attention_heads": 48, "num_key_value_heads": 12, "head_dim": 8, "patch_size": 2});
-    let checkpoint = fixture.resized(json!({"vision_config": tower})).with_vision().unwrap();
+    let checkpoint = fixture.resized(json!({"vision_config": tower}));
     let reference = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
     for backend in backends() {
         let mut encoder = CudaImageEncoder::load(&backend, &checkpoint).unwrap();

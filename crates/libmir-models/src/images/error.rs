@@ -14,7 +14,7 @@ pub enum Error {
 
     /// The checkpoint's tower has not been added.
     #[error("the checkpoint takes no images: it was opened without `with_vision`")]
-    NoTower,
+    TowerNotLoaded,
 
     /// The file is too long.
     #[error("the image file has {bytes} bytes, which is over the limit of {MAX_FILE_BYTES}")]

@@ -38,7 +38,7 @@ pub struct ImageProcessor {
 impl ImageProcessor {
     /// Fails unless the checkpoint is [`with_vision`](Checkpoint::with_vision).
     pub fn new(checkpoint: &Checkpoint) -> Result<Self> {
-        Ok(Self { spec: checkpoint.vision().ok_or(Error::NoTower)?.clone().into() })
+        Ok(Self { spec: checkpoint.vision().ok_or(Error::TowerNotLoaded)?.clone().into() })
     }
 
     /// Decodes a PNG, JPEG or WebP file, turns it as its EXIF data says, drops any alpha, and

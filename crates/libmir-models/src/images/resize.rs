@@ -9,12 +9,19 @@ use image::RgbImage;
 use super::{Error, Result};
 use crate::{Image, VisionSpec};
 
+/// Rows are scaled this many at a time, so that a large picture is never copied whole.
+const BAND_ROWS: usize = 256;
+
 /// Resizes a picture to the most blocks that keep its shape and fit in the budget.
 pub(super) fn fit(picture: RgbImage, spec: &VisionSpec) -> Result<Image> {
     let (old_width, old_height) = (picture.width() as usize, picture.height() as usize);
     let [width, height] = blocks(old_width, old_height, spec).map(|side| side * spec.block_size());
     // Pillow scales rows first, and rounds to bytes before it scales columns.
-    let pixels = bicubic(&picture, [old_width, old_height], [width, old_height])?;
+    let mut pixels = Vec::with_capacity(width * old_height * 3);
+    for band in picture.chunks(BAND_ROWS * old_width * 3) {
+        let rows = band.len() / (old_width * 3);
+        pixels.extend(bicubic(band, [old_width, rows], [width, rows])?);
+    }
     let pixels = bicubic(&pixels, [width, old_height], [width, height])?;
     Ok(Image::new(spec, width, height, pixels)?)
 }

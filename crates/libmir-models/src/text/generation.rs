@@ -23,7 +23,7 @@ pub struct SamplingDefaults {
     pub do_sample: bool,
     /// Default: 1.
     pub temperature: f32,
-    /// 0 keeps every token. Default: 50.
+    /// 0 keeps every token. Default: 50 with `do_sample`, and else 0.
     pub top_k: usize,
     /// Default: 1.
     pub top_p: f32,
@@ -101,10 +101,13 @@ impl Config {
         let is_set = |&(key, neutral): &(&str, f64)| {
             self.others.get(key).and_then(Value::as_f64).is_some_and(|value| value != neutral)
         };
+        let do_sample = self.do_sample.unwrap_or(false);
+        // A model that samples was tuned with transformers' top-k. A greedy one has no say in it.
+        let default_top_k = if do_sample { 50 } else { 0 };
         SamplingDefaults {
-            do_sample: self.do_sample.unwrap_or(false),
+            do_sample,
             temperature: self.temperature.unwrap_or(1.0),
-            top_k: self.top_k.map_or(50, |k| k.try_into().unwrap_or(0)),
+            top_k: self.top_k.map_or(default_top_k, |k| k.try_into().unwrap_or(0)),
             top_p: self.top_p.unwrap_or(1.0),
             min_p: self.min_p.unwrap_or(0.0),
             repetition_penalty: self.repetition_penalty.unwrap_or(1.0),

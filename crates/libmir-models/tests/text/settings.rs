@@ -36,7 +36,7 @@ fn sampling_comes_from_the_generation_file_over_transformers_defaults() {
         (sampling.do_sample, sampling.temperature, sampling.top_k, sampling.top_p)
     };
     let folder = folder();
-    assert_eq!(read(&folder), (false, 1.0, 50, 1.0));
+    assert_eq!(read(&folder), (false, 1.0, 0, 1.0));
     let folder = folder.with("config.json", json!({"do_sample": true, "top_k": 5}));
     assert_eq!(read(&folder), (true, 1.0, 5, 1.0));
     let settings = json!({"do_sample": true, "temperature": 0.6, "top_p": 0.9});

@@ -93,7 +93,11 @@ impl Limits {
     }
 
     /// Checks that `spans` lie in order among the given `positions`, and that each fits in a step.
-    pub fn check_spans(&self, spans: &[EmbeddingSpan], positions: Range<usize>) -> Result<()> {
+    pub(crate) fn check_spans(
+        &self,
+        spans: &[EmbeddingSpan],
+        positions: Range<usize>,
+    ) -> Result<()> {
         let mut free = positions;
         for span in spans {
             let (Range { start, end }, max_rows) = (span.positions(), self.max_rows);

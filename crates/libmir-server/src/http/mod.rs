@@ -3,6 +3,7 @@
 mod body;
 mod connections;
 mod routes;
+mod workers;
 
 pub use connections::accept;
 pub use routes::router;

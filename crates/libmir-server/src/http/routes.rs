@@ -1,11 +1,12 @@
 //! What each path does.
 
+use std::mem;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::thread::available_parallelism;
 
 use axum::body::Body;
-use axum::extract::{Path, Request, State, rejection::PathRejection};
+use axum::extract::{self, Path, State, rejection::PathRejection};
 use axum::http::header::{AUTHORIZATION, CONTENT_TYPE};
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
 use axum::middleware::{self, Next};
@@ -14,40 +15,45 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
 use tokio::task::spawn_blocking;
 
-use super::body::{self, BodyReader};
-use crate::engine::Queue;
+use super::body::{self, BodyReader, Received};
+use super::workers::Workers;
+use crate::engine::{Job, Queue};
 use crate::error::{Error, Result};
 use crate::metrics::{self, Metrics};
 use crate::model::Model;
-use crate::request::{self, Endpoint};
+use crate::request::{self, Endpoint, Format, Request};
 use crate::{ServerOptions, response};
 
 /// So that a few long prompts do not hold up the short ones, even on a small machine.
 const MIN_PARSERS: usize = 4;
+
+/// Each may hold a whole decoded picture.
+const MAX_IMAGE_READERS: usize = 8;
 
 struct Shared {
     model: Arc<Model>,
     queue: Queue,
     metrics: Arc<Metrics>,
     bodies: BodyReader,
-    /// Bounds the threads and the memory that parse and tokenize.
-    parsers: Arc<Semaphore>,
+    parsers: Workers,
+    /// Apart from the parsers, so that no text waits for a large picture.
+    image_readers: Workers,
     api_key: Option<String>,
 }
 
 type App = State<Arc<Shared>>;
 
 pub fn router(model: Model, queue: Queue, metrics: Arc<Metrics>, options: ServerOptions) -> Router {
-    let parsers = available_parallelism().map_or(1, NonZeroUsize::get).max(MIN_PARSERS);
+    let cores = available_parallelism().map_or(1, NonZeroUsize::get);
     let shared = Arc::new(Shared {
         model: model.into(),
         queue,
         metrics,
         bodies: BodyReader::new(&options),
-        parsers: Semaphore::new(parsers).into(),
+        parsers: Workers::new(cores.max(MIN_PARSERS)),
+        image_readers: Workers::new(cores.div_ceil(2).min(MAX_IMAGE_READERS)),
         api_key: options.api_key,
     });
     Router::new()
@@ -66,7 +72,7 @@ pub fn router(model: Model, queue: Queue, metrics: Arc<Metrics>, options: Server
 }
 
 /// Checks the key, and counts the response.
-async fn guard(State(app): App, request: Request, next: Next) -> Response {
+async fn guard(State(app): App, request: extract::Request, next: Next) -> Response {
     let response = if app.api_key.as_ref().is_none_or(|key| bears(request.headers(), key)) {
         next.run(request).await
     } else {
@@ -92,15 +98,23 @@ fn bears(headers: &HeaderMap, key: &str) -> bool {
 async fn answer(State(app): App, endpoint: Endpoint, body: Body) -> Result<Response> {
     let body = app.bodies.read(body).await?;
     app.queue.check_room()?;
-    let turn = app.parsers.clone().acquire_owned().await.map_err(Error::internal)?;
-    let (model, capacity) = (app.model.clone(), app.queue.capacity());
-    let parsing = spawn_blocking(move || {
-        let (_turn, body) = (turn, body);
-        request::parse(endpoint, &body.bytes, &model, capacity)
-    });
-    let (jobs, format) = parsing.await.map_err(Error::internal)??;
+    let (jobs, format) = prepare(&app, endpoint, body).await?;
     let updates = app.queue.submit(jobs, endpoint.prompt_field()).await?;
     response::respond(app.model.clone(), format, updates).await
+}
+
+/// The body keeps its share of the budget until its images have been read.
+async fn prepare(app: &Shared, endpoint: Endpoint, body: Received) -> Result<(Vec<Job>, Format)> {
+    let (model, capacity) = (app.model.clone(), app.queue.capacity());
+    let parse = move || Ok((Request::parse(endpoint, &body.bytes, &model, capacity)?, body));
+    let (mut request, _body) = app.parsers.run(parse).await?;
+    let mut images = Vec::new();
+    for url in mem::take(&mut request.image_urls) {
+        images.push(app.image_readers.run(move || url.read()).await?);
+        request::check_images(&images, &app.model)?;
+    }
+    let (model, format) = (app.model.clone(), request.format);
+    Ok((app.parsers.run(move || request.into_jobs(&images, &model)).await?, format))
 }
 
 async fn list_models(State(app): App) -> Json<Value> {

@@ -1,10 +1,9 @@
 //! The prompt of `/v1/chat/completions`.
 
 use libmir_models::text::Chat;
-use libmir_runtime::Prompt;
 use serde_json::{Map, Value, json};
 
-use super::images::Images;
+use super::images::ImageUrls;
 use super::{Fields, check_text_length};
 use crate::error::{Error, Result};
 use crate::model::Model;
@@ -13,8 +12,7 @@ use crate::model::Model;
 const MAX_MESSAGES: usize = 4096;
 
 /// Takes the last of the fields.
-pub fn encode(mut fields: Fields, model: &Model) -> Result<Prompt> {
-    refuse_missing_features(&mut fields)?;
+pub fn encode(mut fields: Fields, model: &Model, images: &mut ImageUrls) -> Result<Vec<u32>> {
     let mut chat = Chat::new();
     chat.variables = fields.take("chat_template_kwargs")?.unwrap_or_default();
     let messages: Vec<Value> = fields.require("messages")?;
@@ -23,31 +21,17 @@ pub fn encode(mut fields: Fields, model: &Model) -> Result<Prompt> {
         let cause = format!("must have 1 to {MAX_MESSAGES} messages, not {}", messages.len());
         return Err(Error::invalid("messages", cause));
     }
-    let mut images = Images::new(model.images.as_ref());
     for (index, value) in messages.into_iter().enumerate() {
-        chat.messages
-            .push(message(Fields::at(&format!("messages[{index}]"), value)?, &mut images)?);
+        chat.messages.push(message(Fields::at(&format!("messages[{index}]"), value)?, images)?);
     }
 
     check_text_length("chat_template_kwargs", json!(chat.variables).to_string().len(), model)?;
     check_text_length("messages", chat.messages.iter().map(text_bytes).sum(), model)?;
-    let tokens = model.text.encode_chat(&chat);
-    images.into_prompt(tokens.map_err(|error| Error::invalid("messages", error))?)
-}
-
-fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
-    // Without tools, these two ask for nothing.
-    fields.take_flag("parallel_tool_calls")?;
-    fields.allow_only("tool_choice", &[json!("none"), json!("auto")])?;
-    fields.allow_only("tools", &[json!([])])?;
-    fields.allow_only("response_format", &[json!({"type": "text"})])?;
-    fields.allow_only("modalities", &[json!(["text"])])?;
-    fields.allow_only("service_tier", &[json!("auto"), json!("default")])?;
-    fields.allow_only("store", &[json!(false)])
+    model.text.encode_chat(&chat).map_err(|error| Error::invalid("messages", error))
 }
 
 /// A message as chat templates take it.
-fn message(mut fields: Fields, images: &mut Images) -> Result<Value> {
+fn message(mut fields: Fields, images: &mut ImageUrls) -> Result<Value> {
     let role = match fields.require::<String>("role")?.as_str() {
         "system" | "developer" => "system",
         "user" => "user",
@@ -67,7 +51,7 @@ fn message(mut fields: Fields, images: &mut Images) -> Result<Value> {
 }
 
 /// Parts without an image become lines of one string, which is all that most templates can read.
-fn content(fields: &mut Fields, images: &mut Images) -> Result<Value> {
+fn content(fields: &mut Fields, images: &mut ImageUrls) -> Result<Value> {
     let parts = match fields.require("content")? {
         text @ Value::String(_) => return Ok(text),
         Value::Array(parts) => parts.into_iter().enumerate(),
@@ -81,7 +65,7 @@ fn content(fields: &mut Fields, images: &mut Images) -> Result<Value> {
     Ok(lines.map(|lines| lines.join("\n")).map_or_else(|| parts.into(), Value::String))
 }
 
-fn part(mut fields: Fields, images: &mut Images) -> Result<Value> {
+fn part(mut fields: Fields, images: &mut ImageUrls) -> Result<Value> {
     let part = match fields.require::<String>("type")?.as_str() {
         "text" => json!({"type": "text", "text": fields.require::<String>("text")?}),
         "image_url" => images.take(&mut fields).map(|()| json!({"type": "image"}))?,

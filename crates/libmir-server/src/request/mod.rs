@@ -7,10 +7,12 @@ mod json;
 mod settings;
 mod text;
 
+use libmir_models::Image;
 use libmir_models::text::Splitter;
 use libmir_runtime::Prompt;
 
 use self::fields::Fields;
+use self::images::{ImageUrl, ImageUrls};
 use self::settings::Settings;
 use crate::engine::Job;
 use crate::error::{Error, Result};
@@ -48,33 +50,66 @@ pub struct Format {
     pub answers: usize,
 }
 
-/// `capacity` is the number of answers that an empty queue holds.
-pub fn parse(
-    endpoint: Endpoint,
-    body: &[u8],
-    model: &Model,
-    capacity: usize,
-) -> Result<(Vec<Job>, Format)> {
-    let mut fields = Fields::root(json::parse(body)?)?;
-    if let Some(name) = fields.take::<String>("model")? {
-        model.check_name(&name)?;
+/// A request whose images are yet to be read.
+pub struct Request {
+    pub format: Format,
+    pub image_urls: Vec<ImageUrl>,
+    settings: Settings,
+    /// With one placeholder for each image.
+    prompts: Vec<Vec<u32>>,
+}
+
+impl Request {
+    /// `capacity` is the number of answers that an empty queue holds.
+    pub fn parse(endpoint: Endpoint, body: &[u8], model: &Model, capacity: usize) -> Result<Self> {
+        let mut fields = Fields::root(json::parse(body)?)?;
+        if let Some(name) = fields.take::<String>("model")? {
+            model.check_name(&name)?;
+        }
+        let max_answers = MAX_ANSWERS.min(capacity);
+        let settings = Settings::take(&mut fields, endpoint, max_answers)?;
+        let mut images = ImageUrls::new(model.images.as_ref());
+        let prompts = match endpoint {
+            Endpoint::Chat => vec![chat::encode(fields, model, &mut images)?],
+            Endpoint::Text => text::encode(fields, model, max_answers / settings.answers)?,
+        };
+        let format = Format {
+            endpoint,
+            is_streamed: settings.is_streamed,
+            streams_usage: settings.streams_usage,
+            has_log_probabilities: settings.log_probabilities.is_some(),
+            answers_per_prompt: settings.answers,
+            answers: settings.answers * prompts.len(),
+        };
+        Ok(Self { format, image_urls: images.urls, settings, prompts })
     }
-    let max_answers = MAX_ANSWERS.min(capacity);
-    let settings = Settings::take(&mut fields, endpoint, max_answers)?;
-    let prompts = match endpoint {
-        Endpoint::Chat => vec![chat::encode(fields, model)?],
-        Endpoint::Text => text::encode(fields, model, max_answers / settings.answers)?,
-    };
-    let format = Format {
-        endpoint,
-        is_streamed: settings.is_streamed,
-        streams_usage: settings.streams_usage,
-        has_log_probabilities: settings.log_probabilities.is_some(),
-        answers_per_prompt: settings.answers,
-        answers: settings.answers * prompts.len(),
-    };
-    let jobs = prompts.into_iter().map(|prompt| job(prompt, endpoint, &settings, model));
-    Ok((jobs.collect::<Result<_>>()?, format))
+
+    /// Puts the images in the places that the template has marked.
+    pub fn into_jobs(self, images: &[Image], model: &Model) -> Result<Vec<Job>> {
+        let endpoint = self.format.endpoint;
+        let processor = model.images.as_ref().filter(|_| endpoint == Endpoint::Chat);
+        let jobs = self.prompts.into_iter().map(|tokens| {
+            let prompt = match processor {
+                Some(processor) => processor.prompt(&tokens, images),
+                None => Ok(tokens.into()),
+            };
+            let prompt = prompt.map_err(|error| Error::invalid("messages", error))?;
+            job(prompt, endpoint, &self.settings, model)
+        });
+        jobs.collect()
+    }
+}
+
+/// Refuses a chat as soon as the images that have been read fill the context.
+pub fn check_images(images: &[Image], model: &Model) -> Result<()> {
+    let (count, context) = (images.len(), model.limits.max_context);
+    let tokens: usize = images.iter().map(Image::tokens).sum();
+    if tokens <= context {
+        return Ok(());
+    }
+    let cause =
+        format!("the first {count} images take {tokens} tokens, over the context of {context}");
+    Err(Error::too_long("messages", cause))
 }
 
 fn job(prompt: Prompt, endpoint: Endpoint, settings: &Settings, model: &Model) -> Result<Job> {

@@ -13,7 +13,8 @@ const MAX_TOP_TOKENS: usize = 20;
 const DEFAULT_TEXT_TOKENS: usize = 16;
 
 /// They describe the caller, and have no bearing on the answer.
-const LABELS: [&str; 4] = ["user", "metadata", "safety_identifier", "prompt_cache_key"];
+const LABELS: [&str; 5] =
+    ["user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
 
 type Setter = fn(&mut SamplingOverrides, f32);
 
@@ -43,7 +44,7 @@ impl Settings {
         for label in LABELS {
             fields.take_value(label);
         }
-        fields.allow_only("logit_bias", &[json!({})])?;
+        refuse_missing_features(fields)?;
         Ok(Self {
             answers: fields.take_count("n", 1..=max_answers)?.unwrap_or(1),
             is_streamed: fields.take_flag("stream")?,
@@ -69,6 +70,24 @@ impl Settings {
         (options.max_tokens, options.log_probabilities) = (self.max_tokens, self.log_probabilities);
         Ok(options)
     }
+}
+
+fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
+    // Without tools, these three ask for nothing.
+    fields.take_flag("parallel_tool_calls")?;
+    fields.allow_only("tool_choice", &[json!("none"), json!("auto")])?;
+    fields.allow_only("function_call", &[json!("none"), json!("auto")])?;
+    fields.allow_only("tools", &[json!([])])?;
+    fields.allow_only("functions", &[json!([])])?;
+    fields.allow_only("response_format", &[json!({"type": "text"})])?;
+    fields.allow_only("modalities", &[json!(["text"])])?;
+    fields.allow_only("verbosity", &[json!("medium")])?;
+    fields.allow_only("service_tier", &[json!("auto"), json!("default")])?;
+    fields.allow_only("store", &[json!(false)])?;
+    fields.allow_only("logit_bias", &[json!({})])?;
+    fields.allow_only("best_of", &[json!(1)])?;
+    fields.allow_only("echo", &[json!(false)])?;
+    fields.allow_only("suffix", &[json!("")])
 }
 
 fn streams_usage(fields: &mut Fields) -> Result<bool> {

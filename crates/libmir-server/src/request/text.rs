@@ -1,8 +1,6 @@
 //! The prompts of `/v1/completions`.
 
-use libmir_runtime::Prompt;
 use serde::Deserialize;
-use serde_json::json;
 
 use super::{Fields, check_text_length};
 use crate::error::{Error, Result};
@@ -23,10 +21,7 @@ enum Sources {
 }
 
 /// Takes the last of the fields.
-pub fn encode(mut fields: Fields, model: &Model, max_prompts: usize) -> Result<Vec<Prompt>> {
-    fields.allow_only("best_of", &[json!(1)])?;
-    fields.allow_only("echo", &[json!(false)])?;
-    fields.allow_only("suffix", &[json!("")])?;
+pub fn encode(mut fields: Fields, model: &Model, max_prompts: usize) -> Result<Vec<Vec<u32>>> {
     let sources = match fields.require("prompt")? {
         Sources::One(source) => vec![source],
         Sources::Many(sources) => sources,
@@ -37,7 +32,7 @@ pub fn encode(mut fields: Fields, model: &Model, max_prompts: usize) -> Result<V
             format!("has {} prompts; with this `n` the limit is {max_prompts}", sources.len());
         return Err(Error::invalid("prompt", cause));
     }
-    sources.into_iter().map(|source| tokens(source, model).map(Prompt::from)).collect()
+    sources.into_iter().map(|source| tokens(source, model)).collect()
 }
 
 fn tokens(source: Source, model: &Model) -> Result<Vec<u32>> {

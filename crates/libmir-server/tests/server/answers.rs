@@ -56,6 +56,7 @@ fn messages_may_have_parts_and_fields_that_ask_for_nothing() {
     let fields = json!({
         "messages": messages, "max_tokens": 1, "max_completion_tokens": 24, "tools": [],
         "user": "me", "logit_bias": {}, "response_format": {"type": "text"}, "audio": null,
+        "functions": [], "function_call": "none", "echo": false, "best_of": 1,
     });
     assert_eq!(content(&reference().answer(CHAT, &fields), 0), expected("system")["text"]);
 }

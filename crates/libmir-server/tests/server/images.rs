@@ -51,7 +51,10 @@ fn an_answer_depends_on_its_image_and_only_the_same_one_is_cached() {
     let mut body = chat(&[data_url("wide.png"), data_url("tall.webp")], "a");
     body["n"] = 4.into();
     assert_eq!(server.answer(CHAT, &body)["usage"]["prompt_tokens"], 128);
-    server.answer(CHAT, &chat(&[], "<|image|>"));
+    server.answer(CHAT, &chat(&[], "a<|image|>"));
+
+    let lines = data_url("wide.png").replace("AAAA", "AA\r\nAA");
+    assert_eq!(server.answer(CHAT, &chat(&[lines], &text))["choices"], wide["choices"]);
 }
 
 #[test]
@@ -64,7 +67,7 @@ fn an_image_that_cannot_be_used_is_named_and_none_is_fetched() {
         (vec![wide.clone(), "data:;base64,?".into()], "content[1].image_url.url`: is not base64"),
         (vec![data_url("config.json")], "not a PNG"),
         (vec![wide[..102].into()], "corrupt"),
-        (vec![wide.clone(); 5], "do not fit in the context"),
+        (vec![wide.clone(); 5], "over the context of"),
         (vec![wide; 33], "may have 32 images"),
     ] {
         let (status, text) = server.post(CHAT, &chat(&urls, "a"));

@@ -7,14 +7,14 @@ pub(crate) const MAX_HEAD_SIZE: usize = 512;
 /// The number type of cached keys and values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-pub enum KvFormat {
+pub enum KvElement {
     /// Two bytes, as they are computed.
     Bf16,
     /// One byte of E4M3, with no scale. It saturates at ±448.
     Fp8,
 }
 
-impl KvFormat {
+impl KvElement {
     pub(super) fn bytes(self) -> u32 {
         match self {
             Self::Bf16 => 2,
@@ -38,7 +38,7 @@ pub struct KvLayout {
     pub(super) heads: u32,
     pub(super) key_size: u32,
     pub(super) value_size: u32,
-    pub(super) format: KvFormat,
+    pub(super) element: KvElement,
 }
 
 impl KvLayout {
@@ -61,16 +61,16 @@ impl KvLayout {
         check::count("the width of a row of heads", heads * key_size.max(value_size))?;
         let [page_size, page_count, heads, key_size, value_size] =
             [page_size, page_count, heads, key_size, value_size].map(|size| size as u32);
-        Ok(Self { page_size, page_count, heads, key_size, value_size, format: KvFormat::Bf16 })
+        Ok(Self { page_size, page_count, heads, key_size, value_size, element: KvElement::Bf16 })
     }
 
-    /// The same pages in `format`. FP8 needs head sizes that are multiples of 16.
-    pub fn with_format(self, format: KvFormat) -> Result<Self> {
+    /// The same pages with another element. FP8 needs head sizes that are multiples of 16.
+    pub fn with_element(self, element: KvElement) -> Result<Self> {
         for size in [self.key_size, self.value_size] {
-            let is_valid = (size * format.bytes()).is_multiple_of(16);
+            let is_valid = (size * element.bytes()).is_multiple_of(16);
             check::require(is_valid, "the head size", size, "a multiple of 16, for FP8")?;
         }
-        Ok(Self { format, ..self })
+        Ok(Self { element, ..self })
     }
 
     /// The size of one page: its keys and its values.
@@ -81,16 +81,16 @@ impl KvLayout {
     /// The size of a page's keys, and of its values.
     pub(super) fn half_page_bytes(&self) -> [usize; 2] {
         let slots = (self.page_size * self.heads) as usize;
-        [self.key_size, self.value_size].map(|size| slots * (size * self.format.bytes()) as usize)
+        [self.key_size, self.value_size].map(|size| slots * (size * self.element.bytes()) as usize)
     }
 
-    /// The kernel of `family` for its format and head size.
+    /// The kernel of `family` for its element and head size.
     pub(super) fn kernel_symbol(&self, family: &str) -> String {
-        format!("{family}_{}_{}", self.format.name(), self.kernel_size())
+        format!("{family}_{}_{}", self.element.name(), self.kernel_size())
     }
 
     pub(super) fn can_spread_keys(&self) -> bool {
-        self.format == KvFormat::Fp8 && self.key_size == self.kernel_size()
+        self.element == KvElement::Fp8 && self.key_size == self.kernel_size()
     }
 
     /// The head size of the kernels that serve it.
@@ -101,8 +101,8 @@ impl KvLayout {
 
 impl fmt::Display for KvLayout {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let Self { page_size, page_count, heads, key_size, value_size, format } = self;
+        let Self { page_size, page_count, heads, key_size, value_size, element } = self;
         write!(formatter, "{page_count} pages of {page_size} tokens")?;
-        write!(formatter, " with {heads} heads of {key_size} + {value_size} in {}", format.name())
+        write!(formatter, " with {heads} heads of {key_size} + {value_size} in {}", element.name())
     }
 }

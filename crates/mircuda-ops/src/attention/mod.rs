@@ -15,7 +15,7 @@ pub use grid::GridRotation;
 pub use heads::HeadTransform;
 use kernels::{DecodeKernel, PrefillKernel};
 pub(crate) use layout::MAX_HEAD_SIZE;
-pub use layout::{KvFormat, KvLayout};
+pub use layout::{KvElement, KvLayout};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
 pub use pages::KvPages;
 use plan::Plan;

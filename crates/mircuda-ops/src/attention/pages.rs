@@ -32,7 +32,7 @@ impl KvPages {
         self.layout
     }
 
-    /// The keys and the values as plain words, page after page, for a [`PageCopy`](crate::PageCopy).
+    /// The keys and the values as plain words, page after page, for a [`PageCopier`](crate::PageCopier).
     pub fn pools(&mut self) -> Result<[DeviceBuffer<u32>; 2]> {
         self.note_write();
         Ok([self.keys.cast()?, self.values.cast()?])
@@ -97,7 +97,7 @@ impl KvPages {
         Ok(params::KvPages {
             keys: stream.pointer(&self.keys)?.cast_mut(),
             values: stream.pointer(&self.values)?.cast_mut(),
-            element_bytes: layout.format.bytes(),
+            element_bytes: layout.element.bytes(),
             page_count: layout.page_count,
             page_shift: layout.page_size.ilog2(),
             heads: layout.heads,

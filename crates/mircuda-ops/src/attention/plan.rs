@@ -83,7 +83,7 @@ impl Plan {
 
     /// One warp's three tiles.
     fn ring_bytes(&self) -> u32 {
-        3 * (16 * self.layout.kernel_size() * self.layout.format.bytes()).max(4096)
+        3 * (16 * self.layout.kernel_size() * self.layout.element.bytes()).max(4096)
     }
 
     fn max_warps(&self) -> u32 {
@@ -141,7 +141,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::KvFormat;
+    use crate::KvElement;
 
     proptest! {
         #[test]
@@ -150,7 +150,7 @@ mod tests {
             group in 1u32..40,
             key_chunks in 1usize..=32,
             value_chunks in 1usize..=32,
-            format in prop::sample::select(&[KvFormat::Bf16, KvFormat::Fp8][..]),
+            element in prop::sample::select(&[KvElement::Bf16, KvElement::Fp8][..]),
             sequences in 1u32..600,
             multiprocessors in 16u32..200,
             (path, kib) in prop::sample::select(
@@ -159,7 +159,7 @@ mod tests {
         ) {
             let layout = KvLayout::new(16, 4, heads, key_chunks * 16, value_chunks * 16).unwrap();
             let plan = Plan {
-                layout: layout.with_format(format).unwrap(),
+                layout: layout.with_element(element).unwrap(),
                 query_heads: layout.heads * group,
                 multiprocessors,
                 shared_bytes: kib * 1024,

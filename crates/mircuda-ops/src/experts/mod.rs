@@ -8,7 +8,7 @@ mod sorted;
 pub use bank::ExpertBank;
 pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
-pub use operands::{ExpertMlpOperands, ExpertsSpec, Routing};
+pub use operands::{ExpertChoice, ExpertMlpOperands, ExpertsSpec, Routing};
 use operands::{MAX_SELECTIONS, check_routing};
 pub use route::{Router, RouterOperands, RouterSettings, Weighting};
 use sorted::Sorter;
@@ -16,6 +16,9 @@ use sorted::Sorter;
 use crate::check::{self, Operand};
 use crate::linear::kernels::StreamingWork;
 use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, RmsNorm, params};
+
+/// A block of the streaming kernels has a thread for each of this many experts.
+const MAX_RANKED_EXPERTS: u32 = 256;
 
 /// Assignments whose buffers have been checked.
 #[derive(Clone, Copy)]
@@ -38,6 +41,7 @@ impl Routed {
 #[derive(Debug)]
 pub struct Experts {
     spec: ExpertsSpec,
+    router: Router,
     sorter: Sorter,
     norm: RmsNorm,
     is_deterministic: bool,
@@ -52,7 +56,8 @@ impl Experts {
         spec: ExpertsSpec,
     ) -> Result<Self> {
         let sorter = Sorter::prepare(compiler, pool, stream, spec)?;
-        Ok(Self { spec, sorter, norm: RmsNorm::compile(compiler)?, is_deterministic: false })
+        let (router, norm) = (Router::compile(compiler)?, RmsNorm::compile(compiler)?);
+        Ok(Self { spec, router, sorter, norm, is_deterministic: false })
     }
 
     /// Makes a token's result the same bits whatever other tokens are beside it. Even one token is
@@ -152,7 +157,7 @@ impl Experts {
         let ExpertMlpOperands {
             input,
             norm,
-            routing,
+            ref mut choice,
             gate_up,
             activation,
             down,
@@ -164,7 +169,7 @@ impl Experts {
             (Operand("input", input), Epilogue::new().with_activation(activation));
         let (width, routed) = (
             self.check_bank(gate_up, gating)?,
-            self.check_sum(stream, routing, down, epilogue, output)?,
+            self.check_sum(stream, choice.routing(), down, epilogue, output)?,
         );
         let fits = width == down.layout().columns()
             && gate_up.layout().matrices() == down.layout().matrices();
@@ -179,9 +184,11 @@ impl Experts {
             normed.params(stream, output, down.layout().outputs())
         })?;
 
-        if self.should_stream(routed, input, &[gate_up, down]) {
+        let streams = self.should_stream(routed, input, &[gate_up, down]);
+        let route = self.choose(stream, choice, routed, streams)?;
+        if streams {
             let mut activated = self.sorter.scratch(routed.count() as usize * width as usize)?;
-            let first = routed_work(
+            let mut first = routed_work(
                 stream,
                 routed,
                 gate_up,
@@ -197,7 +204,7 @@ impl Experts {
                 (&activated, None),
                 (output, routed.tokens),
             )?;
-            second.product.is_routed_early = 1;
+            (first.route, second.route, second.product.is_routed_early) = (route, route, 1);
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
             // the routing before it lets the second start.
             unsafe {
@@ -223,6 +230,24 @@ impl Experts {
             sorted.multiply(down, Epilogue::new())?;
             sorted.combine(down.layout(), epilogue, output, normed_params)
         }
+    }
+
+    /// Enqueues the router if there is one, or else returns it for the streaming kernels to run.
+    fn choose(
+        &self,
+        stream: &Stream,
+        choice: &mut ExpertChoice,
+        routed: Routed,
+        streams: bool,
+    ) -> Result<Option<params::RouteParams>> {
+        let ExpertChoice::FromLogits(operands) = choice else { return Ok(None) };
+        Operand("logits", operands.logits).has_shape(routed.tokens, routed.assignments.experts)?;
+        let route = operands.check(stream)?.0;
+        Operand("selected", operands.selected).has_shape(routed.tokens, route.selections)?;
+        if streams && route.experts <= MAX_RANKED_EXPERTS {
+            return Ok(Some(route));
+        }
+        self.router.execute(stream, operands).map(|()| None)
     }
 
     fn should_stream(

@@ -2,7 +2,7 @@
 
 use mircuda::{DeviceBuffer, bf16};
 
-use super::{ExpertBank, sorted};
+use super::{ExpertBank, RouterOperands, sorted};
 use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, check};
 
 pub(super) const MAX_SELECTIONS: usize = 32;
@@ -60,6 +60,27 @@ pub struct Routing<'a> {
     pub weights: &'a DeviceBuffer<f32>,
 }
 
+/// Where [`Experts::mlp`](super::Experts::mlp) gets each token's experts.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum ExpertChoice<'a> {
+    /// They have been chosen.
+    Given(Routing<'a>),
+    /// It chooses them as a [`Router`](super::Router) does. For a few tokens that saves a launch.
+    FromLogits(RouterOperands<'a>),
+}
+
+impl ExpertChoice<'_> {
+    pub(super) fn routing(&self) -> Routing<'_> {
+        match self {
+            Self::Given(routing) => *routing,
+            Self::FromLogits(router) => {
+                Routing { selected: router.selected, weights: router.weights }
+            }
+        }
+    }
+}
+
 /// The operands of [`Experts::mlp`](super::Experts::mlp).
 #[derive(Debug)]
 pub struct ExpertMlpOperands<'a> {
@@ -68,7 +89,7 @@ pub struct ExpertMlpOperands<'a> {
     /// An RMS norm of the input.
     pub norm: Option<&'a NormWeight>,
     /// Each token's experts.
-    pub routing: Routing<'a>,
+    pub choice: ExpertChoice<'a>,
     /// A gated bank.
     pub gate_up: &'a ExpertBank,
     /// Joins its halves.

@@ -48,23 +48,10 @@ pub struct RouterOperands<'a> {
     pub weights: &'a mut DeviceBuffer<f32>,
 }
 
-/// Selects each token's experts on the device.
-///
-/// Ties go to the lowest id and NaN comes last, so the experts are always valid and distinct.
-#[derive(Clone, Debug)]
-pub struct Router {
-    kernel: TypedKernel<RouteKernel>,
-}
-
-impl Router {
-    /// Loads the kernel, which serves every shape.
-    pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::ROUTE, "route")? })
-    }
-
-    /// Enqueues the selection.
-    pub fn execute(&self, stream: &Stream, operands: &mut RouterOperands) -> Result<()> {
-        let RouterOperands { logits, settings, selected, weights } = operands;
+impl RouterOperands<'_> {
+    /// Returns their parameters, and the number of tokens.
+    pub(super) fn check(&mut self, stream: &Stream) -> Result<(params::RouteParams, u32)> {
+        let RouterOperands { logits, settings, selected, weights } = self;
         let selections = check::count("the number of selections", settings.selections)?;
         let (source, tokens) =
             (Operand("logits", logits), Operand("selected", selected).rows(selections)?);
@@ -81,18 +68,33 @@ impl Router {
             expert_scales: params::optional(stream, settings.expert_scales.as_ref())?,
             selected: stream.pointer_mut(selected)?,
             weights: stream.pointer_mut(weights)?,
-            tokens,
             experts,
             selections,
             is_among_all: (settings.weighting == Weighting::AmongAll).into(),
         };
+        Ok((params, tokens))
+    }
+}
+
+/// Selects each token's experts on the device.
+///
+/// Ties go to the lowest id and NaN comes last, so the experts are always valid and distinct.
+#[derive(Clone, Debug)]
+pub struct Router {
+    kernel: TypedKernel<RouteKernel>,
+}
+
+impl Router {
+    /// Loads the kernel, which serves every shape.
+    pub fn compile(compiler: &Compiler) -> Result<Self> {
+        Ok(Self { kernel: images::load_dependent(compiler, &images::ROUTE, "route")? })
+    }
+
+    /// Enqueues the selection.
+    pub fn execute(&self, stream: &Stream, operands: &mut RouterOperands) -> Result<()> {
+        let (params, tokens) = operands.check(stream)?;
+        let config = images::blocks(tokens, params.experts.next_multiple_of(32), 0);
         // SAFETY: a block touches one token's rows, and gives each expert a place of its own.
-        Ok(unsafe {
-            self.kernel.launch(
-                stream,
-                images::blocks(tokens, experts.next_multiple_of(32), 0),
-                (params,),
-            )
-        }?)
+        Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use mircuda::{Compiler, Image, LaunchConfig, Stream, TypedKernel, cuda_export};
+use mircuda::{Compiler, KernelImage, LaunchConfig, Stream, TypedKernel, cuda_export};
 
 use super::LinearOutput;
 use super::maps::{Buffers, warpgroup_params};
@@ -25,11 +25,13 @@ pub(crate) struct StreamingWork {
     pub norm: params::Norm,
     /// For the kernels of experts.
     pub assignments: Option<params::Assignments>,
+    /// With it, they choose the assignments themselves.
+    pub route: Option<params::RouteParams>,
 }
 
 impl StreamingWork {
     pub fn new(product: params::Product, norm: params::Norm) -> Self {
-        Self { product, norm, assignments: None }
+        Self { product, norm, assignments: None, route: None }
     }
 }
 
@@ -41,7 +43,7 @@ impl StreamingKernel {
     pub fn load(
         compiler: &Compiler,
         name: &str,
-        images: [&Image; 2],
+        images: [&KernelImage; 2],
         packing: Packing,
     ) -> Result<Self> {
         let symbol = format!("{name}_{}", family_name(packing));
@@ -49,14 +51,15 @@ impl StreamingKernel {
     }
 
     /// Loads a kernel that never starts early, for weights that any kernel may be writing.
-    pub fn load_in_order(compiler: &Compiler, image: &Image, symbol: &str) -> Result<Self> {
+    pub fn load_in_order(compiler: &Compiler, image: &KernelImage, symbol: &str) -> Result<Self> {
         Ok(Self(compiler.load(image)?.kernel_named(symbol)?))
     }
 
     /// # Safety
     ///
     /// `work` must describe live, aligned buffers, in the packing and with the assignments that this
-    /// kernel takes. Its norm must have a weight for each column, or none. `plan` must have been
+    /// kernel takes. Its norm must have a weight for each column, or none, and any route must be
+    /// that of the assignments, with a thread for each expert. `plan` must have been
     /// made for that work and this device.
     pub unsafe fn launch(
         &self,
@@ -71,9 +74,19 @@ impl StreamingKernel {
             selections: 0,
             experts: 0,
         };
+        let given = params::RouteParams {
+            logits: ptr::null(),
+            expert_scales: ptr::null(),
+            selected: ptr::null_mut(),
+            weights: ptr::null_mut(),
+            experts: 0,
+            selections: 0,
+            is_among_all: 0,
+        };
         let params = params::StreamingParams {
             product: work.product,
             assignments: work.assignments.unwrap_or(unrouted),
+            route: work.route.unwrap_or(given),
             team: plan.team,
             norm: work.norm,
             panel_slices: plan.panel_slices,
@@ -98,7 +111,7 @@ fn family_name(packing: Packing) -> &'static str {
     }
 }
 
-fn by_kind([bf16, quantized]: [&Image; 2], packing: Packing) -> (&Image, &'static str) {
+fn by_kind([bf16, quantized]: [&KernelImage; 2], packing: Packing) -> (&KernelImage, &'static str) {
     if packing.is_bf16() { (bf16, "bf16") } else { (quantized, "quantized") }
 }
 

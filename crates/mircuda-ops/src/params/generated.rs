@@ -109,7 +109,7 @@ pub struct Product {
     /// If not null, the rows to multiply, in groups of at most a tile's tokens.
     pub(crate) groups: *const Group,
     pub(crate) group_count: *const u32,
-    /// Whether the choice of experts was complete before the previous kernel let this one start.
+    /// Whether the choice of experts, or its logits, were complete before the previous kernel let this one start.
     pub(crate) is_routed_early: u32,
 }
 /// Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`.
@@ -124,10 +124,25 @@ pub struct Assignments {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct RouteParams {
+    pub(crate) logits: *const f32,
+    /// One factor for each expert, or null.
+    pub(crate) expert_scales: *const f32,
+    pub(crate) selected: *mut u32,
+    pub(crate) weights: *mut f32,
+    pub(crate) experts: u32,
+    pub(crate) selections: u32,
+    /// Whether the softmax runs over all experts, and not only the selected ones.
+    pub(crate) is_among_all: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct StreamingParams {
     pub(crate) product: Product,
     /// Used by the kernels of experts.
     pub(crate) assignments: Assignments,
+    /// If it has logits, those kernels choose the assignments themselves.
+    pub(crate) route: RouteParams,
     /// The blocks that share the tiles of one token, or of up to 8 rows of a plain product.
     pub(crate) team: u32,
     pub(crate) norm: Norm,
@@ -193,20 +208,6 @@ pub struct FinishParams {
     pub(crate) split: TileSplit,
     pub(crate) normed: NormedOutput,
     pub(crate) tile_tokens: u32,
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
-pub struct RouteParams {
-    pub(crate) logits: *const f32,
-    /// One factor for each expert, or null.
-    pub(crate) expert_scales: *const f32,
-    pub(crate) selected: *mut u32,
-    pub(crate) weights: *mut f32,
-    pub(crate) tokens: u32,
-    pub(crate) experts: u32,
-    pub(crate) selections: u32,
-    /// Whether the softmax runs over all experts, and not only the selected ones.
-    pub(crate) is_among_all: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

@@ -31,8 +31,8 @@ const HISTOGRAM_BYTES: u32 = THREADS * 12 * 4;
 pub struct Candidate {
     /// The token's id.
     pub token: u32,
-    /// Its logit. A [`Scorer`] normalizes it to a log-probability.
-    pub logit: f32,
+    /// Its logit from a [`Sampler`], or its log-probability from a [`Scorer`].
+    pub score: f32,
 }
 
 /// Checks that `logits` has `rows` rows, each of at least `vocabulary`.

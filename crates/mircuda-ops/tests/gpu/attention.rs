@@ -1,4 +1,4 @@
-use mircuda_ops::KvFormat;
+use mircuda_ops::KvElement;
 
 use crate::attention_host::Shape;
 use crate::attention_scene::Scene;
@@ -31,7 +31,7 @@ fn shapes() -> Vec<Shape> {
 /// The shapes, and in FP8 those that it can hold.
 fn with_fp8(shapes: &[Shape]) -> Vec<Shape> {
     let narrow = shapes.iter().filter(|shape| (shape.key_size | shape.value_size) % 16 == 0);
-    let narrow = narrow.map(|&shape| Shape { format: KvFormat::Fp8, ..shape });
+    let narrow = narrow.map(|&shape| Shape { element: KvElement::Fp8, ..shape });
     shapes.iter().copied().chain(narrow).collect()
 }
 

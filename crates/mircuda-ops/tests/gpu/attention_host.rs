@@ -1,6 +1,6 @@
 //! Attention as its definition, for one sequence.
 
-use mircuda_ops::KvFormat;
+use mircuda_ops::KvElement;
 use rayon::prelude::*;
 
 use crate::support::{HostNorm, frequencies, random, rotate, rounded};
@@ -26,7 +26,7 @@ pub struct Shape {
     pub has_sinks: bool,
     /// The last elements of a head, which do not turn.
     pub unturned: usize,
-    pub format: KvFormat,
+    pub element: KvElement,
 }
 
 /// Every token's key and value, and the queries of the last `rows`.
@@ -50,7 +50,7 @@ impl Shape {
             window: None,
             has_sinks: false,
             unturned: 0,
-            format: KvFormat::Bf16,
+            element: KvElement::Bf16,
         }
     }
 

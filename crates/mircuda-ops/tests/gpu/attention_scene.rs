@@ -5,7 +5,7 @@ use std::ops::Range;
 use mircuda::bf16;
 use mircuda_ops::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    HeadTransform, KvFormat, KvLayout, KvPages, KvWrite, RopeTable,
+    HeadTransform, KvElement, KvLayout, KvPages, KvWrite, RopeTable,
 };
 
 use crate::attention_host::{AMPLITUDE, Sequence, Shape, VALUE_EPSILON, fp8_value};
@@ -45,7 +45,7 @@ impl<'a> Scene<'a> {
             shape.key_size,
             shape.value_size,
         );
-        let layout = layout.unwrap().with_format(shape.format).unwrap();
+        let layout = layout.unwrap().with_element(shape.element).unwrap();
         let mut cache = KvPages::allocate(pool, stream, layout).unwrap();
         let mut pages: Vec<u32> = (unused_pages as u32..).take(used).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut pages);
@@ -203,7 +203,7 @@ impl<'a> Scene<'a> {
         let fused = self.attend_fused(&self.whole_step());
         let mut transformed: Vec<_> =
             self.sequences.iter().map(|sequence| shape.transform(sequence)).collect();
-        if shape.format == KvFormat::Fp8 {
+        if shape.element == KvElement::Fp8 {
             let sequences = transformed.iter_mut().zip(&self.tables);
             let sequences = sequences.filter(|(sequence, _)| sequence.length > 0);
             sequences.for_each(|(sequence, pages)| self.adopt_rounding(sequence, pages));

@@ -1,7 +1,7 @@
 use mircuda_ops::AffineOffset::{Bias, ZeroPoint};
 use mircuda_ops::{
-    Encoding, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec, Router,
-    RouterOperands, RouterSettings, Weighting,
+    Encoding, ExpertChoice, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec,
+    Router, RouterOperands, RouterSettings, Routing, Weighting,
 };
 
 use crate::experts_case::Layer;
@@ -124,6 +124,43 @@ fn the_router_takes_the_best_experts_with_each_weighting() {
             let actual = route(&gpu, &logits, experts, &settings);
             assert_eq!(actual.0, best);
             assert_close(&actual.1, &weights, selections, 1e-5, experts);
+        }
+    }
+}
+
+/// The first two are ranked inside the streaming kernels, and the others by a launch of their own.
+#[test]
+#[ignore = "needs a GPU"]
+fn an_mlp_chooses_from_logits_as_the_router_does() {
+    for (tokens, selections, experts, weighting) in [
+        (1, 3, 5, Weighting::AmongSelected),
+        (7, 8, 256, Weighting::AmongAll),
+        (2, 2, 300, Weighting::AmongSelected),
+        (20, 2, 40, Weighting::AmongAll),
+    ] {
+        let host = Layer::new(tokens, selections, experts, 64, 32).on_host();
+        let logits = random(1, tokens * experts, 2.0);
+        for gpu in gpus() {
+            let (mut layer, mut settings) =
+                (host.upload(&gpu), RouterSettings::new(selections, weighting));
+            settings.expert_scales = Some(gpu.guarded(&random(2, experts, 1.0)).buffer);
+            let (best, shares) = route(&gpu, &logits, experts, &settings);
+            let given = Routing { selected: &gpu.upload(&best), weights: &gpu.upload(&shares) };
+            let expected = gpu.read(&layer.mlp_with(ExpertChoice::Given(given)).unwrap());
+
+            let (mut selected, mut weights) =
+                (gpu.upload(&vec![u32::MAX; best.len()]), gpu.output(best.len()));
+            let mut run = |logits: &[f32]| {
+                layer.mlp_with(ExpertChoice::FromLogits(RouterOperands {
+                    logits: &gpu.guarded(logits).buffer,
+                    settings: &settings,
+                    selected: &mut selected,
+                    weights: &mut weights.buffer,
+                }))
+            };
+            assert_refused(run(&logits.repeat(2)), "logits");
+            assert_eq!(gpu.read(&run(&logits).unwrap()), expected, "{experts} experts");
+            assert_eq!((gpu.stream.read(&selected).unwrap(), gpu.read(&weights)), (best, shares));
         }
     }
 }

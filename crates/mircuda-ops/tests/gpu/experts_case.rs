@@ -2,8 +2,8 @@
 
 use mircuda::bf16;
 use mircuda_ops::{
-    Encoding, Epilogue, ExpertBank, ExpertMlpOperands, Experts, ExpertsSpec, GatedActivation,
-    NormedOutput, Routing, WeightBuilder, WeightLayout,
+    Encoding, Epilogue, ExpertBank, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec,
+    GatedActivation, NormedOutput, Routing, WeightBuilder, WeightLayout,
 };
 use rayon::prelude::*;
 
@@ -201,8 +201,14 @@ impl HostLayer {
 }
 
 impl DeviceLayer<'_> {
-    /// Runs the whole MLP in place, checks its normed output, and returns its buffer.
     pub fn mlp(&mut self, selected: &[u32]) -> mircuda_ops::Result<Guarded<bf16>> {
+        let (selected, weights) =
+            (&self.gpu.upload(selected), &self.gpu.upload(&self.host.weights));
+        self.mlp_with(ExpertChoice::Given(Routing { selected, weights }))
+    }
+
+    /// Runs the whole MLP in place, checks its normed output, and returns its buffer.
+    pub fn mlp_with(&mut self, choice: ExpertChoice) -> mircuda_ops::Result<Guarded<bf16>> {
         let (host, gpu) = (self.host, self.gpu);
         let mut stream = gpu.guarded(&host.input);
         let (next_norm, mut normed) =
@@ -211,10 +217,7 @@ impl DeviceLayer<'_> {
             normed: Some(NormedOutput { norm: &next_norm.upload(gpu), values: &mut normed.buffer }),
             input: &stream.buffer.view(..)?,
             norm: Some(&host.norm.upload(gpu)),
-            routing: Routing {
-                selected: &gpu.upload(selected),
-                weights: &gpu.upload(&host.weights),
-            },
+            choice,
             gate_up: &self.gate_up,
             activation: ACTIVATION,
             down: &self.down,

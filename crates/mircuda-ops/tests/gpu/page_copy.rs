@@ -1,4 +1,4 @@
-use mircuda_ops::PageCopy;
+use mircuda_ops::PageCopier;
 
 use crate::support::{assert_refused, gpus};
 
@@ -11,7 +11,7 @@ fn one_page_of_every_pool_is_copied_and_no_other() {
     let sizes = (1..=130).chain([9001]);
     let before: Vec<Vec<u32>> = sizes.map(|words| (0..words * PAGES as u32).collect()).collect();
     for gpu in gpus() {
-        let copy = PageCopy::compile(&gpu.compiler).unwrap();
+        let copy = PageCopier::compile(&gpu.compiler).unwrap();
         let mut pools: Vec<_> = before.iter().map(|pool| gpu.upload(pool)).collect();
         let mut run = |pages, from, to| copy.execute(&gpu.stream, &mut pools, pages, from, to);
         assert_refused(run(PAGES, 0, 5), "the page is 5");

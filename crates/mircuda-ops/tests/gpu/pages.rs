@@ -1,6 +1,6 @@
 use mircuda::bf16;
 use mircuda_ops::{
-    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, KvFormat, KvLayout,
+    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, KvElement, KvLayout,
     KvPages, KvWrite,
 };
 
@@ -55,7 +55,7 @@ fn fp8_pages_round_every_value_to_nearest_and_give_it_back_exactly() {
     for gpu in gpus() {
         let Gpu { stream, pool, compiler } = &gpu;
         let layout =
-            KvLayout::new(1, 2, 512, 128, 128).unwrap().with_format(KvFormat::Fp8).unwrap();
+            KvLayout::new(1, 2, 512, 128, 128).unwrap().with_element(KvElement::Fp8).unwrap();
         let mut cache = KvPages::allocate(pool, stream, layout).unwrap();
         let mut batch = Batch::new(pool, stream, 1, 1, 1, 0).unwrap();
         batch.upload(stream, &[BatchSequence { rows: 1, length: 1, pages: &[0] }], &[]).unwrap();
@@ -110,7 +110,7 @@ fn bad_geometry_is_named() {
     assert_refused(KvLayout::new(12, 4, 1, 64, 64), "power of two");
     assert_refused(KvLayout::new(16, 4, 1, 520, 64), "head size is 520");
     assert_refused(KvLayout::new(16, usize::MAX, 1, 64, 64), "KV pool");
-    let narrow = KvLayout::new(16, 4, 1, 64, 72).unwrap().with_format(KvFormat::Fp8);
+    let narrow = KvLayout::new(16, 4, 1, 64, 72).unwrap().with_element(KvElement::Fp8);
     assert_refused(narrow, "a multiple of 16");
     let layout = KvLayout::new(16, 4, 2, 64, 64).unwrap();
     assert_refused(

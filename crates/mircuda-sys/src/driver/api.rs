@@ -69,7 +69,6 @@ function_table!(struct Api in DRIVER {
     fn cuFuncGetAttribute(*mut c_int, CUfunction_attribute, CUfunction) -> Code;
     fn cuFuncSetAttribute(CUfunction, CUfunction_attribute, c_int) -> Code;
     fn cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize) -> Code;
-    fn cuOccupancyMaxActiveClusters(*mut c_int, CUfunction, *const CUlaunchConfig) -> Code;
     fn cuLaunchKernelEx(
         *const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void,
     ) -> Code;

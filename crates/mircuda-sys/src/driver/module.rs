@@ -105,16 +105,6 @@ impl Function {
         self.set_attribute(CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent)
     }
 
-    /// How many clusters of `launch`, which must name their size, fit on the device at once.
-    pub fn resident_clusters(&self, launch: &Launch) -> Result<usize> {
-        let mut clusters = 0;
-        // SAFETY: the output, the function and the configuration are live.
-        launch.with_config(ptr::null_mut(), |config| unsafe {
-            call!(self.context, cuOccupancyMaxActiveClusters(&mut clusters, self.raw.0, config))
-        })?;
-        Ok(clusters as usize)
-    }
-
     /// Enqueues the kernel. The parameters are copied before this returns.
     ///
     /// # Safety

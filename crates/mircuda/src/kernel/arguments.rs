@@ -78,17 +78,23 @@ impl<T: Pod> KernelArgument for Option<&mut DeviceBuffer<T>> {
     }
 }
 
-/// All the arguments of a kernel: a tuple of up to 20 [`KernelArgument`]s.
-pub trait KernelArguments {
+/// All the arguments of a kernel: a tuple of up to 20 [`KernelArgument`]s. The trait is sealed.
+pub trait KernelArguments: sealed::Sealed {
     /// The bytes of each parameter.
+    #[doc(hidden)]
     const SIZES: &'static [usize];
 
     /// Calls `launch` with a pointer to each parameter. They live on the stack.
+    #[doc(hidden)]
     fn with_pointers(
         self,
         stream: &Stream,
         launch: impl FnOnce(&[*const c_void]) -> Result<()>,
     ) -> Result<()>;
+}
+
+mod sealed {
+    pub trait Sealed {}
 }
 
 /// Implements the trait for a tuple of these types, and for every shorter one.
@@ -101,6 +107,8 @@ macro_rules! argument_tuples {
         argument_tuples!($($rest)*);
     };
     (@tuple $($argument:ident)*) => {
+        impl<$($argument),*> sealed::Sealed for ($($argument,)*) {}
+
         impl<$($argument: KernelArgument),*> KernelArguments for ($($argument,)*) {
             const SIZES: &'static [usize] = &[$(size_of::<$argument::Value>()),*];
 

@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use mircuda_sys as sys;
 
-use super::{CompileOptions, Image, KernelSource, Module};
+use super::{CompileOptions, KernelImage, KernelSource, Module};
 use crate::{Context, Error, Result, lock};
 
 /// By GPU, and by the address and length of the build.
@@ -33,7 +33,7 @@ impl Compiler {
     }
 
     /// Loads the build of `image` that suits the kernel path, with the driver alone.
-    pub fn load(&self, image: &Image) -> Result<Module> {
+    pub fn load(&self, image: &KernelImage) -> Result<Module> {
         let (bytes, path) = image.build_for(self.context.kernel_path())?;
         let key = (self.context.device().ordinal, bytes.as_ptr().addr(), bytes.len());
         let raw = IMAGES.get_or_load(key, || {

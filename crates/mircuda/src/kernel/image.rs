@@ -8,7 +8,8 @@ const FATBIN_MAGIC: [u8; 4] = 0xBA55_ED50_u32.to_le_bytes();
 ///
 /// A build is a fatbin (`nvcc --fatbin`) or PTX text, at any alignment.
 #[derive(Clone, Copy)]
-pub struct Image {
+#[non_exhaustive]
+pub struct KernelImage {
     /// What errors and logs call it.
     pub name: &'static str,
     /// `compute_80` PTX, for Ampere and everything later.
@@ -17,7 +18,7 @@ pub struct Image {
     pub tuned: Option<&'static [u8]>,
 }
 
-impl Image {
+impl KernelImage {
     /// An image with the given builds.
     pub const fn new(
         name: &'static str,
@@ -42,9 +43,9 @@ impl Image {
     }
 }
 
-impl fmt::Debug for Image {
+impl fmt::Debug for KernelImage {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_struct("Image").field("name", &self.name).finish_non_exhaustive()
+        formatter.debug_struct("KernelImage").field("name", &self.name).finish_non_exhaustive()
     }
 }
 
@@ -73,12 +74,18 @@ mod tests {
     #[test]
     fn the_path_picks_the_build() {
         use KernelPath::{Portable, Tuned};
-        let both = Image::new("both", Some(PTX), Some(FATBIN));
+        let both = KernelImage::new("both", Some(PTX), Some(FATBIN));
         assert_eq!(both.build_for(Tuned), Ok((FATBIN, Tuned)));
         assert_eq!(both.build_for(Portable), Ok((PTX, Portable)));
-        assert_eq!(Image::new("plain", Some(PTX), None).build_for(Tuned), Ok((PTX, Portable)));
         assert_eq!(
-            Image::new("wgmma", None, Some(FATBIN)).build_for(Portable).unwrap_err().to_string(),
+            KernelImage::new("plain", Some(PTX), None).build_for(Tuned),
+            Ok((PTX, Portable))
+        );
+        assert_eq!(
+            KernelImage::new("wgmma", None, Some(FATBIN))
+                .build_for(Portable)
+                .unwrap_err()
+                .to_string(),
             "cannot load the kernels of wgmma: there is no build for the portable kernel path"
         );
     }

@@ -13,7 +13,7 @@ mod typed;
 pub use self::arguments::{KernelArgument, KernelArguments, KernelValue};
 pub use self::compiler::Compiler;
 pub use self::export::KernelSignature;
-pub use self::image::Image;
+pub use self::image::KernelImage;
 pub use self::launch::LaunchConfig;
 pub use self::module::Module;
 pub use self::source::{CompileOptions, KernelSource};

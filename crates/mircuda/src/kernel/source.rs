@@ -62,21 +62,21 @@ pub struct CompileOptions {
 impl CompileOptions {
     /// Adds a preprocessor definition.
     #[must_use]
-    pub fn define(mut self, name: impl Into<String>, value: impl ToString) -> Self {
+    pub fn with_define(mut self, name: impl Into<String>, value: impl ToString) -> Self {
         self.defines.push((name.into(), value.to_string()));
         self
     }
 
     /// Adds a folder of headers.
     #[must_use]
-    pub fn include_path(mut self, folder: impl Into<PathBuf>) -> Self {
+    pub fn with_include_path(mut self, folder: impl Into<PathBuf>) -> Self {
         self.include_paths.push(folder.into());
         self
     }
 
     /// Adds an option of NVRTC.
     #[must_use]
-    pub fn flag(mut self, flag: impl Into<String>) -> Self {
+    pub fn with_flag(mut self, flag: impl Into<String>) -> Self {
         self.flags.push(flag.into());
         self
     }
@@ -106,7 +106,10 @@ mod tests {
 
     #[test]
     fn options_become_a_command_line() {
-        let options = CompileOptions::default().define("TILE", 64).include_path("mine").flag("-G");
+        let options = CompileOptions::default()
+            .with_define("TILE", 64)
+            .with_include_path("mine")
+            .with_flag("-G");
         let line = options.command_line((9, 0), KernelPath::Tuned);
         assert_eq!(line[..4], ["-arch=sm_90a", "-std=c++20", "-DTILE=64", "-Imine"]);
         assert_eq!(line.last().unwrap(), "-G");
@@ -115,7 +118,7 @@ mod tests {
 
     #[test]
     fn a_chosen_dialect_replaces_the_default() {
-        let options = CompileOptions::default().flag("--std=c++17");
+        let options = CompileOptions::default().with_flag("--std=c++17");
         let line = options.command_line((8, 0), KernelPath::Portable);
         assert_eq!(line.iter().filter(|flag| flag.contains("-std=")).count(), 1);
     }

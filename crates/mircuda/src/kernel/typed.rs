@@ -49,13 +49,6 @@ impl<S: KernelSignature> TypedKernel<S> {
         Ok(self)
     }
 
-    /// How many clusters of such a launch the device runs at once. It needs Hopper or later.
-    pub fn resident_clusters(&self, config: LaunchConfig) -> Result<usize> {
-        let launch =
-            sys::Launch { cluster: Some(self.cluster), dependent: false, ..self.describe(config)? };
-        self.kernel.raw.resident_clusters(&launch).map_err(|error| self.kernel.blame(error.into()))
-    }
-
     /// Enqueues the kernel. It may have all the shared memory that the device offers a block.
     ///
     /// # Safety

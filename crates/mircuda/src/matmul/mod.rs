@@ -14,11 +14,11 @@ pub use self::spec::DenseMatmulSpec;
 use crate::error::check_length;
 use crate::stream::refuse_in_capture;
 use crate::{
-    Compiler, Context, DeviceBuffer, Error, Image, KernelPath, LaunchConfig, Result, Stream,
+    Compiler, Context, DeviceBuffer, Error, KernelImage, KernelPath, LaunchConfig, Result, Stream,
     TypedKernel, bf16, cuda_export,
 };
 
-static IMAGE: Image = Image::new(
+static IMAGE: KernelImage = KernelImage::new(
     "matmul",
     Some(include_bytes!("../../images/matmul.portable.fatbin")),
     Some(include_bytes!("../../images/matmul.tuned.fatbin")),

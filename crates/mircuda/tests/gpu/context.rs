@@ -97,7 +97,7 @@ fn every_read_back_returns_a_fault_once() -> Result<()> {
         rig.raise_fault(4, 9)?;
         stream.copy_to_host(&buffer, &mut pinned)?;
         pinned.as_mut_slice()?;
-        assert_refused(pinned.as_slice(), "position 9");
+        assert_refused(pinned.as_slice(), "(kind 4) index 9");
         stream.synchronize()
     })
 }

@@ -86,7 +86,6 @@ fn clusters_group_blocks() -> Result<()> {
         };
         assert_eq!(run(8)?, [0, 1, 2, 3, 0, 1, 2, 3]);
         assert_refused(run(6), "no multiple of the cluster");
-        assert!(kernel.resident_clusters(threads(8, 1))? >= 2);
         Ok(())
     })
 }

@@ -30,6 +30,7 @@ fn empty_buffers_work_everywhere() -> Result<()> {
         rig.stream.copy(&rig.upload(&[])?, &mut buffer)?;
         let graph = rig.stream.capture(|stream| stream.copy_to_device(&mut pinned, &mut buffer))?;
         graph.launch(&rig.stream)?;
+        drop(graph);
         rig.stream.copy_to_host(&buffer, &mut pinned)?;
         assert!(buffer.is_empty() && pinned.as_slice()?.is_empty());
         assert!(rig.stream.read(&buffer)?.is_empty());

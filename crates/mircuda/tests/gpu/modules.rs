@@ -1,5 +1,6 @@
 use mircuda::{
-    CompileOptions, DeviceBuffer, Image, KernelPath, KernelSource, Module, Result, cuda_export,
+    CompileOptions, DeviceBuffer, KernelImage, KernelPath, KernelSource, Module, Result,
+    cuda_export,
 };
 
 use crate::rig::{ONE_THREAD, Rig, SOURCE, Store, StoreParams, assert_refused};
@@ -39,8 +40,8 @@ fn answer(rig: &Rig, module: &Module) -> Result<u32> {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_kernel_path_picks_the_build() -> Result<()> {
-    const BOTH: Image = Image::new("both", ptx!("8.0", 1), ptx!("8.0", 2));
-    const PLAIN: Image = Image::new("plain", ptx!("8.0", 3), None);
+    const BOTH: KernelImage = KernelImage::new("both", ptx!("8.0", 1), ptx!("8.0", 2));
+    const PLAIN: KernelImage = KernelImage::new("plain", ptx!("8.0", 3), None);
     Rig::on_each_path(|rig| {
         let expected = if rig.context.kernel_path() == KernelPath::Tuned { 2 } else { 1 };
         assert_eq!(answer(rig, &rig.compiler.load(&BOTH)?)?, expected);
@@ -53,7 +54,7 @@ fn the_kernel_path_picks_the_build() -> Result<()> {
 #[ignore = "needs a GPU"]
 fn ptx_that_is_too_new_names_both_versions() -> Result<()> {
     Rig::on_each_path(|rig| {
-        let refusal = rig.compiler.load(&Image::new("future", ptx!("19.9", 1), None));
+        let refusal = rig.compiler.load(&KernelImage::new("future", ptx!("19.9", 1), None));
         let driver = format!("the driver supports CUDA {}", rig.context.device().driver_version);
         for words in ["future", "19.9", &driver] {
             assert_refused(refusal.clone(), words);
@@ -79,7 +80,7 @@ fn each_set_of_options_has_its_own_module() -> Result<()> {
     Rig::on_each_path(|rig| {
         let mut output = rig.pool.allocate::<u64>(&rig.stream, 1)?;
         for constant in [5, 6, 5] {
-            let options = CompileOptions::default().define("CONSTANT", constant);
+            let options = CompileOptions::default().with_define("CONSTANT", constant);
             let module = rig.compiler.compile(SOURCE, &options)?;
             let kernel = module.kernel_named::<Store>("store_constant")?;
             let params = StoreParams { target: rig.stream.pointer_mut(&mut output)?, value: 0 };
