@@ -23,4 +23,5 @@ jobs:
       - name: Install the toolchain of rust-toolchain.toml
         run: rustup toolchain install
       - uses: Swatinem/rust-cache@v2
+      - run: sudo apt-get update && sudo apt-get install --yes nginx-light
       - run: .ci/run
