@@ -34,8 +34,7 @@ struct Consumer {
     wgmma_anew(scores, queries, keys);
 #pragma unroll
     for (u32 k = 1; k < kSize / 16; ++k) {
-      wgmma(scores, queries + (k / 4 * QueryTile::kPanelBytes + k % 4 * 32) / 16,
-            keys + (k / 4 * KeyTile::kPanelBytes + k % 4 * 32) / 16);
+      wgmma(scores, later_operand<QueryTile::kPanelBytes>(queries, k), later_operand<KeyTile::kPanelBytes>(keys, k));
     }
     commit_wgmma();
   }

@@ -12,6 +12,13 @@ MIR_DEVICE u64 describe_operand(SharedTile<64> tile, u32 column) {
   return kSwizzle128 | kEightRowsApart | ((tile.base & 0x3ffff) / 16 + column * 2);
 }
 
+// Describes the 16 columns that come `k` times 16 after those of `first`, in tiles that are
+// kPanelBytes apart.
+template <u32 kPanelBytes>
+MIR_DEVICE u64 later_operand(u64 first, u32 k) {
+  return first + (k / 4 * kPanelBytes + k % 4 * 32) / 16;
+}
+
 MIR_DEVICE void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 MIR_DEVICE void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 

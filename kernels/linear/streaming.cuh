@@ -1,4 +1,5 @@
-// The linear layer for up to 8 rows, where reading the weights is all that costs.
+// The linear layer for a few rows, up to 8 a team of blocks, where reading the weights is all
+// that costs.
 //
 // A block takes tiles of 16 features, cut along their columns into slices, which its warps take in
 // turn. Every warp streams its slices through a ring of its own. The warps meet once in a lap of

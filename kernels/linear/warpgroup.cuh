@@ -151,7 +151,7 @@ struct Block {
 // Describes the 16 columns of a stage's input that come `k` times 16 after those of `first`.
 template <u32 kTokens>
 MIR_DEVICE u64 input_operand(u64 first, u32 k) {
-  return first + (k / 4 * kTokens * Operand::kRowBytes + k % 4 * 32) / 16;
+  return later_operand<kTokens * Operand::kRowBytes>(first, k);
 }
 
 template <u32 kTokens, class Weights>

@@ -5,6 +5,8 @@ use libmir_models::text::{SamplingDefaults, SamplingOverrides};
 use libmir_runtime::RequestOptions;
 use libmir_runtime::backend::{Penalties, Sampling};
 
+use crate::terminal::note;
+
 #[derive(clap::Args)]
 pub struct SamplingArgs {
     /// Divides the logits; 0 always takes the best token
@@ -43,9 +45,7 @@ pub struct Choice {
 impl SamplingArgs {
     /// The flags alone: greedy unless one asks for sampling, and with no limit that none sets.
     pub fn alone(&self) -> Result<Choice> {
-        let mut neutral = SamplingDefaults::default();
-        neutral.top_k = 0;
-        self.over(&neutral)
+        self.over(&SamplingDefaults::default())
     }
 
     /// The model's settings, overridden by the flags.
@@ -72,5 +72,12 @@ impl Choice {
     pub fn request(&self, max_tokens: usize) -> RequestOptions {
         let options = RequestOptions::new().with_max_tokens(max_tokens);
         options.with_sampling(self.sampling).with_penalties(self.penalties)
+    }
+}
+
+/// Says which of the model's sampling settings no back end applies.
+pub fn note_unapplied(model: &SamplingDefaults) {
+    if !model.unapplied.is_empty() {
+        note(format_args!("the model's {} is not applied", model.unapplied.join(" and ")));
     }
 }

@@ -21,6 +21,7 @@ use tokio::sync::oneshot;
 use crate::backend::{Device, DeviceArgs};
 use crate::pool::PoolArgs;
 use crate::quantize::QuantizeArgs;
+use crate::sampling::note_unapplied;
 use crate::session::{Session, SessionArgs};
 use crate::source::{self, Needs, locate};
 use crate::terminal::note;
@@ -150,9 +151,7 @@ fn open_text(folder: &Path) -> Result<TextModel> {
     let text = TextModel::open(folder).map_err(|error| anyhow!("{error} (see --tokenizer)"))?;
     let (none, defaults) = (SamplingOverrides::default(), text.sampling_defaults());
     none.sampling(defaults).and(none.penalties(defaults)).context("in the model's settings")?;
-    if !defaults.unapplied.is_empty() {
-        note(format_args!("the model's {} is not applied", defaults.unapplied.join(" and ")));
-    }
+    note_unapplied(defaults);
     Ok(text)
 }
 

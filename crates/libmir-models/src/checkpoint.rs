@@ -92,7 +92,7 @@ impl Checkpoint {
     }
 
     /// Adds the vision tower, and checks its settings and tensors. A model that is loaded from the
-    /// result takes images. [`quantize`](Self::quantize) leaves the tower as it is stored.
+    /// result takes images. Call any [`quantize`](Self::quantize) first: the tower stays as stored.
     ///
     /// Fails with [`Error::NoVision`] if the model has no tower that is implemented.
     pub fn with_vision(mut self) -> Result<Self> {

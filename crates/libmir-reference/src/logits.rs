@@ -42,12 +42,13 @@ pub fn apply_mask(logits: &mut [f32], allowed: &TokenMask) {
 ///
 /// There is none if the row is invalid, or has no such token.
 pub fn log_probabilities(logits: &[f32], chosen: u32, count: usize) -> Option<LogProbabilities> {
-    let best = f64::from(best_candidates(logits, 1).first()?.logit);
+    let candidates = best_candidates(logits, count.max(1));
+    let best = f64::from(candidates.first()?.logit);
     // `min` turns the NaN of an infinite logit less itself into 0.
     let gap = |logit: f32| (f64::from(logit) - best).min(0.0);
     let log_total = logits.iter().map(|&logit| gap(logit).exp()).sum::<f64>().ln();
     let normalize = |logit| (gap(logit) - log_total) as f32;
-    let top = best_candidates(logits, count).into_iter().map(|candidate| TokenLogProbability {
+    let top = candidates.iter().take(count).map(|candidate| TokenLogProbability {
         token: candidate.token,
         log_probability: normalize(candidate.logit),
     });

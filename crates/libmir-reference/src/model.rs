@@ -35,7 +35,7 @@ impl ReferenceModel {
 
     /// The size of one KV page over all layers, in the element type of `options`.
     ///
-    /// A budget thus buys as many tokens as on a GPU, although a session here holds them in f32.
+    /// A budget thus buys about as many tokens as on a GPU, although a session here holds f32.
     pub fn page_bytes(&self, options: &SessionOptions) -> Result<usize> {
         let layers = self.spec().layers.iter().map(|layer| {
             let AttentionSpec { kv_heads, head_size, .. } = layer.attention;

@@ -93,7 +93,6 @@ fn tidy(number: usize, message: &mut Value) -> Result<()> {
             texts.with_context(|| format!("message {number} has a part that is not text"))?;
         message["content"] = texts.join("\n").into();
     }
-    let message = &*message;
     let only_calls_tools = message["content"].is_null() && message["tool_calls"].is_array();
     let has_content = message["content"].is_string() || only_calls_tools;
     ensure!(has_content, "message {number} needs a string as its `content`");

@@ -11,6 +11,7 @@ use super::Args;
 use super::prompt::{Encoder, Prompt};
 use crate::backend::{Device, Load, Model};
 use crate::pool::Demand;
+use crate::sampling::note_unapplied;
 use crate::session::{Session, limits};
 use crate::source::{self, Needs, locate};
 use crate::terminal::note;
@@ -88,10 +89,7 @@ impl<'a> Service<'a> {
 
     /// Ends a run with its figures.
     pub fn report(&self, speed: &str) {
-        let unapplied = &self.text.sampling_defaults().unapplied;
-        if !unapplied.is_empty() {
-            note(format_args!("the model's {} is not applied", unapplied.join(" and ")));
-        }
+        note_unapplied(self.text.sampling_defaults());
         note(self.load);
         note(format_args!("{}: {speed}", self.device.name()));
     }

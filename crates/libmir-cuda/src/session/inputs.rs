@@ -19,7 +19,8 @@ pub(super) fn bucket(sequences: usize, max_sequences: usize) -> usize {
 
 /// All that differs between two steps, in device memory, so that no graph is captured twice.
 ///
-/// A decode step needs one copy. The batch's payload holds the sequences' sampling settings, and
+/// A decode step needs one copy, and more only for its extras.
+/// The batch's payload holds the sequences' sampling settings, and
 /// then in decode their tokens and those tokens' KV slots. In prefill it holds their last rows
 /// instead, and the tokens and slots come in a second copy, with the rows' ends if any looks ahead.
 #[derive(Debug)]

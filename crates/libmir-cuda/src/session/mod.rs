@@ -33,7 +33,7 @@ use crate::{CudaModel, Error, PagedKvCache, Result, sampling};
 ///
 /// Its own methods run one sequence and leave the results on the device. As an
 /// [`Executor`](libmir_runtime::backend::Executor) it runs batches and reads them back. Either way a
-/// decode step is one CUDA graph, and nothing waits for the device unless it says so.
+/// decode step without spans is one CUDA graph, and nothing waits for the device unless it says so.
 ///
 /// The content of an [`EmbeddingSpan`](libmir_runtime::backend::EmbeddingSpan) is one of:
 ///

@@ -1,5 +1,7 @@
 //! Jinja as transformers sets it up for chat templates.
 
+use std::sync::OnceLock;
+
 use jiff::{ZonedDateTime, civil::DateTime, fmt::strtime};
 use minijinja::{
     Environment, Error, ErrorKind, Value,
@@ -15,19 +17,39 @@ use super::{Chat, nesting::check_nesting, tojson::tojson};
 const STEPS_PER_ITEM: u64 = 1_000_000;
 const MAX_STEPS: u64 = 50_000_000;
 
+/// A template's text, which is checked and rewritten once, when it is first used.
+#[derive(Clone, Debug)]
+pub(super) struct Source {
+    stored: String,
+    prepared: OnceLock<Result<String, String>>,
+}
+
+impl Source {
+    pub(super) fn new(stored: String) -> Self {
+        Self { stored, prepared: OnceLock::new() }
+    }
+
+    fn prepared(&self) -> Result<&str, Error> {
+        let prepared = self.prepared.get_or_init(|| {
+            check_nesting(&self.stored)?;
+            // Jinja reads every kind of line break as "\n", also inside string literals.
+            Ok(replace_generation_tags(&self.stored.replace("\r\n", "\n").replace('\r', "\n")))
+        });
+        prepared.as_deref().map_err(failure)
+    }
+}
+
 pub(super) fn render(
-    source: &str,
+    source: &Source,
     context: &Map<String, serde_json::Value>,
     chat: &Chat,
 ) -> Result<String, Error> {
-    check_nesting(source)?;
-    // Jinja reads every kind of line break as "\n", also inside string literals.
-    let source = replace_generation_tags(&source.replace("\r\n", "\n").replace('\r', "\n"));
+    let source = source.prepared()?;
     let items = chat.messages.len() + chat.tools.as_ref().map_or(0, Vec::len);
     let steps = MAX_STEPS.min(items.max(1) as u64 * STEPS_PER_ITEM);
     let mut environment = environment(chat.time)?;
     environment.set_fuel(Some(steps));
-    let text = environment.render_named_str("template", &source, Serde(context));
+    let text = environment.render_named_str("template", source, Serde(context));
     text.map_err(|error| match error.kind() {
         ErrorKind::OutOfFuel => failure(format!("it runs over the limit of {steps} steps")),
         _ => error,

@@ -6,9 +6,6 @@
 use std::sync::LazyLock;
 
 use fancy_regex::Regex;
-use minijinja::Error;
-
-use super::dialect::failure;
 
 const MAX_CHAIN: usize = 256;
 
@@ -18,7 +15,7 @@ static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
         .expect("it is valid")
 });
 
-pub(super) fn check_nesting(mut source: &str) -> Result<(), Error> {
+pub(super) fn check_nesting(mut source: &str) -> Result<(), String> {
     let mut branches = 0;
     while let Some((_, rest)) = source.split_once('{') {
         source = match rest.split_at_checked(1) {
@@ -28,13 +25,13 @@ pub(super) fn check_nesting(mut source: &str) -> Result<(), Error> {
         };
     }
     if branches > MAX_CHAIN {
-        return Err(failure(format!("it is over the limit of {MAX_CHAIN} `elif` branches")));
+        return Err(format!("it is over the limit of {MAX_CHAIN} `elif` branches"));
     }
     Ok(())
 }
 
 /// Takes the source after a tag's opening, and returns the source after its end.
-fn check_tag<'a>(source: &'a str, branches: &mut usize) -> Result<&'a str, Error> {
+fn check_tag<'a>(source: &'a str, branches: &mut usize) -> Result<&'a str, String> {
     let (mut operators, mut open_braces) = (0, 0);
     for token in TOKEN.find_iter(source).flatten() {
         match token.as_str() {
@@ -47,7 +44,7 @@ fn check_tag<'a>(source: &'a str, branches: &mut usize) -> Result<&'a str, Error
             _ => {}
         }
         if operators > MAX_CHAIN {
-            return Err(failure(format!("a tag is over the limit of {MAX_CHAIN} operators")));
+            return Err(format!("a tag is over the limit of {MAX_CHAIN} operators"));
         }
     }
     Ok("")

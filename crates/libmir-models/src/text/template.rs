@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 use super::{
-    Chat, Error, Result, dialect,
+    Chat, Error, Result,
+    dialect::{self, Source},
     files::{
         PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG_FILE, TOOL_TEMPLATE, optional_json,
         optional_template,
@@ -19,7 +20,7 @@ const TOOL_USE: &str = "tool_use";
 
 /// Sources by name. They are compiled when used, so a broken one does not stop raw prompts.
 #[derive(Clone, Debug)]
-pub(super) struct Templates(BTreeMap<String, String>);
+pub(super) struct Templates(BTreeMap<String, Source>);
 
 impl Templates {
     /// Takes the first that the folder has of: template files, the tokenizer's configuration, and
@@ -34,7 +35,7 @@ impl Templates {
                 sources = optional_json(folder, file)?.map(Config::sources).unwrap_or_default();
             }
         }
-        Ok(Self(sources))
+        Ok(Self(sources.into_iter().map(|(name, text)| (name, Source::new(text))).collect()))
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -53,7 +54,7 @@ impl Templates {
         dialect::render(self.select(chat)?, &context, chat).map_err(Error::template)
     }
 
-    fn select(&self, chat: &Chat) -> Result<&String> {
+    fn select(&self, chat: &Chat) -> Result<&Source> {
         if self.is_empty() {
             return Err(Error::NoTemplate);
         }

@@ -1,7 +1,7 @@
 use crate::error::{Result, check_positive};
 use crate::kv::{KvElement, check_pages};
 
-/// The sizes that a session allocates for.
+/// The sizes that a session allocates for, and how it computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SessionOptions {

@@ -84,8 +84,9 @@ impl KvPages {
         self.written = Moment::now();
     }
 
-    /// Whether the batch's upload followed the last kernel that wrote the pages. Kernels overlap
-    /// each other but never a copy, so those after it may read the pages before they wait.
+    /// Whether the batch's upload followed the last kernel that wrote the pages. A kernel overlaps
+    /// the one before it only with nothing between them on the stream. The upload, or the wait for
+    /// one on another stream, comes between, so later kernels may read the pages before they wait.
     pub(super) fn is_settled_for(&self, batch: &Batch) -> bool {
         self.written < batch.uploaded()
     }
