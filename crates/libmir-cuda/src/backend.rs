@@ -1,6 +1,7 @@
 use mircuda::{Compiler, Context, KernelPath, MemoryPool, Stream};
 
 use crate::Result;
+use crate::prepared::Scratches;
 
 /// One GPU, with the stream on which everything prepared from it runs. Clones share all of it.
 #[derive(Clone, Debug)]
@@ -8,6 +9,7 @@ pub struct CudaBackend {
     stream: Stream,
     pool: MemoryPool,
     compiler: Compiler,
+    scratches: Scratches,
 }
 
 impl CudaBackend {
@@ -23,6 +25,7 @@ impl CudaBackend {
             stream: Stream::new(&context)?,
             pool: MemoryPool::new(&context)?,
             compiler: Compiler::new(&context)?,
+            scratches: Scratches::default(),
         })
     }
 
@@ -60,6 +63,10 @@ impl CudaBackend {
     /// The bytes a second of a kernel that only reads `bytes`: the ceiling of decode speed.
     pub fn read_bandwidth(&self, bytes: usize) -> Result<f64> {
         Ok(mircuda_ops::read_bandwidth(&self.compiler, &self.pool, &self.stream, bytes)?)
+    }
+
+    pub(crate) fn scratches(&self) -> &Scratches {
+        &self.scratches
     }
 
     /// The device's free memory, and what the pool keeps for reuse.

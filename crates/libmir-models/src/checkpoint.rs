@@ -92,7 +92,7 @@ impl Checkpoint {
     }
 
     /// Adds the vision tower, and checks its settings and tensors. A model that is loaded from the
-    /// result takes images. Call any [`quantize`](Self::quantize) first: the tower stays as stored.
+    /// result takes images. The tower stays as stored, whatever [`quantize`](Self::quantize) does.
     ///
     /// Fails with [`Error::NoVision`] if the model has no tower that is implemented.
     pub fn with_vision(mut self) -> Result<Self> {
@@ -136,7 +136,7 @@ impl Checkpoint {
         }
         let bulk = self.spec.matrices_with_roles().filter(|(_, role)| role.is_bulk());
         let matrices: Vec<_> = bulk.map(|(matrix, _)| matrix).collect();
-        let mut quantized = QuantizedMatrices::new();
+        let mut quantized = QuantizedMatrices::clone(&self.quantized);
         for spec in &matrices {
             let encoding = format.encoding(spec.columns);
             if encoding != Encoding::Dense {

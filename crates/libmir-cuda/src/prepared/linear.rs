@@ -1,12 +1,11 @@
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::PoisonError;
 
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{
-    Epilogue, Linear, LinearInput, LinearOutput, LinearScratch, Weight, WeightLayout,
-};
+use mircuda_ops::{Epilogue, Linear, LinearInput, LinearOutput, Weight, WeightLayout};
 
 use super::Capacity;
+use super::scratch::SharedScratch;
 use crate::{CudaBackend, CudaTensor, Result};
 
 /// The part of generation that an operation serves.
@@ -53,12 +52,13 @@ pub struct DensePlanRequest {
 }
 
 /// `output = input * transpose(weight)`, for BF16 input and weights, summed in `f32`.
+///
+/// A backend's layers share their scratch, so launch a graph that recorded one on the backend's stream.
 #[derive(Clone, Debug)]
 pub struct DenseLinear<Out> {
     stream: Stream,
     linear: Linear,
-    /// Locked while a product is enqueued, so that its launches stay together.
-    scratch: Arc<Mutex<LinearScratch>>,
+    scratch: SharedScratch,
     capacity: Capacity,
     output: PhantomData<Out>,
 }
@@ -74,10 +74,9 @@ pub type Bf16Projection = DenseLinear<bf16>;
 
 impl<Out: LinearOutput> DenseLinear<Out> {
     pub(super) fn new(backend: &CudaBackend, tokens: usize, layout: WeightLayout) -> Result<Self> {
-        let scratch = LinearScratch::new(backend.pool(), backend.stream(), tokens, 0)?;
         Ok(Self {
             stream: backend.stream().clone(),
-            scratch: Arc::new(Mutex::new(scratch)),
+            scratch: backend.scratches().for_rows(backend, tokens)?,
             linear: Linear::compile(backend.compiler(), layout, Epilogue::new())?,
             capacity: Capacity::new("the linear layer", tokens, layout.input_features())?,
             output: PhantomData,

@@ -10,6 +10,7 @@ mod nvfp4;
 mod pack;
 mod rows;
 mod sampler;
+mod scratch;
 mod selected;
 
 pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig};
@@ -25,6 +26,7 @@ pub use nvfp4::{NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors};
 pub use pack::{Bf16LinearPack, Bf16LinearPackWeights};
 pub use rows::{RmsNormBf16, RopeBf16};
 pub use sampler::DeviceSamplerBf16;
+pub(crate) use scratch::Scratches;
 pub use selected::{
     SelectedAffineGatedBf16Linear, SelectedAffinePairBf16Linear, SelectedAffinePairWeights,
     SelectedAffineReduceBf16Linear,

@@ -68,7 +68,10 @@ impl SpanWriter {
             Some(staging) => staging,
             none => none.insert(StagedBuffer::new(self.backend.pool(), stream, capacity)?),
         };
-        let rounded: Vec<_> = values.iter().copied().map(bf16::from_f32).collect();
-        Ok(staging.write(stream, &rounded)?)
+        staging.upload(stream, values.len(), |pinned| {
+            pinned.iter_mut().zip(values).for_each(|(to, &from)| *to = bf16::from_f32(from));
+            Ok::<_, Error>(())
+        })?;
+        Ok(staging.device().view(..values.len())?)
     }
 }

@@ -61,6 +61,22 @@ fn linear_layers_serve_any_count_up_to_their_capacity() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn linear_layers_share_their_scratch_until_the_last_is_dropped() {
+    for backend in backends() {
+        let prepare = |features| backend.prepare_bf16_linear(512, COLUMNS, features).unwrap();
+        let (idle, first) = (backend.pool().used_bytes(), prepare(64));
+        let with_one = backend.pool().used_bytes();
+        let others = [128, 256].map(prepare);
+        drop(first);
+        assert!(with_one > idle);
+        assert_eq!(backend.pool().used_bytes(), with_one);
+        drop(others);
+        assert_eq!(backend.pool().used_bytes(), idle);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn a_pack_puts_its_projections_side_by_side() {
     let parts = [(1, 40), (2, 3), (3, 21)].map(|(seed, rows)| random(seed, rows * COLUMNS));
     let input = random(4, 5 * COLUMNS);

@@ -51,9 +51,8 @@ impl Warpgroup {
             (1..=resident_blocks(problem, tokens))
                 .filter_map(move |resident| Self::split(device, problem, tokens, resident))
         });
-        widths.map(whole).chain(splits).fold(whole(widest), |best, plan| {
-            std::cmp::min_by_key(best, plan, |plan| plan.cycles(device, problem))
-        })
+        let plans = widths.map(whole).chain(splits);
+        plans.min_by_key(|plan| plan.cycles(device, problem)).unwrap_or_else(|| whole(widest))
     }
 
     /// Blocks take whole tiles in turn.
