@@ -41,16 +41,7 @@ struct Source {
 
   MIR_DEVICE Source after(int offset) const { return {address + offset, bytes - offset}; }
   MIR_DEVICE void copy_to(u32 target) const { copy_async(target, address, bytes > 0); }
-
-  // What is read once should leave the L2 cache first, and not push out activations and code.
-  MIR_DEVICE void copy_once_to(u32 target) const {
-    asm volatile(
-        "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-        ".reg .pred ignored; setp.le.s32 ignored, %2, 0;\n"
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignored, policy; }" ::"r"(target),
-        "l"(address), "r"(bytes)
-        : "memory");
-  }
+  MIR_DEVICE void copy_once_to(u32 target) const { copy_once(target, address, bytes > 0); }
 
   // The load skips the L1 cache, where it would displace the page numbers.
   MIR_DEVICE uint2 load_codes() const { return bytes > 0 ? __ldcg(reinterpret_cast<const uint2*>(address)) : uint2{}; }

@@ -15,8 +15,8 @@ class TileRing {
   struct Barriers {
     Barrier filled[kStages], emptied[kStages];
 
-    MIR_DEVICE void init(u32 consumer_warps) {
-      if (threadIdx.x < kStages) filled[threadIdx.x].init(kGroupThreads), emptied[threadIdx.x].init(consumer_warps);
+    MIR_DEVICE void init(u32 releases) {
+      if (threadIdx.x < kStages) filled[threadIdx.x].init(kGroupThreads), emptied[threadIdx.x].init(releases);
     }
   };
 
@@ -41,9 +41,13 @@ class TileRing {
     return stage;
   }
 
+  // One lane speaks for a warp that has only read the tile.
   MIR_DEVICE void release(u32 stage) const {
     if (lane_id() == 0) barriers_.emptied[stage].arrive();
   }
+
+  // Each thread orders its own writes before the next fill, which racecheck can follow.
+  MIR_DEVICE void release_written(u32 stage) const { barriers_.emptied[stage].arrive(); }
 
  private:
   u32 base_;

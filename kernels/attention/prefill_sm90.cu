@@ -127,7 +127,7 @@ struct Consumer {
       finish<0>(output, value_stage);
       pack(weights, scores);
     }
-    rings.queries.release(query_stage);
+    rings.queries.release_written(query_stage);
     softmax.rescale(output);
     pin_sums(output);
     accumulate(output, weights, stage);
@@ -153,7 +153,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
   extern __shared__ __align__(1024) char memory[];
   __shared__ typename Rings::QueryRing::Barriers query_barriers;
   __shared__ typename Rings::KeyRing::Barriers operand_barriers;
-  query_barriers.init(Rings::kGroups * 4), operand_barriers.init(Rings::kGroups * 4);
+  query_barriers.init(Rings::kGroups * kGroupThreads), operand_barriers.init(Rings::kGroups * 4);
   __syncthreads();
   release_next_kernel();
 

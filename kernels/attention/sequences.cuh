@@ -2,7 +2,7 @@
 // A whole warp calls these, and reads 32 sequences at a time.
 #pragma once
 
-#include "device.cuh"
+#include "scan.cuh"
 
 // The sum of `count(sequence)` over the batch's first `sequences`.
 template <class Count>
@@ -28,13 +28,7 @@ MIR_DEVICE Owner find_owner(const Batch& batch, u32 item, Count count) {
       before += total;
       continue;
     }
-    u32 through = own;
-#pragma unroll
-    for (u32 distance = 1; distance < 32; distance *= 2) {
-      const u32 earlier = __shfl_up_sync(kAllLanes, through, distance);
-      if (lane_id() >= distance) through += earlier;
-    }
-    const bool is_earlier = before + through <= item;
+    const bool is_earlier = before + lanes_scan(own).before + own <= item;
     return {base + __popc(__ballot_sync(kAllLanes, is_earlier)),
             before + __reduce_add_sync(kAllLanes, is_earlier ? own : 0)};
   }

@@ -5,6 +5,19 @@
 #include "assignments.cuh"
 #include "ranking.cuh"
 
+// Divides numbers below 2^26 by at most 32. The GPU has no instruction for a division, and every
+// slice needs two.
+class SmallDivisor {
+ public:
+  MIR_DEVICE explicit SmallDivisor(u32 divisor) : divisor_(divisor), inverse_(held(ceil_div(1u << 31, divisor))) {}
+
+  MIR_DEVICE u32 quotient(u32 number) const { return __umulhi(2 * number, inverse_); }
+  MIR_DEVICE u32 remainder(u32 number) const { return number - quotient(number) * divisor_; }
+
+ private:
+  u32 divisor_, inverse_;
+};
+
 template <u32 kBlockWarps, bool kIsWeighed>
 struct SelectedWork {
   static constexpr u32 kWarps = kBlockWarps, rows = 1;
@@ -17,6 +30,7 @@ struct SelectedWork {
   const StreamingParams& p;
   u32 slice_columns;
   u32 token = blockIdx.x / p.team, selections = p.assignments.selections;
+  SmallDivisor by_selections{selections};
 
   MIR_DEVICE static Choice& choice(u32 slot) {
     __shared__ Choice choices[kMaxSelections];
@@ -24,9 +38,25 @@ struct SelectedWork {
   }
 
   MIR_DEVICE void start() const {
-    if (!p.product.is_routed_early) wait_for_previous_kernel();
+    if (kIsWeighed && p.route.expert_scales != nullptr && threadIdx.x < p.route.experts)
+      prefetch_to_l1(p.route.expert_scales + threadIdx.x);
+    if (!p.is_routed_early) wait_for_previous_kernel();
+    if (has_waited()) prefetch_input();
     p.route.logits == nullptr ? read_choices() : make_choices();
     __syncthreads();
+  }
+
+  // A sum of experts follows their projection, which has done the waiting.
+  MIR_DEVICE bool has_waited() const { return !kIsWeighed && !p.is_routed_early; }
+
+  // It then shares its trip to the L2 cache with the choice.
+  MIR_DEVICE void prefetch_input() const {
+    const u32 columns = p.product.weight.columns;
+#pragma unroll 1
+    for (u32 column = threadIdx.x * 16; column < columns; column += blockDim.x * 16) {
+      prefetch_to_l1(p.product.input + u64(token) * columns + column);
+      if (p.norm.weight != nullptr) prefetch_to_l1(p.norm.weight + column);
+    }
   }
 
   MIR_DEVICE void read_choices() const {
@@ -51,7 +81,7 @@ struct SelectedWork {
 template <u32 kBlockWarps = 8>
 struct ProjectWork : SelectedWork<kBlockWarps, false> {
   using Base = SelectedWork<kBlockWarps, false>;
-  using Base::choice, Base::p, Base::selections, Base::token;
+  using Base::by_selections, Base::choice, Base::p, Base::selections, Base::token;
 
   u32 columns = p.product.weight.columns, tiles = selections * ceil_div(p.product.weight.features, 16);
 
@@ -59,40 +89,52 @@ struct ProjectWork : SelectedWork<kBlockWarps, false> {
   MIR_DEVICE const bf16* input(u32, u32 column) const { return p.product.input + u64(token) * columns + column; }
 
   MIR_DEVICE streaming::Place place(u32 tile, u32 column) const {
-    return {choice(tile % selections).first_row + tile / selections * 16, column};
+    return {choice(by_selections.remainder(tile)).first_row + by_selections.quotient(tile) * 16, column};
   }
+
+  MIR_DEVICE void prefetch(streaming::Place) const {}
 
   template <class Multiply>
   MIR_DEVICE void add(Sums& sums, u32, streaming::Place, Multiply multiply) const {
     multiply(sums);
   }
 
-  MIR_DEVICE u32 output_row(u32 tile, u32) const { return token * selections + tile % selections; }
+  MIR_DEVICE u32 output_row(u32 tile, u32) const { return token * selections + by_selections.remainder(tile); }
 
   MIR_DEVICE FeaturePair feature_pair(u32 tile, u32 feature) const {
-    FeaturePair pair(p.product, tile / selections * 16, feature, p.product.epilogue.rows);
+    FeaturePair pair(p.product, by_selections.quotient(tile) * 16, feature, p.product.epilogue.rows);
     pair.use_rows(p.product.weight, place(tile, 0).first_row + feature);
     return pair;
   }
 };
 
 // Multiplies each assignment's row by its expert, and adds the results with their routing weights.
-// That is one product over the experts' columns side by side, each padded to whole slices.
+// That is one product over the experts' columns, padded to whole slices, which they give in turn.
 struct ReduceWork : SelectedWork<8, true> {
-  u32 expert_columns = ceil_div(p.product.weight.columns, slice_columns) * slice_columns;
-  u32 columns = selections * expert_columns, tiles = ceil_div(p.product.weight.features, 16);
+  u32 columns = selections * ceil_div(p.product.weight.columns, slice_columns) * slice_columns;
+  u32 tiles = ceil_div(p.product.weight.features, 16);
 
-  MIR_DEVICE bool has_input(u32 column) const {
-    return column < columns && column % expert_columns < p.product.weight.columns;
+  // Whose column of the product that is, and which of its own.
+  MIR_DEVICE u32 slot_of(u32 column) const { return by_selections.remainder(column / slice_columns); }
+  MIR_DEVICE u32 own_column(u32 column) const {
+    return by_selections.quotient(column / slice_columns) * slice_columns + column % slice_columns;
   }
 
+  MIR_DEVICE bool has_input(u32 column) const { return own_column(column) < p.product.weight.columns; }
+
   MIR_DEVICE const bf16* input(u32, u32 column) const {
-    const u64 assignment = token * selections + column / expert_columns;
-    return p.product.input + assignment * p.product.weight.columns + column % expert_columns;
+    const u64 assignment = token * selections + slot_of(column);
+    return p.product.input + assignment * p.product.weight.columns + own_column(column);
   }
 
   MIR_DEVICE streaming::Place place(u32 tile, u32 column) const {
-    return {choice(column / expert_columns).first_row + tile * 16, column % expert_columns};
+    return {choice(slot_of(column)).first_row + tile * 16, own_column(column)};
+  }
+
+  // Each slice has scales of its own, and would otherwise wait for memory a second time.
+  MIR_DEVICE void prefetch(streaming::Place place) const {
+    const float* row_scales = p.product.epilogue.row_scales;
+    if (row_scales != nullptr) prefetch_to_l1(row_scales + place.first_row + lane_id() / 2);
   }
 
   template <class Multiply>
@@ -101,7 +143,7 @@ struct ReduceWork : SelectedWork<8, true> {
     const float2 scales = row_scales == nullptr ? float2{1, 1} : two_rows(row_scales, place.first_row + lane_id() / 4);
     Sums part = {};
     multiply(part);
-    const float weight = choice(column / expert_columns).weight;
+    const float weight = choice(slot_of(column)).weight;
     sums[0] += part[0] * weight * scales.x, sums[2] += part[2] * weight * scales.y;
   }
 

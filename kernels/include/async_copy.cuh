@@ -12,6 +12,25 @@ MIR_DEVICE void copy_async(u32 target, const void* source, bool is_valid = true)
       : "memory");
 }
 
+// The same shared address, but no longer a sum. If a target of copy_once has a term that the whole
+// warp shares, ptxas 13.0 emits an illegal instruction.
+MIR_DEVICE u32 summed(u32 address) { return address & 0xffffff; }
+
+// Like copy_async, for what is read once. That should leave the L2 cache first, and not push out
+// activations and code. The portable build has no such hint, since a driver may have the same fault.
+MIR_DEVICE void copy_once(u32 target, const void* source, bool is_valid = true) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
+      ".reg .pred ignored; setp.eq.u32 ignored, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignored, policy; }" ::"r"(target),
+      "l"(source), "r"(u32(is_valid))
+      : "memory");
+#else
+  copy_async(target, source, is_valid);
+#endif
+}
+
 MIR_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Returns when at most kPending of this thread's newest groups are still in flight.

@@ -85,7 +85,9 @@ MIR_DEVICE float lanes_max(float value) {
   return value;
 }
 
-// The sum over a block of whole warps, always in the same order. A kernel may call it once.
+// The sum over a block of whole warps, always in the same order. Each call in a kernel needs a
+// number of its own.
+template <u32 kCall = 0>
 MIR_DEVICE float block_sum(float value) {
   __shared__ float warp_sums[32];
   value = lanes_sum(value);

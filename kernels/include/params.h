@@ -122,8 +122,8 @@ typedef struct Product {
   /** If not null, the rows to multiply, in groups of at most a tile's tokens. */
   const Group* groups;
   const uint32_t* group_count;
-  /** Whether the choice of experts, or its logits, were complete before the previous kernel let this one start. */
-  uint32_t is_routed_early;
+  /** Whether the previous kernel writes them. If not, they were complete before it let this one start. */
+  uint32_t follows_sort;
 } Product;
 
 /** Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`. */
@@ -153,6 +153,8 @@ typedef struct StreamingParams {
   Assignments assignments;
   /** If it has logits, those kernels choose the assignments themselves. */
   RouteParams route;
+  /** Whether the choice of experts, or its logits, were complete before the previous kernel let this one start. */
+  uint32_t is_routed_early;
   /** The blocks that share the tiles of one token, or of up to 8 rows of a plain product. */
   uint32_t team;
   Norm norm;
@@ -194,6 +196,8 @@ typedef struct WarpgroupParams {
   uint32_t stages;
   /** The most stages of weights that are on their way: from 1 to `stages`. */
   uint32_t stages_in_flight;
+  /** How many more may be, once the ring has been filled. */
+  uint32_t later_in_flight;
   /** Whether the output is aligned BF16 with no softcap, and its gate and up values are fused. */
   uint32_t is_regular;
   /** Whether no other block will soon read the same weights. */
@@ -249,8 +253,16 @@ typedef struct MoveParams {
   uint32_t prefetched_bytes;
   RowOrder source_order;
   RowOrder target_order;
+  /** The consecutive assignments of one block, which must have the same source row. */
+  uint32_t copies;
   uint32_t features;
 } MoveParams;
+
+/** Rows go to their positions, with no column order. Experts' rows have an alignment of 1. */
+typedef struct SortRowsParams {
+  SortParams sort;
+  MoveParams move;
+} SortRowsParams;
 
 /** `output = keep * output + scale * (the weighted sum of a token's sorted rows)`. */
 typedef struct CombineParams {
@@ -301,10 +313,23 @@ typedef struct NormParams {
   const uint32_t* order;
   Norm norm;
   uint32_t features;
-  /** Whether the output's old value is added before the scale. */
-  uint32_t accumulate;
-  float scale;
 } NormParams;
+
+/** Rows, and a norm of them that may be none. */
+typedef struct NormedInput {
+  const bf16* values;
+  Norm norm;
+} NormedInput;
+
+/** `residual = (residual + norm(the sum of the parts)) * scale`. The second part's values may be null. */
+typedef struct JoinParams {
+  NormedInput parts[2];
+  Norm norm;
+  bf16* residual;
+  NormedOutput normed;
+  uint32_t features;
+  float scale;
+} JoinParams;
 
 typedef struct EmbeddingParams {
   Matrix table;

@@ -46,20 +46,26 @@ class InputPanel {
   MIR_DEVICE void load(u32 first_column, Squares* squares) {
     const u32 row = threadIdx.x / 32 >> team_shift_;
     if (row < work_.rows) load_row(row, first_column, squares);
-    sync_threads(kBarrier, Work::kWarps * 32);
+    __syncthreads();
   }
 
   // Likewise, once they are all done with the panel before.
   MIR_DEVICE void reload(u32 first_column, Squares* squares) {
-    sync_threads(kBarrier, Work::kWarps * 32);
+    __syncthreads();
     load(first_column, squares);
+  }
+
+  // The other warps meet the barriers of that many panels. A barrier without them would do, but
+  // racecheck loses track of warps that wait at one barrier while another completes.
+  MIR_DEVICE static void accompany(u32 panels, bool reloads_first) {
+#pragma unroll 1
+    for (u32 barrier = !reloads_first; barrier < 2 * panels; ++barrier) __syncthreads();
   }
 
   // The address from which load_matrices gives two B operands: the panel's first 32 columns.
   MIR_DEVICE u32 operands() const { return at(min(lane_id() % 8, work_.rows - 1), lane_id() / 8 * 8); }
 
  private:
-  static constexpr u32 kBarrier = 2;
   // Chunks that a thread requests before it uses the first.
   static constexpr u32 kBatch = 4;
 

@@ -44,7 +44,7 @@ struct RowMajorSlices {
     for (u32 i = 0; i < 4; ++i) {
       const u32 row = i * 4 + lane_id() / 8;
       const char* source = first + u64(min(place.first_row + row, weight.rows - 1)) * (weight.columns * kValueBytes);
-      copy_async(Tile{stage}.at(row, chunk), source, column < weight.columns);
+      copy_once(Tile{stage}.at(row, chunk), source, column < weight.columns);
     }
   }
 };
@@ -79,11 +79,11 @@ struct QuantizedSlices {
 #pragma unroll
     for (u32 offset = 0; offset < 2048; offset += 512) {
       const bool is_wanted = Formats::kBits != 0 || offset + own < code_bytes();
-      if (is_wanted) copy_async(stage + own + offset, codes + offset, code + offset < tile_codes);
+      if (is_wanted) copy_once(summed(stage + own) + offset, codes + offset, code + offset < tile_codes);
     }
     const u32 record = (column >> weight.group_shift) * weight.record + own;
     const uint8_t* records = weight.records + u64(tile) * tile_records + record;
-    if (own < slice_records) copy_async(stage + code_bytes() + own, records, record < tile_records);
+    if (own < slice_records) copy_once(summed(stage + code_bytes() + own), records, record < tile_records);
   }
 
   MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place) const {

@@ -25,12 +25,17 @@ struct PlainWork {
 
   // The whole block learns which weights it needs.
   MIR_DEVICE void start() const {}
+  // Whether it had to wait for the previous kernel to learn that.
+  MIR_DEVICE bool has_waited() const { return false; }
 
   MIR_DEVICE bool has_input(u32 column) const { return column < columns; }
   MIR_DEVICE const bf16* input(u32 row, u32 column) const {
     return p.product.input + u64(first_row + row) * columns + column;
   }
   MIR_DEVICE Place place(u32 tile, u32 column) const { return {tile * 16, column}; }
+
+  // Requests what `add` will read for a slice, beside its weights.
+  MIR_DEVICE void prefetch(Place) const {}
 
   // Adds a slice to the tile's sums. `multiply(sums)` adds its plain product.
   template <class Multiply>
@@ -94,7 +99,7 @@ MIR_DEVICE void wait_for_oldest_slice(u32 stages) {
 
 template <class Slices, class Work>
 struct Block {
-  static constexpr u32 kWarps = Work::kWarps, kThreads = kWarps * 32 + 64, kLapBarrier = 1;
+  static constexpr u32 kWarps = Work::kWarps;
 
   // Two sets of sums, so that one barrier for each lap is enough.
   struct Shared {
@@ -125,19 +130,28 @@ struct Block {
     const u32 slice_bytes = held(slices.bytes()), ring_bytes = p.stages * slice_bytes;
     const u32 ring = held(shared_address(memory) + warp_id() * ring_bytes);
     auto fetch = [&, ahead = Cursor<kWarps>{}](u32 stage) mutable {
-      if (ahead.tile < tiles && ahead.slice < row_slices) slices.fetch(stage, place_of(ahead));
+      if (ahead.tile < tiles && ahead.slice < row_slices) {
+        const Place place = place_of(ahead);
+        slices.fetch(stage, place), work.prefetch(place);
+      }
       commit_copies();
       ahead.advance(tile_slices);
     };
 
-    // Weights are constant, so memory stays busy with them while the previous kernel drains.
+    auto fill_ring = [&] {
 #pragma unroll 1
-    for (u32 stage = 0; stage < p.stages; ++stage) fetch(ring + stage * slice_bytes);
+      for (u32 stage = 0; stage < p.stages; ++stage) fetch(ring + stage * slice_bytes);
+    };
+
+    // Weights are constant, so memory stays busy with them while the previous kernel drains. If that
+    // has ended, the input goes first: loads return in order, and it would come after the whole ring.
+    if (!work.has_waited()) fill_ring();
     InputPanel<Work> input(work, p.norm, shared_address(memory) + kWarps * ring_bytes,
                            p.panel_slices * slices.columns());
     const u32 operands = input.operands();
     wait_for_previous_kernel();
     input.load(0, &shared.squares);
+    if (work.has_waited()) fill_ring();
     // Only now, so that the next kernel's weights do not queue ahead of this one's input.
     release_next_kernel();
 
@@ -160,7 +174,7 @@ struct Block {
           if (current.tile != tile) shared.sums[set].take(sums, (tile - lap) << row_shift, work.rows);
         }
       }
-      sync_threads(kLapBarrier, kThreads);
+      __syncthreads();
     }
   }
 
@@ -182,7 +196,8 @@ struct Block {
       const FeaturePair pair = work.feature_pair(tile, feature);
       wait_for_previous_kernel();
       const uint2 old = pair.load(output_row);
-      sync_threads(kLapBarrier, kThreads);
+      if (lap == 0 || has_panels) InputPanel<Work>::accompany(ceil_div(row_slices, p.panel_slices), lap > 0);
+      __syncthreads();
       if (!stores) continue;
       const float2 total = shared.sums[set].total(place, feature);
       const float factor = shared.squares.norm_factor(row, work.columns, p.norm);

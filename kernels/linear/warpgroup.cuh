@@ -52,14 +52,19 @@ struct Block {
   }
 
   // Weights are constant, so they fill the ring while earlier kernels still run. Those kernels'
-  // loads queue behind them, so no more are in flight than it takes to keep memory busy.
+  // loads queue behind them, so no more are in flight than it takes to keep memory busy. Later there
+  // are more, so that it stays busy when other blocks have run out of tiles.
   MIR_DEVICE void produce_weights() const {
     const u64 policy = cache_policy(p.is_read_once);
     // It starts in the lap before the first, which counts as complete.
     RingPosition oldest = {p.stages - p.stages_in_flight, 1};
+    u32 fetched = 0;
     produce([&](const Patch& patch, u32 step, u32 stage) {
-      barriers[oldest.stage].has_weights.wait(oldest.parity);
-      oldest.advance(p.stages);
+      const bool widens = fetched++ - p.stages < p.later_in_flight;
+      if (!widens) {
+        barriers[oldest.stage].has_weights.wait(oldest.parity);
+        oldest.advance(p.stages);
+      }
       weights.fetch(stage_address(stage) + kInputBytes, patch.first_weight_row, step, barriers[stage].has_weights,
                     policy);
     });
@@ -166,9 +171,10 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
     fence_async_proxy();
   }
   if (threadIdx.x == kConsumers) prefetch_map(p.weight_boxes.whole), prefetch_map(p.record_map);
-  // The groups are read before the wait, so the L1 cache must forget those of an earlier sort.
-  if (threadIdx.x == 32 && p.product.groups != nullptr) __threadfence();
+  // If the groups are read before the wait, the L1 cache must forget those of an earlier sort.
+  if (threadIdx.x == 32 && p.product.groups != nullptr && !p.product.follows_sort) __threadfence();
   is_paired ? sync_cluster() : __syncthreads();
+  if (p.product.follows_sort) wait_for_previous_kernel();
 
   auto* held_barriers = static_cast<StageBarriers*>(__cvta_shared_to_generic(held(shared_address(barriers))));
   const Block<kTokens, Weights> block{p, held(shared_address(memory)), held_barriers};

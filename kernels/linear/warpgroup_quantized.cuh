@@ -30,7 +30,8 @@ struct QuantizedWeights {
     load_box(target, p.weight_boxes.whole, step * (code_bytes / 4), first_row / 16, filled, policy);
     if (weight.record == RECORD_NONE) return;
     const u32 group = step * kColumns >> weight.group_shift;
-    load_box(target + kTiles * code_bytes, p.record_map, group * (u32(weight.record) / 4), first_row / 16, filled);
+    load_box(target + kTiles * code_bytes, p.record_map, group * (u32(weight.record) / 4), first_row / 16, filled,
+             policy);
   }
 
   // A multiplier unpacks each batch of operands while the batch before it is multiplied.

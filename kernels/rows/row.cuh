@@ -32,8 +32,32 @@ MIR_DEVICE Row<Element> row_of(Element* matrix, u32 row, u32 columns) {
   return {matrix + u64(row) * columns, columns};
 }
 
+// A row of which each thread keeps its first chunk, the only one at usual widths. A short kernel's
+// time is that of its trips to the L2 cache, and rows that are made together take one.
+class HeldRow {
+ public:
+  // A null matrix reads as zeros.
+  MIR_DEVICE HeldRow(const bf16* matrix, u32 row, u32 columns)
+      : row_(row_of(matrix, row, matrix == nullptr ? 0 : columns)), own_(fetch(threadIdx.x * 8)) {}
+
+  MIR_DEVICE Chunk load(u32 first) const { return first == threadIdx.x * 8 ? own_ : fetch(first); }
+
+  // Notes a chunk that this thread has stored.
+  MIR_DEVICE void update(u32 first, const Chunk& chunk) {
+    if (first == threadIdx.x * 8) own_ = chunk;
+  }
+
+ private:
+  MIR_DEVICE Chunk fetch(u32 first) const { return first < row_.count ? row_.load(first) : Chunk{}; }
+
+  Row<const bf16> row_;
+  Chunk own_;
+};
+
+// The first turn is apart from the loop, so that it has no code to read what a HeldRow holds.
 template <class Visit>
 MIR_DEVICE void for_each_chunk(u32 count, Visit visit) {
-#pragma unroll 2
-  for (u32 first = threadIdx.x * 8; first < count; first += kThreads * 8) visit(first);
+  if (threadIdx.x * 8 < count) visit(threadIdx.x * 8);
+#pragma unroll 1
+  for (u32 first = (threadIdx.x + blockDim.x) * 8; first < count; first += blockDim.x * 8) visit(first);
 }

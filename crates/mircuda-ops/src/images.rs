@@ -36,6 +36,7 @@ pub(crate) static SELECTED: KernelImage = image!("selected");
 pub(crate) static SELECTED_QUANTIZED: KernelImage = image!("selected_quantized");
 pub(crate) static SHUFFLE: KernelImage = image!("shuffle");
 pub(crate) static SORT: KernelImage = image!("sort");
+pub(crate) static SORT_ROWS: KernelImage = image!("sort_rows");
 pub(crate) static STREAMING: KernelImage = image!("streaming");
 pub(crate) static STREAMING_QUANTIZED: KernelImage = image!("streaming_quantized");
 pub(crate) static TILED: KernelImage = image!("tiled");

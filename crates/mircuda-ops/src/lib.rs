@@ -29,6 +29,7 @@ mod embedding;
 mod error;
 mod experts;
 mod images;
+mod join;
 mod linear;
 mod norm;
 mod page_copy;
@@ -51,6 +52,7 @@ pub use experts::{
     MxFp8GatheredOperands, MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing,
     Weighting,
 };
+pub use join::{BranchOutput, JoinOperands, ResidualJoin};
 pub use linear::{
     Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, MxFp8Matmul,
     MxFp8Operands, MxFp8Spec,

@@ -1,6 +1,6 @@
 use std::ptr;
 
-use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
+use mircuda::{Compiler, DeviceBuffer, LaunchConfig, Stream, TypedKernel, bf16, cuda_export};
 
 use crate::check::{self, Operand};
 use crate::{Result, images, params};
@@ -35,6 +35,10 @@ impl NormWeight {
         Self { offset, ..self }
     }
 
+    pub(crate) fn features(&self) -> u32 {
+        self.features
+    }
+
     /// The parameters of a norm over `features`, or of none.
     pub(crate) fn params(
         norm: Option<&Self>,
@@ -61,19 +65,20 @@ impl NormedOutput<'_> {
     pub(crate) const NONE: params::NormedOutput =
         params::NormedOutput { output: ptr::null_mut(), norm: NormWeight::NONE };
 
-    /// Checks it against a first output whose rows have `features`.
+    /// Checks it, if there is one, against a first output whose rows have `features`.
     pub(crate) fn params(
-        &mut self,
+        normed: Option<&mut Self>,
         stream: &Stream,
         first: &DeviceBuffer<bf16>,
         features: u32,
     ) -> Result<params::NormedOutput> {
+        let Some(Self { norm, values }) = normed else { return Ok(Self::NONE) };
         let first = Operand("output", first);
-        Operand("normed", self.values)
+        Operand("normed", values)
             .has_shape(first.rows(features)?, features)?
             .is_apart_from(&first)?;
-        let norm = NormWeight::params(Some(self.norm), stream, features)?;
-        Ok(params::NormedOutput { output: stream.pointer_mut(self.values)?, norm })
+        let norm = NormWeight::params(Some(norm), stream, features)?;
+        Ok(params::NormedOutput { output: stream.pointer_mut(values)?, norm })
     }
 }
 
@@ -100,20 +105,6 @@ impl RmsNorm {
         self.prepare_input(stream, input, weight.features, Some(weight), None, output)
     }
 
-    /// Enqueues `output = (output + norm(input)) * scale`.
-    pub fn accumulate(
-        &self,
-        stream: &Stream,
-        input: &DeviceBuffer<bf16>,
-        weight: &NormWeight,
-        scale: f32,
-        output: &mut DeviceBuffer<bf16>,
-    ) -> Result<()> {
-        let (rows, params) = Self::params(stream, input, weight.features, Some(weight), output)?;
-        // SAFETY: the parameters were just built.
-        unsafe { self.launch(stream, rows, params::NormParams { accumulate: 1, scale, ..params }) }
-    }
-
     /// Enqueues `output = norm(input)` with its features in a weight's column `order`.
     pub(crate) fn prepare_input(
         &self,
@@ -124,41 +115,24 @@ impl RmsNorm {
         order: Option<&DeviceBuffer<u32>>,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        let (rows, params) = Self::params(stream, input, features, norm, output)?;
-        let order = params::optional(stream, order)?;
-        // SAFETY: the parameters were just built, and a weight's order is a permutation of its
-        // input features.
-        unsafe { self.launch(stream, rows, params::NormParams { order, ..params }) }
-    }
-
-    /// Checks the operands, and returns their number of rows.
-    fn params(
-        stream: &Stream,
-        input: &DeviceBuffer<bf16>,
-        features: u32,
-        norm: Option<&NormWeight>,
-        output: &mut DeviceBuffer<bf16>,
-    ) -> Result<(u32, params::NormParams)> {
         let source = Operand("input", input);
         let rows = source.rows(features)?;
         Operand("output", output).has_shape(rows, features)?.is_apart_from(&source)?;
         let params = params::NormParams {
             input: stream.pointer(input)?,
             output: stream.pointer_mut(output)?,
-            order: ptr::null(),
+            order: params::optional(stream, order)?,
             norm: NormWeight::params(norm, stream, features)?,
             features,
-            accumulate: 0,
-            scale: 1.0,
         };
-        Ok((rows, params))
+        // SAFETY: block r touches row r of the input and output, which have `rows` rows. A weight's
+        // order is a permutation of its input features.
+        Ok(unsafe { self.kernel.launch(stream, row_blocks(rows, features), (params,)) }?)
     }
+}
 
-    /// # Safety
-    ///
-    /// `rows` and `params` must come from [`Self::params`]. Any order must list `features` features.
-    unsafe fn launch(&self, stream: &Stream, rows: u32, params: params::NormParams) -> Result<()> {
-        // SAFETY: block r touches row r of the input and output, which have `rows` rows.
-        Ok(unsafe { self.kernel.launch(stream, images::blocks(rows, 256, 0), (params,)) }?)
-    }
+/// A launch of a kernel that uses `kernels/rows/norm.cuh`: if it can be, a thread for 8 features.
+pub(crate) fn row_blocks(rows: u32, features: u32) -> LaunchConfig {
+    const MAX_THREADS: u32 = 512;
+    images::blocks(rows, features.div_ceil(8).next_multiple_of(32).min(MAX_THREADS), 0)
 }

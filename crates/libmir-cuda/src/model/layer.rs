@@ -58,11 +58,12 @@ pub(crate) struct Routed {
 pub(crate) enum Merge {
     Directly,
     Normed(OutputNorm),
-    /// It and an MLP's output are each normed, and their sum passes through the MLP's `output_norm`.
+    /// It and an MLP's output are each normed, and their sum passes through `norm`.
     Beside {
         mlp: Branch,
         mlp_norm: NormWeight,
         experts_norm: NormWeight,
+        norm: OutputNorm,
     },
 }
 

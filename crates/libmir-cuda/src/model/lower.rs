@@ -127,20 +127,21 @@ fn routed<'a>(
 ) -> Result<Routed> {
     let RoutedSpec { router, experts, beside, .. } = spec;
     let epilogue = exit.epilogue;
-    let (input_norm, merge) = match beside {
-        None => (norm, exit.norm.map_or(Merge::Directly, Merge::Normed)),
-        Some(_) if exit.norm.is_none() => {
+    let (input_norm, merge) = match (beside, exit.norm) {
+        (None, output_norm) => (norm, output_norm.map_or(Merge::Directly, Merge::Normed)),
+        (Some(_), None) => {
             return Err(Error::Unsupported("an MLP beside experts with no norm after them".into()));
         }
-        Some(beside) => {
+        (Some(beside), Some(output_norm)) => {
             let (mlp_norm, experts_norm) =
                 (loader.norm(&beside.mlp_output_norm)?, loader.norm(&beside.experts_output_norm)?);
             (
                 &beside.experts_norm,
                 Merge::Beside {
-                    mlp: mlp(loader, norm, &beside.mlp, exit)?,
+                    mlp: mlp(loader, norm, &beside.mlp, Exit { epilogue, norm: None })?,
                     mlp_norm,
                     experts_norm,
+                    norm: output_norm,
                 },
             )
         }

@@ -1,5 +1,8 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{LinearInput, LinearOutput, LinearScratch, NormWeight, NormedOutput, RmsNorm};
+use mircuda_ops::{
+    BranchOutput, JoinOperands, LinearInput, LinearOutput, LinearScratch, NormWeight, NormedOutput,
+    ResidualJoin, RmsNorm,
+};
 
 use crate::model::{Branch, Entrance, Layer, OutputNorm, Weights};
 use crate::{CudaBackend, Result};
@@ -17,6 +20,7 @@ pub(super) fn first_rows(
 #[derive(Debug)]
 pub(super) struct Activations {
     norm: RmsNorm,
+    join: ResidualJoin,
     hidden_size: usize,
     residual: DeviceBuffer<bf16>,
     /// The residual stream after the next branch's norm, while `is_normed`.
@@ -28,7 +32,7 @@ pub(super) struct Activations {
     unnormed: DeviceBuffer<bf16>,
     /// The output of a branch's first projection.
     projected: DeviceBuffer<bf16>,
-    /// The output of attention. After it, the sum of an MLP and the experts beside it.
+    /// The output of attention. After it, that of an MLP beside experts.
     attended: DeviceBuffer<bf16>,
 }
 
@@ -50,6 +54,7 @@ impl Activations {
             .map(|width| backend.pool().allocate(backend.stream(), rows.saturating_mul(width)));
         Ok(Self {
             norm: RmsNorm::compile(backend.compiler())?,
+            join: ResidualJoin::compile(backend.compiler())?,
             hidden_size,
             residual: residual?,
             normed: normed?,
@@ -158,54 +163,52 @@ impl Activations {
         rows: usize,
         next: Option<Entrance>,
     ) -> Result<()> {
-        let is_direct = branch.output_norm.is_none();
-        let mut output = if is_direct { self.residual(rows)? } else { self.unnormed(rows)? };
-        let mut ahead = self.norm_ahead(next.filter(|_| is_direct), rows)?;
-        let normed = ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values });
-        let input = LinearInput::new(values, &mut self.scratch);
-        branch.output.execute_then_norm(stream, input, &mut output, normed)?;
-        branch
-            .output_norm
-            .as_ref()
-            .map_or(Ok(()), |norm| self.add_normed(stream, &output, norm, rows))
+        let Some(norm) = &branch.output_norm else {
+            let (mut residual, mut ahead) = (self.residual(rows)?, self.norm_ahead(next, rows)?);
+            let normed = ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values });
+            let input = LinearInput::new(values, &mut self.scratch);
+            return branch.output.execute_then_norm(stream, input, &mut residual, normed);
+        };
+        let mut output = self.unnormed(rows)?;
+        branch.output.execute(stream, LinearInput::new(values, &mut self.scratch), &mut output)?;
+        self.join(stream, BranchOutput::Single(&output), norm, rows, next)
     }
 
-    pub fn add_normed(
+    /// Adds a branch to the residual stream through its norm.
+    pub fn join(
         &mut self,
         stream: &Stream,
-        values: &DeviceBuffer<bf16>,
+        branch: BranchOutput,
         norm: &OutputNorm,
         rows: usize,
+        next: Option<Entrance>,
     ) -> Result<()> {
-        Ok(self.norm.accumulate(
-            stream,
-            values,
-            &norm.weight,
-            norm.residual_scale,
-            &mut self.residual(rows)?,
-        )?)
+        let mut ahead = self.norm_ahead(next, rows)?;
+        let mut operands = JoinOperands {
+            branch,
+            norm: &norm.weight,
+            scale: norm.residual_scale,
+            residual: &mut self.residual(rows)?,
+            normed: ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values }),
+        };
+        Ok(self.join.execute(stream, &mut operands)?)
     }
 
-    /// Runs an MLP beside experts whose sum is in `unnormed`, and adds both to the residual stream.
-    pub fn merge_beside(
+    /// Where the output of an MLP waits for that of the experts beside it.
+    pub fn beside(&self, rows: usize) -> Result<DeviceBuffer<bf16>> {
+        first_rows(&self.attended, rows, self.hidden_size)
+    }
+
+    /// Runs the last projection of such an MLP.
+    pub fn set_aside(
         &mut self,
         stream: &Stream,
         mlp: &Branch,
-        mlp_norm: &NormWeight,
-        experts_norm: &NormWeight,
+        values: &DeviceBuffer<bf16>,
         rows: usize,
     ) -> Result<()> {
-        let (mut unnormed, mut sum) =
-            (self.unnormed(rows)?, first_rows(&self.attended, rows, self.hidden_size)?);
-        self.norm.execute(stream, &unnormed, experts_norm, &mut sum)?;
-        let activated = self.enter(stream, mlp, rows)?;
-        mlp.output.execute(
-            stream,
-            LinearInput::new(&activated, &mut self.scratch),
-            &mut unnormed,
-        )?;
-        self.norm.accumulate(stream, &unnormed, mlp_norm, 1.0, &mut sum)?;
-        mlp.output_norm.as_ref().map_or(Ok(()), |norm| self.add_normed(stream, &sum, norm, rows))
+        let mut output = self.beside(rows)?;
+        mlp.output.execute(stream, LinearInput::new(values, &mut self.scratch), &mut output)
     }
 
     /// Runs the final norm and the head on rows of the residual stream.

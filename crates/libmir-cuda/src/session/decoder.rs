@@ -12,7 +12,7 @@ use super::inputs::Inputs;
 use super::profile::{Launches, Operation};
 use super::routing::Dispatcher;
 use super::spans::SpanWriter;
-use crate::model::FeedForward;
+use crate::model::{FeedForward, Merge};
 use crate::{CudaModel, PagedKvCache, Result};
 
 /// The launches of one step, from tokens to sampled tokens, and the memory that they write.
@@ -167,6 +167,12 @@ impl Decoder {
         if let (Some(routed), Some(dispatcher)) = (layers[index].routed(), &mut self.dispatcher) {
             dispatcher.score(stream, activations, routed, rows)?;
             launches.end(Operation::Router(index));
+            if let Merge::Beside { mlp, .. } = &routed.merge {
+                let activated = activations.enter(stream, mlp, rows)?;
+                launches.end(Operation::GateUp(index));
+                activations.set_aside(stream, mlp, &activated, rows)?;
+                launches.end(Operation::Down(index));
+            }
             dispatcher.run(stream, activations, index, routed, rows, next)?;
             launches.end(Operation::Experts(index));
         }

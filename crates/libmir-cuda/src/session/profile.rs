@@ -8,7 +8,7 @@ use mircuda::{KernelSpan, kernel_launches, trace_kernels};
 
 use super::CudaModelSession;
 use crate::Result;
-use crate::model::{Branch, Merge, Projection, Routed};
+use crate::model::{Projection, Routed};
 
 /// The kernels that read weights or KV pages begin with one of these. Others move activations.
 const READERS: [&str; 7] =
@@ -144,13 +144,9 @@ fn product_bytes(projection: &Projection) -> impl Iterator<Item = usize> {
     projection.products.iter().map(|product| product.weight.layout().bytes())
 }
 
-/// Those of the distinct experts that were `chosen`, and then those of any MLP beside them.
+/// Those of the distinct experts that were `chosen`.
 fn expert_bytes(routed: &Routed, chosen: Vec<u32>) -> Vec<usize> {
     let experts = BTreeSet::from_iter(chosen).len();
     let banks = [&routed.gate_up, &routed.down].map(|bank| bank.layout());
-    let mut bytes = Vec::from(banks.map(|bank| bank.bytes() / bank.matrices() * experts));
-    if let Merge::Beside { mlp: Branch { input, output, .. }, .. } = &routed.merge {
-        bytes.extend([input, output].into_iter().flat_map(product_bytes));
-    }
-    bytes
+    banks.map(|bank| bank.bytes() / bank.matrices() * experts).into()
 }

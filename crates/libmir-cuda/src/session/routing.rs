@@ -1,6 +1,7 @@
 use mircuda::{DeviceBuffer, Stream};
 use mircuda_ops::{
-    ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, NormedOutput, RouterOperands,
+    BranchOutput, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, NormedOutput,
+    RouterOperands,
 };
 
 use super::activations::Activations;
@@ -103,15 +104,21 @@ impl Dispatcher {
         let mut output =
             if is_direct { activations.residual(rows)? } else { activations.unnormed(rows)? };
         let mut ahead = activations.norm_ahead(next.filter(|_| is_direct), rows)?;
+        let router = RouterOperands {
+            logits: &self.logits(routed, rows)?,
+            settings: &routed.settings,
+            selected: &mut selected,
+            weights: &mut weights,
+        };
+        // An MLP beside the experts has run since the router.
+        let choice = match routed.merge {
+            Merge::Beside { .. } => ExpertChoice::FromEarlierLogits(router),
+            _ => ExpertChoice::FromLogits(router),
+        };
         let mut operands = ExpertMlpOperands {
             input: &input,
             norm,
-            choice: ExpertChoice::FromLogits(RouterOperands {
-                logits: &self.logits(routed, rows)?,
-                settings: &routed.settings,
-                selected: &mut selected,
-                weights: &mut weights,
-            }),
+            choice,
             gate_up: &routed.gate_up,
             activation: routed.activation,
             down: &routed.down,
@@ -121,13 +128,15 @@ impl Dispatcher {
         };
         self.experts.mlp(stream, &mut operands)?;
 
-        match &routed.merge {
-            Merge::Directly => Ok(()),
-            Merge::Normed(norm) => activations.add_normed(stream, &output, norm, rows),
-            Merge::Beside { mlp, mlp_norm, experts_norm } => {
-                activations.merge_beside(stream, mlp, mlp_norm, experts_norm, rows)
+        let beside = activations.beside(rows)?;
+        let (branch, norm) = match &routed.merge {
+            Merge::Directly => return Ok(()),
+            Merge::Normed(norm) => (BranchOutput::Single(&output), norm),
+            Merge::Beside { mlp_norm, experts_norm, norm, .. } => {
+                (BranchOutput::NormedSum([(&beside, mlp_norm), (&output, experts_norm)]), norm)
             }
-        }
+        };
+        activations.join(stream, branch, norm, rows, next)
     }
 
     /// Waits for the experts that the first `rows` rows chose, in each routed layer.

@@ -6,6 +6,15 @@ use crate::linear::maps::Buffers;
 use crate::linear::plan::{Device, Problem, Streaming, StreamingShape, Tiles};
 use crate::{Epilogue, Result, Weight, WeightLayout, images, params};
 
+/// The groups of a sort, on the device.
+pub(super) struct Groups {
+    pub grouping: Grouping,
+    pub list: *const params::Group,
+    pub count: *const u32,
+    /// Whether the last launch writes them.
+    pub follows_sort: bool,
+}
+
 /// A weight that has one matrix for each expert, with the kernels of its encoding.
 #[derive(Debug)]
 pub struct ExpertBank {
@@ -78,13 +87,13 @@ impl ExpertBank {
         tokens: u32,
         selections: u32,
     ) -> Result<()> {
-        let layout = self.layout();
+        let (layout, has_norm) = (self.layout(), !work.norm.weight.is_null());
         let shape = StreamingShape::new(
             selections * layout.rows().div_ceil(16),
             layout.columns(),
             layout.packing(),
         );
-        let plan = Streaming::new(self.device, StreamingShape { teams: tokens, ..shape });
+        let plan = Streaming::new(self.device, StreamingShape { teams: tokens, has_norm, ..shape });
         // SAFETY: the plan has a team for each token, and the caller vouches for the rest.
         unsafe { self.project.launch(stream, plan, work) }
     }
@@ -116,19 +125,20 @@ impl ExpertBank {
     /// # Safety
     ///
     /// `groups` must come from a sort with `grouping`, chosen for this bank and epilogue. The buffers
-    /// must be aligned, apart, and hold the grouping's rows at this product's widths. The kernel
-    /// before must wait for the sort before it lets this one start.
+    /// must be aligned, apart, and hold the grouping's rows at this product's widths. Unless it
+    /// follows the sort, the kernel before must wait for that before it lets this one start.
     pub(super) unsafe fn multiply_groups(
         &self,
         stream: &Stream,
         epilogue: Epilogue,
-        (grouping, groups, group_count): (Grouping, *const params::Group, *const u32),
+        Groups { grouping, list, count, follows_sort }: Groups,
         input: &DeviceBuffer<bf16>,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
         let product = params::Product {
-            groups,
-            group_count,
+            groups: list,
+            group_count: count,
+            follows_sort: follows_sort.into(),
             ..self.weight.product(stream, epilogue, input, output, grouping.rows)?
         };
         let plan = Tiles::grouped(

@@ -2,7 +2,7 @@
 
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
-use super::MAX_SELECTIONS;
+use super::operands::{MAX_SELECTIONS, MAX_WIDTH};
 use crate::check::{self, Operand};
 use crate::linear::kernels::{StreamingKernel, StreamingWork};
 use crate::linear::mxfp8::RowMajorWeight;
@@ -20,7 +20,7 @@ pub struct MxFp8GatheredSpec {
 
 impl MxFp8GatheredSpec {
     /// Each of `input_rows` rows selects up to 32 of `matrices` matrices. `input_features` is a
-    /// multiple of 32. Refuses zero and overflow.
+    /// multiple of 32, and `output_features` at most 2^24. Refuses zero and overflow.
     pub fn new_routed(
         input_rows: usize,
         selections_per_input: usize,
@@ -30,6 +30,7 @@ impl MxFp8GatheredSpec {
     ) -> Result<Self> {
         check::count("rows times selections", input_rows.saturating_mul(selections_per_input))?;
         check::at_most("the number of selections", selections_per_input, MAX_SELECTIONS)?;
+        check::at_most("the number of output features", output_features, MAX_WIDTH)?;
         let layout =
             RowMajorWeight::layout(input_features, output_features)?.with_matrices(matrices)?;
         Ok(Self { input_rows: input_rows as u32, selections: selections_per_input as u32, layout })

@@ -8,8 +8,8 @@ mod sorted;
 pub use bank::ExpertBank;
 pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
+use operands::check_routing;
 pub use operands::{ExpertChoice, ExpertMlpOperands, ExpertsSpec, Routing};
-use operands::{MAX_SELECTIONS, check_routing};
 pub use route::{Router, RouterOperands, RouterSettings, Weighting};
 use sorted::Sorter;
 
@@ -107,8 +107,8 @@ impl Experts {
         }
         // SAFETY: the operands were just checked against the bank and the spec.
         unsafe {
-            let mut sorted = self.sorter.sort(stream, routed, &[(bank, epilogue)])?;
-            sorted.gather(input, params::ROW_OF_TOKEN, None, bank)?;
+            let rows = (input, params::ROW_OF_TOKEN, None);
+            let mut sorted = self.sorter.sort(stream, routed, rows, &[(bank, epilogue)])?;
             sorted.multiply(bank, epilogue)?;
             sorted.scatter(width, output)
         }
@@ -145,8 +145,8 @@ impl Experts {
         }
         // SAFETY: the operands were just checked against the bank and the spec.
         unsafe {
-            let mut sorted = self.sorter.sort(stream, routed, &[(bank, Epilogue::new())])?;
-            sorted.gather(input, params::ROW_OF_ASSIGNMENT, None, bank)?;
+            let rows = (input, params::ROW_OF_ASSIGNMENT, None);
+            let mut sorted = self.sorter.sort(stream, routed, rows, &[(bank, Epilogue::new())])?;
             sorted.multiply(bank, Epilogue::new())?;
             sorted.combine(bank.layout(), epilogue, output, NormedOutput::NONE)
         }
@@ -180,9 +180,8 @@ impl Experts {
             format_args!("made for {}", gate_up.layout()),
         )?;
         source.has_shape(routed.tokens, gate_up.layout().columns())?;
-        let normed_params = normed.as_mut().map_or(Ok(NormedOutput::NONE), |normed| {
-            normed.params(stream, output, down.layout().outputs())
-        })?;
+        let normed_params =
+            NormedOutput::params(normed.as_mut(), stream, output, down.layout().outputs())?;
 
         let streams = self.should_stream(routed, input, &[gate_up, down]);
         let route = self.choose(stream, choice, routed, streams)?;
@@ -204,7 +203,9 @@ impl Experts {
                 (&activated, None),
                 (output, routed.tokens),
             )?;
-            (first.route, second.route, second.product.is_routed_early) = (route, route, 1);
+            let is_early = route.is_some() && matches!(choice, ExpertChoice::FromEarlierLogits(_));
+            (first.route, first.is_routed_early) = (route, is_early);
+            (second.route, second.is_routed_early) = (route, true);
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
             // the routing before it lets the second start.
             unsafe {
@@ -222,9 +223,9 @@ impl Experts {
         }
         // SAFETY: the operands were just checked against both banks and the spec.
         unsafe {
-            let mut sorted =
-                self.sorter.sort(stream, routed, &[(gate_up, gating), (down, Epilogue::new())])?;
-            sorted.gather(input, params::ROW_OF_TOKEN, norm, gate_up)?;
+            let rows = (input, params::ROW_OF_TOKEN, norm);
+            let products = [(gate_up, gating), (down, Epilogue::new())];
+            let mut sorted = self.sorter.sort(stream, routed, rows, &products)?;
             sorted.multiply(gate_up, gating)?;
             sorted.reorder_columns(down)?;
             sorted.multiply(down, Epilogue::new())?;
@@ -240,14 +241,19 @@ impl Experts {
         routed: Routed,
         streams: bool,
     ) -> Result<Option<params::RouteParams>> {
-        let ExpertChoice::FromLogits(operands) = choice else { return Ok(None) };
+        let (ExpertChoice::FromLogits(operands) | ExpertChoice::FromEarlierLogits(operands)) =
+            choice
+        else {
+            return Ok(None);
+        };
         Operand("logits", operands.logits).has_shape(routed.tokens, routed.assignments.experts)?;
         let route = operands.check(stream)?.0;
         Operand("selected", operands.selected).has_shape(routed.tokens, route.selections)?;
         if streams && route.experts <= MAX_RANKED_EXPERTS {
             return Ok(Some(route));
         }
-        self.router.execute(stream, operands).map(|()| None)
+        // SAFETY: these parameters were just checked, for this many tokens.
+        unsafe { self.router.launch(stream, route, routed.tokens) }.map(|()| None)
     }
 
     fn should_stream(

@@ -7,8 +7,8 @@ use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, check};
 
 pub(super) const MAX_SELECTIONS: usize = 32;
 const MAX_EXPERTS: usize = 1024;
-/// Keeps the padded columns of a token's experts, side by side, within 32 bits.
-const MAX_WIDTH: usize = 1 << 24;
+/// Keeps the tiles and the slices of a token's experts within what their kernels can divide.
+pub(super) const MAX_WIDTH: usize = 1 << 24;
 
 pub(super) fn check_routing(tokens: usize, selections: usize, experts: usize) -> Result<()> {
     check::at_most("the number of selections", selections, MAX_SELECTIONS)?;
@@ -68,13 +68,17 @@ pub enum ExpertChoice<'a> {
     Given(Routing<'a>),
     /// It chooses them as a [`Router`](super::Router) does. For a few tokens that saves a launch.
     FromLogits(RouterOperands<'a>),
+    /// Likewise, but a few tokens start to read their experts while the previous kernel still runs.
+    /// A [`Linear`](crate::Linear) must have been enqueued since the logits were, or they may be
+    /// read before they are complete.
+    FromEarlierLogits(RouterOperands<'a>),
 }
 
 impl ExpertChoice<'_> {
     pub(super) fn routing(&self) -> Routing<'_> {
         match self {
             Self::Given(routing) => *routing,
-            Self::FromLogits(router) => {
+            Self::FromLogits(router) | Self::FromEarlierLogits(router) => {
                 Routing { selected: router.selected, weights: router.weights }
             }
         }

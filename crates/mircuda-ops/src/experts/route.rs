@@ -93,6 +93,19 @@ impl Router {
     /// Enqueues the selection.
     pub fn execute(&self, stream: &Stream, operands: &mut RouterOperands) -> Result<()> {
         let (params, tokens) = operands.check(stream)?;
+        // SAFETY: they were just checked.
+        unsafe { self.launch(stream, params, tokens) }
+    }
+
+    /// # Safety
+    ///
+    /// `params` and `tokens` must come from [`RouterOperands::check`].
+    pub(super) unsafe fn launch(
+        &self,
+        stream: &Stream,
+        params: params::RouteParams,
+        tokens: u32,
+    ) -> Result<()> {
         let config = images::blocks(tokens, params.experts.next_multiple_of(32), 0);
         // SAFETY: a block touches one token's rows, and gives each expert a place of its own.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)

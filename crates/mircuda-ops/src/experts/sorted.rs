@@ -1,24 +1,34 @@
 //! The path for many tokens: sort the rows by expert, so that each expert is read once.
 
+use std::mem;
+
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cuda_export};
 
+use super::bank::Groups;
 use super::grouping::Grouping;
 use super::{ExpertBank, ExpertsSpec, Routed};
 use crate::linear::plan::Device;
+use crate::norm::row_blocks;
 use crate::{Epilogue, NormWeight, Result, WeightLayout, images, params};
 
 cuda_export!(SortKernel = "sort_assignments"(params: params::SortParams));
+cuda_export!(SortRowsKernel = "sort_rows"(params: params::SortRowsParams));
 cuda_export!(MoveKernel = "move_rows"(params: params::MoveParams));
 cuda_export!(CombineKernel = "combine_rows"(params: params::CombineParams));
 
 /// What memory can deliver while the rows of a decode step are sorted and moved.
 const PREFETCHED_BYTES: usize = 12 << 20;
+/// From here on, a block for each token fills the GPU, and its row is read once for all its experts.
+const MIN_COPIED_TOKENS: u32 = 512;
+/// The most that `kernels/experts/sort_rows.cu` takes.
+const MAX_COUNTED_ROWS: u32 = 1024;
 const GROUP_WORDS: usize = size_of::<params::Group>() / size_of::<u32>();
 
 #[derive(Debug)]
 pub(super) struct Sorter {
     device: Device,
     sort: TypedKernel<SortKernel>,
+    sort_rows: TypedKernel<SortRowsKernel>,
     shuffle: TypedKernel<MoveKernel>,
     combine: TypedKernel<CombineKernel>,
     positions: DeviceBuffer<u32>,
@@ -34,6 +44,8 @@ pub(super) struct Sorted<'a> {
     stream: &'a Stream,
     routed: Routed,
     grouping: Grouping,
+    /// Whether the last launch writes the groups.
+    follows_sort: bool,
 }
 
 /// The bytes of a sorter's scratch.
@@ -55,6 +67,7 @@ impl Sorter {
         Ok(Self {
             device: Device::of(compiler.context()),
             sort: images::load_dependent(compiler, &images::SORT, "sort_assignments")?,
+            sort_rows: images::load_dependent(compiler, &images::SORT_ROWS, "sort_rows")?,
             shuffle: images::load_dependent(compiler, &images::SHUFFLE, "move_rows")?,
             combine: images::load_dependent(compiler, &images::SHUFFLE, "combine_rows")?,
             positions: pool.allocate(stream, spec.assignments() as usize)?,
@@ -68,23 +81,26 @@ impl Sorter {
         Ok(self.rows[0].view(..len)?)
     }
 
-    /// Enqueues the sort, for the `products` that will follow.
+    /// Enqueues the sort for the `products` that will follow, and brings in the rows of `source`,
+    /// normed and in the first one's column order.
     ///
     /// # Safety
     ///
     /// `routed` must describe live buffers, and with each product fit the spec of this sorter.
+    /// `source` must have a row of the first one's input for each token or assignment, as `order` says.
     pub unsafe fn sort<'a>(
         &'a mut self,
         stream: &'a Stream,
         routed: Routed,
+        (source, order, norm): (&DeviceBuffer<bf16>, params::RowOrder, Option<&NormWeight>),
         products: &[(&ExpertBank, Epilogue)],
     ) -> Result<Sorted<'a>> {
-        let (count, assignments) = (routed.count(), routed.assignments);
+        let (count, assignments, bank) = (routed.count(), routed.assignments, products[0].0);
         let problems: Vec<_> =
             products.iter().map(|(bank, epilogue)| bank.problem(*epilogue, count)).collect();
         let grouping = Grouping::choose(self.device, count, assignments.experts, &problems);
         let group_count = stream.pointer_mut(&mut self.groups)?;
-        let params = params::SortParams {
+        let sort = params::SortParams {
             assignments,
             positions: stream.pointer_mut(&mut self.positions)?,
             groups: group_count.wrapping_add(1).cast(),
@@ -93,54 +109,32 @@ impl Sorter {
             group_rows: grouping.tokens,
             alignment: grouping.alignment,
         };
-        // SAFETY: the kernel bounds each expert, and the buffers hold the largest grouping.
-        unsafe { self.sort.launch(stream, images::blocks(1, 1024, 0), (params,)) }?;
-        Ok(Sorted { sorter: self, stream, routed, grouping })
+        let mut sorted = Sorted { sorter: self, stream, routed, grouping, follows_sort: false };
+        let moving = sorted.gathering(source, order, norm, bank)?;
+        let config = row_blocks(count + 1, moving.features.max(assignments.experts * 8));
+        sorted.follows_sort = count <= MAX_COUNTED_ROWS
+            && grouping.alignment == 1
+            && assignments.experts <= config.block.0
+            && moving.orders.is_null();
+        // SAFETY: the kernels bound each expert, and the buffers hold the largest grouping. The
+        // limits of the first were just checked.
+        unsafe {
+            if sorted.follows_sort {
+                let params = params::SortRowsParams { sort, move_: moving };
+                sorted.sorter.sort_rows.launch(stream, config, (params,))?;
+            } else {
+                sorted.sorter.sort.launch(stream, images::blocks(1, 1024, 0), (sort,))?;
+                sorted.move_rows(moving)?;
+            }
+        }
+        sorted.sorter.rows.reverse();
+        Ok(sorted)
     }
 }
 
 /// Every method needs a bank and an epilogue that were given to the sort. A buffer must have a row
-/// of the bank's width for each token or assignment, as its order says.
+/// of the bank's width for each token or assignment.
 impl Sorted<'_> {
-    /// Brings in the rows of `source`, normed and in the bank's column order.
-    ///
-    /// # Safety
-    ///
-    /// As above.
-    pub unsafe fn gather(
-        &mut self,
-        source: &DeviceBuffer<bf16>,
-        source_order: params::RowOrder,
-        norm: Option<&NormWeight>,
-        bank: &ExpertBank,
-    ) -> Result<()> {
-        let (features, mut target) = (bank.layout().columns(), self.sorter.rows[1].view(..)?);
-        let expert_bytes = bank.weight().values.len() / bank.layout().matrices();
-        let Routed { tokens, assignments } = self.routed;
-        let part = (PREFETCHED_BYTES / assignments.selections as usize).min(expert_bytes)
-            / tokens as usize;
-        let is_decode = self.grouping.tokens <= 32 && source_order != params::ROW_OF_POSITION;
-        let params = params::MoveParams {
-            bank: self.stream.pointer(&bank.weight().values)?,
-            expert_bytes: expert_bytes as u64,
-            prefetched_bytes: if is_decode { part as u32 } else { 0 },
-            orders: params::optional(self.stream, bank.weight().column_order.as_ref())?,
-            norm: NormWeight::params(norm, self.stream, features)?,
-            source_order,
-            ..self.moving(source, &mut target, features)?
-        };
-        // SAFETY: positions lie inside the scratch, and each order is a permutation of a row.
-        unsafe {
-            self.sorter.shuffle.launch(
-                self.stream,
-                images::blocks(self.routed.count(), 256, 0),
-                (params,),
-            )
-        }?;
-        self.sorter.rows.reverse();
-        Ok(())
-    }
-
     /// Puts the current rows in the bank's column order, if it has one.
     ///
     /// # Safety
@@ -150,16 +144,21 @@ impl Sorted<'_> {
         if !bank.weight().has_column_order() {
             return Ok(());
         }
+        let moving = self.gathering(&self.sorter.rows[0], params::ROW_OF_POSITION, None, bank)?;
         // SAFETY: the current rows lie at their positions.
-        unsafe { self.gather(&self.sorter.rows[0].view(..)?, params::ROW_OF_POSITION, None, bank) }
+        unsafe { self.move_rows(moving) }?;
+        self.sorter.rows.reverse();
+        Ok(())
     }
 
     /// # Safety
     ///
     /// As above.
     pub unsafe fn multiply(&mut self, bank: &ExpertBank, epilogue: Epilogue) -> Result<()> {
-        let group_count = self.stream.pointer(&self.sorter.groups)?;
-        let groups = (self.grouping, group_count.wrapping_add(1).cast(), group_count);
+        let count = self.stream.pointer(&self.sorter.groups)?;
+        let (list, follows_sort) =
+            (count.wrapping_add(1).cast(), mem::take(&mut self.follows_sort));
+        let groups = Groups { grouping: self.grouping, list, count, follows_sort };
         let [input, output] = &mut self.sorter.rows;
         // SAFETY: these are the sort's groups, and both halves of the scratch fit the spec's width.
         unsafe { bank.multiply_groups(self.stream, epilogue, groups, input, output) }?;
@@ -174,15 +173,9 @@ impl Sorted<'_> {
     /// As above.
     pub unsafe fn scatter(self, features: u32, output: &mut DeviceBuffer<bf16>) -> Result<()> {
         let moving = self.moving(&self.sorter.rows[0], output, features)?;
-        let params = params::MoveParams { target_order: params::ROW_OF_ASSIGNMENT, ..moving };
-        // SAFETY: positions lie inside the scratch, and the output has a row for each assignment.
-        Ok(unsafe {
-            self.sorter.shuffle.launch(
-                self.stream,
-                images::blocks(self.routed.count(), 256, 0),
-                (params,),
-            )
-        }?)
+        let moving = params::MoveParams { target_order: params::ROW_OF_ASSIGNMENT, ..moving };
+        // SAFETY: the output has a row for each assignment.
+        unsafe { self.move_rows(moving) }
     }
 
     /// Sums each token's current rows with their weights, and applies the scale and residual.
@@ -212,8 +205,43 @@ impl Sorted<'_> {
         };
         // SAFETY: positions lie inside the scratch, and the output has a row for each token.
         Ok(unsafe {
-            self.sorter.combine.launch(self.stream, images::blocks(tokens, 256, 0), (params,))
+            self.sorter.combine.launch(self.stream, row_blocks(tokens, params.features), (params,))
         }?)
+    }
+
+    /// # Safety
+    ///
+    /// The source and the target must have the rows that their orders name.
+    unsafe fn move_rows(&self, params: params::MoveParams) -> Result<()> {
+        let config = row_blocks(self.routed.count() / params.copies, params.features);
+        // SAFETY: positions lie inside the scratch, and each column order is a permutation of a row.
+        Ok(unsafe { self.sorter.shuffle.launch(self.stream, config, (params,)) }?)
+    }
+
+    /// A move into the spare scratch, of the input of `bank`.
+    fn gathering(
+        &self,
+        source: &DeviceBuffer<bf16>,
+        source_order: params::RowOrder,
+        norm: Option<&NormWeight>,
+        bank: &ExpertBank,
+    ) -> Result<params::MoveParams> {
+        let (weight, features) = (bank.weight(), bank.layout().columns());
+        let expert_bytes = weight.values.len() / bank.layout().matrices();
+        let Routed { tokens, assignments: params::Assignments { selections, .. } } = self.routed;
+        let part = (PREFETCHED_BYTES / selections as usize).min(expert_bytes) / tokens as usize;
+        let is_decode = self.grouping.tokens <= 32 && source_order != params::ROW_OF_POSITION;
+        let is_shared = source_order == params::ROW_OF_TOKEN && !weight.has_column_order();
+        Ok(params::MoveParams {
+            copies: if is_shared && tokens >= MIN_COPIED_TOKENS { selections } else { 1 },
+            bank: self.stream.pointer(&weight.values)?,
+            expert_bytes: expert_bytes as u64,
+            prefetched_bytes: if is_decode { part as u32 } else { 0 },
+            orders: params::optional(self.stream, weight.column_order.as_ref())?,
+            norm: NormWeight::params(norm, self.stream, features)?,
+            source_order,
+            ..self.moving(source, &mut self.sorter.rows[1].view(..)?, features)?
+        })
     }
 
     /// A plain move from sorted rows to sorted rows.
@@ -235,6 +263,7 @@ impl Sorted<'_> {
             norm: NormWeight::NONE,
             source_order: params::ROW_OF_POSITION,
             target_order: params::ROW_OF_POSITION,
+            copies: 1,
             features,
         })
     }

@@ -27,11 +27,13 @@ pub(crate) struct StreamingWork {
     pub assignments: Option<params::Assignments>,
     /// With it, they choose the assignments themselves.
     pub route: Option<params::RouteParams>,
+    /// Whether they may read either before the previous kernel has ended.
+    pub is_routed_early: bool,
 }
 
 impl StreamingWork {
     pub fn new(product: params::Product, norm: params::Norm) -> Self {
-        Self { product, norm, assignments: None, route: None }
+        Self { product, norm, assignments: None, route: None, is_routed_early: false }
     }
 }
 
@@ -87,6 +89,7 @@ impl StreamingKernel {
             product: work.product,
             assignments: work.assignments.unwrap_or(unrouted),
             route: work.route.unwrap_or(given),
+            is_routed_early: work.is_routed_early.into(),
             team: plan.team,
             norm: work.norm,
             panel_slices: plan.panel_slices,

@@ -70,6 +70,7 @@ pub(super) fn warpgroup_params<Out: LinearOutput>(
         stages: plan.stages,
         split,
         stages_in_flight: plan.stages_in_flight,
+        later_in_flight: plan.later_in_flight(),
         is_regular: plan.is_regular.into(),
         is_read_once: plan.is_read_once.into(),
         cluster: plan.cluster,

@@ -129,7 +129,7 @@ impl Linear {
         mut normed: NormedOutput,
     ) -> Result<()> {
         let row_width = self.epilogue.window(self.layout).row_width;
-        let params = normed.params(stream, output, row_width as u32)?;
+        let params = NormedOutput::params(Some(&mut normed), stream, output, row_width as u32)?;
         let can_fuse =
             row_width == self.layout.output_features() && normed.values.is_aligned_to(16);
         if self.prepare_and_launch(stream, input, weight, output, can_fuse.then_some(params))? {
@@ -150,6 +150,7 @@ impl Linear {
         let can_split = self.epilogue.is_regular(self.layout) && output.is_aligned_to(16);
         let problem = Problem {
             partials_len: if can_split { scratch.partials.len() } else { 0 },
+            has_norm: norm.is_some(),
             is_normed: normed.is_some(),
             is_deterministic: scratch.is_deterministic,
             ..self.problem(values, weight, output)?

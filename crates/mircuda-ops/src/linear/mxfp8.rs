@@ -62,7 +62,7 @@ impl RowMajorWeight<'_> {
             },
             groups: ptr::null(),
             group_count: ptr::null(),
-            is_routed_early: 0,
+            follows_sort: 0,
         })
     }
 }

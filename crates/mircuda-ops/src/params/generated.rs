@@ -109,8 +109,8 @@ pub struct Product {
     /// If not null, the rows to multiply, in groups of at most a tile's tokens.
     pub(crate) groups: *const Group,
     pub(crate) group_count: *const u32,
-    /// Whether the choice of experts, or its logits, were complete before the previous kernel let this one start.
-    pub(crate) is_routed_early: u32,
+    /// Whether the previous kernel writes them. If not, they were complete before it let this one start.
+    pub(crate) follows_sort: u32,
 }
 /// Assignment `a` sends token `a / selections` to expert `selected[a]`, with `weights[a]`.
 #[repr(C)]
@@ -143,6 +143,8 @@ pub struct StreamingParams {
     pub(crate) assignments: Assignments,
     /// If it has logits, those kernels choose the assignments themselves.
     pub(crate) route: RouteParams,
+    /// Whether the choice of experts, or its logits, were complete before the previous kernel let this one start.
+    pub(crate) is_routed_early: u32,
     /// The blocks that share the tiles of one token, or of up to 8 rows of a plain product.
     pub(crate) team: u32,
     pub(crate) norm: Norm,
@@ -187,6 +189,8 @@ pub struct WarpgroupParams {
     pub(crate) stages: u32,
     /// The most stages of weights that are on their way: from 1 to `stages`.
     pub(crate) stages_in_flight: u32,
+    /// How many more may be, once the ring has been filled.
+    pub(crate) later_in_flight: u32,
     /// Whether the output is aligned BF16 with no softcap, and its gate and up values are fused.
     pub(crate) is_regular: u32,
     /// Whether no other block will soon read the same weights.
@@ -244,7 +248,16 @@ pub struct MoveParams {
     pub(crate) prefetched_bytes: u32,
     pub(crate) source_order: RowOrder,
     pub(crate) target_order: RowOrder,
+    /// The consecutive assignments of one block, which must have the same source row.
+    pub(crate) copies: u32,
     pub(crate) features: u32,
+}
+/// Rows go to their positions, with no column order. Experts' rows have an alignment of 1.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct SortRowsParams {
+    pub(crate) sort: SortParams,
+    pub(crate) move_: MoveParams,
 }
 /// `output = keep * output + scale * (the weighted sum of a token's sorted rows)`.
 #[repr(C)]
@@ -301,8 +314,23 @@ pub struct NormParams {
     pub(crate) order: *const u32,
     pub(crate) norm: Norm,
     pub(crate) features: u32,
-    /// Whether the output's old value is added before the scale.
-    pub(crate) accumulate: u32,
+}
+/// Rows, and a norm of them that may be none.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct NormedInput {
+    pub(crate) values: *const bf16,
+    pub(crate) norm: Norm,
+}
+/// `residual = (residual + norm(the sum of the parts)) * scale`. The second part's values may be null.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct JoinParams {
+    pub(crate) parts: [NormedInput; 2usize],
+    pub(crate) norm: Norm,
+    pub(crate) residual: *mut bf16,
+    pub(crate) normed: NormedOutput,
+    pub(crate) features: u32,
     pub(crate) scale: f32,
 }
 #[repr(C)]

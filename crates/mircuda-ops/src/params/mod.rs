@@ -27,6 +27,7 @@ kernel_values!(
     DecodeParams,
     EmbeddingParams,
     FinishParams,
+    JoinParams,
     MoveParams,
     NormParams,
     PageCopyParams,
@@ -39,6 +40,7 @@ kernel_values!(
     SamplerParams,
     ScoreParams,
     SortParams,
+    SortRowsParams,
     StreamingParams,
     WarpgroupParams
 );

@@ -108,7 +108,7 @@ impl Weight {
             },
             groups: ptr::null(),
             group_count: ptr::null(),
-            is_routed_early: 0,
+            follows_sort: 0,
         })
     }
 

@@ -37,6 +37,16 @@ fn every_size_of_group_matches() {
     );
 }
 
+/// One launch sorts up to 1,024 assignments among up to 512 experts.
+#[test]
+#[ignore = "needs a GPU"]
+fn sorts_match_on_both_sides_of_their_limits() {
+    let shapes = [(128, 8, 40), (205, 5, 40), (9, 3, 512), (9, 3, 513)];
+    check(
+        shapes.map(|(tokens, selections, experts)| Layer::new(tokens, selections, experts, 64, 32)),
+    );
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn awkward_widths_match() {
@@ -150,16 +160,24 @@ fn an_mlp_chooses_from_logits_as_the_router_does() {
 
             let (mut selected, mut weights) =
                 (gpu.upload(&vec![u32::MAX; best.len()]), gpu.output(best.len()));
-            let mut run = |logits: &[f32]| {
-                layer.mlp_with(ExpertChoice::FromLogits(RouterOperands {
+            let mut run = |logits: &[f32], are_earlier: bool| {
+                let choice = if are_earlier {
+                    ExpertChoice::FromEarlierLogits
+                } else {
+                    ExpertChoice::FromLogits
+                };
+                layer.mlp_with(choice(RouterOperands {
                     logits: &gpu.guarded(logits).buffer,
                     settings: &settings,
                     selected: &mut selected,
                     weights: &mut weights.buffer,
                 }))
             };
-            assert_refused(run(&logits.repeat(2)), "logits");
-            assert_eq!(gpu.read(&run(&logits).unwrap()), expected, "{experts} experts");
+            assert_refused(run(&logits.repeat(2), false), "logits");
+            for are_earlier in [false, true] {
+                let actual = gpu.read(&run(&logits, are_earlier).unwrap());
+                assert_eq!(actual, expected, "{experts} experts");
+            }
             assert_eq!((gpu.stream.read(&selected).unwrap(), gpu.read(&weights)), (best, shares));
         }
     }
@@ -216,6 +234,7 @@ fn gathered_mxfp8_reads_the_selected_matrices_in_place() {
         }
         assert_refused(MxFp8Gathered::compile_warps(&gpu.compiler, spec, 6), "4 or 8");
     }
+    assert_refused(MxFp8GatheredSpec::new_routed(1, 1, 1, 32, 1 << 25), "at most 16777216");
     assert_refused(MxFp8GatheredSpec::new_routed(1, 0, 4, 32, 8), "is 0");
     assert_refused(MxFp8GatheredSpec::new_routed(1, 1, usize::MAX, 32, 8), "matrices");
 }

@@ -6,6 +6,7 @@ mod attention_host;
 mod attention_scene;
 mod experts;
 mod experts_case;
+mod join;
 mod large;
 mod linear;
 mod linear_case;

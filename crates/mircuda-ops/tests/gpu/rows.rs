@@ -11,7 +11,7 @@ use crate::support::{
 
 #[test]
 #[ignore = "needs a GPU"]
-fn norms_match_and_accumulate() {
+fn norms_match() {
     for gpu in gpus() {
         let norm = RmsNorm::compile(&gpu.compiler).unwrap();
         for (rows, features, misalignment) in
@@ -22,10 +22,6 @@ fn norms_match_and_accumulate() {
             let (mut output, expected) = (gpu.output(values.len()), host.apply(&values));
             norm.execute(&gpu.stream, &input, &weight, &mut output.buffer).unwrap();
             assert_close(&gpu.read(&output), &expected, features, BF16_ROUNDING, features);
-
-            norm.accumulate(&gpu.stream, &input, &weight, 1.5, &mut output.buffer).unwrap();
-            let tripled: Vec<_> = expected.iter().map(|value| value * 3.0).collect();
-            assert_close(&gpu.read(&output), &tripled, features, BF16_ROUNDING, features);
         }
     }
 }

@@ -46,6 +46,8 @@ pub(crate) struct Problem {
     pub is_regular: bool,
     /// The floats of scratch for the parts of split tiles.
     pub partials_len: usize,
+    /// A norm comes first, which the streaming kernel can apply.
+    pub has_norm: bool,
     /// A norm follows, which a split product's second launch can apply.
     pub is_normed: bool,
     /// A row's sums must not depend on the number of rows.
@@ -63,6 +65,7 @@ impl Problem {
             is_aligned,
             is_regular: false,
             partials_len: 0,
+            has_norm: false,
             is_normed: false,
             is_deterministic: false,
         }
@@ -96,11 +99,12 @@ impl Plan {
     }
 
     fn streaming(device: Device, problem: Problem) -> Option<Streaming> {
-        let Problem { rows, features, columns, packing, is_aligned, .. } = problem;
+        let Problem { rows, features, columns, packing, is_aligned, has_norm, .. } = problem;
         let (tiles, teams) = (features.div_ceil(16), rows.div_ceil(Streaming::TEAM_ROWS));
         let shape = StreamingShape {
             rows: rows.min(Streaming::TEAM_ROWS),
             teams,
+            has_norm,
             ..StreamingShape::new(tiles, columns, packing)
         };
         let plan = Streaming::new(device, shape);

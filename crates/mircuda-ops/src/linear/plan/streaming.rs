@@ -12,12 +12,13 @@ pub(crate) struct StreamingShape {
     pub packing: Packing,
     pub teams: u32,
     pub warps: u32,
+    pub has_norm: bool,
 }
 
 impl StreamingShape {
     /// One product of one row.
     pub fn new(tiles: u32, columns: u32, packing: Packing) -> Self {
-        Self { rows: 1, tiles, columns, packing, teams: 1, warps: 8 }
+        Self { rows: 1, tiles, columns, packing, teams: 1, warps: 8, has_norm: false }
     }
 
     /// A slice has up to 2 KiB of values or codes.
@@ -44,13 +45,15 @@ impl Streaming {
     /// The kernel counts the bytes of a tile in 32 bits.
     pub(super) const MAX_COLUMNS: u32 = 1 << 24;
     pub(super) const STATIC_BYTES: u32 = 9 * KIB;
+    /// The part of those that holds the warps' sums.
+    const SUMS_BYTES: u32 = 8 * KIB;
     const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
     const STORING_WARPS: u32 = 2;
     const MAX_STAGES: u32 = 4;
     const ROW_PADDING_BYTES: u32 = 16;
 
     pub fn new(device: Device, shape: StreamingShape) -> Self {
-        let StreamingShape { rows, tiles, columns, packing, teams, warps } = shape;
+        let StreamingShape { rows, tiles, columns, packing, teams, warps, has_norm } = shape;
         let slice_columns = StreamingShape::slice_columns(packing);
         let slice_bytes =
             (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
@@ -65,13 +68,25 @@ impl Streaming {
         let shared_bytes = stages * stage_bytes + panel_bytes(panel_slices);
 
         // One block cannot keep up with memory for long. For a small weight it is still better to
-        // leave half of each multiprocessor to the next kernel, where that can start early.
-        let bytes =
-            u64::from(tiles) * u64::from(teams) * u64::from(row_slices) * u64::from(slice_bytes);
-        let wanted =
-            if device.has_warpgroups && bytes < Self::SMALL_WEIGHT_BYTES { 1 } else { 16 / warps };
+        // leave half of each multiprocessor to the next kernel, where that can start early, unless
+        // many would idle through the last round of tiles.
+        let (all_tiles, places) =
+            (u64::from(tiles) * u64::from(teams), u64::from(device.multiprocessors));
+        let is_small =
+            all_tiles * u64::from(row_slices) * u64::from(slice_bytes) < Self::SMALL_WEIGHT_BYTES;
+        let is_even =
+            all_tiles <= places || 4 * all_tiles >= 3 * all_tiles.next_multiple_of(places);
+        let leaves_half = device.has_warpgroups && is_small && is_even;
+        let wanted = if leaves_half { 1 } else { 16 / warps };
         let resident = (device.shared_bytes / (shared_bytes + Self::STATIC_BYTES)).min(wanted);
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
+
+        // Two such blocks may land on one multiprocessor and leave another idle, unless they take
+        // over half of its shared memory. Every other product can do that and still fit beside its
+        // neighbours, and in a layer every other one has a norm.
+        let is_spread = leaves_half && has_norm && all_tiles >= places;
+        let over_half = device.shared_bytes / 2 - Self::SUMS_BYTES;
+        let shared_bytes = if is_spread { shared_bytes.max(over_half) } else { shared_bytes };
         Self {
             blocks: team * teams,
             threads: (warps + Self::STORING_WARPS) * 32,

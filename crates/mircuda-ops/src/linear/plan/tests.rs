@@ -17,6 +17,7 @@ fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
         is_aligned: true,
         is_regular: true,
         partials_len: 1 << 23,
+        has_norm: false,
         is_normed: false,
         is_deterministic: false,
     }
@@ -41,6 +42,21 @@ fn each_phase_gets_its_kernel() {
     assert!(matches!(Plan::choose(HOPPER, unaligned), Plan::Tiles(Tiles::Portable { .. })));
 }
 
+#[test]
+fn a_small_product_leaves_room_unless_its_tiles_divide_badly() {
+    let plan = |features, has_norm| {
+        Plan::streaming(HOPPER, Problem { has_norm, ..aligned(1, features, 1024) }).unwrap()
+    };
+    let (plain, normed) = (plan(4096, false), plan(4096, true));
+    assert_eq!((plain.blocks, normed.blocks, plan(2816, false).blocks), (132, 132, 176));
+
+    let fit = |plans: [Streaming; 2]| {
+        let bytes = plans.map(|plan| plan.shared_bytes + Streaming::STATIC_BYTES);
+        bytes[0] + bytes[1] <= HOPPER.shared_bytes + KIB
+    };
+    assert!(fit([normed, plain]) && !fit([normed, normed]));
+}
+
 proptest! {
     #[test]
     fn plans_meet_what_their_kernels_assume(
@@ -48,6 +64,7 @@ proptest! {
         features in prop_oneof![1u32..9000, 1u32..300_000],
         chunks in 1u32..8000,
         is_regular: bool,
+        has_norm: bool,
         encoding in prop_oneof![
             prop::sample::select(&[Encoding::Bf16, Encoding::NvFp4, Encoding::MxFp8]),
             (prop::sample::select(&[2, 3, 4, 5, 6, 8]), 5..9).prop_map(|(bits, shift)| {
@@ -57,7 +74,7 @@ proptest! {
         device in prop::sample::select(&[HOPPER, SMALL_AMPERE]),
     ) {
         let packing = Packing::new(encoding, chunks * 8);
-        let problem = Problem { is_regular, packing, ..aligned(rows, features, chunks * 8) };
+        let problem = Problem { is_regular, has_norm, packing, ..aligned(rows, features, chunks * 8) };
         match Plan::choose(device, problem) {
             Plan::Streaming(plan) => {
                 prop_assert!(plan.panel_slices >= 1 && (2..=4).contains(&plan.stages));
@@ -70,6 +87,7 @@ proptest! {
                 prop_assert!(Warpgroup::TOKEN_TILES.contains(&plan.tokens) && plan.stages >= 2);
                 prop_assert!(plan.shared_bytes + Warpgroup::STATIC_BYTES <= device.shared_bytes);
                 prop_assert!((1..=plan.stages).contains(&plan.stages_in_flight));
+                prop_assert!(plan.stages_in_flight + plan.later_in_flight() <= plan.stages);
                 prop_assert!(plan.blocks.is_multiple_of(plan.cluster));
                 prop_assert!(plan.tokens < 256 || is_regular);
                 if let Some(share) = plan.block_steps {

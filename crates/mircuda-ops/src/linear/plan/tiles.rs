@@ -32,8 +32,8 @@ impl Tiles {
     pub fn grouped(device: Device, problem: Problem, tokens: u32, groups: u32) -> Self {
         if problem.is_aligned && device.has_warpgroups {
             let plan = Warpgroup::whole(device, problem, tokens, groups);
-            // Tiles this narrow are chosen so that most experts have just one.
-            return Self::Warpgroup(Warpgroup { is_read_once: tokens < 128, ..plan });
+            // Most experts have one group, and those of any other run at the same time.
+            return Self::Warpgroup(Warpgroup { is_read_once: true, ..plan });
         }
         Self::Portable { blocks: problem.feature_tiles().saturating_mul(groups) }
     }

@@ -114,6 +114,11 @@ impl Warpgroup {
         Self { stages, stages_in_flight, shared_bytes: stages * stage_bytes + staging, ..self }
     }
 
+    /// The further stages that may be in flight once the ring has been filled: as many again.
+    pub fn later_in_flight(&self) -> u32 {
+        self.stages_in_flight.min(self.stages - self.stages_in_flight)
+    }
+
     pub fn threads(&self) -> u32 {
         if self.tokens == 256 { 384 } else { 320 }
     }
