@@ -41,13 +41,13 @@ struct SelectedWork {
     if (kIsWeighed && p.route.expert_scales != nullptr && threadIdx.x < p.route.experts)
       prefetch_to_l1(p.route.expert_scales + threadIdx.x);
     if (!p.is_routed_early) wait_for_previous_kernel();
-    if (has_waited()) prefetch_input();
+    if (loads_input_first()) prefetch_input();
     p.route.logits == nullptr ? read_choices() : make_choices();
     __syncthreads();
   }
 
-  // A sum of experts follows their projection, which has done the waiting.
-  MIR_DEVICE bool has_waited() const { return !kIsWeighed && !p.is_routed_early; }
+  // In an MLP, a sum of experts is always routed early.
+  MIR_DEVICE bool loads_input_first() const { return !kIsWeighed && !p.is_routed_early; }
 
   // It then shares its trip to the L2 cache with the choice.
   MIR_DEVICE void prefetch_input() const {

@@ -45,7 +45,7 @@ extern "C" __global__ void __maxnreg__(80) combine_rows(const __grid_constant__ 
   __syncthreads();
   wait_for_previous_kernel();
 
-  HeldRow output(p.output, blockIdx.x, p.features);
+  HeldRow output(p.output, blockIdx.x, p.features, p.keep != 0);
   for_each_chunk(p.features, [&](u32 first) {
     float sums[8] = {};
 #pragma unroll 1

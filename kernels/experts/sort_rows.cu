@@ -5,6 +5,7 @@
 #include "prefetch.cuh"
 
 constexpr u32 kMaxRows = 1024;
+static_assert(kMaxRows >= kMaxNormThreads, "the first block has a counter for each thread");
 
 MIR_DEVICE void count_groups(const SortParams& p, u32* counters) {
   counters[threadIdx.x] = 0;

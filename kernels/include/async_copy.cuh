@@ -12,9 +12,9 @@ MIR_DEVICE void copy_async(u32 target, const void* source, bool is_valid = true)
       : "memory");
 }
 
-// The same shared address, but no longer a sum. If a target of copy_once has a term that the whole
-// warp shares, ptxas 13.0 emits an illegal instruction.
-MIR_DEVICE u32 summed(u32 address) { return address & 0xffffff; }
+// The same shared address, which the assembler cannot take apart. Where ptxas 13.0 keeps a term of
+// copy_once's target in a uniform register, it emits an illegal instruction, and the GPU tests crash.
+MIR_DEVICE u32 opaque_address(u32 address) { return address & 0xffffff; }
 
 // Like copy_async, for what is read once. That should leave the L2 cache first, and not push out
 // activations and code. The portable build has no such hint, since a driver may have the same fault.

@@ -200,7 +200,7 @@ typedef struct WarpgroupParams {
   uint32_t later_in_flight;
   /** Whether the output is aligned BF16 with no softcap, and its gate and up values are fused. */
   uint32_t is_regular;
-  /** Whether no other block will soon read the same weights. */
+  /** Whether the weights should leave the L2 cache first. */
   uint32_t is_read_once;
   /** The blocks of a cluster, 1 or 2. They take neighbouring features, and share their input. */
   uint32_t cluster;
@@ -258,7 +258,7 @@ typedef struct MoveParams {
   uint32_t features;
 } MoveParams;
 
-/** Rows go to their positions, with no column order. Experts' rows have an alignment of 1. */
+/** Each row goes to its position once, with no column order. Experts' rows have an alignment of 1. */
 typedef struct SortRowsParams {
   SortParams sort;
   MoveParams move;

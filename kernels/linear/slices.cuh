@@ -76,14 +76,16 @@ struct QuantizedSlices {
     const u32 tile = place.first_row / 16, column = place.column, own = lane_id() * 16;
     const u32 code = column / kBlockColumns * block_bytes(weight) + own;
     const uint8_t* codes = static_cast<const uint8_t*>(weight.values) + u64(tile) * tile_codes + code;
+    const u32 target = opaque_address(stage + own);
 #pragma unroll
     for (u32 offset = 0; offset < 2048; offset += 512) {
       const bool is_wanted = Formats::kBits != 0 || offset + own < code_bytes();
-      if (is_wanted) copy_once(summed(stage + own) + offset, codes + offset, code + offset < tile_codes);
+      if (is_wanted) copy_once(target + offset, codes + offset, code + offset < tile_codes);
     }
     const u32 record = (column >> weight.group_shift) * weight.record + own;
     const uint8_t* records = weight.records + u64(tile) * tile_records + record;
-    if (own < slice_records) copy_once(summed(stage + code_bytes() + own), records, record < tile_records);
+    const u32 record_target = opaque_address(stage + code_bytes() + own);
+    if (own < slice_records) copy_once(record_target, records, record < tile_records);
   }
 
   MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place) const {

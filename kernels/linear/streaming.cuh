@@ -25,8 +25,8 @@ struct PlainWork {
 
   // The whole block learns which weights it needs.
   MIR_DEVICE void start() const {}
-  // Whether it had to wait for the previous kernel to learn that.
-  MIR_DEVICE bool has_waited() const { return false; }
+  // True where that takes until the previous kernel has ended.
+  MIR_DEVICE bool loads_input_first() const { return false; }
 
   MIR_DEVICE bool has_input(u32 column) const { return column < columns; }
   MIR_DEVICE const bf16* input(u32 row, u32 column) const {
@@ -145,14 +145,15 @@ struct Block {
 
     // Weights are constant, so memory stays busy with them while the previous kernel drains. If that
     // has ended, the input goes first: loads return in order, and it would come after the whole ring.
-    if (!work.has_waited()) fill_ring();
+    if (!work.loads_input_first()) fill_ring();
     InputPanel<Work> input(work, p.norm, shared_address(memory) + kWarps * ring_bytes,
                            p.panel_slices * slices.columns());
     const u32 operands = input.operands();
     wait_for_previous_kernel();
     input.load(0, &shared.squares);
-    if (work.has_waited()) fill_ring();
-    // Only now, so that the next kernel's weights do not queue ahead of this one's input.
+    if (work.loads_input_first()) fill_ring();
+    // Only now, so that the next kernel's weights do not queue ahead of this one's input. That kernel
+    // may also rely on all earlier ones having ended.
     release_next_kernel();
 
     Cursor<kWarps> current;

@@ -73,6 +73,7 @@ struct Block {
   MIR_DEVICE void produce_input() const {
     constexpr u32 kBoxTokens = kIsWide ? 64 : kTokens;
     prefetch_map(p.input_boxes.whole), prefetch_map(p.input_boxes.last);
+    // In this order: the next kernel may rely on all earlier ones having ended.
     wait_for_previous_kernel();
     release_next_kernel();
     produce([&](const Patch& patch, u32 step, u32 stage) {

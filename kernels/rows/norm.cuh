@@ -26,10 +26,6 @@ class RowNorm {
 
   MIR_DEVICE Chunk apply(const Chunk& values, u32 first) const { return apply(values, weights_.load(first)); }
 
-  MIR_DEVICE Chunk apply(const Chunk& values, const Chunk& weights) const {
-    return is_none() ? values : Chunk::of([&](int i) { return values[i] * factor_ * (weights[i] + norm_.offset); });
-  }
-
   // Calls `store(first, chunk)` for the normed row.
   template <u32 kCall = 0, class Store>
   MIR_DEVICE void normalize(const HeldRow& row, Store store) {
@@ -52,6 +48,10 @@ class RowNorm {
   }
 
  private:
+  MIR_DEVICE Chunk apply(const Chunk& values, const Chunk& weights) const {
+    return is_none() ? values : Chunk::of([&](int i) { return values[i] * factor_ * (weights[i] + norm_.offset); });
+  }
+
   const Norm& norm_;
   u32 features_;
   HeldRow weights_;

@@ -36,9 +36,10 @@ MIR_DEVICE Row<Element> row_of(Element* matrix, u32 row, u32 columns) {
 // time is that of its trips to the L2 cache, and rows that are made together take one.
 class HeldRow {
  public:
-  // A null matrix reads as zeros.
-  MIR_DEVICE HeldRow(const bf16* matrix, u32 row, u32 columns)
-      : row_(row_of(matrix, row, matrix == nullptr ? 0 : columns)), own_(fetch(threadIdx.x * 8)) {}
+  // A null matrix reads as zeros. A row that is not yet written is not read now.
+  MIR_DEVICE HeldRow(const bf16* matrix, u32 row, u32 columns, bool is_written = true)
+      : row_(row_of(matrix, row, matrix == nullptr ? 0 : columns)),
+        own_(is_written ? fetch(threadIdx.x * 8) : Chunk{}) {}
 
   MIR_DEVICE Chunk load(u32 first) const { return first == threadIdx.x * 8 ? own_ : fetch(first); }
 

@@ -60,7 +60,7 @@ pub(crate) enum Merge {
     Normed(OutputNorm),
     /// It and an MLP's output are each normed, and their sum passes through `norm`.
     Beside {
-        mlp: Branch,
+        mlp: Box<Branch>,
         mlp_norm: NormWeight,
         experts_norm: NormWeight,
         norm: OutputNorm,
@@ -86,7 +86,7 @@ impl Layer {
         let mlp = match &self.feed_forward {
             FeedForward::Dense(mlp) => Some(&**mlp),
             FeedForward::Routed(routed) => match &routed.merge {
-                Merge::Beside { mlp, .. } => Some(mlp),
+                Merge::Beside { mlp, .. } => Some(&**mlp),
                 _ => None,
             },
         };

@@ -138,7 +138,7 @@ fn routed<'a>(
             (
                 &beside.experts_norm,
                 Merge::Beside {
-                    mlp: mlp(loader, norm, &beside.mlp, Exit { epilogue, norm: None })?,
+                    mlp: mlp(loader, norm, &beside.mlp, Exit { epilogue, norm: None })?.into(),
                     mlp_norm,
                     experts_norm,
                     norm: output_norm,

@@ -53,7 +53,8 @@ pub struct DensePlanRequest {
 
 /// `output = input * transpose(weight)`, for BF16 input and weights, summed in `f32`.
 ///
-/// A backend's layers share their scratch, so launch a graph that recorded one on the backend's stream.
+/// A backend's layers share their scratch, so a graph that recorded one must be launched on the
+/// backend's stream.
 #[derive(Clone, Debug)]
 pub struct DenseLinear<Out> {
     stream: Stream,

@@ -153,7 +153,7 @@ impl Decoder {
         Ok(())
     }
 
-    /// For one row it is two launches, or three with experts.
+    /// For one row an MLP is two launches, and experts are three.
     fn feed_forward(&mut self, stream: &Stream, rows: usize, index: usize) -> Result<()> {
         let Self { model, activations, launches, .. } = self;
         let layers = &model.weights().layers;

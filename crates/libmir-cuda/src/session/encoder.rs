@@ -101,6 +101,7 @@ impl CudaImageEncoder {
         let (stream, width) = (backend.stream(), tower.spec.hidden_size);
         let mut patches = self.flattened.view(..image.pixels().len())?;
         let mut residual = activations.residual(columns * rows)?;
+        activations.norm_ahead(None, columns * rows)?;
         let [across, down] = &tower.positions;
         let mut operands = CutOperands {
             pixels: &self.pixels.write(stream, image.pixels())?,

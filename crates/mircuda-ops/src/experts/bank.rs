@@ -125,8 +125,8 @@ impl ExpertBank {
     /// # Safety
     ///
     /// `groups` must come from a sort with `grouping`, chosen for this bank and epilogue. The buffers
-    /// must be aligned, apart, and hold the grouping's rows at this product's widths. Unless it
-    /// follows the sort, the kernel before must wait for that before it lets this one start.
+    /// must be aligned, apart, and hold the grouping's rows at this product's widths. Without
+    /// `follows_sort`, the kernel before must wait for the sort before it lets this one start.
     pub(super) unsafe fn multiply_groups(
         &self,
         stream: &Stream,

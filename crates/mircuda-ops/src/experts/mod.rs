@@ -207,7 +207,7 @@ impl Experts {
             (first.route, first.is_routed_early) = (route, is_early);
             (second.route, second.is_routed_early) = (route, true);
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
-            // the routing before it lets the second start.
+            // the routing before it lets the second start. Any logits give experts in range.
             unsafe {
                 gate_up.stream_project(
                     stream,

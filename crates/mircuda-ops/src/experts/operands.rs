@@ -69,8 +69,9 @@ pub enum ExpertChoice<'a> {
     /// It chooses them as a [`Router`](super::Router) does. For a few tokens that saves a launch.
     FromLogits(RouterOperands<'a>),
     /// Likewise, but a few tokens start to read their experts while the previous kernel still runs.
-    /// A [`Linear`](crate::Linear) must have been enqueued since the logits were, or they may be
-    /// read before they are complete.
+    /// Another [`Linear`](crate::Linear) must follow the one that writes the logits, on the same
+    /// stream. Nothing can check that, so it serves only `libmir-cuda`'s sessions.
+    #[doc(hidden)]
     FromEarlierLogits(RouterOperands<'a>),
 }
 

@@ -111,6 +111,7 @@ impl Sorter {
         };
         let mut sorted = Sorted { sorter: self, stream, routed, grouping, follows_sort: false };
         let moving = sorted.gathering(source, order, norm, bank)?;
+        // Its first block needs a thread for each expert.
         let config = row_blocks(count + 1, moving.features.max(assignments.experts * 8));
         sorted.follows_sort = count <= MAX_COUNTED_ROWS
             && grouping.alignment == 1

@@ -193,7 +193,7 @@ pub struct WarpgroupParams {
     pub(crate) later_in_flight: u32,
     /// Whether the output is aligned BF16 with no softcap, and its gate and up values are fused.
     pub(crate) is_regular: u32,
-    /// Whether no other block will soon read the same weights.
+    /// Whether the weights should leave the L2 cache first.
     pub(crate) is_read_once: u32,
     /// The blocks of a cluster, 1 or 2. They take neighbouring features, and share their input.
     pub(crate) cluster: u32,
@@ -252,7 +252,7 @@ pub struct MoveParams {
     pub(crate) copies: u32,
     pub(crate) features: u32,
 }
-/// Rows go to their positions, with no column order. Experts' rows have an alignment of 1.
+/// Each row goes to its position once, with no column order. Experts' rows have an alignment of 1.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct SortRowsParams {

@@ -57,6 +57,13 @@ fn awkward_widths_match() {
     }));
 }
 
+/// One token's rows take several panels, and a sorted row has more than a chunk for each thread.
+#[test]
+#[ignore = "needs a GPU"]
+fn long_rows_match() {
+    check([Layer::new(1, 31, 32, 32, 2880), Layer::new(9, 2, 4, 4104, 32)]);
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn every_token_may_take_the_same_expert() {

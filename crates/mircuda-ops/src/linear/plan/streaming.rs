@@ -82,8 +82,8 @@ impl Streaming {
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
 
         // Two such blocks may land on one multiprocessor and leave another idle, unless they take
-        // over half of its shared memory. Every other product can do that and still fit beside its
-        // neighbours, and in a layer every other one has a norm.
+        // over half of its shared memory. Such a product still fits beside neighbours that do not,
+        // and in a layer those with a norm alternate with those without.
         let is_spread = leaves_half && has_norm && all_tiles >= places;
         let over_half = device.shared_bytes / 2 - Self::SUMS_BYTES;
         let shared_bytes = if is_spread { shared_bytes.max(over_half) } else { shared_bytes };
