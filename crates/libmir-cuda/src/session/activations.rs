@@ -104,6 +104,11 @@ impl Activations {
         first_rows(&self.attended, rows, branch.output.input_features)
     }
 
+    /// The buffer of queries, keys and values, which is free once attention has run.
+    pub fn spent_heads(&self) -> &DeviceBuffer<bf16> {
+        &self.projected
+    }
+
     /// The input of a branch that begins with `norm`, and that norm unless it has been applied.
     pub fn input<'a>(
         &self,

@@ -1,4 +1,4 @@
-use libmir_runtime::backend::{Limits, Positions};
+use libmir_runtime::backend::Limits;
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
     Batch, Embedding, EmbeddingOperands, FusedAttentionOperands, PageCopier, TokenRecord,
@@ -106,14 +106,21 @@ impl Decoder {
         }
         self.launches.end(Operation::Embedding);
 
-        for layer in 0..model.weights().layers.len() {
-            self.attend(stream, batch, layer)?;
-            self.feed_forward(stream, batch.rows(), layer)?;
+        let layers = &model.weights().layers;
+        for (index, layer) in layers.iter().enumerate() {
+            let (mut attended, mut rows) = (self.attend(stream, batch, index)?, batch.rows());
+            if inputs.narrows() && index + 1 == layers.len() {
+                (attended, rows) = (self.narrow(stream, inputs, &attended)?, batch.sequences());
+            }
+            let next = layer.feed_forward_entrance();
+            self.activations.leave(stream, &layer.attention, &attended, rows, next)?;
+            self.launches.end(Operation::AttentionOutput(index));
+            self.feed_forward(stream, rows, index)?;
         }
 
-        let mut last = self.residual(batch, Positions::Last, batch.sequences())?;
-        if let Some(last_rows) = inputs.last_rows()? {
-            self.embedding.select_rows(stream, &last_rows, &residual, &mut last)?;
+        let mut last = self.activations.residual(batch.sequences())?;
+        if inputs.final_rows() > batch.sequences() {
+            last = self.select_last(stream, inputs, &residual, &self.last_rows)?;
         }
         let mut logits = self.logits(batch.sequences())?;
         self.activations.logits(stream, model.weights(), &last, &mut logits)?;
@@ -123,8 +130,13 @@ impl Decoder {
         Ok(())
     }
 
-    /// For a few rows it is three launches.
-    fn attend(&mut self, stream: &Stream, batch: &Batch, index: usize) -> Result<()> {
+    /// Returns the output of attention. For a few rows it is two launches.
+    fn attend(
+        &mut self,
+        stream: &Stream,
+        batch: &Batch,
+        index: usize,
+    ) -> Result<DeviceBuffer<bf16>> {
         let Self { model, activations, launches, .. } = self;
         let (layer, rows) = (&model.weights().layers[index], batch.rows());
         let mut projections = activations.enter(stream, &layer.attention, rows)?;
@@ -141,16 +153,35 @@ impl Decoder {
         };
         self.attention.of_layer(index).execute_fused(stream, &mut operands)?;
         launches.end(Operation::Attention(index));
+        Ok(attended)
+    }
 
-        activations.leave(
-            stream,
-            &layer.attention,
-            &attended,
-            rows,
-            layer.feed_forward_entrance(),
-        )?;
-        launches.end(Operation::AttentionOutput(index));
-        Ok(())
+    /// Moves each sequence's last row to the front of the residual stream, and returns those of
+    /// `attended`.
+    fn narrow(
+        &self,
+        stream: &Stream,
+        inputs: &Inputs,
+        attended: &DeviceBuffer<bf16>,
+    ) -> Result<DeviceBuffer<bf16>> {
+        let residual = self.activations.residual(inputs.batch().rows())?;
+        let last = self.select_last(stream, inputs, &residual, &self.last_rows)?;
+        stream.copy(&last, &mut residual.view(..last.len())?)?;
+        self.select_last(stream, inputs, attended, self.activations.spent_heads())
+    }
+
+    /// In prefill, copies each sequence's last row of `values` to the start of `room`.
+    fn select_last(
+        &self,
+        stream: &Stream,
+        inputs: &Inputs,
+        values: &DeviceBuffer<bf16>,
+        room: &DeviceBuffer<bf16>,
+    ) -> Result<DeviceBuffer<bf16>> {
+        let batch = inputs.batch();
+        let mut last = first_rows(room, batch.sequences(), values.len() / batch.rows())?;
+        self.embedding.select_rows(stream, &inputs.last_rows()?, values, &mut last)?;
+        Ok(last)
     }
 
     /// For one row an MLP is two launches, and experts are three.
@@ -190,19 +221,5 @@ impl Decoder {
 
     pub fn logits(&self, sequences: usize) -> Result<DeviceBuffer<bf16>> {
         first_rows(&self.logits, sequences, self.limits.vocabulary)
-    }
-
-    /// The final residual stream of the batch's first `sequences`, which must be all but padding.
-    pub fn residual(
-        &self,
-        batch: &Batch,
-        positions: Positions,
-        sequences: usize,
-    ) -> Result<DeviceBuffer<bf16>> {
-        match positions {
-            _ if batch.is_decode() => self.activations.residual(sequences),
-            Positions::All => self.activations.residual(batch.rows()),
-            Positions::Last => first_rows(&self.last_rows, sequences, self.limits.hidden_size),
-        }
     }
 }

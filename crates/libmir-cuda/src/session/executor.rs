@@ -63,21 +63,18 @@ impl CudaModelSession {
 
     fn post_values(&mut self, step: &Step, mailbox: &mut Mailbox) -> Result<()> {
         let (stream, weights) = (&self.stream, self.model.weights());
-        let batch = self.lanes.last().inputs.batch();
-        let residual = |positions| self.decoder.residual(batch, positions, step.sequences.len());
+        let inputs = &self.lanes.last().inputs;
+        let batch = inputs.batch();
+        // The last layer has left the rows that the step reads back, and in decode any padding.
+        let rows = if batch.is_decode() { step.sequences.len() } else { inputs.final_rows() };
+        let values = self.decoder.activations.residual(rows)?;
         match step.readback {
             Readback::Nothing => Ok(()),
-            Readback::Hidden(positions) => {
-                let values = residual(positions)?;
-                mailbox.post_values(
-                    stream,
-                    &self.decoder.activations.hidden(stream, weights, &values)?,
-                )
-            }
+            Readback::Hidden(_) => mailbox
+                .post_values(stream, &self.decoder.activations.hidden(stream, weights, &values)?),
             Readback::Logits(Positions::All) if !batch.is_decode() => {
                 // The logits of a whole prompt pass through a buffer of a few rows.
-                let (values, Limits { hidden_size, vocabulary, .. }) =
-                    (residual(Positions::All)?, self.limits);
+                let Limits { hidden_size, vocabulary, .. } = self.limits;
                 let spare = &self.decoder.chooser.spare_logits;
                 let chunk_rows = spare.len() / vocabulary;
                 for first in (0..batch.rows()).step_by(chunk_rows) {

@@ -1,4 +1,6 @@
-use libmir_runtime::backend::{EmbeddingSpan, Input, Limits, NO_TOKEN, SequenceStep};
+use libmir_runtime::backend::{
+    EmbeddingSpan, Input, Limits, NO_TOKEN, Positions, Readback, SequenceStep, Step,
+};
 use mircuda::{DeviceBuffer, Stream};
 use mircuda_ops::{Batch, BatchSequence, Embedding, SamplerRow, StagedBuffer};
 use rustc_hash::FxHashMap;
@@ -32,6 +34,7 @@ pub(super) struct Inputs {
     spans: Vec<(usize, EmbeddingSpan)>,
     extras: Extras,
     has_extras: bool,
+    narrows: bool,
 }
 
 impl Inputs {
@@ -45,6 +48,7 @@ impl Inputs {
             spans: Vec::new(),
             extras: Extras::new(backend, limits)?,
             has_extras: false,
+            narrows: false,
         })
     }
 
@@ -52,7 +56,7 @@ impl Inputs {
     pub fn upload(
         &mut self,
         stream: &Stream,
-        step: &[SequenceStep],
+        &Step { sequences: step, readback, .. }: &Step,
         sampled: &FxHashMap<u128, u32>,
     ) -> Result<()> {
         let rows = step.iter().map(SequenceStep::rows).sum();
@@ -63,6 +67,9 @@ impl Inputs {
         let looks_ahead = !is_decode
             && step.iter().flat_map(|sequence| sequence.spans).any(EmbeddingSpan::is_two_way);
         self.spans = place_spans(step);
+        let reads_all =
+            matches!(readback, Readback::Logits(Positions::All) | Readback::Hidden(Positions::All));
+        self.narrows = !is_decode && !reads_all;
 
         let mut payload = sampler_words(step, size)?;
         if is_decode {
@@ -105,11 +112,23 @@ impl Inputs {
             self.extras.upload(stream, &[], bucket)?;
         }
         self.spans.clear();
+        self.narrows = false;
         Ok(self.batch.upload(stream, &vec![BatchSequence::PADDING; bucket], &payload)?)
     }
 
     pub fn batch(&self) -> &Batch {
         &self.batch
+    }
+
+    /// Whether the last layer drops all but each sequence's last row, once it has stored their keys
+    /// and values. Nothing would read the others.
+    pub fn narrows(&self) -> bool {
+        self.narrows
+    }
+
+    /// The rows that leave the last layer.
+    pub fn final_rows(&self) -> usize {
+        if self.narrows { self.batch.sequences() } else { self.batch.rows() }
     }
 
     pub fn spans(&self) -> &[(usize, EmbeddingSpan)] {
@@ -132,10 +151,9 @@ impl Inputs {
         Ok([words.view(..rows)?, words.view(rows..2 * rows)?])
     }
 
-    /// Each sequence's last row, unless it has only one.
-    pub fn last_rows(&self) -> Result<Option<DeviceBuffer<u32>>> {
-        let rows = || Ok(self.after_settings()?.view(..self.batch.sequences())?);
-        (!self.batch.is_decode()).then(rows).transpose()
+    /// In prefill, each sequence's last row.
+    pub fn last_rows(&self) -> Result<DeviceBuffer<u32>> {
+        Ok(self.after_settings()?.view(..self.batch.sequences())?)
     }
 
     fn after_settings(&self) -> Result<DeviceBuffer<u32>> {

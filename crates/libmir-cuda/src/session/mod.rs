@@ -140,10 +140,16 @@ impl CudaModelSession {
     }
 
     /// Waits for the experts that the last step's rows chose: `[rows, selections]` for each routed
-    /// layer. It is a diagnostic; running a model never needs it.
+    /// layer. Unless a prompt's step read back all positions, the model's last layer has only each
+    /// sequence's last row. It is a diagnostic; running a model never needs it.
     pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
-        let batch = self.lanes.last().inputs.batch();
-        let rows = if batch.is_decode() { self.lengths.len() } else { batch.rows() };
+        let inputs = &self.lanes.last().inputs;
+        let last = self.model.weights().layers.len() - 1;
+        let rows = |layer| match inputs.batch() {
+            batch if batch.is_decode() => self.lengths.len(),
+            _ if layer == last => inputs.final_rows(),
+            batch => batch.rows(),
+        };
         let read = |dispatcher: &routing::Dispatcher| {
             dispatcher.read(&self.stream, self.model.weights(), rows)
         };
@@ -172,7 +178,7 @@ impl CudaModelSession {
         self.limits.check_step(step)?;
         step.spans().try_for_each(|span| self.decoder.spans.check(&self.stream, span))?;
         self.lanes.run(&self.stream, &mut self.decoder, |inputs, transfers| {
-            inputs.upload(transfers, step.sequences, &self.rows)
+            inputs.upload(transfers, step, &self.rows)
         })?;
         self.remember(step)
     }

@@ -139,12 +139,19 @@ impl Dispatcher {
         activations.join(stream, branch, norm, rows, next)
     }
 
-    /// Waits for the experts that the first `rows` rows chose, in each routed layer.
-    pub fn read(&self, stream: &Stream, weights: &Weights, rows: usize) -> Result<Vec<Vec<u32>>> {
+    /// Waits for the experts that the first `rows(layer)` rows chose, in each routed layer.
+    pub fn read(
+        &self,
+        stream: &Stream,
+        weights: &Weights,
+        rows: impl Fn(usize) -> usize,
+    ) -> Result<Vec<Vec<u32>>> {
         let layers =
-            weights.layers.iter().zip(&self.selected).filter(|(layer, _)| layer.routed().is_some());
-        layers
-            .map(|(layer, selected)| Ok(stream.read(&selected.view(..rows * selections(layer))?)?))
-            .collect()
+            weights.layers.iter().enumerate().filter(|(_, layer)| layer.routed().is_some());
+        let read = |(index, layer)| {
+            let selected: &DeviceBuffer<u32> = &self.selected[index];
+            Ok(stream.read(&selected.view(..rows(index) * selections(layer))?)?)
+        };
+        layers.map(read).collect()
     }
 }

@@ -38,6 +38,27 @@ fn chunked_prompts_match() {
     check_prefill(7);
 }
 
+/// The last layer then drops the other rows, but must still store their keys and values.
+#[test]
+#[ignore = "needs a GPU"]
+fn last_positions_match_alone() {
+    for backend in backends() {
+        for fixture in Fixture::all() {
+            let (mut session, id, mut length) =
+                (fixture.session(&backend, options(1)), Uuid::new_v4(), 0);
+            for tokens in fixture.tokens.chunks(11) {
+                length += tokens.len();
+                let table = table(0, length);
+                let sequences =
+                    [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
+                let readback = Readback::Logits(Positions::Last);
+                session.enqueue(&Step::new(&sequences).with_readback(readback)).unwrap();
+                fixture.assert_logits(length - 1, &session.read().unwrap().values);
+            }
+        }
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn decode_steps_match() {

@@ -187,13 +187,17 @@ fn prefill_and_decode_route_alike_and_not_always_the_same() {
         session.prefill(id, &fixture.tokens, &table(0, count), SamplingLogits::None).unwrap();
         let prompt = session.read_routing().unwrap();
         session.decode(id, fixture.tokens[count - 1], &table(0, count)).unwrap();
-        for (all, last) in prompt.iter().zip(session.read_routing().unwrap()) {
-            assert_eq!(all.len(), count * last.len());
+        let layers = &fixture.checkpoint.spec().layers;
+        let routed =
+            (0..layers.len()).filter(|&layer| layers[layer].feed_forward.routed().is_some());
+        for ((all, last), layer) in prompt.iter().zip(session.read_routing().unwrap()).zip(routed) {
+            let is_narrowed = layer + 1 == layers.len();
+            assert_eq!(all.len(), if is_narrowed { 1 } else { count } * last.len());
             assert_eq!(
                 HashSet::<_>::from_iter(&all[all.len() - last.len()..]),
                 HashSet::from_iter(&last)
             );
-            assert!(HashSet::<_>::from_iter(all).len() > last.len());
+            assert!(is_narrowed || HashSet::<_>::from_iter(all).len() > last.len());
             checked += 1;
         }
     }

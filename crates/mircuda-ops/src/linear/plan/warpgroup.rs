@@ -38,8 +38,8 @@ impl Warpgroup {
     const BYTES_IN_FLIGHT: u32 = 32 * KIB;
     /// One thread adds the parts of an output.
     const MAX_PARTS: u32 = 16;
-    /// Up to here, tiles are numbered in the plain order that `finish_sm90.cu` expects.
-    const MAX_SPLIT_TOKEN_TILES: u32 = 8;
+    /// The token tiles of a band of `banded_tile`. `finish_sm90.cu` expects at most one band.
+    const BAND_TILES: u32 = 8;
 
     /// The fastest of the plans that are possible.
     pub(super) fn choose(device: Device, problem: Problem) -> Self {
@@ -65,7 +65,10 @@ impl Warpgroup {
         let tiles = feature_tiles.next_multiple_of(cluster).saturating_mul(token_tiles);
         let places = device.multiprocessors / cluster * cluster * resident_blocks(problem, tokens);
         let plan = Self::tiling(problem, tokens, token_tiles);
-        Self { cluster, tiles, blocks: tiles.min(places), ..plan }.with_ring(device)
+        // A band's tiles read each weight together. Its input then stays in the L2 cache, which saves
+        // the power that limits a long product.
+        let is_read_once = plan.is_read_once || (tokens == 256 && token_tiles <= Self::BAND_TILES);
+        Self { cluster, tiles, blocks: tiles.min(places), is_read_once, ..plan }.with_ring(device)
     }
 
     /// The steps of all tiles are dealt evenly to `resident` blocks on each multiprocessor.
@@ -77,7 +80,7 @@ impl Warpgroup {
         let share = even_share.max(plan.tile_steps.div_ceil(Self::MAX_PARTS)).max(2);
         let plan = Self { block_steps: Some(share), blocks: steps.div_ceil(share), ..plan };
         let fits = plan.partials_len() <= problem.partials_len;
-        (fits && token_tiles <= Self::MAX_SPLIT_TOKEN_TILES).then(|| plan.with_ring(device))
+        (fits && token_tiles <= Self::BAND_TILES).then(|| plan.with_ring(device))
     }
 
     /// The tiles and their steps, with no blocks and no ring yet.
