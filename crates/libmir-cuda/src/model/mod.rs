@@ -36,7 +36,7 @@ pub(crate) struct Weights {
 }
 
 impl CudaModel {
-    /// Copies a checkpoint to the device, 64 MiB at a time. Quantized weights stay packed.
+    /// Copies a checkpoint to the device, a few megabytes at a time. Quantized weights stay packed.
     /// `progress` is told the work done and its total, in any unit.
     ///
     /// A checkpoint [with vision](Checkpoint::with_vision) brings its tower, and sessions then take

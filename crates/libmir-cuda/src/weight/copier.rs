@@ -9,8 +9,8 @@ use rayon::prelude::*;
 use super::piece::{Piece, Source};
 use crate::{CudaBackend, Error, Result};
 
-/// 64 MiB. Threads wait for each other after every batch, but a longer one is slow to pin.
-const BATCH_WORDS: usize = 16 << 20;
+/// 16 MiB: long enough to keep all threads busy and hide a copy's launch, and quick to pin.
+const BATCH_WORDS: usize = 4 << 20;
 
 /// It never waits for the stream, only for a pinned buffer's turn.
 pub(crate) struct WeightCopier {

@@ -5,14 +5,14 @@ use crate::support::{Fixture, backends, blank, read, relative_error, upload};
 
 const COLUMNS: usize = 2048;
 /// More than a staging buffer holds, even in 4 bits.
-const ROWS: usize = 66_000;
+const ROWS: usize = 17_000;
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_matrix_of_many_pieces_arrives_row_for_row() {
     let sizes = json!({"hidden_size": COLUMNS, "intermediate_size": ROWS, "num_hidden_layers": 1});
     let name = "model.layers.0.mlp.up_proj.weight";
-    let rows = Vec::from_iter((0..ROWS as u32).rev().step_by(761));
+    let rows = Vec::from_iter((0..ROWS as u32).rev().step_by(191));
     let dense = || Fixture::open("llama").resized(sizes.clone());
     let quantized = |format: &str| dense().quantize(format.parse().unwrap()).unwrap();
     let checkpoints = [dense(), quantized("affine4-g128"), quantized("nvfp4")];
