@@ -14,8 +14,9 @@ fn main() {
     let value = |flag| args.iter().position(|arg| arg == flag).map(|at| args[at + 1].as_str());
     assert!(std::path::Path::new(value("--model").unwrap()).join("config.json").exists());
     assert!(value("--quantize") != Some("nvfp4") || std::env::var("NO_NVFP4").is_err());
-    let decode = value("--batch").unwrap().split(',').map(|cell| cell.split_once('@').unwrap_or((cell, "128")));
-    let prefill = value("--prefill").unwrap().split(',').map(|prompt| ("prefill", ("1", prompt)));
+    let sizes = |flag| value(flag).unwrap().split(',').filter(|&size| size != "0");
+    let decode = sizes("--batch").map(|cell| cell.split_once('@').unwrap_or((cell, "128")));
+    let prefill = sizes("--prefill").map(|prompt| ("prefill", ("1", prompt)));
     for (phase, (batch, prompt)) in decode.map(|cell| ("decode", cell)).chain(prefill) {
         print!(r#"{{"phase":"{phase}","batch":{batch},"prompt":{prompt},"generate":256,"#);
         print!(r#""tokens_per_second":1000,"bytes_per_step":2e9,"share_of_read":0.5,"#);
