@@ -128,11 +128,12 @@ impl Dispatcher {
         };
         self.experts.mlp(stream, &mut operands)?;
 
-        let beside = activations.beside(rows)?;
+        let beside;
         let (branch, norm) = match &routed.merge {
             Merge::Directly => return Ok(()),
             Merge::Normed(norm) => (BranchOutput::Single(&output), norm),
             Merge::Beside { mlp_norm, experts_norm, norm, .. } => {
+                beside = activations.beside(rows)?;
                 (BranchOutput::NormedSum([(&beside, mlp_norm), (&output, experts_norm)]), norm)
             }
         };

@@ -7,7 +7,7 @@ use libmir_cuda::libmir_runtime::backend::{
 
 use crate::support::{Fixture, backends, options, read, table};
 
-fn check_prefill(chunk: usize) {
+fn check_prefill(chunk: usize, positions: Positions) {
     for backend in backends() {
         for fixture in Fixture::all() {
             let (mut session, id, mut length) =
@@ -17,9 +17,10 @@ fn check_prefill(chunk: usize) {
                 let sequences =
                     [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
                 session
-                    .enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All)))
+                    .enqueue(&Step::new(&sequences).with_readback(Readback::Logits(positions)))
                     .unwrap();
-                fixture.assert_logits(length, &session.read().unwrap().values);
+                let unread = if positions == Positions::All { 0 } else { tokens.len() - 1 };
+                fixture.assert_logits(length + unread, &session.read().unwrap().values);
                 length += tokens.len();
             }
         }
@@ -29,34 +30,20 @@ fn check_prefill(chunk: usize) {
 #[test]
 #[ignore = "needs a GPU"]
 fn whole_prompts_match() {
-    check_prefill(usize::MAX);
+    check_prefill(usize::MAX, Positions::All);
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn chunked_prompts_match() {
-    check_prefill(7);
+    check_prefill(7, Positions::All);
 }
 
 /// The last layer then drops the other rows, but must still store their keys and values.
 #[test]
 #[ignore = "needs a GPU"]
 fn last_positions_match_alone() {
-    for backend in backends() {
-        for fixture in Fixture::all() {
-            let (mut session, id, mut length) =
-                (fixture.session(&backend, options(1)), Uuid::new_v4(), 0);
-            for tokens in fixture.tokens.chunks(11) {
-                length += tokens.len();
-                let table = table(0, length);
-                let sequences =
-                    [SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full)];
-                let readback = Readback::Logits(Positions::Last);
-                session.enqueue(&Step::new(&sequences).with_readback(readback)).unwrap();
-                fixture.assert_logits(length - 1, &session.read().unwrap().values);
-            }
-        }
-    }
+    check_prefill(11, Positions::Last);
 }
 
 #[test]

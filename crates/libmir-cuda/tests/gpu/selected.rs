@@ -3,7 +3,9 @@
 use std::collections::HashSet;
 
 use libmir_cuda::libmir_runtime::Uuid;
-use libmir_cuda::libmir_runtime::backend::SamplingLogits;
+use libmir_cuda::libmir_runtime::backend::{
+    Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
+};
 use libmir_cuda::{
     AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight, CudaBackend, CudaTensor,
     GatedActivation, Routing, SelectedAffinePairWeights, TensorType,
@@ -184,20 +186,31 @@ fn prefill_and_decode_route_alike_and_not_always_the_same() {
     let (backend, id, mut checked) = (CudaBackend::new(0).unwrap(), Uuid::new_v4(), 0);
     for fixture in fixtures {
         let (mut session, count) = (fixture.session(&backend, options(1)), fixture.tokens.len());
-        session.prefill(id, &fixture.tokens, &table(0, count), SamplingLogits::None).unwrap();
-        let prompt = session.read_routing().unwrap();
-        session.decode(id, fixture.tokens[count - 1], &table(0, count)).unwrap();
+        let table = table(0, count);
+        let mut route = |positions| {
+            let input = Input::Tokens(&fixture.tokens);
+            let sequences = [SequenceStep::new(id, input, &table, SamplingLogits::None)];
+            let step = Step::new(&sequences).with_readback(Readback::Logits(positions));
+            session.enqueue(&step).unwrap();
+            session.read().unwrap();
+            session.read_routing().unwrap()
+        };
+        let (prompt, narrowed) = (route(Positions::All), route(Positions::Last));
+        session.decode(id, fixture.tokens[count - 1], &table).unwrap();
         let layers = &fixture.checkpoint.spec().layers;
         let routed =
             (0..layers.len()).filter(|&layer| layers[layer].feed_forward.routed().is_some());
-        for ((all, last), layer) in prompt.iter().zip(session.read_routing().unwrap()).zip(routed) {
-            let is_narrowed = layer + 1 == layers.len();
-            assert_eq!(all.len(), if is_narrowed { 1 } else { count } * last.len());
-            assert_eq!(
-                HashSet::<_>::from_iter(&all[all.len() - last.len()..]),
-                HashSet::from_iter(&last)
-            );
-            assert!(is_narrowed || HashSet::<_>::from_iter(all).len() > last.len());
+        for (index, (last, layer)) in session.read_routing().unwrap().iter().zip(routed).enumerate()
+        {
+            let narrowed_rows = if layer + 1 == layers.len() { 1 } else { count };
+            for (all, rows) in [(&prompt[index], count), (&narrowed[index], narrowed_rows)] {
+                assert_eq!(all.len(), rows * last.len());
+                assert_eq!(
+                    HashSet::<_>::from_iter(&all[all.len() - last.len()..]),
+                    HashSet::from_iter(last)
+                );
+            }
+            assert!(HashSet::<_>::from_iter(&prompt[index]).len() > last.len());
             checked += 1;
         }
     }
