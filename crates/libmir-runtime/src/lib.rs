@@ -12,9 +12,6 @@ mod error;
 pub mod kv;
 
 pub use backend::SessionOptions;
-pub use engine::{
-    Answer, AnswerCollector, Constraint, Engine, EngineOptions, Event, FinishReason, Prompt,
-    RequestId, RequestOptions, Statistics, TextDecoder, Usage,
-};
-pub use error::{CallbackError, Error, Result};
+pub use engine::*;
+pub use error::*;
 pub use uuid::Uuid;
