@@ -37,7 +37,7 @@ mod slots;
 mod vision;
 
 pub use error::{Error, Result};
-pub use logits::{apply_mask, apply_penalties, log_probabilities};
+pub use logits::{adjust_logits, apply_mask, log_probabilities};
 pub use model::ReferenceModel;
 pub use sampler::{best_candidates, choose_token};
 pub use session::ReferenceSession;

@@ -2,29 +2,74 @@
 
 use std::collections::HashMap;
 
-use libmir_runtime::backend::{LogProbabilities, Penalties, TokenLogProbability, TokenMask};
+use libmir_runtime::backend::{Bias, LogProbabilities, Penalties, TokenLogProbability, TokenMask};
 
-use crate::best_candidates;
+use crate::sampler::best_candidates;
 
-/// Applies the rule of [`Penalties`] for a sequence of `tokens`, of which the first
+/// Follows the rule of [`Penalties`], up to the mask, for a sequence of `tokens` of which the first
 /// `prompt_length` are its prompt. Tokens that have no logit are ignored.
-pub fn apply_penalties(
+pub fn adjust_logits(
     logits: &mut [f32],
     penalties: Penalties,
+    biases: &[Bias],
     tokens: &[u32],
     prompt_length: usize,
 ) {
-    let mut counts = HashMap::<u32, usize>::new();
-    for (position, &token) in tokens.iter().enumerate() {
-        *counts.entry(token).or_default() += usize::from(position >= prompt_length);
+    let (prompt, answer) = tokens.split_at(prompt_length.min(tokens.len()));
+    let applies = |bias: &&Bias| bias.applies_at(answer.len()) && tokens.ends_with(bias.prefix());
+    let (finite, absolute): (Vec<_>, Vec<_>) =
+        biases.iter().filter(applies).partition(|bias| bias.value().is_finite());
+
+    for bias in &finite {
+        change(logits, bias.token(), |logit| logit + bias.value());
     }
-    let repetition = penalties.repetition();
-    for (token, count) in counts {
-        let Some(logit) = logits.get_mut(token as usize) else { continue };
-        *logit = if *logit > 0.0 { *logit / repetition } else { *logit * repetition };
-        if count > 0 {
-            *logit -= penalties.presence() + penalties.frequency() * count as f32;
-        }
+    for token in count(prompt).into_keys() {
+        let boost = penalties.prompt_boost();
+        change(logits, token, |logit| if logit > 0.0 { logit * boost } else { logit / boost });
+    }
+    for token in count(tokens).into_keys() {
+        let factor = penalties.repetition();
+        change(logits, token, |logit| if logit > 0.0 { logit / factor } else { logit * factor });
+    }
+    for (token, count) in count(answer) {
+        let loss = penalties.presence() + penalties.frequency() * count as f32;
+        change(logits, token, |logit| logit - loss);
+    }
+    for bias in &finite {
+        change(logits, bias.token(), |logit| logit + logit.abs() * bias.growth_at(answer.len()));
+    }
+
+    let valued = |value| absolute.iter().filter(move |it| it.value() == value).map(|it| it.token());
+    let banned = repeats(tokens, tokens, penalties.no_repeat_ngram())
+        .chain(repeats(prompt, tokens, penalties.no_prompt_ngram()))
+        .chain(valued(f32::NEG_INFINITY));
+    banned.for_each(|token| set(logits, token, f32::NEG_INFINITY));
+    valued(f32::INFINITY).for_each(|token| set(logits, token, f32::MAX));
+}
+
+fn count(tokens: &[u32]) -> HashMap<u32, usize> {
+    let mut counts = HashMap::new();
+    tokens.iter().for_each(|&token| *counts.entry(token).or_default() += 1);
+    counts
+}
+
+/// The tokens after which `tokens` would end in a run of `size` that `source` holds.
+fn repeats(source: &[u32], tokens: &[u32], size: usize) -> impl Iterator<Item = u32> {
+    let runs = (size > 0).then(|| source.windows(size)).into_iter().flatten();
+    runs.filter(move |run| tokens.ends_with(&run[..size - 1])).map(move |run| run[size - 1])
+}
+
+/// Changes a finite logit, which stays finite.
+fn change(logits: &mut [f32], token: u32, new: impl Fn(f32) -> f32) {
+    if let Some(logit) = logits.get_mut(token as usize).filter(|logit| logit.is_finite()) {
+        *logit = new(*logit).clamp(f32::MIN, f32::MAX);
+    }
+}
+
+/// NaN stays, so that nothing hides a broken row.
+fn set(logits: &mut [f32], token: u32, value: f32) {
+    if let Some(logit) = logits.get_mut(token as usize).filter(|logit| !logit.is_nan()) {
+        *logit = value;
     }
 }
 

@@ -15,7 +15,7 @@ use libmir_runtime::{
 use crate::{
     Error, ReferenceModel, Result,
     attention::KvCache,
-    logits::{apply_mask, apply_penalties, log_probabilities},
+    logits::{adjust_logits, apply_mask, log_probabilities},
     sampler::{best_candidates, choose_token},
     slots::{Place, Slots},
 };
@@ -131,10 +131,11 @@ impl ReferenceSession {
     /// The logits after the sequence's penalties and mask.
     fn adjust(&self, sequence: &SequenceStep, logits: &[f32]) -> Vec<f32> {
         let (table, mut logits) = (sequence.table, logits.to_vec());
-        if let Some(penalties) = sequence.penalties {
+        if sequence.penalties.is_some() || !sequence.biases.is_empty() {
             let token = |position| *self.tokens.get(Place { table, position }).unwrap_or(&NO_TOKEN);
             let tokens: Vec<_> = (0..table.token_count()).map(token).collect();
-            apply_penalties(&mut logits, penalties, &tokens, sequence.prompt_length);
+            let penalties = sequence.penalties.unwrap_or_default();
+            adjust_logits(&mut logits, penalties, sequence.biases, &tokens, sequence.prompt_length);
         }
         if let Some(allowed) = sequence.allowed {
             apply_mask(&mut logits, allowed);

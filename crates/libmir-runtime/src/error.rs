@@ -197,6 +197,12 @@ pub enum Error {
         /// Pages in the pool.
         page_count: usize,
     },
+    /// A request found the engine's queue at its bound.
+    #[error("the queue is full: {max_waiting} requests are waiting")]
+    QueueFull {
+        /// The bound.
+        max_waiting: usize,
+    },
     /// A request was named that the engine does not hold.
     #[error("request {request} has ended, or belongs to another engine")]
     UnknownRequest {
@@ -209,7 +215,7 @@ pub enum Error {
     /// A request's constraint has reached a dead end.
     #[error("the constraint allows no token")]
     NothingAllowed,
-    /// A request's constraint or text decoder failed.
+    /// A request's constraint or text decoder failed or panicked.
     #[error("the {name} failed: {message}")]
     Callback {
         /// Which of the two.

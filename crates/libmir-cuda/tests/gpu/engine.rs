@@ -12,7 +12,7 @@ use libmir_cuda::libmir_runtime::{
     SessionOptions, Uuid,
 };
 use libmir_cuda::{CudaBackend, CudaModelSession};
-use libmir_reference::{ReferenceModel, ReferenceSession, apply_penalties, best_candidates};
+use libmir_reference::{ReferenceModel, ReferenceSession, adjust_logits, best_candidates};
 use safetensors::SafeTensors;
 
 use crate::support::{Fixture, backends, options, relative_error, table};
@@ -64,7 +64,7 @@ fn assert_answer(fixture: &Fixture, prompt: &[u32], penalties: Penalties, answer
         assert!(error <= fixture.tolerance(), "{:?} is off by {error} at {length}", fixture.folder);
 
         let size = row.iter().fold(0.0, |size, logit| logit.abs().max(size));
-        apply_penalties(&mut logits, penalties, &tokens[..length], prompt.len());
+        adjust_logits(&mut logits, penalties, &[], &tokens[..length], prompt.len());
         let shortfall = best_candidates(&logits, 1)[0].logit - logits[tokens[length] as usize];
         assert!(shortfall <= size / 128.0, "token {length} is {shortfall} short of the best");
     }

@@ -8,7 +8,7 @@ use libmir_cuda::libmir_runtime::backend::{
 use libmir_cuda::libmir_runtime::kv::BlockTable;
 use libmir_cuda::mircuda::bf16;
 use libmir_reference::{
-    apply_mask, apply_penalties, best_candidates, choose_token, log_probabilities,
+    adjust_logits, apply_mask, best_candidates, choose_token, log_probabilities,
 };
 
 use crate::support::{Fixture, assert_refused, backends, options, table};
@@ -34,7 +34,13 @@ fn with_settings<'a>(
 
 fn adjusted(logits: &[f32], step: &SequenceStep, history: &[u32]) -> Vec<f32> {
     let mut logits = logits.to_vec();
-    apply_penalties(&mut logits, step.penalties.unwrap_or_default(), history, step.prompt_length);
+    adjust_logits(
+        &mut logits,
+        step.penalties.unwrap_or_default(),
+        step.biases,
+        history,
+        step.prompt_length,
+    );
     if let Some(mask) = step.allowed {
         apply_mask(&mut logits, mask);
     }

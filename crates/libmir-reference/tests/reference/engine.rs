@@ -2,7 +2,7 @@
 
 use libmir_models::{Checkpoint, bf16};
 use libmir_reference::{
-    ReferenceModel, apply_mask, apply_penalties, choose_token, log_probabilities,
+    ReferenceModel, adjust_logits, apply_mask, choose_token, log_probabilities,
 };
 use libmir_runtime::{
     Answer, Engine, EngineOptions, Error, FinishReason, RequestOptions, SessionOptions,
@@ -64,7 +64,7 @@ fn an_answer_follows_the_host_rules() {
         let logits = logits_in_chunks(&folder, &whole, whole.len());
         for (index, row) in logits.chunks(128).skip(4).take(20).enumerate() {
             let (length, mut adjusted) = (5 + index, row.to_vec());
-            apply_penalties(&mut adjusted, penalties(), &whole[..length], 5);
+            adjust_logits(&mut adjusted, penalties(), &[], &whole[..length], 5);
             if seed == 1 {
                 apply_mask(&mut adjusted, &mask);
             }

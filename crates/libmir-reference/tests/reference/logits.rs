@@ -1,11 +1,11 @@
-use libmir_reference::{apply_mask, apply_penalties, choose_token, log_probabilities};
+use libmir_reference::{adjust_logits, apply_mask, choose_token, log_probabilities};
 use libmir_runtime::backend::{NO_TOKEN, Penalties, SamplingLogits, TokenMask};
 
 #[test]
 fn repetition_covers_the_prompt_and_the_other_penalties_do_not() {
     let mut logits = [4.0, -4.0, 4.0, -4.0, 4.0];
     let penalties = Penalties::new(2.0, 0.5, 0.25).unwrap();
-    apply_penalties(&mut logits, penalties, &[0, 0, 1, 2, 2, 3, 3, 9, NO_TOKEN], 4);
+    adjust_logits(&mut logits, penalties, &[], &[0, 0, 1, 2, 2, 3, 3, 9, NO_TOKEN], 4);
     assert_eq!(logits, [2.0, -8.0, 1.25, -9.0, 4.0]);
 }
 

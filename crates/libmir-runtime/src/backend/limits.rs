@@ -2,7 +2,10 @@ use std::ops::Range;
 
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::{EmbeddingSpan, Input, MAX_CANDIDATES, SequenceStep, SessionOptions, Step, TokenMask};
+use super::{
+    EmbeddingSpan, Input, MAX_CANDIDATES, SequenceStep, SessionOptions, Step, TokenMask,
+    check_biases,
+};
 use crate::error::{Error, Result, check_positive, check_setting};
 use crate::kv::KvElement;
 
@@ -148,6 +151,7 @@ impl Limits {
         }
         self.check_spans(sequence.spans, tokens - rows..tokens)?;
         sequence.table.check(self.page_size, self.page_count)?;
+        check_biases(sequence.biases, self.vocabulary)?;
         sequence.allowed.map_or(Ok(()), |mask| self.check_mask(mask))?;
         sequence.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
         sequence.sampling.check()

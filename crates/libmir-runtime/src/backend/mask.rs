@@ -56,6 +56,11 @@ impl TokenMask {
         }
     }
 
+    /// Keeps only the tokens that `other`, a mask of the same vocabulary, allows too.
+    pub(crate) fn intersect(&mut self, other: &Self) {
+        self.words.iter_mut().zip(&other.words).for_each(|(word, other)| *word &= other);
+    }
+
     /// Whether `token` may be chosen.
     pub fn allows(&self, token: u32) -> bool {
         self.locate(token).is_some_and(|(word, bit)| self.words[word] & bit != 0)

@@ -1,5 +1,6 @@
 //! One step of a model, and the trait of the back ends that run it.
 
+mod bias;
 mod executor;
 mod limits;
 mod mask;
@@ -10,6 +11,8 @@ mod sampling;
 mod span;
 mod step;
 
+pub(crate) use bias::check_biases;
+pub use bias::{Bias, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES};
 pub use executor::{Executor, MAX_STEPS_IN_FLIGHT};
 pub use limits::Limits;
 pub(crate) use limits::check_log_probabilities;

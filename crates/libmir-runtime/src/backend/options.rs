@@ -16,12 +16,15 @@ pub struct SessionOptions {
     /// The longest sequence. The model's own context also limits it. Default: 4,096.
     pub max_context: usize,
     /// Ids from here on are never sampled: they pad a head that is wider than its tokenizer.
+    /// Default: the vocabulary of the checkpoint's tokenizer, if it has one.
     pub sampled_vocabulary: Option<usize>,
     /// The number type of stored keys and values. Default: BF16.
     pub kv_element: KvElement,
     /// Makes a sequence's logits the same to the bit in any batch, under any chunking, and over
     /// shared pages. Default: off.
     pub deterministic: bool,
+    /// The sequences and their tokens that the page count was worked out for.
+    capacity: Option<(usize, usize)>,
 }
 
 impl Default for SessionOptions {
@@ -35,6 +38,7 @@ impl Default for SessionOptions {
             sampled_vocabulary: None,
             kv_element: KvElement::Bf16,
             deterministic: false,
+            capacity: Some((1, 4096)),
         }
     }
 }
@@ -45,24 +49,32 @@ impl SessionOptions {
         Self::default()
     }
 
-    /// Sets the sequences, the context and the page count, for `sequences` of `tokens` each at
-    /// the current page size.
+    /// Sets the sequences, the context and the page count, for `sequences` of `tokens` each.
     #[must_use]
     pub fn with_capacity(self, sequences: usize, tokens: usize) -> Self {
-        let page_count = tokens.div_ceil(self.page_size.max(1)).saturating_mul(sequences);
-        Self { page_count, max_sequences: sequences, max_context: tokens, ..self }
+        let capacity = (sequences, tokens);
+        Self {
+            page_count: pages_for(capacity, self.page_size),
+            max_sequences: sequences,
+            max_context: tokens,
+            capacity: Some(capacity),
+            ..self
+        }
     }
 
-    /// Sets [`page_size`](Self::page_size).
+    /// Sets [`page_size`](Self::page_size). The pool keeps its capacity in tokens, unless its page
+    /// count has been set.
     #[must_use]
     pub fn with_page_size(self, page_size: usize) -> Self {
-        Self { page_size, ..self }
+        let capacity = self.capacity.filter(|&it| pages_for(it, self.page_size) == self.page_count);
+        let page_count = capacity.map_or(self.page_count, |it| pages_for(it, page_size));
+        Self { page_size, page_count, capacity, ..self }
     }
 
     /// Sets [`page_count`](Self::page_count).
     #[must_use]
     pub fn with_page_count(self, page_count: usize) -> Self {
-        Self { page_count, ..self }
+        Self { page_count, capacity: None, ..self }
     }
 
     /// Sets [`max_sequences`](Self::max_sequences).
@@ -109,4 +121,8 @@ impl SessionOptions {
         check_pages(self.page_size, self.page_count)?;
         self.sampled_vocabulary.map_or(Ok(()), |ids| check_positive("sampled_vocabulary", ids))
     }
+}
+
+fn pages_for((sequences, tokens): (usize, usize), page_size: usize) -> usize {
+    tokens.div_ceil(page_size.max(1)).saturating_mul(sequences)
 }

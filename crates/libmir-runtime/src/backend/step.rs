@@ -1,6 +1,6 @@
 use uuid::Uuid;
 
-use super::{EmbeddingSpan, Penalties, SamplingLogits, TokenMask};
+use super::{Bias, EmbeddingSpan, Penalties, SamplingLogits, TokenMask};
 use crate::kv::BlockTable;
 
 /// A sequence's new tokens.
@@ -38,7 +38,9 @@ pub struct SequenceStep<'a> {
     pub sampling: SamplingLogits,
     /// Applied to the logits first. The back end finds the sequence's tokens through its table.
     pub penalties: Option<Penalties>,
-    /// Presence and frequency penalties count the tokens from this position on.
+    /// Changes to the logits of single tokens: up to [`MAX_BIASES`](super::MAX_BIASES).
+    pub biases: &'a [Bias],
+    /// Where the answer starts, for penalties and biases.
     pub prompt_length: usize,
     /// The tokens that may be chosen. It covers the session's sampled vocabulary.
     pub allowed: Option<&'a TokenMask>,
@@ -62,6 +64,7 @@ impl<'a> SequenceStep<'a> {
             table,
             sampling,
             penalties: None,
+            biases: &[],
             prompt_length: 0,
             allowed: None,
             log_probabilities: None,
@@ -80,6 +83,12 @@ impl<'a> SequenceStep<'a> {
         Self { penalties: Some(penalties), prompt_length, ..self }
     }
 
+    /// Sets [`biases`](Self::biases) and [`prompt_length`](Self::prompt_length).
+    #[must_use]
+    pub fn with_biases(self, biases: &'a [Bias], prompt_length: usize) -> Self {
+        Self { biases, prompt_length, ..self }
+    }
+
     /// Sets [`allowed`](Self::allowed).
     #[must_use]
     pub fn with_allowed(self, allowed: &'a TokenMask) -> Self {
@@ -95,6 +104,11 @@ impl<'a> SequenceStep<'a> {
     /// The number of new tokens.
     pub fn rows(&self) -> usize {
         self.input.rows()
+    }
+
+    /// The number in the answer of the token that the step chooses, counted from 0.
+    pub fn answer_position(&self) -> usize {
+        self.table.token_count().saturating_sub(self.prompt_length)
     }
 
     /// The position of the first new token: the number of tokens already in the cache.

@@ -1,7 +1,9 @@
 //! Runs many requests at once on an executor.
 
+mod callback;
 mod event;
 mod request;
+mod rules;
 mod scheduler;
 mod sequence;
 mod text;
@@ -24,11 +26,13 @@ use crate::error::{Error, Result};
 pub struct EngineOptions {
     /// Whether a prompt reuses the pages of earlier requests that began alike. Default: on.
     pub prefix_cache: bool,
+    /// While this many requests wait to start, others are refused. Default: no bound.
+    pub max_waiting: Option<usize>,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { prefix_cache: true }
+        Self { prefix_cache: true, max_waiting: None }
     }
 }
 
@@ -43,6 +47,12 @@ impl EngineOptions {
     pub fn with_prefix_cache(mut self, prefix_cache: bool) -> Self {
         self.prefix_cache = prefix_cache;
         self
+    }
+
+    /// Sets [`max_waiting`](Self::max_waiting).
+    #[must_use]
+    pub fn with_max_waiting(self, max_waiting: usize) -> Self {
+        Self { max_waiting: Some(max_waiting), ..self }
     }
 }
 
@@ -116,6 +126,14 @@ impl<E: Executor> Engine<E> {
         Ok(Self { executor, scheduler, in_flight: VecDeque::new(), unread: 0 })
     }
 
+    /// Keeps later requests from any id from `vocabulary` on, as a tokenizer of that size needs.
+    ///
+    /// It takes a mask in each step, which a session's own
+    /// [`sampled_vocabulary`](crate::SessionOptions::sampled_vocabulary) does not.
+    pub fn limit_vocabulary(&mut self, vocabulary: usize) {
+        self.scheduler.limit_vocabulary(vocabulary);
+    }
+
     /// Queues a request. One that could not run to its end even alone is refused here.
     pub fn submit(
         &mut self,
@@ -150,7 +168,15 @@ impl<E: Executor> Engine<E> {
     /// An error is the executor's. The requests in flight then end with [`Error::StepFailed`],
     /// which the next call reports, and the waiting ones stay.
     pub fn step(&mut self) -> Result<Vec<Event>, E::Error> {
-        if let Err(error) = self.fill_queue().and_then(|()| self.read_oldest()) {
+        self.step_observed(|_| ())
+    }
+
+    /// As [`step`](Self::step), and tells `observe` the load whenever a step is about to run.
+    pub fn step_observed(
+        &mut self,
+        observe: impl FnMut(Statistics),
+    ) -> Result<Vec<Event>, E::Error> {
+        if let Err(error) = self.fill_queue(observe).and_then(|()| self.read_oldest()) {
             let failure = Error::StepFailed { message: error.to_string() };
             self.drain();
             for batch in self.in_flight.drain(..) {
@@ -187,10 +213,11 @@ impl<E: Executor> Engine<E> {
         &self.executor
     }
 
-    fn fill_queue(&mut self) -> Result<(), E::Error> {
+    fn fill_queue(&mut self, mut observe: impl FnMut(Statistics)) -> Result<(), E::Error> {
         while self.in_flight.len() < MAX_STEPS_IN_FLIGHT
             && let Some(batch) = self.scheduler.plan(!self.in_flight.is_empty())?
         {
+            observe(self.statistics());
             let enqueued = self.enqueue(&batch);
             self.in_flight.push_back(batch);
             enqueued?;

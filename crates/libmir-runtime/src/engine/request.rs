@@ -1,7 +1,9 @@
 use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
 
 use super::text::{TextDecoder, check_stop_strings};
-use crate::backend::{EmbeddingSpan, Penalties, Sampling, TokenMask};
+use crate::backend::{Bias, EmbeddingSpan, Penalties, Sampling, TokenMask};
 use crate::error::{CallbackError, Result};
 use crate::kv::Extra;
 
@@ -59,7 +61,8 @@ pub trait Constraint: Send {
     /// allow a stop token; a mask that allows nothing fails the request.
     fn allowed(&self) -> &TokenMask;
 
-    /// Takes the token that was chosen, unless it ended the answer. An error fails the request.
+    /// Takes the token that was chosen, unless it ended the answer. An error or a panic fails the
+    /// request.
     fn advance(&mut self, token: u32) -> Result<(), CallbackError>;
 }
 
@@ -80,10 +83,25 @@ impl Constraint for TokenMask {
 pub struct RequestOptions {
     /// The most tokens to generate. Default: as many as the context and the KV pool hold.
     pub max_tokens: Option<usize>,
+    /// The most tokens of the prompt and the answer together. Default: as for `max_tokens`.
+    pub max_length: Option<usize>,
+    /// Ends the answer at its first token this long after it was submitted, as `max_tokens` would.
+    pub max_time: Option<Duration>,
+    /// Stop tokens are banned until the answer has this many tokens. Default: 0.
+    pub min_tokens: usize,
+    /// They are also banned until the prompt and the answer have this many together. Default: 0.
+    pub min_length: usize,
+    /// A position in the answer, and a factor by which stop tokens [grow](Bias::growing) likelier
+    /// from there on.
+    pub length_decay: Option<(usize, f32)>,
+    /// Is forced as the last token of an answer that reaches `max_tokens` or `max_length`.
+    pub last_token: Option<u32>,
     /// How each token is drawn. Default: the best is taken.
     pub sampling: Option<Sampling>,
     /// Penalties on tokens that have occurred. Default: none.
     pub penalties: Penalties,
+    /// Changes to the logits of single tokens: up to 1,024, and any number of plain bans.
+    pub biases: Vec<Bias>,
     /// Reports each token's log-probability, and those of this many of the best tokens: 0 to 256.
     pub log_probabilities: Option<usize>,
     /// Limits each token.
@@ -95,6 +113,10 @@ pub struct RequestOptions {
     pub stop_strings: Vec<String>,
     /// Gives the answer's text. Without it, events carry tokens alone.
     pub decoder: Option<Box<dyn TextDecoder>>,
+    /// Requests share cached pages only with those of an equal scope. A hit shows in the usage and
+    /// in latency, so give each client its own. Default: a fork has its source's, and all other
+    /// requests have one in common.
+    pub cache_scope: Option<Arc<[u8]>>,
 }
 
 impl RequestOptions {
@@ -107,6 +129,55 @@ impl RequestOptions {
     #[must_use]
     pub fn with_max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Sets [`max_length`](Self::max_length).
+    #[must_use]
+    pub fn with_max_length(self, max_length: usize) -> Self {
+        Self { max_length: Some(max_length), ..self }
+    }
+
+    /// Sets [`max_time`](Self::max_time).
+    #[must_use]
+    pub fn with_max_time(self, max_time: Duration) -> Self {
+        Self { max_time: Some(max_time), ..self }
+    }
+
+    /// Sets [`min_tokens`](Self::min_tokens).
+    #[must_use]
+    pub fn with_min_tokens(self, min_tokens: usize) -> Self {
+        Self { min_tokens, ..self }
+    }
+
+    /// Sets [`min_length`](Self::min_length).
+    #[must_use]
+    pub fn with_min_length(self, min_length: usize) -> Self {
+        Self { min_length, ..self }
+    }
+
+    /// Sets [`length_decay`](Self::length_decay).
+    #[must_use]
+    pub fn with_length_decay(self, start: usize, factor: f32) -> Self {
+        Self { length_decay: Some((start, factor)), ..self }
+    }
+
+    /// Sets [`last_token`](Self::last_token).
+    #[must_use]
+    pub fn with_last_token(self, token: u32) -> Self {
+        Self { last_token: Some(token), ..self }
+    }
+
+    /// Adds to [`biases`](Self::biases).
+    #[must_use]
+    pub fn with_biases(mut self, biases: impl IntoIterator<Item = Bias>) -> Self {
+        self.biases.extend(biases);
+        self
+    }
+
+    /// Sets [`cache_scope`](Self::cache_scope).
+    #[must_use]
+    pub fn with_cache_scope(self, scope: impl AsRef<[u8]>) -> Self {
+        Self { cache_scope: Some(scope.as_ref().into()), ..self }
     }
 
     /// Sets [`sampling`](Self::sampling).
@@ -162,8 +233,10 @@ impl fmt::Debug for RequestOptions {
         formatter
             .debug_struct("RequestOptions")
             .field("max_tokens", &self.max_tokens)
+            .field("min_tokens", &self.min_tokens)
             .field("sampling", &self.sampling)
             .field("penalties", &self.penalties)
+            .field("biases", &self.biases)
             .field("log_probabilities", &self.log_probabilities)
             .field("stop_tokens", &self.stop_tokens)
             .field("stop_strings", &self.stop_strings)

@@ -1,12 +1,17 @@
+use std::sync::Arc;
+use std::time::Instant;
+
 use uuid::Uuid;
 
+use super::callback::contain;
+use super::rules::Rules;
 use super::text::{Piece, TextStream};
-use super::{Constraint, Event, FinishReason, Prompt, RequestId, RequestOptions, Usage};
+use super::{Event, FinishReason, Prompt, RequestId, RequestOptions, Usage};
 use crate::backend::{
     EmbeddingSpan, Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
     check_log_probabilities,
 };
-use crate::error::{Error, Result, check_positive};
+use crate::error::{Error, Result, check_positive, check_setting};
 use crate::kv::{BlockTable, Extra, PrefixCursor};
 
 /// A request from its submission until its pages are free.
@@ -15,8 +20,9 @@ pub(super) struct Sequence {
     /// The prompt, and the answer as far as it has been read.
     pub tokens: Vec<u32>,
     spans: Vec<EmbeddingSpan>,
-    /// The prompt's own, and then one for each span.
+    /// The prompt's own, then one for each span, and then any for the scope.
     pub extras: Vec<Extra>,
+    pub cache_scope: Option<Arc<[u8]>>,
     pub prompt_length: usize,
     /// Counts the tokens that have been enqueued. Empty while the request waits.
     pub table: BlockTable,
@@ -32,10 +38,11 @@ pub(super) struct Sequence {
     last_length: usize,
     /// The reason to give after that step.
     last_reason: FinishReason,
+    deadline: Option<Instant>,
     sampling: SamplingLogits,
     penalties: Option<Penalties>,
     log_probabilities: Option<usize>,
-    constraint: Option<Box<dyn Constraint>>,
+    rules: Rules,
     stop_tokens: Vec<u32>,
     text: Option<Box<TextStream>>,
 }
@@ -45,22 +52,26 @@ impl Sequence {
     pub fn new(
         id: RequestId,
         prompt: Prompt,
-        options: RequestOptions,
+        mut options: RequestOptions,
+        vocabulary: usize,
         limits: &Limits,
     ) -> Result<Self> {
         limits.check_tokens(&prompt.tokens)?;
         limits.check_spans(&prompt.spans, 0..prompt.tokens.len())?;
         options.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
-        options.constraint.as_deref().map_or(Ok(()), |first| check_constraint(first, limits))?;
         let prompt_length = prompt.tokens.len();
-        let (last_length, last_reason) = last_step(prompt_length, options.max_tokens, limits)?;
+        let max_tokens = max_tokens(&options, prompt_length)?;
+        let (last_length, last_reason) = last_step(prompt_length, max_tokens, limits)?;
+        let rules = Rules::take(&mut options, prompt_length, max_tokens, vocabulary, limits)?;
         let mut extras = prompt.extras;
         extras.extend(prompt.spans.iter().map(EmbeddingSpan::extra));
+        extras.extend(options.cache_scope.clone().map(|scope| Extra::new(0, "cache scope", scope)));
         Ok(Self {
             id,
             tokens: prompt.tokens,
             spans: prompt.spans,
             extras,
+            cache_scope: options.cache_scope,
             prompt_length,
             table: BlockTable::new(),
             cursor: PrefixCursor::default(),
@@ -70,10 +81,11 @@ impl Sequence {
             has_ended: false,
             last_length,
             last_reason,
+            deadline: options.max_time.and_then(|time| Instant::now().checked_add(time)),
             sampling: options.sampling.map_or(SamplingLogits::None, SamplingLogits::from),
             penalties: Some(options.penalties).filter(|penalties| !penalties.is_neutral()),
             log_probabilities: options.log_probabilities,
-            constraint: options.constraint,
+            rules,
             stop_tokens: options.stop_tokens,
             text: TextStream::new(options.decoder, options.stop_strings)?.map(Box::new),
         })
@@ -81,7 +93,8 @@ impl Sequence {
 
     /// Its prompt with the answer so far.
     pub fn to_prompt(&self) -> Prompt {
-        let extras = self.extras[..self.extras.len() - self.spans.len()].to_vec();
+        let added = self.spans.len() + usize::from(self.cache_scope.is_some());
+        let extras = self.extras[..self.extras.len() - added].to_vec();
         Prompt { tokens: self.tokens.clone(), spans: self.spans.clone(), extras }
     }
 
@@ -104,7 +117,7 @@ impl Sequence {
 
     /// Whether its next mask depends on a token that has not been read.
     pub fn awaits_mask(&self) -> bool {
-        self.constraint.is_some()
+        self.rules.is_constrained()
             && self.table.token_count() == self.tokens.len()
             && self.pending_rows() > 0
     }
@@ -134,7 +147,8 @@ impl Sequence {
             sampling: self.sampling,
             penalties: self.penalties,
             prompt_length: self.prompt_length,
-            allowed: self.constraint.as_ref().map(|constraint| constraint.allowed()),
+            biases: &self.rules.biases,
+            allowed: self.rules.allowed(),
             log_probabilities: self.log_probabilities,
             ..step
         }
@@ -152,7 +166,7 @@ impl Sequence {
             return Ok(Some(FinishReason::Stop(token)));
         }
         let Piece { text, stop } = match &mut self.text {
-            Some(stream) => stream.push(token)?,
+            Some(stream) => contain("text decoder", || stream.push(token))??,
             None => Piece::default(),
         };
         self.tokens.push(token);
@@ -163,14 +177,10 @@ impl Sequence {
         if self.tokens.len() > self.last_length {
             return Ok(Some(self.last_reason));
         }
-        if let Some(constraint) = &mut self.constraint {
-            constraint.advance(token).map_err(|error| Error::Callback {
-                name: "constraint",
-                message: error.to_string(),
-            })?;
-            check_constraint(constraint.as_ref(), limits)?;
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return Ok(Some(FinishReason::Length));
         }
-        Ok(None)
+        self.rules.advance(token, limits).map(|()| None)
     }
 
     /// Ends the request, and gives its last event.
@@ -178,7 +188,8 @@ impl Sequence {
         self.has_ended = true;
         let is_cut = matches!(outcome, Ok(FinishReason::StopString(_)));
         let mut text = String::new();
-        match self.text.take().filter(|_| !is_cut).map(|stream| stream.finish()) {
+        let stream = self.text.take().filter(|_| !is_cut);
+        match stream.map(|stream| contain("text decoder", || stream.finish()).flatten()) {
             Some(Ok(piece)) => {
                 text = piece.text;
                 outcome = outcome.map(|reason| piece.stop.map_or(reason, FinishReason::StopString));
@@ -195,14 +206,11 @@ impl Sequence {
     }
 }
 
-/// A mask is checked here, since a back end would refuse the whole step over it.
-fn check_constraint(constraint: &dyn Constraint, limits: &Limits) -> Result<()> {
-    let mask = constraint.allowed();
-    limits.check_mask(mask)?;
-    if mask.words().iter().all(|&word| word == 0) {
-        return Err(Error::NothingAllowed);
-    }
-    Ok(())
+/// The lower of a request's two limits on the length of its answer.
+fn max_tokens(options: &RequestOptions, prompt_tokens: usize) -> Result<Option<usize>> {
+    let Some(length) = options.max_length else { return Ok(options.max_tokens) };
+    check_setting("max_length", length, length > prompt_tokens, "more than the prompt's tokens")?;
+    Ok(Some(options.max_tokens.unwrap_or(usize::MAX).min(length - prompt_tokens)))
 }
 
 /// The length of a request's last step, and what ends it there. The answer's last token is never

@@ -24,6 +24,9 @@ type Slot = usize;
 
 pub(super) struct Scheduler {
     limits: Limits,
+    max_waiting: usize,
+    /// Answers have no id from here on.
+    vocabulary: usize,
     pages: PageAllocator,
     cache: Option<PrefixCache>,
     /// An ended sequence stays here, with its pages, until its last step has been read.
@@ -44,6 +47,8 @@ impl Scheduler {
     pub fn new(limits: Limits, options: EngineOptions) -> Result<Self> {
         Ok(Self {
             limits,
+            max_waiting: options.max_waiting.unwrap_or(usize::MAX),
+            vocabulary: limits.sampled_vocabulary,
             pages: PageAllocator::new(limits.page_size, limits.page_count)?,
             cache: options.prefix_cache.then(PrefixCache::new),
             sequences: Slab::new(),
@@ -57,14 +62,21 @@ impl Scheduler {
         })
     }
 
+    pub fn limit_vocabulary(&mut self, vocabulary: usize) {
+        self.vocabulary = self.vocabulary.min(vocabulary);
+    }
+
     pub fn submit(
         &mut self,
         prompt: Prompt,
         options: RequestOptions,
         source: Option<RequestId>,
     ) -> Result<RequestId> {
+        if self.waiting.len() >= self.max_waiting {
+            return Err(Error::QueueFull { max_waiting: self.max_waiting });
+        }
         let id = RequestId(self.next_id);
-        let mut sequence = Sequence::new(id, prompt, options, &self.limits)?;
+        let mut sequence = Sequence::new(id, prompt, options, self.vocabulary, &self.limits)?;
         sequence.source = source;
         let slot = self.sequences.insert(sequence);
         self.slots.insert(id, slot);
@@ -73,9 +85,10 @@ impl Scheduler {
         Ok(id)
     }
 
-    pub fn fork(&mut self, source: RequestId, options: RequestOptions) -> Result<RequestId> {
-        let prompt = self.sequences[self.slot(source)?].to_prompt();
-        self.submit(prompt, options, Some(source))
+    pub fn fork(&mut self, source: RequestId, mut options: RequestOptions) -> Result<RequestId> {
+        let sequence = &self.sequences[self.slot(source)?];
+        options.cache_scope = options.cache_scope.or_else(|| sequence.cache_scope.clone());
+        self.submit(sequence.to_prompt(), options, Some(source))
     }
 
     pub fn cancel(&mut self, request: RequestId) -> Result<()> {
@@ -92,7 +105,10 @@ impl Scheduler {
             sequence.unread -= 1;
             if !sequence.has_ended {
                 let token = output.tokens.get(index).copied().unwrap_or(NO_TOKEN);
-                let figures = output.log_probabilities.get_mut(index).and_then(Option::take);
+                let mut figures = output.log_probabilities.get_mut(index).and_then(Option::take);
+                if let Some(figures) = &mut figures {
+                    figures.top.retain(|best| (best.token as usize) < self.vocabulary);
+                }
                 match self.advance(part.slot, part.length, token, figures).transpose() {
                     Some(outcome) => self.end(part.slot, outcome),
                     None => continue,
