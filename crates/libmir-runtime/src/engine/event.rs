@@ -32,6 +32,44 @@ pub struct Usage {
     pub generated_tokens: usize,
 }
 
+/// The next bit of a reply, by what it is for. An event holds none that is empty.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delta {
+    /// Text for the user.
+    Answer(String),
+    /// Text that the model writes for itself.
+    Reasoning(String),
+    /// The spelling of a control token or a marker. It is no part of any text, but a stop string
+    /// may spell it.
+    Control(String),
+}
+
+impl Delta {
+    /// The text for the user among `deltas`.
+    pub fn answer_in(deltas: &[Self]) -> String {
+        let answers = deltas.iter().filter_map(|delta| match delta {
+            Self::Answer(text) => Some(text.as_str()),
+            _ => None,
+        });
+        answers.collect()
+    }
+
+    /// The reasoning among `deltas`.
+    pub fn reasoning_in(deltas: &[Self]) -> String {
+        let thoughts = deltas.iter().filter_map(|delta| match delta {
+            Self::Reasoning(text) => Some(text.as_str()),
+            _ => None,
+        });
+        thoughts.collect()
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        let (Self::Answer(text) | Self::Reasoning(text) | Self::Control(text)) = self;
+        text.is_empty()
+    }
+}
+
 /// News of one request. Each request has any number of tokens, and then ends exactly once.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -43,8 +81,10 @@ pub enum Event {
         request: RequestId,
         /// The new token.
         token: u32,
-        /// The text that is now certain. What may begin a stop string is held back.
+        /// The answer's text that is now certain. What may begin a stop string is held back.
         text: String,
+        /// That text, and all else that the reply has gained.
+        deltas: Vec<Delta>,
         /// Present if the request asked for them.
         log_probabilities: Option<LogProbabilities>,
     },
@@ -53,8 +93,10 @@ pub enum Event {
     Finished {
         /// The request.
         request: RequestId,
-        /// The text that was still held back.
+        /// The answer's text that was still held back.
         text: String,
+        /// That text, and all else that was held back.
+        deltas: Vec<Delta>,
         /// Why it ended, or the error that ended this request alone.
         outcome: Result<FinishReason>,
         /// Its token counts.
@@ -68,6 +110,12 @@ impl Event {
         let (Self::Token { request, .. } | Self::Finished { request, .. }) = self;
         *request
     }
+
+    /// What it adds to the reply.
+    pub fn deltas(&self) -> &[Delta] {
+        let (Self::Token { deltas, .. } | Self::Finished { deltas, .. }) = self;
+        deltas
+    }
 }
 
 /// The events of one request, gathered.
@@ -78,8 +126,10 @@ pub struct Answer {
     pub request: RequestId,
     /// The generated tokens, with those that spell a stop string.
     pub tokens: Vec<u32>,
-    /// Their text, cut before a stop string. Empty without a decoder.
+    /// Their text for the user, cut before a stop string. Empty without a decoder.
     pub text: String,
+    /// The reasoning that the decoder told apart from it.
+    pub reasoning: String,
     /// One for each token, if the request asked for them.
     pub log_probabilities: Vec<LogProbabilities>,
     /// Why it ended, or the error that ended it.
@@ -92,6 +142,7 @@ pub struct Answer {
 struct Draft {
     tokens: Vec<u32>,
     text: String,
+    reasoning: String,
     log_probabilities: Vec<LogProbabilities>,
 }
 
@@ -110,18 +161,20 @@ impl AnswerCollector {
     /// Takes the next event, and returns the answer that it completes.
     pub fn push(&mut self, event: Event) -> Option<Answer> {
         match event {
-            Event::Token { request, token, text, log_probabilities } => {
+            Event::Token { request, token, text, deltas, log_probabilities } => {
                 let draft = self.drafts.entry(request).or_default();
                 draft.tokens.push(token);
                 draft.text.push_str(&text);
+                draft.reasoning.push_str(&Delta::reasoning_in(&deltas));
                 draft.log_probabilities.extend(log_probabilities);
                 None
             }
-            Event::Finished { request, text: rest, outcome, usage } => {
-                let Draft { tokens, text, log_probabilities } =
+            Event::Finished { request, text: rest, deltas, outcome, usage } => {
+                let Draft { tokens, text, reasoning, log_probabilities } =
                     self.drafts.remove(&request).unwrap_or_default();
                 let text = text + &rest;
-                Some(Answer { request, tokens, text, log_probabilities, outcome, usage })
+                let reasoning = reasoning + &Delta::reasoning_in(&deltas);
+                Some(Answer { request, tokens, text, reasoning, log_probabilities, outcome, usage })
             }
         }
     }

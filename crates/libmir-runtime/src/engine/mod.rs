@@ -11,7 +11,7 @@ mod text;
 use std::collections::VecDeque;
 use std::fmt;
 
-pub use event::{Answer, AnswerCollector, Event, FinishReason, Usage};
+pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Usage};
 pub use request::{Constraint, Prompt, RequestId, RequestOptions};
 use scheduler::{Batch, Scheduler};
 pub use text::TextDecoder;

@@ -3,9 +3,8 @@ use std::time::Instant;
 
 use uuid::Uuid;
 
-use super::callback::contain;
 use super::rules::Rules;
-use super::text::{Piece, TextStream};
+use super::text::TextStream;
 use super::{Event, FinishReason, Prompt, RequestId, RequestOptions, Usage};
 use crate::backend::{
     EmbeddingSpan, Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
@@ -44,7 +43,7 @@ pub(super) struct Sequence {
     log_probabilities: Option<usize>,
     rules: Rules,
     stop_tokens: Vec<u32>,
-    text: Option<Box<TextStream>>,
+    text: TextStream,
 }
 
 impl Sequence {
@@ -87,7 +86,7 @@ impl Sequence {
             log_probabilities: options.log_probabilities,
             rules,
             stop_tokens: options.stop_tokens,
-            text: TextStream::new(options.decoder, options.stop_strings)?.map(Box::new),
+            text: TextStream::new(id, options.decoder, options.stop_strings)?,
         })
     }
 
@@ -165,12 +164,9 @@ impl Sequence {
         if self.stop_tokens.contains(&token) {
             return Ok(Some(FinishReason::Stop(token)));
         }
-        let Piece { text, stop } = match &mut self.text {
-            Some(stream) => contain("text decoder", || stream.push(token))??,
-            None => Piece::default(),
-        };
+        let (event, stop) = self.text.push(token, log_probabilities)?;
         self.tokens.push(token);
-        events.push(Event::Token { request: self.id, token, text, log_probabilities });
+        events.push(event);
         if let Some(index) = stop {
             return Ok(Some(FinishReason::StopString(index)));
         }
@@ -184,25 +180,14 @@ impl Sequence {
     }
 
     /// Ends the request, and gives its last event.
-    pub fn finish(&mut self, mut outcome: Result<FinishReason>) -> Event {
+    pub fn finish(&mut self, outcome: Result<FinishReason>) -> Event {
         self.has_ended = true;
-        let is_cut = matches!(outcome, Ok(FinishReason::StopString(_)));
-        let mut text = String::new();
-        let stream = self.text.take().filter(|_| !is_cut);
-        match stream.map(|stream| contain("text decoder", || stream.finish()).flatten()) {
-            Some(Ok(piece)) => {
-                text = piece.text;
-                outcome = outcome.map(|reason| piece.stop.map_or(reason, FinishReason::StopString));
-            }
-            Some(Err(error)) => outcome = outcome.and(Err(error)),
-            None => {}
-        }
         let usage = Usage {
             prompt_tokens: self.prompt_length,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             generated_tokens: self.tokens.len() - self.prompt_length,
         };
-        Event::Finished { request: self.id, text, outcome, usage }
+        self.text.finish(outcome, usage)
     }
 }
 
