@@ -2,13 +2,13 @@ use std::{
     collections::{BTreeMap, HashSet},
     fmt,
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use crate::{
     DecoderSpec, Encoding, Error, Matrix, MatrixSpec, NormSpec, Quantization, Result, StoredType,
     VectorSpec, VisionSpec,
-    config::Config,
+    config::{Config, vocabulary},
     dialect::{self, QuantizedMatrices},
     family::{Architecture, PROCESSOR_FILES},
     quantized::Quantized,
@@ -36,6 +36,14 @@ struct Origin {
     folder: PathBuf,
     /// That of random weights.
     seed: Option<u64>,
+    /// Read when it is first wanted.
+    tokenizer_vocabulary: Arc<OnceLock<Option<usize>>>,
+}
+
+impl Origin {
+    fn new(folder: &Path, seed: Option<u64>) -> Self {
+        Self { folder: folder.into(), seed, tokenizer_vocabulary: Arc::default() }
+    }
 }
 
 impl Checkpoint {
@@ -67,8 +75,7 @@ impl Checkpoint {
             Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
         };
         tensors.extend(expert_views(&spec, &tensors, |name| quantized.contains_key(name))?);
-        let checkpoint =
-            Self::new(spec, Origin { folder: folder.into(), seed: None }, tensors, quantized);
+        let checkpoint = Self::new(spec, Origin::new(folder, None), tensors, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
     }
@@ -87,8 +94,7 @@ impl Checkpoint {
             Some(dialect) => dialect::random_matrices(&*dialect, &spec, &tensors)?,
             None => QuantizedMatrices::new(),
         };
-        let origin = Origin { folder: folder.as_ref().into(), seed: Some(seed) };
-        Ok(Self::new(spec, origin, tensors, quantized))
+        Ok(Self::new(spec, Origin::new(folder.as_ref(), Some(seed)), tensors, quantized))
     }
 
     /// Adds the vision tower, and checks its settings and tensors. A model that is loaded from the
@@ -96,7 +102,7 @@ impl Checkpoint {
     ///
     /// Fails with [`Error::NoVision`] if the model has no tower that is implemented.
     pub fn with_vision(mut self) -> Result<Self> {
-        let Origin { folder, seed } = &self.origin;
+        let Origin { folder, seed, .. } = &self.origin;
         let config = Config::read(folder)?;
         let is_stored = |name: &str| dialect::is_stored(&self.tensors, name);
         let architecture = Architecture::select(config.clone())?;
@@ -172,6 +178,14 @@ impl Checkpoint {
     /// What the decoder computes.
     pub fn spec(&self) -> &DecoderSpec {
         &self.spec
+    }
+
+    /// How many rows of the head are tokens of the folder's tokenizer. The others are padding, and
+    /// must never be sampled. It is `None` without a readable `tokenizer.json`.
+    pub fn tokenizer_vocabulary(&self) -> Option<usize> {
+        let Origin { folder, tokenizer_vocabulary, .. } = &self.origin;
+        let size = tokenizer_vocabulary.get_or_init(|| vocabulary::size(folder).ok());
+        size.filter(|&size| size > 0).map(|size| size.min(self.spec.vocabulary))
     }
 
     /// A view of one of the decoder's matrices.

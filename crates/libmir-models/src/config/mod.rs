@@ -1,10 +1,12 @@
 //! Typed, range-checked access to `config.json`.
 
+pub(crate) mod listed_tokens;
 mod rope;
+pub(crate) mod vocabulary;
 
 use std::path::Path;
 
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
 pub(crate) use self::rope::read_rope;
@@ -68,6 +70,13 @@ impl Config {
         self
     }
 
+    /// Fills in absent and null settings from `other`.
+    #[cfg(feature = "text")]
+    pub(crate) fn or(mut self, other: Self) -> Self {
+        self.settings.retain(|_, value| !value.is_null());
+        self.with_defaults(other.into())
+    }
+
     pub(crate) fn with(mut self, key: &str, value: Value) -> Self {
         self.settings.insert(key.into(), value);
         self
@@ -98,10 +107,10 @@ impl Config {
     }
 
     pub(crate) fn indices(&self, key: &str) -> Result<Option<Vec<usize>>> {
-        self.typed(key, "a list of whole numbers", |value| Vec::deserialize(value).ok())
+        self.typed(key, "a list of whole numbers", parse)
     }
 
-    /// A whole number in `least..=most`. Some tools write these as `4096.0`.
+    /// A whole number in `least..=most`.
     pub(crate) fn whole(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
         self.typed(key, &format!("a whole number from {least} to {most}"), |value| {
             let number = value.as_f64().filter(|number| number.fract() == 0.0)?;
@@ -146,7 +155,8 @@ impl Config {
         }
     }
 
-    fn typed<'a, T>(
+    /// A setting that `convert` reads, or else refuses as not being what is `expected`.
+    pub(crate) fn typed<'a, T>(
         &'a self,
         key: &str,
         expected: &str,
@@ -163,4 +173,16 @@ impl Config {
             None => text,
         }
     }
+}
+
+/// Reads a setting as a `T`. Some tools write whole numbers as `4096.0`.
+pub(crate) fn parse<T: DeserializeOwned>(value: &Value) -> Option<T> {
+    fn plain(value: &Value) -> Value {
+        match (value, value.as_f64()) {
+            (Value::Array(items), _) => items.iter().map(plain).collect(),
+            (_, Some(number)) if number == (number as i64) as f64 => (number as i64).into(),
+            _ => value.clone(),
+        }
+    }
+    serde_json::from_value(plain(value)).ok()
 }

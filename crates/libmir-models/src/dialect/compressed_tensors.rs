@@ -5,7 +5,7 @@ use safetensors::Dtype;
 use super::{Dialect, Module, Role, affine, block_size, group_size, offset, patterns::Patterns};
 use crate::{
     AffineOffset, Encoding, Result,
-    config::Config,
+    config::{Config, parse},
     quantized::{Codes, Layout, Offsets, Packed, Scales, ZeroPoints},
 };
 
@@ -116,7 +116,7 @@ impl Group {
             return Err(weights.unsupported("symmetric", "only pack-quantized has zero points"));
         }
         let bits = weights.required_size("num_bits", 32)?;
-        let size = weights.get("group_size").and_then(|size| size.as_u64());
+        let size = weights.get("group_size").and_then(parse::<u64>);
         Ok(match (bits, size) {
             _ if is_integer && (self.is_packed || bits == 8) => {
                 affine(weights, "num_bits", module, offset(symmetric))?

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Dialect, Module, affine};
 use crate::{
     AffineOffset, Encoding, Result,
-    config::Config,
+    config::{Config, parse},
     quantized::{Codes, FP4_MAX, FP8_MAX, Layout, Offsets, Packed, Scales},
 };
 
@@ -49,7 +49,7 @@ impl Dialect for Mlx {
 
     /// MLX quantizes every module whose rows are whole groups.
     fn covers(&self, module: &Module) -> bool {
-        let wanted = self.settings.get("group_size").and_then(Value::as_u64).unwrap_or(1);
+        let wanted = self.settings.get("group_size").and_then(parse::<u64>).unwrap_or(1);
         module.names().any(|name| self.settings.get(&name).is_some())
             || (module.spec.columns as u64).is_multiple_of(wanted)
     }

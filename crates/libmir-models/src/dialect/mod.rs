@@ -13,13 +13,11 @@ mod patterns;
 
 use std::{collections::HashMap, path::Path};
 
-use serde::Deserialize;
-
 use self::module::Module;
 pub(crate) use self::{modelopt::SIDE_FILE, module::is_stored};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
-    config::Config,
+    config::{Config, parse},
     quantized::{Layout, Packed, Quantized, SUPPORTED_BITS},
     spec::Role,
     weights::Tensors,
@@ -152,7 +150,9 @@ fn affine(
     }
     let columns = module.spec.columns;
     let group_size = match settings.get("group_size") {
-        Some(size) if size != -1 && size != columns => group_size(settings)?.min(columns),
+        Some(size) if parse(size) != Some(-1) && parse(size) != Some(columns) => {
+            group_size(settings)?.min(columns)
+        }
         _ => columns,
     };
     Ok(Encoding::Affine { bits, group_size, offset })
@@ -172,13 +172,13 @@ fn is_group_size(size: usize) -> bool {
 
 /// The rows and columns of a block that shares a scale.
 fn block_size(settings: &Config, key: &str) -> Result<Option<[usize; 2]>> {
-    let parse = |value| match <[usize; 2]>::deserialize(value) {
-        Ok([rows, columns]) if rows > 0 && is_group_size(columns) => Ok([rows, columns]),
+    let block = |value| match parse::<[usize; 2]>(value) {
+        Some([rows, columns]) if rows > 0 && is_group_size(columns) => Ok([rows, columns]),
         _ => {
             Err(settings.unsupported(key, "[rows, columns], the columns a power of two from 32 up"))
         }
     };
-    settings.get(key).map(parse).transpose()
+    settings.get(key).map(block).transpose()
 }
 
 /// The offset of a dialect that says whether it is symmetric.

@@ -58,6 +58,9 @@ pub(super) const GEMMA4: Family = Family {
         layouts: &[
             ExpertLayout::gate_up_proj("experts", Fusion::Halves),
             ExpertLayout::Separate("experts", PROJECTIONS),
+            ExpertLayout::Separate("moe.experts", PROJECTIONS),
+            ExpertLayout::gate_up_proj("moe.experts", Fusion::Halves),
+            ExpertLayout::gate_up_proj("moe", Fusion::Halves),
             ExpertLayout::Stacked("experts.switch_glu"),
         ],
         router_norm: Some("router.scale"),

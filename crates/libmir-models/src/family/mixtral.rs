@@ -36,8 +36,11 @@ pub(super) const MIXTRAL_EXPERTS: Experts = Experts {
     routers: &["block_sparse_moe.gate", "mlp.gate"],
     layouts: &[
         ExpertLayout::Separate("block_sparse_moe.experts", ["w1", "w3", "w2"]),
+        ExpertLayout::Separate("block_sparse_moe.experts", PROJECTIONS),
+        ExpertLayout::Separate("mlp.experts", ["w1", "w3", "w2"]),
         ExpertLayout::Separate("mlp.experts", PROJECTIONS),
         ExpertLayout::gate_up_proj("mlp.experts", Fusion::Halves),
+        ExpertLayout::gate_up_proj("block_sparse_moe.experts", Fusion::Halves),
         ExpertLayout::Stacked("block_sparse_moe.switch_mlp"),
     ],
     router_norm: None,

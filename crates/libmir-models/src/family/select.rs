@@ -86,7 +86,7 @@ fn refuse_unimplemented(config: &Config) -> Result<()> {
 
 pub(super) fn refuse_unless_off(config: &Config, settings: &[(&str, &str)]) -> Result<()> {
     // A setting that is on for images alone is off for text.
-    let is_on = |value: &Value| value != false && value != 0 && value != "vision";
+    let is_on = |value: &Value| value != false && value != 0.0 && value != "vision";
     match settings.iter().find(|(key, _)| config.get(key).is_some_and(is_on)) {
         Some(&(key, reason)) => Err(config.unsupported(key, reason)),
         None => Ok(()),

@@ -1,6 +1,8 @@
 use jiff::civil::DateTime;
 use serde_json::{Map, Value, json};
 
+use super::message::{Message, Role};
+
 /// A conversation, and all else that a chat template is given.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -18,6 +20,8 @@ pub struct Chat {
     pub template_name: Option<String>,
     /// What `strftime_now` formats. Default: the local time.
     pub time: Option<DateTime>,
+    /// Stops the template once it has written more than this. Default: no limit but its steps.
+    pub max_bytes: Option<usize>,
 }
 
 impl Default for Chat {
@@ -29,6 +33,7 @@ impl Default for Chat {
             add_generation_prompt: true,
             template_name: None,
             time: None,
+            max_bytes: None,
         }
     }
 }
@@ -43,6 +48,20 @@ impl Chat {
     #[must_use]
     pub fn with_message(mut self, role: &str, content: &str) -> Self {
         self.messages.push(json!({ "role": role, "content": content }));
+        self
+    }
+
+    /// Appends a message, in the form that templates take.
+    pub fn push(&mut self, message: Message) {
+        self.messages.push(message.into_json());
+    }
+
+    /// Puts a system message first, unless the conversation starts with one.
+    #[must_use]
+    pub fn with_default_system(mut self, text: &str) -> Self {
+        if self.messages.first().is_none_or(|first| first["role"] != "system") {
+            self.messages.insert(0, Message::new(Role::System, text).into_json());
+        }
         self
     }
 

@@ -25,8 +25,16 @@ pub struct Detokenizer {
     shown_text: String,
 }
 
+impl Tokenizer {
+    /// Starts to decode the tokens that continue `prompt`. For a text of its own, such as the
+    /// answer in a chat, `prompt` is empty.
+    pub fn detokenizer(&self, prompt: &[u32]) -> Result<Detokenizer> {
+        Detokenizer::new(self.clone(), prompt)
+    }
+}
+
 impl Detokenizer {
-    pub(super) fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Result<Self> {
+    fn new(tokenizer: Tokenizer, prompt: &[u32]) -> Result<Self> {
         let prompt = context(&tokenizer, prompt)?;
         let shown_text = tokenizer.decode(prompt)?;
         Ok(Self { tokenizer, window: prompt.to_vec(), shown_tokens: prompt.len(), shown_text })
@@ -61,8 +69,17 @@ impl Detokenizer {
         self.unshown(&self.tokenizer.decode(&self.window)?)
     }
 
+    pub(super) fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    /// Like [`finish`](Self::finish), but more tokens may follow.
+    pub(super) fn flush(&mut self) -> Result<String> {
+        if self.shown_tokens == self.window.len() { Ok(String::new()) } else { self.restart() }
+    }
+
     /// Like [`finish`](Self::finish), and then starts a text of its own.
-    pub(super) fn restart(&mut self) -> Result<String> {
+    fn restart(&mut self) -> Result<String> {
         let fresh = Self::new(self.tokenizer.clone(), &[])?;
         std::mem::replace(self, fresh).finish()
     }

@@ -29,6 +29,14 @@ impl Source {
         Self { stored, prepared: OnceLock::new() }
     }
 
+    pub(super) fn text(&self) -> &str {
+        &self.stored
+    }
+
+    pub(super) fn check(&self) -> Result<(), Error> {
+        environment(None)?.template_from_named_str("template", self.prepared()?).map(drop)
+    }
+
     fn prepared(&self) -> Result<&str, Error> {
         let prepared = self.prepared.get_or_init(|| {
             check_nesting(&self.stored)?;

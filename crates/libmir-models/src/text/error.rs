@@ -26,12 +26,28 @@ pub enum Error {
     #[error("the chat template failed: {reason}")]
     Template { reason: String },
 
+    /// The conversation's text is longer than [`Chat::max_bytes`](super::Chat::max_bytes).
+    #[error("the conversation's text is over the limit of {limit} bytes")]
+    TooLong { limit: usize },
+
+    /// A message is malformed. `field` is a path within it, which is empty for the whole.
+    #[error("{} {cause}", if field.is_empty() { "it".into() } else { format!("`{field}`") })]
+    Message { field: String, cause: String },
+
+    /// One of a request's overrides is invalid.
+    #[error("invalid {name}: {cause}")]
+    Setting { name: &'static str, cause: String },
+
     /// The conversation leaves no character free to mark its control-token spellings with.
     #[error("the conversation uses every private-use character of Unicode's plane 16")]
     NoFreeCharacter,
 }
 
 impl Error {
+    pub(super) fn setting(name: &'static str, cause: impl ToString) -> Self {
+        Self::Setting { name, cause: cause.to_string() }
+    }
+
     pub(super) fn tokenizer(cause: tokenizers::Error) -> Self {
         Self::Tokenizer { reason: cause.to_string() }
     }

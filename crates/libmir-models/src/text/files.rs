@@ -2,34 +2,31 @@
 
 use std::path::Path;
 
-use serde::de::DeserializeOwned;
-
 use super::Result;
-use crate::file::{malformed, map, read_json};
+use crate::{
+    config::{
+        listed_tokens::{ADDED_TOKENS, CONFIG_FILE, SPECIAL_TOKENS},
+        vocabulary,
+    },
+    file::{malformed, map},
+};
 
 /// The one file that a [`TextModel`](super::TextModel) needs.
-pub const TOKENIZER_FILE: &str = "tokenizer.json";
+pub const TOKENIZER_FILE: &str = vocabulary::TOKENIZER_FILE;
 
 /// Names the special tokens, and may hold the chat template. Nearly every model has it.
-pub const TOKENIZER_CONFIG_FILE: &str = "tokenizer_config.json";
+pub const TOKENIZER_CONFIG_FILE: &str = CONFIG_FILE;
 
 /// The other files, beside `config.json`, that are read where a model has them.
 pub const OPTIONAL_FILES: &[&str] =
-    &[GENERATION_CONFIG, SPECIAL_TOKENS, TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE];
+    &[GENERATION_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE];
 
-pub(super) const MODEL_CONFIG: &str = "config.json";
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(super) const SPECIAL_TOKENS: &str = "special_tokens_map.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 const MAX_TEMPLATE_BYTES: usize = 1 << 20;
-
-pub(super) fn optional_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {
-    let path = folder.join(name);
-    Ok(path.exists().then(|| read_json(&path)).transpose()?)
-}
 
 pub(super) fn optional_template(folder: &Path, name: &str) -> Result<Option<String>> {
     let path = folder.join(name);

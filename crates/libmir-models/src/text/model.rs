@@ -1,8 +1,10 @@
 use std::path::Path;
 
+use libmir_runtime::RequestOptions;
+
 use super::{
-    Chat, Result, SamplingDefaults, Tokenizer, disguise::Disguise, generation::GenerationSettings,
-    template::Templates,
+    Chat, RequestOverrides, Result, SamplingDefaults, Splitter, Syntax, Tokenizer,
+    disguise::Disguise, generation::GenerationSettings, template::Templates,
 };
 
 /// All that a model's folder says about text.
@@ -17,9 +19,16 @@ impl TextModel {
     /// Reads a Hugging Face model folder, which must hold `tokenizer.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let tokenizer = Tokenizer::open(folder)?;
+        let (tokenizer, templates) = (Tokenizer::open(folder)?, Templates::read(folder)?);
+        let syntax = Syntax::choose(&templates.text(), |sign| tokenizer.token_id(sign).is_some());
         let generation = GenerationSettings::read(folder, &tokenizer)?;
-        Ok(Self { tokenizer, templates: Templates::read(folder)?, generation })
+        Ok(Self { tokenizer, templates, generation }.with_syntax(syntax))
+    }
+
+    /// Reads replies by `syntax`, and not by the one that the template or the tokenizer shows.
+    #[must_use]
+    pub fn with_syntax(self, syntax: &'static Syntax) -> Self {
+        Self { tokenizer: self.tokenizer.with_syntax(syntax), ..self }
     }
 
     /// The model's tokenizer.
@@ -28,7 +37,7 @@ impl TextModel {
     }
 
     /// Every token that `generation_config.json`, `config.json` or the tokenizer names as an end,
-    /// in ascending order. They often disagree, and an answer ends at any of them.
+    /// and those that hand over to a tool, in ascending order. An answer ends at any of them.
     pub fn stop_tokens(&self) -> &[u32] {
         &self.generation.stop_tokens
     }
@@ -36,6 +45,23 @@ impl TextModel {
     /// How the model's makers sample it.
     pub fn sampling_defaults(&self) -> &SamplingDefaults {
         &self.generation.sampling
+    }
+
+    /// The options of one answer to `prompt`: all of the model's generation settings with the
+    /// caller's laid over them, and a decoder that tells reasoning from the answer.
+    pub fn request(&self, prompt: &[u32], overrides: &RequestOverrides) -> Result<RequestOptions> {
+        let decoder = if overrides.is_raw {
+            Splitter::from(self.tokenizer.detokenizer(prompt)?)
+        } else {
+            self.tokenizer.splitter(prompt)?
+        };
+        Ok(self.generation.request(prompt.len(), overrides)?.with_decoder(decoder))
+    }
+
+    /// Fails if a chat template does not parse. [`open`](Self::open) accepts such a model, since it
+    /// still takes raw prompts.
+    pub fn check_chat_templates(&self) -> Result<()> {
+        self.templates.check()
     }
 
     /// Whether the model has a chat template. A base model has none.

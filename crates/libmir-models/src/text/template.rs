@@ -9,11 +9,11 @@ use super::{
     Chat, Error, Result,
     dialect::{self, Source},
     files::{
-        PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG_FILE, TOOL_TEMPLATE, optional_json,
-        optional_template,
+        PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG_FILE, TOOL_TEMPLATE, optional_template,
     },
-    special_tokens::NamedTokens,
+    tokenizer::NamedTokens,
 };
+use crate::file::optional_json;
 
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
@@ -42,6 +42,15 @@ impl Templates {
         self.0.is_empty()
     }
 
+    /// The text of them all.
+    pub(super) fn text(&self) -> String {
+        self.0.values().map(Source::text).collect()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        self.0.values().try_for_each(Source::check).map_err(Error::template)
+    }
+
     pub(super) fn render(
         &self,
         chat: &Chat,
@@ -51,7 +60,11 @@ impl Templates {
         for (role, spelling) in tokens {
             context.entry(role).or_insert_with(|| spelling.as_str().into());
         }
-        dialect::render(self.select(chat)?, &context, chat).map_err(Error::template)
+        let text = dialect::render(self.select(chat)?, &context, chat).map_err(Error::template)?;
+        match chat.max_bytes {
+            Some(limit) if text.len() > limit => Err(Error::TooLong { limit }),
+            _ => Ok(text),
+        }
     }
 
     fn select(&self, chat: &Chat) -> Result<&Source> {

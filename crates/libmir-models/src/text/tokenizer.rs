@@ -1,15 +1,15 @@
-use std::{fmt, panic, path::Path, sync::Arc};
+use std::{collections::BTreeMap, fmt, panic, path::Path, sync::Arc};
 
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
+use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
 
-use super::{
-    Detokenizer, Error, Result, Splitter,
-    disguise::Disguise,
-    files::TOKENIZER_FILE,
-    special_tokens::{NamedTokens, SpecialTokens},
-    token_bytes,
+use super::{Error, Result, Syntax, disguise::Disguise, files::TOKENIZER_FILE, token_bytes};
+use crate::{
+    config::listed_tokens::{ListedToken, ListedTokens},
+    file::{malformed, read_json},
 };
-use crate::file::{malformed, read_json};
+
+/// Spellings of tokens by their role, such as `eos_token`.
+pub(super) type NamedTokens = BTreeMap<String, String>;
 
 /// A model's own tokenizer. Clones share it.
 #[derive(Clone)]
@@ -19,10 +19,11 @@ pub struct Tokenizer {
     /// Sorted.
     control_spellings: Arc<[String]>,
     vocabulary: usize,
+    syntax: &'static Syntax,
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, and the special tokens that the files beside it name.
+    /// Reads `tokenizer.json`, and adds the tokens that the files beside it list.
     ///
     /// Truncation and padding, which a file may keep from training, are turned off. Otherwise the
     /// file is followed as it is, also where transformers 5 would swap its pre-tokenizer for that
@@ -31,9 +32,9 @@ impl Tokenizer {
         let folder = folder.as_ref();
         let mut inner = read_tokenizer(&folder.join(TOKENIZER_FILE))?;
 
-        let special = SpecialTokens::read(folder)?;
-        let missing = special.missing_from(&inner);
-        inner.add_tokens(missing).map_err(Error::tokenizer)?;
+        let listed = ListedTokens::read(folder)?;
+        let added = added_tokens(listed.all, &inner);
+        inner.add_tokens(added).map_err(Error::tokenizer)?;
 
         let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
         let mut control_spellings: Vec<_> =
@@ -41,8 +42,9 @@ impl Tokenizer {
         control_spellings.sort_unstable();
         Ok(Self {
             vocabulary: inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1),
+            syntax: Syntax::choose("", |spelling| inner.token_to_id(spelling).is_some()),
             inner: inner.into(),
-            named_tokens: special.named.into(),
+            named_tokens: listed.named.into(),
             control_spellings: control_spellings.into(),
         })
     }
@@ -80,15 +82,24 @@ impl Tokenizer {
         token_bytes::of(&self.inner, token).map_err(Error::tokenizer)
     }
 
-    /// Starts to decode the tokens that continue `prompt`. For a text of its own, such as the
-    /// answer in a chat, `prompt` is empty.
-    pub fn detokenizer(&self, prompt: &[u32]) -> Result<Detokenizer> {
-        Detokenizer::new(self.clone(), prompt)
+    /// How the model marks the parts of its replies.
+    pub fn syntax(&self) -> &'static Syntax {
+        self.syntax
     }
 
-    /// Starts to decode the reply to the chat `prompt`, with its reasoning kept apart.
-    pub fn splitter(&self, prompt: &[u32]) -> Result<Splitter> {
-        Splitter::new(self, prompt)
+    pub(super) fn with_syntax(self, syntax: &'static Syntax) -> Self {
+        Self { syntax, ..self }
+    }
+
+    /// The id of a token that is matched whole, before the text is cut into words.
+    pub(super) fn added_token_id(&self, spelling: &str) -> Option<u32> {
+        self.inner.get_added_vocabulary().get_vocab().get(spelling).copied()
+    }
+
+    /// The spelling of a token that [`decode`](Self::decode) leaves out.
+    pub(super) fn control_spelling(&self, token: u32) -> Option<&str> {
+        let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&token)?;
+        added.special.then_some(&added.content)
     }
 
     /// Whether [`decode`](Self::decode) shows the token.
@@ -132,6 +143,26 @@ impl Tokenizer {
     fn encode_with(&self, text: &str, add_tokens: bool) -> Result<Vec<u32>> {
         Ok(self.inner.encode_fast(text, add_tokens).map_err(Error::tokenizer)?.get_ids().to_vec())
     }
+}
+
+/// The listed tokens, with the flags that transformers gives them.
+fn added_tokens(listed: Vec<ListedToken>, tokenizer: &tokenizers::Tokenizer) -> Vec<AddedToken> {
+    let stored = tokenizer.get_added_vocabulary().get_added_tokens_decoder().values();
+    let mut known: BTreeMap<_, _> =
+        stored.map(|token| (token.content.clone(), token.clone())).collect();
+    let merge = |token: ListedToken| {
+        let earlier = known.remove(&token.content);
+        let special = token.special || earlier.as_ref().is_some_and(|earlier| earlier.special);
+        let merged = earlier.filter(|_| !token.overrides).unwrap_or_else(|| {
+            AddedToken::from(&token.content, special)
+                .single_word(token.single_word)
+                .lstrip(token.lstrip)
+                .rstrip(token.rstrip)
+                .normalized(token.normalized.unwrap_or(!special))
+        });
+        known.entry(token.content).or_insert(merged.special(special)).clone()
+    };
+    listed.into_iter().map(merge).collect()
 }
 
 /// The tokenizers crate panics where a file's parts contradict each other: on some as it reads them,

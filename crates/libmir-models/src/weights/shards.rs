@@ -1,8 +1,9 @@
 //! Finds and maps a folder's safetensors files.
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    path::{Component, Path},
+    collections::{BTreeSet, HashMap, btree_set},
+    fs,
+    path::{Component, Path, PathBuf},
     sync::Arc,
 };
 
@@ -23,29 +24,72 @@ struct Index {
     weight_map: HashMap<String, String>,
 }
 
-/// Maps the files that the index names, or else the single file. Any others are ignored.
-pub(crate) fn map_tensors(folder: &Path) -> Result<Tensors> {
-    let (index, single) = (folder.join(INDEX_FILE), folder.join(SINGLE_FILE));
-    if index.exists() {
-        map_shards(folder, &index)
-    } else if single.exists() {
-        map_file(&single)
-    } else {
-        Err(Error::NoWeights { folder: folder.to_owned() })
+impl Index {
+    fn read(path: &Path) -> Result<Self> {
+        let index: Self = file::read_json(path)?;
+        // Only the name is checked: in the Hugging Face cache, every file links out of its folder.
+        let stays_inside =
+            |part: Component| matches!(part, Component::Normal(_) | Component::CurDir);
+        let outside = index.shards().find(|shard| !Path::new(shard).components().all(stays_inside));
+        match outside.cloned() {
+            Some(file) => Err(Error::OutsideFolder { index: path.to_owned(), file }),
+            None => Ok(index),
+        }
+    }
+
+    fn shards(&self) -> btree_set::IntoIter<&String> {
+        self.weight_map.values().collect::<BTreeSet<_>>().into_iter()
+    }
+
+    /// Whether the folder has all the files that it names.
+    fn is_current(&self, folder: &Path) -> bool {
+        self.shards().all(|shard| folder.join(shard).exists())
     }
 }
 
-fn map_shards(folder: &Path, index: &Path) -> Result<Tensors> {
-    let Index { weight_map } = file::read_json(index)?;
+/// Maps the single file, as transformers does, or else the shards. Any other files are ignored.
+pub(crate) fn map_tensors(folder: &Path) -> Result<Tensors> {
+    let (index, single) = (folder.join(INDEX_FILE), folder.join(SINGLE_FILE));
+    let listed = index.exists().then(|| Index::read(&index));
+    // An index may make that file one shard among others.
+    let is_shard = matches!(&listed, Some(Ok(listed))
+        if listed.shards().any(|shard| shard == SINGLE_FILE) && listed.is_current(folder));
+    let whole = (single.exists() && !is_shard).then(|| map_file(&single));
+    if let Some(Ok(tensors)) = whole {
+        return Ok(tensors);
+    }
+    match (listed.transpose()?, whole) {
+        (Some(listed), _) if listed.is_current(folder) => map_shards(folder, &listed),
+        (_, Some(damaged)) => damaged,
+        (listed, None) => match (numbered_shards(folder), listed) {
+            (Some(shards), _) => {
+                let files: Result<Vec<_>> = shards.iter().map(|shard| map_file(shard)).collect();
+                Ok(files?.into_iter().flatten().collect())
+            }
+            (None, Some(listed)) => map_shards(folder, &listed),
+            (None, None) => Err(Error::NoWeights { folder: folder.to_owned() }),
+        },
+    }
+}
+
+/// The folder's only whole set of numbered shards. A converter that cuts the weights anew may copy
+/// the index of its source, which its own loader never reads.
+fn numbered_shards(folder: &Path) -> Option<Vec<PathBuf>> {
+    let mut sets = fs::read_dir(folder).ok()?.flatten().filter_map(|entry| {
+        let name = entry.file_name().into_string().ok()?;
+        let count = name.strip_prefix("model-00001-of-")?.strip_suffix(".safetensors")?;
+        let shard = |number| folder.join(format!("model-{number:05}-of-{count}.safetensors"));
+        let shards = (1..=count.parse::<u32>().ok()?).map(shard);
+        shards.map(|shard| shard.exists().then_some(shard)).collect()
+    });
+    sets.next().filter(|_| sets.next().is_none())
+}
+
+fn map_shards(folder: &Path, listed: &Index) -> Result<Tensors> {
     let mut tensors = Tensors::new();
-    for shard in weight_map.values().collect::<BTreeSet<_>>() {
-        // Only the name is checked: in the Hugging Face cache, every file links out of its folder.
-        let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
-        if !Path::new(shard).components().all(stays_inside) {
-            return Err(Error::OutsideFolder { index: index.to_owned(), file: shard.clone() });
-        }
+    for shard in listed.shards() {
         for (name, tensor) in map_file(&folder.join(shard))? {
-            if weight_map.get(&name) == Some(shard) || !tensors.contains_key(&name) {
+            if listed.weight_map.get(&name) == Some(shard) || !tensors.contains_key(&name) {
                 tensors.insert(name, tensor);
             }
         }

@@ -138,6 +138,13 @@ pub struct Answer {
     pub usage: Usage,
 }
 
+impl Answer {
+    /// The text for the user, or the error that ended the request.
+    pub fn into_text(self) -> Result<String> {
+        self.outcome.map(|_| self.text)
+    }
+}
+
 #[derive(Debug, Default)]
 struct Draft {
     tokens: Vec<u32>,

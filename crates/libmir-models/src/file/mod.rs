@@ -1,5 +1,7 @@
 //! Opens the files of a model's folder.
 
+mod python_json;
+
 use std::{
     fs::File,
     io::{self, Read},
@@ -15,6 +17,7 @@ const MAX_JSON_BYTES: u64 = 64 << 20;
 const LFS_SIGNATURE: &[u8] = b"version https://git-lfs";
 const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
+/// Reads what Python would, so also `Infinity` and `NaN`.
 pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     let mut bytes = Vec::new();
     File::open(path)
@@ -25,7 +28,15 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     }
     let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
     refuse_lfs_pointer(path, text)?;
-    serde_json::from_slice(text).map_err(|error| malformed(path, error))
+    let text = str::from_utf8(text).map_err(|error| malformed(path, error))?;
+    let read = serde_json::from_str(text);
+    let read = read.or_else(|_| serde_json::from_str(&python_json::standardize(text)));
+    read.map_err(|error| malformed(path, error))
+}
+
+pub(crate) fn optional_json<T: DeserializeOwned>(folder: &Path, name: &str) -> Result<Option<T>> {
+    let path = folder.join(name);
+    path.exists().then(|| read_json(&path)).transpose()
 }
 
 #[allow(unsafe_code, reason = "a mapping spares the host a copy of the model")]
