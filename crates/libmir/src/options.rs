@@ -1,0 +1,118 @@
+use std::path::PathBuf;
+
+use libmir_cuda::mircuda::KernelPath;
+use libmir_models::Quantization;
+
+use crate::device::DeviceChoice;
+#[cfg(feature = "hub")]
+use crate::hub::Hub;
+use crate::progress::{Observer, Progress};
+
+/// Where a model comes from, what is done to it, and where it goes.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LoadOptions {
+    /// Default: GPU 0, or else the CPU.
+    pub device: DeviceChoice,
+    /// Default: the fastest that the GPU can run.
+    pub kernels: KernelPath,
+    /// The branch, tag or commit of a model on the Hub. Default: `main`.
+    pub revision: Option<String>,
+    /// Default: [`Hub::from_env`].
+    #[cfg(feature = "hub")]
+    pub hub: Option<Hub>,
+    /// Packs a dense checkpoint's projections as they load. Default: weights stay as stored.
+    pub quantization: Option<Quantization>,
+    /// Default: no tower is loaded.
+    pub vision: Vision,
+    /// Makes up the weights, so that `config.json` is enough. Default: off.
+    pub random_weights: bool,
+    /// Where the tokenizer, chat template and generation settings are. Default: with the model.
+    pub text_folder: Option<PathBuf>,
+    pub(crate) observer: Observer,
+}
+
+/// Whether a model's vision tower is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vision {
+    /// The model takes text alone.
+    Off,
+    /// It is loaded if there is one. One that cannot be used is noted, and the model takes text.
+    IfUsable,
+    /// A model that cannot take images is refused.
+    Required,
+}
+
+impl Default for LoadOptions {
+    fn default() -> Self {
+        Self {
+            device: DeviceChoice::Auto,
+            kernels: KernelPath::Tuned,
+            revision: None,
+            #[cfg(feature = "hub")]
+            hub: None,
+            quantization: None,
+            vision: Vision::Off,
+            random_weights: false,
+            text_folder: None,
+            observer: Observer::default(),
+        }
+    }
+}
+
+impl LoadOptions {
+    /// The default options.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets [`device`](Self::device).
+    #[must_use]
+    pub fn with_device(self, device: DeviceChoice) -> Self {
+        Self { device, ..self }
+    }
+
+    /// Sets [`revision`](Self::revision).
+    #[must_use]
+    pub fn with_revision(self, revision: impl Into<String>) -> Self {
+        Self { revision: Some(revision.into()), ..self }
+    }
+
+    /// Sets [`hub`](Self::hub).
+    #[cfg(feature = "hub")]
+    #[must_use]
+    pub fn with_hub(self, hub: Hub) -> Self {
+        Self { hub: Some(hub), ..self }
+    }
+
+    /// Sets [`quantization`](Self::quantization).
+    #[must_use]
+    pub fn with_quantization(self, quantization: Quantization) -> Self {
+        Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Sets [`vision`](Self::vision).
+    #[must_use]
+    pub fn with_vision(self, vision: Vision) -> Self {
+        Self { vision, ..self }
+    }
+
+    /// Sets [`random_weights`](Self::random_weights).
+    #[must_use]
+    pub fn with_random_weights(self, random_weights: bool) -> Self {
+        Self { random_weights, ..self }
+    }
+
+    /// Sets [`text_folder`](Self::text_folder).
+    #[must_use]
+    pub fn with_text_folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { text_folder: Some(folder.into()), ..self }
+    }
+
+    /// Tells `observe` of downloads, loading and notes. Without it, notes go to `tracing` as
+    /// warnings.
+    #[must_use]
+    pub fn with_progress(self, observe: impl Fn(Progress) + Send + Sync + 'static) -> Self {
+        Self { observer: Observer::new(observe), ..self }
+    }
+}

@@ -1,0 +1,70 @@
+use std::fmt;
+
+use libmir_cuda::CudaModelSession;
+use libmir_reference::ReferenceSession;
+use libmir_runtime::backend::{EmbeddingSpan, Executor, Limits, Step, StepOutput};
+
+use crate::error::{Error, Result};
+
+/// A model with a KV pool, on either device.
+pub enum Session {
+    /// On a GPU.
+    Gpu(Box<CudaModelSession>),
+    /// On the CPU.
+    Cpu(Box<ReferenceSession>),
+}
+
+/// Evaluates one expression on whichever session there is.
+macro_rules! on_either {
+    ($session:expr, $name:ident => $call:expr) => {
+        match $session {
+            Session::Gpu($name) => $call,
+            Session::Cpu($name) => $call,
+        }
+    };
+}
+
+impl Session {
+    /// Does now what would otherwise pause the first step of each batch size.
+    pub fn warm_up(&mut self) -> Result<()> {
+        Ok(self.gpu_mut().map_or(Ok(()), CudaModelSession::warm_up)?)
+    }
+
+    /// The GPU's session, for what only that can do.
+    pub fn gpu_mut(&mut self) -> Option<&mut CudaModelSession> {
+        match self {
+            Self::Gpu(session) => Some(session),
+            Self::Cpu(_) => None,
+        }
+    }
+}
+
+impl Executor for Session {
+    type Error = Error;
+
+    fn limits(&self) -> &Limits {
+        on_either!(self, session => session.limits())
+    }
+
+    fn check_span(&self, span: &EmbeddingSpan) -> libmir_runtime::Result<()> {
+        on_either!(self, session => session.check_span(span))
+    }
+
+    fn enqueue(&mut self, step: &Step) -> Result<()> {
+        on_either!(self, session => Ok(session.enqueue(step)?))
+    }
+
+    fn read(&mut self) -> Result<StepOutput> {
+        on_either!(self, session => Ok(session.read()?))
+    }
+
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
+        on_either!(self, session => Ok(session.copy_page(from, to)?))
+    }
+}
+
+impl fmt::Debug for Session {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        on_either!(self, session => session.fmt(formatter))
+    }
+}

@@ -1,0 +1,109 @@
+use std::path::{Path, PathBuf};
+
+use libmir_models::Checkpoint;
+use libmir_models::text::TextModel;
+use libmir_runtime::SessionOptions;
+use libmir_runtime::backend::Limits;
+
+use crate::device::Device;
+use crate::error::Result;
+use crate::needs::Needs;
+use crate::options::{LoadOptions, Vision};
+use crate::progress::{Observer, Progress};
+use crate::source::locate;
+use crate::weights::Weights;
+
+/// A model whose files are found and checked, and which is on no device yet. Input can be refused
+/// against it before the weights load.
+#[derive(Clone, Debug)]
+pub struct StoredModel {
+    folder: PathBuf,
+    checkpoint: Checkpoint,
+    options: LoadOptions,
+}
+
+impl StoredModel {
+    /// Finds or fetches a model, and applies the options' quantization and vision.
+    pub fn open(source: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        Self::open_for(source.as_ref(), options.text_folder.is_none(), options)
+    }
+
+    /// Like [`open`](Self::open), for a caller that has token ids: no tokenizer is fetched.
+    pub fn open_without_text(source: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
+        Self::open_for(source.as_ref(), false, options)
+    }
+
+    /// The model's folder, which for a Hugging Face id is in the cache.
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// What will be loaded.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
+    }
+
+    /// The limits that a session with these options will have.
+    pub fn limits(&self, options: &SessionOptions) -> Result<Limits> {
+        let spec = self.checkpoint.spec();
+        Ok(Limits::new(options, spec.vocabulary, spec.hidden_size, spec.max_context)?)
+    }
+
+    /// Reads the tokenizer, the chat template and the generation settings.
+    pub fn read_text(&self) -> Result<TextModel> {
+        Ok(TextModel::open(self.options.text_folder.as_ref().unwrap_or(&self.folder))?)
+    }
+
+    /// Opens the device that the options choose.
+    pub fn open_device(&self) -> Result<Device> {
+        Device::open(self.options.device, self.options.kernels)
+    }
+
+    /// Loads the weights alone.
+    pub fn load_weights(&self, device: &Device) -> Result<Weights> {
+        if let Device::Cpu { reason: Some(reason) } = device {
+            self.observer().note(format_args!("using the CPU: {reason}"));
+        }
+        let progress = |done, total| self.observer().tell(Progress::Weights { done, total });
+        Weights::load(device, &self.checkpoint, progress)
+    }
+
+    pub(crate) fn observer(&self) -> &Observer {
+        &self.options.observer
+    }
+
+    fn open_for(source: &Path, text: bool, options: LoadOptions) -> Result<Self> {
+        let folder = locate(source, Needs { weights: !options.random_weights, text }, &options)?;
+        let checkpoint = add_tower(read_checkpoint(&folder, &options)?, &options)?;
+        Ok(Self { folder, checkpoint, options })
+    }
+}
+
+fn read_checkpoint(folder: &Path, options: &LoadOptions) -> Result<Checkpoint> {
+    let checkpoint = match options.random_weights {
+        true => Checkpoint::random(folder, 0)?,
+        false => Checkpoint::open(folder)?,
+    };
+    if let ignored @ [first, ..] = &checkpoint.ignored_tensors()[..] {
+        let count = ignored.len();
+        let note = format!("config.json leaves {count} stored tensors unused, such as `{first}`");
+        options.observer.note(note);
+    }
+    let Some(format) = options.quantization else { return Ok(checkpoint) };
+    let checkpoint = checkpoint.quantize(format)?;
+    checkpoint.quantization_notes().iter().for_each(|note| options.observer.note(note));
+    Ok(checkpoint)
+}
+
+fn add_tower(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Checkpoint> {
+    Ok(match options.vision {
+        Vision::Off => checkpoint,
+        Vision::Required => checkpoint.with_vision()?,
+        Vision::IfUsable => checkpoint.clone().with_vision().unwrap_or_else(|error| {
+            if !matches!(error, libmir_models::Error::NoVision { .. }) {
+                options.observer.note(format_args!("images will be refused: {error}"));
+            }
+            checkpoint
+        }),
+    })
+}

@@ -1,0 +1,73 @@
+//! Which files are fetched.
+
+use libmir::{Needs, locate};
+
+use crate::mock::files_of;
+use crate::support::{CONFIG, FILES, ID, Scene, WEIGHTS, assert_fails, chat_model, with};
+
+const INDEX: &str = "model.safetensors.index.json";
+const SHARDED: &str = "../../fixtures/models/mistral-sharded";
+const ONLY_WEIGHTS: Needs = Needs { weights: true, text: false };
+
+fn downloads(scene: &Scene, needs: Needs) -> String {
+    locate(ID, needs, &scene.options()).unwrap();
+    scene.mock.take_downloads()
+}
+
+#[test]
+fn only_the_needed_files_are_fetched_and_only_once() {
+    let scene = Scene::new(with(chat_model(), "consolidated.safetensors", "a copy"));
+    assert_eq!(downloads(&scene, Needs::CONFIG), CONFIG);
+    let text = FILES.into_iter().filter(|file| ![CONFIG, WEIGHTS].contains(file));
+    assert_eq!(
+        downloads(&scene, Needs { weights: false, text: true }),
+        Vec::from_iter(text).join(" ")
+    );
+    assert_eq!(downloads(&scene, Needs::ALL), WEIGHTS);
+    assert_eq!(downloads(&scene, Needs::ALL), "");
+}
+
+#[test]
+fn shards_are_those_that_the_index_names() {
+    let shards: String = (1..=3).map(|n| format!("model-0000{n}-of-00003.safetensors ")).collect();
+    let scene = Scene::new(files_of(SHARDED));
+    assert_eq!(downloads(&scene, ONLY_WEIGHTS), format!("{CONFIG} {shards}{INDEX}"));
+}
+
+#[test]
+fn a_stale_index_beside_the_single_file_is_left_alone() {
+    let scene = Scene::new(with(chat_model(), INDEX, files_of(SHARDED)[INDEX].clone()));
+    assert_eq!(downloads(&scene, ONLY_WEIGHTS), format!("{CONFIG} {WEIGHTS}"));
+}
+
+#[test]
+fn modelopts_own_settings_come_with_the_config() {
+    let scene = Scene::new(files_of("../../fixtures/models/modelopt-nvfp4"));
+    assert_eq!(downloads(&scene, Needs::CONFIG), "config.json hf_quant_config.json");
+}
+
+#[test]
+fn a_model_that_cannot_be_run_is_refused_before_its_weights() {
+    let scene = Scene::new(with(chat_model(), CONFIG, r#"{"model_type": "mamba"}"#));
+    assert_fails(scene.fetch(), "mamba");
+    assert_eq!(scene.mock.take_downloads(), CONFIG);
+    assert_fails(locate("tiny/typo", Needs::ALL, &scene.options()), "there is no folder tiny/typo");
+}
+
+#[test]
+fn a_missing_file_is_named() {
+    for file in [CONFIG, "tokenizer.json", WEIGHTS] {
+        let mut files = chat_model();
+        files.remove(file);
+        assert_fails(Scene::new(files).fetch(), file);
+    }
+}
+
+#[test]
+fn an_index_cannot_name_a_file_outside_the_model() {
+    for name in ["../other.safetensors", "/other.safetensors"] {
+        let index = format!(r#"{{"weight_map": {{"lm_head.weight": "{name}"}}}}"#);
+        let scene = Scene::new(with(files_of(SHARDED), INDEX, index));
+        assert_fails(locate(ID, ONLY_WEIGHTS, &scene.options()), "outside the model's folder");
+    }
+}

@@ -1,0 +1,8 @@
+//! Fetching models, from a stand-in for the Hub on the loopback interface.
+
+mod cache;
+mod conventions;
+mod files;
+mod mock;
+mod support;
+mod transfers;
