@@ -1,9 +1,12 @@
 //! `mir doctor`
 
 use anyhow::Result;
+use indicatif::DecimalBytes;
+use libmir::DeviceChoice;
+use libmir_cuda::{CudaBackend, mircuda};
 
-use crate::backend::{DeviceArgs, DeviceChoice};
-use crate::cuda::{self, Gpu};
+use crate::flags::DeviceArgs;
+use crate::gpu::read_bandwidth;
 use crate::terminal::print_field;
 
 /// Several times the largest L2 cache, so that the rate is that of device memory.
@@ -25,19 +28,29 @@ pub fn run(args: &Args) -> Result<()> {
         DeviceChoice::Cuda(ordinal) => ordinal,
     };
 
-    for (library, version) in cuda::optional_libraries() {
+    for (library, version) in [
+        ("cuBLASLt", mircuda::cublaslt_version()),
+        ("NVRTC", mircuda::nvrtc_version()),
+        ("CUPTI", mircuda::cupti_version()),
+    ] {
         match version {
-            Some(version) => print_field(library, version)?,
-            None => print_field(library, "not found (optional)")?,
+            Ok(version) => print_field(library, version)?,
+            Err(_) => print_field(library, "not found (optional)")?,
         }
     }
-    print_field("driver", format_args!("CUDA {}", cuda::driver()?))?;
-    for (ordinal, description) in cuda::describe_gpus()?.iter().enumerate() {
-        print_field(&format!("GPU {ordinal}"), description)?;
+    print_field("driver", format_args!("CUDA {}", mircuda::driver_version()?))?;
+    for (ordinal, gpu) in mircuda::devices()?.into_iter().enumerate() {
+        print_field(&format!("GPU {ordinal}"), describe(gpu))?;
     }
 
-    let gpu = Gpu::open(ordinal, args.device.portable_kernels)?;
-    print_field("kernels", gpu.kernels())?;
-    let rate = gpu.read_bandwidth(READ_BYTES)? / 1e9;
+    let gpu = CudaBackend::with_kernels(ordinal, args.device.kernels())?;
+    print_field("kernels", gpu.context().kernel_path().name())?;
+    let rate = read_bandwidth(&gpu, READ_BYTES)? / 1e9;
     print_field("test kernel", format_args!("passed on GPU {ordinal}, reading {rate:.0} GB/s"))
+}
+
+fn describe(gpu: mircuda::DeviceInfo) -> String {
+    let (major, minor) = gpu.compute_capability;
+    let (name, memory) = (gpu.name, DecimalBytes(gpu.total_memory as u64));
+    format!("{name}, compute capability {major}.{minor}, {} SMs, {memory}", gpu.multiprocessors)
 }

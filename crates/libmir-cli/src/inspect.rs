@@ -1,52 +1,59 @@
 //! `mir inspect`
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
-use libmir_models::{Activation, Checkpoint, DecoderSpec, LayerSpec, MlpSpec, StoredType};
+use libmir::{Needs, StoredModel};
+use libmir_cuda::CudaModel;
+use libmir_models::{Activation, Checkpoint, DecoderSpec, Error, LayerSpec, MlpSpec, StoredType};
 
-use crate::backend::DeviceArgs;
-use crate::cuda;
+use crate::flags::ModelArgs;
 use crate::footprint::Footprint;
-use crate::quantize::QuantizeArgs;
-use crate::source::{self, Needs, locate};
-use crate::terminal::print_field;
+use crate::terminal::{note, print_field};
 
+// The device's flags are taken so that every command accepts the same. No device is started.
 #[derive(clap::Args)]
+#[command(after_help = "Of a model on Hugging Face, only the settings are downloaded.")]
 #[command(mut_arg("device", |arg| arg.hide(true)), mut_arg("portable_kernels", |arg| arg.hide(true)))]
 pub struct Args {
-    /// A folder or a Hugging Face id, of which only the settings are downloaded
-    #[arg(long)]
-    model: PathBuf,
-    // Taken so that every command accepts the same flags. No device is started.
     #[command(flatten)]
-    _device: DeviceArgs,
-    #[command(flatten)]
-    quantize: QuantizeArgs,
+    model: ModelArgs,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let folder = locate(&args.model, Needs::Config)?;
-    let (stored, label) = match source::open(&folder) {
-        Err(libmir_models::Error::NoWeights { .. }) => {
-            (Checkpoint::random(&folder, 0)?, "no weight files; the config implies ")
-        }
-        opened => (opened?, ""),
-    };
-    let checkpoint = args.quantize.apply(stored.clone())?;
+    let (stored, label) = open(&args.model)?;
+    let quantized = args.model.quantize.map(|format| stored.clone().quantize(format));
+    let checkpoint = quantized.transpose()?.unwrap_or_else(|| stored.clone());
+    checkpoint.quantization_notes().iter().for_each(note);
     let spec = checkpoint.spec();
     print_architecture(spec)?;
     print_vision(stored.clone())?;
     print_field("stored as", format_args!("{label}{}", formats(&stored)))?;
-    if args.quantize.is_set() {
+    if args.model.quantize.is_some() {
         print_field("quantized to", formats(&checkpoint))?;
     }
     print_memory(&checkpoint)?;
-    match cuda::check(spec) {
+    match CudaModel::check(spec) {
         Ok(()) => print_field("unsupported", "nothing"),
         Err(error) => print_field("unsupported", format_args!("on a GPU: {error:#}")),
+    }
+}
+
+/// The checkpoint as it is stored, and words for the case that only its config could be read.
+fn open(model: &ModelArgs) -> Result<(Checkpoint, &'static str)> {
+    let mut options = model.options();
+    let folder = libmir::locate(&model.source, Needs::CONFIG, &options)?;
+    (options.quantization, options.revision) = (None, None);
+    let implied = || Ok((Checkpoint::random(&folder, 0)?, "no weight files; the config implies "));
+    match StoredModel::open_without_text(&folder, options) {
+        Ok(stored) => Ok((stored.checkpoint().clone(), "")),
+        Err(libmir::Error::Checkpoint(Error::NoWeights { .. })) => implied(),
+        // The cache may hold a part of the weights, which the next load completes.
+        Err(libmir::Error::Checkpoint(
+            Error::Io { .. } | Error::Truncated { .. } | Error::Malformed { .. },
+        )) if folder != model.source => implied(),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -79,7 +86,7 @@ fn print_architecture(spec: &DecoderSpec) -> Result<()> {
 fn print_vision(checkpoint: Checkpoint) -> Result<()> {
     let checkpoint = match checkpoint.with_vision() {
         Ok(checkpoint) => checkpoint,
-        Err(libmir_models::Error::NoVision { .. }) => return Ok(()),
+        Err(Error::NoVision { .. }) => return Ok(()),
         Err(error) => return print_field("vision tower", format_args!("unusable: {error}")),
     };
     let Some(spec) = checkpoint.vision() else { return Ok(()) };

@@ -4,24 +4,17 @@ use std::path::PathBuf;
 use std::{fs, iter};
 
 use anyhow::{Context, Result, ensure};
+use libmir::StoredModel;
 use libmir_runtime::Prompt;
 use safetensors::{Dtype, tensor::TensorView};
 
-use crate::backend::DeviceArgs;
-use crate::images::ImageArgs;
-use crate::quantize::QuantizeArgs;
-use crate::session::{SessionArgs, limits};
-use crate::source::{self, Needs, locate};
+use crate::flags::{ImageArgs, ModelArgs, SessionArgs};
+use crate::scoring::logits_by_step;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder or a Hugging Face id
-    #[arg(long)]
-    model: PathBuf,
     #[command(flatten)]
-    device: DeviceArgs,
-    #[command(flatten)]
-    quantize: QuantizeArgs,
+    model: ModelArgs,
     #[command(flatten)]
     session: SessionArgs,
     #[command(flatten)]
@@ -43,9 +36,9 @@ pub fn run(args: &Args) -> Result<()> {
     let prefill = args.prefill.unwrap_or(count);
     ensure!(prefill <= count, "--prefill is {prefill}, but there are only {count} tokens");
 
-    let checkpoint = args.quantize.apply(source::open(locate(&args.model, Needs::Weights)?)?)?;
-    let checkpoint = args.images.apply(checkpoint)?;
-    let prompt = match args.images.read(&checkpoint)? {
+    let options = args.model.options().with_vision(args.images.vision());
+    let stored = StoredModel::open_without_text(&args.model.source, options)?;
+    let prompt = match args.images.read(stored.checkpoint())? {
         Some((processor, images)) => processor.expanded_prompt(&args.tokens, &images)?,
         None => Prompt::from(&args.tokens[..]),
     };
@@ -53,16 +46,15 @@ pub fn run(args: &Args) -> Result<()> {
     let span_rows = prompt.spans.iter().map(|span| span.positions().len());
     let max_rows = span_rows.fold(prefill.clamp(1, defaults.max_rows), usize::max);
     let options = defaults.with_capacity(1, count).with_max_rows(max_rows);
-    limits(&checkpoint, &options)?.check_tokens(&args.tokens)?;
+    stored.limits(&options)?.check_tokens(&args.tokens)?;
 
-    let (model, _) = args.device.start()?.load(&checkpoint)?;
-    let mut session = model.session(options)?;
+    let mut session = stored.load_weights(&stored.open_device()?)?.session(options)?;
     let mut logits = Vec::new();
-    for step in session.logits_by_step(steps(&prompt, prefill, max_rows), &prompt.spans)? {
+    for step in logits_by_step(&mut session, steps(&prompt, prefill, max_rows), &prompt.spans)? {
         logits.extend(step?);
     }
 
-    let shape = vec![count, checkpoint.spec().vocabulary];
+    let shape = vec![count, stored.checkpoint().spec().vocabulary];
     let tensor = TensorView::new(Dtype::F32, shape, bytemuck::cast_slice(&logits))?;
     fs::write(&args.out, safetensors::serialize([("logits", tensor)], None)?)
         .with_context(|| format!("cannot write {}", args.out.display()))

@@ -1,22 +1,19 @@
 //! `mir` runs, checks and times language models. It uses the libraries' public API alone.
 
-mod backend;
 mod bench;
-mod cuda;
 mod doctor;
 mod file;
+mod flags;
 mod footprint;
 mod generate;
-mod images;
+mod gpu;
 mod inspect;
+mod load;
 mod logits;
 mod perplexity;
-mod pool;
-mod quantize;
-mod sampling;
+mod progress;
+mod scoring;
 mod serve;
-mod session;
-mod source;
 mod terminal;
 
 use std::process::ExitCode;
@@ -61,7 +58,7 @@ fn main() -> ExitCode {
     };
     match outcome {
         Err(error) if !error.is::<StdoutClosed>() => {
-            note(format_args!("error: {}", one_line(&format!("{error:#}"))));
+            note(format_args!("error: {}", flags::explain(&error)));
             ExitCode::FAILURE
         }
         _ => ExitCode::SUCCESS,

@@ -2,28 +2,24 @@
 
 use std::net::ToSocketAddrs;
 use std::num::NonZeroUsize;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::pin::pin;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail};
 use clap::builder::NonEmptyStringValueParser;
-use libmir_models::Checkpoint;
+use libmir::{Capacity, Model, Session, StoredModel, Vision};
 use libmir_models::images::ImageProcessor;
-use libmir_models::text::{SamplingOverrides, TextModel};
 use libmir_runtime::backend::{Executor, Limits};
-use libmir_runtime::{Engine, EngineOptions, SessionOptions};
+use libmir_runtime::{Engine, EngineOptions};
 use libmir_server::{Server, ServerOptions};
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
-use crate::backend::{Device, DeviceArgs};
-use crate::pool::PoolArgs;
-use crate::quantize::QuantizeArgs;
-use crate::sampling::note_unapplied;
-use crate::session::{Session, SessionArgs};
-use crate::source::{self, Needs, locate};
+use crate::flags::{ModelArgs, PoolArgs, SessionArgs};
+use crate::gpu::used_memory;
+use crate::load::Load;
 use crate::terminal::note;
 
 /// They only move bytes. More of them would cost the engine's thread more wake-ups.
@@ -34,9 +30,8 @@ const LISTEN_BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A folder or a Hugging Face id
-    #[arg(long)]
-    model: PathBuf,
+    #[command(flatten)]
+    model: ModelArgs,
     /// The address to listen on. 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
@@ -50,10 +45,6 @@ pub struct Args {
     #[arg(long, value_name = "KEY", env = "MIR_API_KEY", hide_env_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     api_key: Option<String>,
-    #[command(flatten)]
-    device: DeviceArgs,
-    #[command(flatten)]
-    quantize: QuantizeArgs,
     /// Use random weights, so that config.json and a tokenizer are enough
     #[arg(long)]
     random_weights: bool,
@@ -68,7 +59,7 @@ pub struct Args {
     #[arg(long, value_name = "N")]
     max_context: Option<NonZeroUsize>,
     /// The most new tokens in a step. Fewer shorten the pause that a prompt causes other requests
-    #[arg(long, value_name = "N", default_value_t = SessionOptions::new().max_rows)]
+    #[arg(long, value_name = "N", default_value_t = Capacity::new().max_step_tokens)]
     max_step_tokens: usize,
     /// The requests that may wait beside a full batch. Further ones get 429
     #[arg(long, value_name = "N", default_value_t = ServerOptions::new().max_queue)]
@@ -110,80 +101,45 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
 }
 
 fn load(args: &Args) -> Result<Server<Session>> {
-    let needs = if args.tokenizer.is_some() { Needs::Weights } else { Needs::Text };
-    let folder = locate(&args.model, if args.random_weights { Needs::Config } else { needs })?;
-    let checkpoint = open_checkpoint(args, &folder)?;
-    let text = open_text(args.tokenizer.as_ref().unwrap_or(&folder))?;
-    let device = args.device.start()?;
-    let engine = start_engine(args, &device, &checkpoint, &text)?;
+    let stored = open(args)?;
+    let mut capacity = args.pool.capacity(&args.session).with_max_step_tokens(args.max_step_tokens);
+    capacity.max_context = args.max_context.map(NonZeroUsize::get);
+    capacity.check(stored.checkpoint())?;
+    let text = stored.read_text().map_err(|error| anyhow!("{error} (see --tokenizer)"))?;
+    text.check_chat_templates()?;
+    let model = Model::from_parts(&stored, text, stored.load_weights(&stored.open_device()?)?);
+    let (engine, checkpoint) = (start_engine(args, &model, capacity)?, model.checkpoint());
 
     let mut options =
         ServerOptions::new().with_max_queue(args.max_queue).with_max_body_bytes(args.max_body as _);
     options.api_key = args.api_key.clone();
-    let name = args.name.clone().unwrap_or_else(|| args.model.display().to_string());
-    let mut server = Server::new(name, text, engine, options);
+    let name = args.name.clone().unwrap_or_else(|| args.model.source.display().to_string());
+    let mut server = Server::new(name, model.text().clone(), engine, options);
     if checkpoint.vision().is_some() {
-        server = server.with_images(ImageProcessor::new(&checkpoint)?);
+        server = server.with_images(ImageProcessor::new(checkpoint)?);
     }
-    Ok(match device {
-        Device::Gpu(gpu) => server.with_device_memory(move || Some(gpu.memory_use().ok()?.driver)),
-        Device::Cpu { .. } => server,
+    Ok(match model.weights().device().gpu().cloned() {
+        Some(gpu) => server.with_device_memory(move || used_memory(&gpu).ok()),
+        None => server,
     })
 }
 
-/// A vision tower that cannot be used does not keep the model from serving text.
-fn open_checkpoint(args: &Args, folder: &Path) -> Result<Checkpoint> {
-    let stored =
-        if args.random_weights { Checkpoint::random(folder, 0) } else { source::open(folder) };
-    let checkpoint = args.quantize.apply(stored?)?;
-    if !args.no_images {
-        match checkpoint.clone().with_vision() {
-            Ok(with_tower) => return Ok(with_tower),
-            Err(libmir_models::Error::NoVision { .. }) => {}
-            Err(error) => note(format_args!("images will be refused: {error}")),
-        }
-    }
-    Ok(checkpoint)
+fn open(args: &Args) -> Result<StoredModel> {
+    let vision = if args.no_images { Vision::Off } else { Vision::IfUsable };
+    let mut options = args.model.options().with_vision(vision);
+    (options.random_weights, options.text_folder) = (args.random_weights, args.tokenizer.clone());
+    Ok(StoredModel::open(&args.model.source, options)?)
 }
 
-/// Refuses sampling settings that would fail every request.
-fn open_text(folder: &Path) -> Result<TextModel> {
-    let text = TextModel::open(folder).map_err(|error| anyhow!("{error} (see --tokenizer)"))?;
-    let (none, defaults) = (SamplingOverrides::default(), text.sampling_defaults());
-    none.sampling(defaults).and(none.penalties(defaults)).context("in the model's settings")?;
-    note_unapplied(defaults);
-    Ok(text)
-}
-
-fn start_engine(
-    args: &Args,
-    device: &Device,
-    checkpoint: &Checkpoint,
-    text: &TextModel,
-) -> Result<Engine<Session>> {
-    let longest = checkpoint.spec().max_context;
-    let context = args.max_context.map_or(longest, NonZeroUsize::get);
-    ensure!(context <= longest, "--max-context is {context}, but the model's context is {longest}");
-    // An image runs in one step.
-    let least = checkpoint.vision().map_or(1, |tower| tower.max_tokens);
-    ensure!(args.max_step_tokens >= least, "--max-step-tokens must be at least {least}");
-    let options = (args.session.options())
-        .with_max_context(context)
-        .with_max_rows(args.max_step_tokens)
-        .with_sampled_vocabulary(text.tokenizer().vocabulary());
-
-    let (model, load) = device.load(checkpoint)?;
-    let options = args.pool.fill(&model, options)?;
-    // With no context longer than the pool, a large `max_tokens` is cut off and not refused.
-    let context = context.min(options.page_count * options.page_size);
-    let mut session = model.session(options.with_max_context(context))?;
+fn start_engine(args: &Args, model: &Model, capacity: Capacity) -> Result<Engine<Session>> {
+    let mut session = model.session(capacity)?;
     session.warm_up()?;
-    let Limits { page_count, page_size, max_sequences, .. } = session.limits();
-    note(load);
+    let Limits { page_count, page_size, max_context, max_sequences, .. } = session.limits();
+    note(Load::of(model.checkpoint(), model.weights())?);
     note(format_args!(
-        "{}: {page_count} KV pages of {page_size} tokens, a context of {context}, \
+        "{}: {page_count} KV pages of {page_size} tokens, a context of {max_context}, \
          {max_sequences} requests at once",
-        device.name()
+        model.weights().device().name()
     ));
     Ok(Engine::new(session, EngineOptions::new().with_prefix_cache(!args.no_prefix_cache))?)
 }

@@ -39,12 +39,12 @@ pub fn note(text: impl Display) {
 
 /// A bar on standard error, which shows only on a terminal and clears itself when dropped.
 /// `detail` is an indicatif template for the text after it.
-pub fn progress_bar(message: String, detail: &str) -> Result<ProgressBar> {
-    let style = ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {detail}"))?;
-    Ok(ProgressBar::no_length()
-        .with_style(style.progress_chars("=> "))
+pub fn progress_bar(message: &'static str, detail: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(&format!("{{msg}} [{{wide_bar}}] {detail}"));
+    ProgressBar::no_length()
+        .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()).progress_chars("=> "))
         .with_message(message)
-        .with_finish(ProgressFinish::AndClear))
+        .with_finish(ProgressFinish::AndClear)
 }
 
 /// Joins the lines of a message.

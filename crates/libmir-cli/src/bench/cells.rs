@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 
 use super::workload::{Phase, SUFFIX_TOKENS, Workload};
-use crate::session::MAX_BATCH;
+use crate::flags::MAX_BATCH;
 
 const DEFAULT_PREFILL: [usize; 2] = [2048, 8192];
 

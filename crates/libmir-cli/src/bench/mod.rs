@@ -1,6 +1,7 @@
 //! `mir bench`
 
 mod cells;
+mod choice;
 mod profile;
 mod report;
 mod routing;
@@ -9,23 +10,21 @@ mod watched;
 mod workload;
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
-use libmir_models::Checkpoint;
+use anyhow::{Context, Result, ensure};
+use libmir::StoredModel;
+use libmir_cuda::{CudaModel, CudaModelSession, mircuda};
 use libmir_runtime::SessionOptions;
 
 use self::cells::CellArgs;
+use self::choice::Choice;
 use self::report::{Cell, GpuFigures, Report, Setup};
 use self::timing::Timer;
 use self::workload::Workload;
-use crate::backend::DeviceArgs;
-use crate::cuda::{self, Gpu};
+use crate::flags::{ModelArgs, SamplingArgs, SessionArgs};
 use crate::footprint::Footprint;
-use crate::quantize::QuantizeArgs;
-use crate::sampling::SamplingArgs;
-use crate::session::{SessionArgs, limits};
-use crate::source::{self, Needs, locate};
+use crate::gpu::{read_bandwidth, used_memory};
+use crate::load::Load;
 use crate::terminal::{note, progress_bar};
 
 /// Enough that starting and ending the plain read takes no measurable part of it.
@@ -34,13 +33,8 @@ const READ_BYTES: usize = 8 << 30;
 #[derive(clap::Args)]
 #[command(after_help = "Steps are greedy unless a flag asks for sampling.")]
 pub struct Args {
-    /// A folder or a Hugging Face id
-    #[arg(long)]
-    model: PathBuf,
     #[command(flatten)]
-    device: DeviceArgs,
-    #[command(flatten)]
-    quantize: QuantizeArgs,
+    model: ModelArgs,
     /// Use random weights, so that config.json is enough
     #[arg(long)]
     random_weights: bool,
@@ -62,42 +56,38 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let choice = args.sampling.alone()?;
-    let checkpoint = open(args)?;
+    let choice = Choice::new(&args.sampling)?;
+    let options = args.model.options().with_random_weights(args.random_weights);
+    let stored = StoredModel::open_without_text(&args.model.source, options)?;
+    let checkpoint = stored.checkpoint();
     let spec = checkpoint.spec();
     let workloads = args.cells.workloads(spec.max_context)?;
     let options = session_options(args.session.options(), &workloads);
     let longest = workloads.iter().map(Workload::length).max().unwrap_or(1);
-    limits(&checkpoint, &options.with_page_count(1))?.check_context(longest)?;
+    stored.limits(&options.with_page_count(1))?.check_context(longest)?;
 
-    let device = args.device.start()?;
+    let device = stored.open_device()?;
     if args.profile {
         ensure!(device.gpu().is_some(), "--profile needs a GPU");
-        cuda::check_profiler()?;
+        mircuda::cupti_version()
+            .context("--profile needs CUPTI, whose folder must be in LD_LIBRARY_PATH")?;
     }
-    let (model, load) = device.load(&checkpoint)?;
-    let mut session = model.session(options)?;
+    let weights = stored.load_weights(&device)?;
+    let mut session = weights.session(options)?;
     let is_routed = spec.layers.iter().any(|layer| layer.feed_forward.routed().is_some());
     let has_routing = is_routed && device.gpu().is_some();
     let timer = Timer { session: &mut session, choice, runs: args.runs, has_routing };
     let cells = measure(timer, workloads, args.profile)?;
 
-    let (weights, kv) = (model.device_bytes(), session.device_kv_bytes());
-    let gpu = device.gpu().map(|gpu| gpu_figures(gpu, weights, kv)).transpose()?;
+    let on_gpu = weights.gpu().zip(session.gpu_mut());
+    let gpu = on_gpu.map(|(model, session)| gpu_figures(model, session)).transpose()?;
+    let load = Load::of(checkpoint, &weights)?;
     let setup = Setup::new(device.name(), &args.session, choice, load);
-    let footprint = Footprint::new(&checkpoint)?.with_kv_element(options.kv_element);
+    let footprint = Footprint::new(checkpoint)?.with_kv_element(options.kv_element);
     let report = Report { footprint, setup, gpu, cells };
     if args.json { report.print_json() } else { report.print_table() }?;
     note(load);
     Ok(())
-}
-
-fn open(args: &Args) -> Result<Checkpoint> {
-    args.quantize.apply(if args.random_weights {
-        Checkpoint::random(locate(&args.model, Needs::Config)?, 0)?
-    } else {
-        source::open(locate(&args.model, Needs::Weights)?)?
-    })
 }
 
 /// One session serves every cell, as it would in a server.
@@ -115,7 +105,7 @@ fn session_options(options: SessionOptions, workloads: &[Workload]) -> SessionOp
 }
 
 fn measure(mut timer: Timer, workloads: Vec<Workload>, profile: bool) -> Result<Vec<Cell>> {
-    let bar = progress_bar("timing".into(), "{pos}/{len}")?;
+    let bar = progress_bar("timing", "{pos}/{len}");
     bar.set_length(workloads.len() as u64);
     let mut cells = Vec::new();
     for workload in bar.wrap_iter(workloads.into_iter()) {
@@ -123,21 +113,24 @@ fn measure(mut timer: Timer, workloads: Vec<Workload>, profile: bool) -> Result<
         cells.push(Cell { workload, timing, routing, kernels: None });
     }
     // Once attached, the profiler slows every launch. So it comes after all timing.
-    for cell in cells.iter_mut().filter(|_| profile) {
-        cell.kernels = Some(profile::trace(timer.session, cell.workload, timer.choice)?);
+    if let Some(session) = timer.session.gpu_mut().filter(|_| profile) {
+        for cell in &mut cells {
+            cell.kernels = Some(profile::trace(session, cell.workload, timer.choice)?);
+        }
     }
     Ok(cells)
 }
 
-fn gpu_figures(gpu: &Gpu, weight_bytes: usize, kv_bytes: usize) -> Result<GpuFigures> {
+fn gpu_figures(model: &CudaModel, session: &CudaModelSession) -> Result<GpuFigures> {
+    let (gpu, weight_bytes, kv_bytes) = (model.backend(), model.device_bytes(), session.kv_bytes());
     // Memory comes first, since the plain read allocates a buffer of its own.
-    let memory = gpu.memory_use()?;
+    let (pool_peak, used) = (gpu.pool().peak_bytes(), used_memory(gpu)?);
     Ok(GpuFigures {
-        kernels: gpu.kernels(),
+        kernels: gpu.context().kernel_path().name(),
         weight_bytes,
         kv_bytes,
-        pool_overhead_bytes: memory.pool_peak.saturating_sub(weight_bytes + kv_bytes),
-        driver_overhead_bytes: memory.driver.saturating_sub(weight_bytes + kv_bytes),
-        read_bytes_per_second: gpu.read_bandwidth(READ_BYTES)?,
+        pool_overhead_bytes: pool_peak.saturating_sub(weight_bytes + kv_bytes),
+        driver_overhead_bytes: used.saturating_sub(weight_bytes + kv_bytes),
+        read_bytes_per_second: read_bandwidth(gpu, READ_BYTES)?,
     })
 }

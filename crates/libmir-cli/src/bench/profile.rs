@@ -5,18 +5,31 @@ use std::time::Duration;
 
 use anyhow::Result;
 use indicatif::DecimalBytes;
+use libmir_cuda::{CudaModelSession, KernelProfile};
 use libmir_runtime::Uuid;
 use libmir_runtime::backend::{Executor, Input, SequenceStep, Step};
 use libmir_runtime::kv::{BlockTable, PageAllocator};
 use serde::Serialize;
 
+use super::choice::Choice;
 use super::workload::{Phase, SUFFIX_TOKENS, Workload, random_tokens};
-use crate::sampling::Choice;
-use crate::session::{KernelRun, Session};
+
+/// One launch in a step.
+pub struct KernelRun {
+    operation: &'static str,
+    kernel: String,
+    start: Duration,
+    end: Duration,
+    bytes: usize,
+}
 
 /// Traces a step like the cell's: a decode step at its mean context, or its prompt's last rows. The
 /// pages hold the keys and values of the timed runs.
-pub fn trace(session: &mut Session, workload: Workload, choice: Choice) -> Result<Vec<KernelRun>> {
+pub fn trace(
+    session: &mut CudaModelSession,
+    workload: Workload,
+    choice: Choice,
+) -> Result<Vec<KernelRun>> {
     let limits = *session.limits();
     let rows = match workload.phase {
         Phase::Decode(_) => 1,
@@ -38,7 +51,14 @@ pub fn trace(session: &mut Session, workload: Workload, choice: Choice) -> Resul
         }
         sequence
     }));
-    session.profile(&Step::new(&sequences))
+    let run = |KernelProfile { operation, kernel, start, end, bytes, .. }| KernelRun {
+        operation,
+        kernel,
+        start,
+        end,
+        bytes,
+    };
+    Ok(session.profile(&Step::new(&sequences))?.into_iter().map(run).collect())
 }
 
 /// A step's kernels, summed over the layers, in the order of their first launch.

@@ -2,14 +2,14 @@ use anyhow::Result;
 use indicatif::DecimalBytes;
 use serde::Serialize;
 
-use super::profile::{Profile, microseconds, percent};
+use super::choice::Choice;
+use super::profile::{KernelRun, Profile, microseconds, percent};
 use super::routing::Routing;
 use super::timing::Timing;
 use super::workload::{Phase, Workload};
-use crate::backend::Load;
+use crate::flags::{KvType, SessionArgs};
 use crate::footprint::Footprint;
-use crate::sampling::Choice;
-use crate::session::{KernelRun, KvType, SessionArgs};
+use crate::load::Load;
 use crate::terminal::{print, print_field};
 
 const TITLES: [&str; 9] =
@@ -36,8 +36,8 @@ pub struct Setup<'a> {
     greedy: bool,
     deterministic: bool,
     kv_dtype: KvType,
-    load_seconds: f64,
-    load_bytes_per_second: f64,
+    load_seconds: Option<f64>,
+    load_bytes_per_second: Option<f64>,
 }
 
 impl<'a> Setup<'a> {

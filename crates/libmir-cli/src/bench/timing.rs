@@ -5,14 +5,14 @@ use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use libmir::Session;
 use libmir_runtime::backend::Executor;
 use libmir_runtime::{Engine, EngineOptions, Event, RequestId};
 
+use super::choice::Choice;
 use super::routing::Routing;
 use super::watched::Watched;
 use super::workload::{Phase, SUFFIX_TOKENS, Workload, random_tokens};
-use crate::sampling::Choice;
-use crate::session::Session;
 
 #[derive(Clone, Copy)]
 pub struct Timing {

@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use libmir::{Error, Result, Session};
 use libmir_runtime::backend::{Executor, Input, Limits, Step, StepOutput};
-
-use crate::session::{Session, SessionError};
 
 pub struct Watched<'a> {
     session: &'a mut Session,
@@ -23,30 +22,31 @@ impl<'a> Watched<'a> {
 }
 
 impl Executor for Watched<'_> {
-    type Error = SessionError;
+    type Error = Error;
 
     fn limits(&self) -> &Limits {
         self.session.limits()
     }
 
-    fn enqueue(&mut self, step: &Step) -> Result<(), SessionError> {
+    fn enqueue(&mut self, step: &Step) -> Result<()> {
         self.session.enqueue(step)?;
         if self.routed_batch == Some(step.sequences.len())
             && step.sequences.iter().all(|sequence| matches!(sequence.input, Input::Sampled))
+            && let Some(session) = self.session.gpu_mut()
         {
-            self.routing.push(self.session.read_routing()?);
+            self.routing.push(session.read_routing()?);
         }
         Ok(())
     }
 
-    fn read(&mut self) -> Result<StepOutput, SessionError> {
+    fn read(&mut self) -> Result<StepOutput> {
         let started = Instant::now();
         let output = self.session.read();
         self.waited += started.elapsed();
         output
     }
 
-    fn copy_page(&mut self, from: u32, to: u32) -> Result<(), SessionError> {
+    fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
         self.session.copy_page(from, to)
     }
 }

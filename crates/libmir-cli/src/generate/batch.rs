@@ -5,16 +5,16 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use libmir::Session;
 use libmir_runtime::backend::Executor;
 use libmir_runtime::{AnswerCollector, Engine, Statistics};
 use rayon::prelude::*;
 
-use super::Args;
+use super::args::Args;
 use super::lines::{self, Content};
 use super::output::Output;
 use super::prompt::{Encoder, Prompt};
 use super::service::Service;
-use crate::session::Session;
 use crate::terminal::note;
 
 pub fn run(args: &Args, path: &Path) -> Result<()> {
@@ -26,12 +26,11 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
         note(format_args!("only `prompt` and `messages` are read, so `{field}` is ignored"));
     }
 
-    let mut output = Output::new(numbers, args.logprobs.is_some())?;
+    let mut output = Output::new(numbers, args.logprobs.is_some());
     let started = Instant::now();
     serve(&service, &mut engine, prompts, &mut output)?;
     let generated = output.finish()?;
-    service.report(&speed(engine.statistics(), generated, started.elapsed()));
-    Ok(())
+    service.report(&speed(engine.statistics(), generated, started.elapsed()))
 }
 
 fn encode(encoder: &Encoder, contents: Vec<Result<Content>>) -> Vec<Result<Prompt>> {
@@ -57,7 +56,7 @@ fn serve(
             && let Some((index, prompt)) = prompts.next()
         {
             match prompt.and_then(|prompt| service.submit(engine, prompt)) {
-                Ok((request, reasoning)) => drop(submitted.insert(request, (index, reasoning))),
+                Ok(request) => drop(submitted.insert(request, index)),
                 Err(error) => output.refuse(index, &error)?,
             }
         }
@@ -65,8 +64,8 @@ fn serve(
             return Ok(());
         }
         for answer in engine.step()?.into_iter().filter_map(|event| collector.push(event)) {
-            if let Some((index, reasoning)) = submitted.remove(&answer.request) {
-                output.answer(index, answer, reasoning.take())?;
+            if let Some(index) = submitted.remove(&answer.request) {
+                output.answer(index, answer)?;
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use libmir_models::text::{self, Message};
 use serde_json::{Map, Value};
 
 use crate::file::{self, BYTE_ORDER_MARK};
@@ -15,7 +16,7 @@ const MAX_NOTED_FIELDS: usize = 16;
 
 pub enum Content {
     Text(String),
-    Messages(Vec<Value>),
+    Messages(Vec<Message>),
 }
 
 /// The lines that are not blank.
@@ -67,9 +68,10 @@ fn take_content(fields: &mut Map<String, Value>) -> Result<Content> {
     let mut take = |name| fields.shift_remove(name).filter(|value| !value.is_null());
     match (take("prompt"), take("messages")) {
         (Some(Value::String(text)), None) => Ok(Content::Text(text)),
-        (None, Some(Value::Array(mut messages))) if !messages.is_empty() => {
-            (1..).zip(&mut messages).try_for_each(|(number, message)| tidy(number, message))?;
-            Ok(Content::Messages(messages))
+        (None, Some(Value::Array(messages))) if !messages.is_empty() => {
+            let read =
+                |(number, json)| message(json).with_context(|| format!("in message {number}"));
+            Ok(Content::Messages((1..).zip(messages).map(read).collect::<Result<_>>()?))
         }
         (Some(_), None) => bail!("`prompt` must be a string"),
         (None, Some(_)) => bail!("`messages` must be a list of at least one message"),
@@ -78,23 +80,9 @@ fn take_content(fields: &mut Map<String, Value>) -> Result<Content> {
     }
 }
 
-/// Reads a message as the server does. A template would render what is missing as nothing, and a
-/// list as its spelling.
-fn tidy(number: usize, message: &mut Value) -> Result<()> {
-    ensure!(message["role"].is_string(), "message {number} needs a string as its `role`");
-    if message["role"] == "developer" {
-        message["role"] = "system".into();
-    }
-    if let Some(parts) = message["content"].as_array() {
-        let texts =
-            parts.iter().map(|part| part["text"].as_str().filter(|_| part["type"] == "text"));
-        let texts: Option<Vec<_>> = texts.collect();
-        let texts =
-            texts.with_context(|| format!("message {number} has a part that is not text"))?;
-        message["content"] = texts.join("\n").into();
-    }
-    let only_calls_tools = message["content"].is_null() && message["tool_calls"].is_array();
-    let has_content = message["content"].is_string() || only_calls_tools;
-    ensure!(has_content, "message {number} needs a string as its `content`");
-    Ok(())
+fn message(json: Value) -> Result<Message> {
+    let message = Message::from_json(json)?;
+    let is_text = |part| matches!(part, &text::Content::Text(_));
+    ensure!(message.content.iter().all(is_text), "a part is not text");
+    Ok(message)
 }

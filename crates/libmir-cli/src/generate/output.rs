@@ -64,10 +64,10 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(numbers: Vec<usize>, has_logprobs: bool) -> Result<Self> {
-        let bar = progress_bar("answering".into(), "{pos}/{len}")?;
+    pub fn new(numbers: Vec<usize>, has_logprobs: bool) -> Self {
+        let bar = progress_bar("answering", "{pos}/{len}");
         bar.set_length(numbers.len() as u64);
-        Ok(Self {
+        Self {
             numbers,
             has_logprobs,
             early: BTreeMap::new(),
@@ -76,11 +76,11 @@ impl Output {
             failures: 0,
             first_failure: None,
             bar,
-        })
+        }
     }
 
-    pub fn answer(&mut self, index: usize, answer: Answer, reasoning: String) -> Result<()> {
-        let Answer { text, tokens, log_probabilities, outcome, .. } = answer;
+    pub fn answer(&mut self, index: usize, answer: Answer) -> Result<()> {
+        let Answer { text, reasoning, tokens, log_probabilities, outcome, .. } = answer;
         let finish_reason = match outcome {
             Ok(FinishReason::Stop(_) | FinishReason::StopString(_)) => "stop",
             Ok(_) => "length",

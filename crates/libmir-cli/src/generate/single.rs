@@ -3,32 +3,30 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use libmir_models::text::Reasoning;
-use libmir_runtime::{Engine, Event, FinishReason};
+use libmir::Session;
+use libmir_runtime::{Delta, Engine, Event, FinishReason};
 
-use super::Args;
+use super::args::Args;
 use super::service::Service;
-use crate::session::Session;
 use crate::terminal::{aside, note, print};
 
 pub fn run(args: &Args, text: &str) -> Result<()> {
     let started = Instant::now();
     let (service, prompt) = Service::start(args, |encoder| encoder.text(text))?;
-    let (mut engine, prompt_tokens) = (service.engine([&prompt])?, prompt.tokens.len());
-    let (_, reasoning) = service.submit(&mut engine, prompt)?;
+    let (mut engine, prompt_tokens) = (service.engine([&prompt])?, prompt.demand.prompt);
+    service.submit(&mut engine, prompt)?;
 
-    let mut screen = Screen { reasoning, in_reasoning: false };
+    let mut screen = Screen::default();
     let mut arrivals = Vec::new();
     let streamed = stream(&mut engine, &mut screen, &mut arrivals);
-    let ended = screen.show("\n");
+    let ended = screen.answer("\n");
     match streamed? {
-        FinishReason::Length => note("the answer was cut off by --max-tokens"),
+        FinishReason::Length => note("the answer was cut off at its limit: see --max-tokens"),
         FinishReason::Context => note("the answer was cut off: the model's context is full"),
         _ => {}
     }
     ended?;
-    service.report(&speed(started, prompt_tokens, &arrivals));
-    Ok(())
+    service.report(&speed(started, prompt_tokens, &arrivals))
 }
 
 fn stream(
@@ -38,36 +36,39 @@ fn stream(
 ) -> Result<FinishReason> {
     loop {
         for event in engine.step()? {
+            event.deltas().iter().try_for_each(|delta| screen.show(delta))?;
             match event {
-                Event::Token { text, .. } => {
-                    arrivals.push(Instant::now());
-                    screen.show(&text)?;
-                }
-                Event::Finished { text, outcome, .. } => {
-                    screen.show(&text)?;
-                    return Ok(outcome?);
-                }
+                Event::Token { .. } => arrivals.push(Instant::now()),
+                Event::Finished { outcome, .. } => return Ok(outcome?),
                 _ => {}
             }
         }
     }
 }
 
+#[derive(Default)]
 struct Screen {
-    reasoning: Reasoning,
     in_reasoning: bool,
 }
 
 impl Screen {
-    /// Shows any new reasoning, and then this part of the answer.
-    fn show(&mut self, answer: &str) -> Result<()> {
-        let reasoning = self.reasoning.take();
-        self.in_reasoning |= !reasoning.is_empty();
-        aside(reasoning);
-        if !answer.is_empty() && std::mem::take(&mut self.in_reasoning) {
+    fn show(&mut self, delta: &Delta) -> Result<()> {
+        match delta {
+            Delta::Answer(text) => return self.answer(text),
+            Delta::Reasoning(text) => {
+                self.in_reasoning = true;
+                aside(text);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn answer(&mut self, text: &str) -> Result<()> {
+        if std::mem::take(&mut self.in_reasoning) {
             aside("\n");
         }
-        print(answer)
+        print(text)
     }
 }
 

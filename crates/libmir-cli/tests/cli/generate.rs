@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use libmir_models::text::Tokenizer;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::folder::{Folder, expected_answer, expected_stdout};
 use crate::support::{CHAT_MODEL, Run, mir};
@@ -26,7 +26,7 @@ fn greedy_answers_are_those_of_transformers() {
     let (answer, report) = hello(&model, "").succeeds();
     assert_eq!(answer, expected_stdout("chat"));
     assert!(report.contains("--max-tokens") && report.contains("tokens/s"), "{report}");
-    assert!(report.contains("of weights in") && report.contains("GB/s"), "{report}");
+    assert!(report.contains("read in place") && !report.contains("GB/s"), "{report}");
     assert_eq!(hello(&model, "--raw").succeeds().0, expected_stdout("raw"));
     let (answer, _) = hello(&model, "").args(["--system", "Be kind."]).succeeds();
     assert_eq!(answer, expected_stdout("system"));
@@ -67,6 +67,54 @@ fn sampling_follows_the_model_unless_a_flag_overrides_it() {
 }
 
 #[test]
+fn a_seed_of_minus_one_is_none() {
+    let model = Folder::copy(CHAT_MODEL);
+    let answer = |seed: &str| hello(&model, &format!("--temperature 5 --seed {seed}")).succeeds().0;
+    assert_ne!(answer("-1"), answer("-1"));
+    assert_eq!(answer("-2"), answer("18446744073709551614"));
+}
+
+/// The tokens of the answer to `hello`, under these settings of the model's.
+fn tokens(settings: Value, flags: &str) -> Vec<u32> {
+    let model = Folder::copy(CHAT_MODEL)
+        .with("generation_config.json", settings.to_string())
+        .with("prompts", r#"{"prompt": "Hello there"}"#);
+    let mut command = model.mir(&format!("generate {flags}"));
+    let mut lines = command.arg("--prompts").arg(model.path().join("prompts")).json_lines();
+    serde_json::from_value(lines[0]["tokens"].take()).unwrap()
+}
+
+#[test]
+fn a_token_is_suppressed_by_the_model_or_biased_by_a_flag() {
+    let (usual, flags) = (ids("ids"), "--max-tokens 24");
+    let suppressed = tokens(json!({"suppress_tokens": [usual[0]]}), flags);
+    assert!(suppressed.len() == 24 && !suppressed.contains(&usual[0]), "{suppressed:?}");
+    assert_eq!(tokens(json!({}), &format!("{flags} --logit-bias {}=-100", usual[0])), suppressed);
+    assert_eq!(tokens(json!({}), &format!("{flags} --logit-bias 7=-1,258=100")), [258; 24]);
+    let both = tokens(json!({"suppress_tokens": [258]}), &format!("{flags} --logit-bias 258=100"));
+    assert!(!both.contains(&258), "{both:?}");
+}
+
+#[test]
+fn lengths_are_the_models_unless_a_flag_sets_them() {
+    let usual = ids("ids");
+    assert_eq!(tokens(json!({"max_new_tokens": 3}), ""), usual[..3]);
+    assert_eq!(tokens(json!({"max_new_tokens": 3}), "--max-tokens 5"), usual[..5]);
+    let ends_at_once = json!({"eos_token_id": usual[0]});
+    assert_eq!(tokens(ends_at_once.clone(), "--max-tokens 5"), [0; 0]);
+    assert_eq!(tokens(ends_at_once, "--max-tokens 5 --min-tokens 5").len(), 5);
+}
+
+#[test]
+fn a_stop_string_may_spell_a_control_token() {
+    let token = Tokenizer::open(CHAT_MODEL).unwrap().token_id("<|start|>").unwrap();
+    let model = Folder::copy(CHAT_MODEL).with("generation_config.json", "{}");
+    let (text, report) =
+        hello(&model, &format!("--logit-bias {token}=100 --stop <|start|>")).succeeds();
+    assert!(text == "\n" && !report.contains("cut off"), "{text} {report}");
+}
+
+#[test]
 fn each_penalty_changes_a_greedy_answer() {
     let model = Folder::copy(CHAT_MODEL);
     let answer = |model: &Folder, flags: &str| hello(model, flags).succeeds().0;
@@ -91,32 +139,21 @@ fn the_first_stop_string_ends_the_answer_unseen() {
 
 #[test]
 fn reasoning_goes_to_standard_error() {
-    // Swapping spellings in the vocabulary makes two of the answer's tokens the markers.
-    let (prompt, answer) = (ids("prompt_ids"), ids("ids"));
-    let is_unique =
-        |&at: &usize| prompt.iter().chain(&answer).filter(|&&id| id == answer[at]).count() == 1;
-    let unique: Vec<_> = (0..answer.len()).filter(is_unique).collect();
-    let (start, end) = (unique[0], unique[5]);
-    let model = Folder::copy(CHAT_MODEL).edit("tokenizer.json", |tokenizer| {
-        let vocabulary = tokenizer["model"]["vocab"].as_object_mut().unwrap();
-        let spares = vocabulary.len();
-        for (spare, (marker, at)) in (spares..).zip([("<think>", start), ("</think>", end)]) {
-            *vocabulary.values_mut().find(|id| **id == answer[at]).unwrap() = spare.into();
-            vocabulary.insert(marker.into(), answer[at].into());
-        }
-    });
+    // Biases make the model say these tokens, each after the one before.
+    let tokenizer = Tokenizer::open(CHAT_MODEL).unwrap();
+    let said =
+        ["<think>", "x", "</think>", "y", "<|end|>"].map(|it| tokenizer.token_id(it).unwrap());
+    let chain = [&[*ids("prompt_ids").last().unwrap()], &said[..]].concat();
+    let biases = Vec::from_iter(chain.windows(2).map(|pair| json!([pair, 100.0])));
+    let model = Folder::copy(CHAT_MODEL)
+        .edit("generation_config.json", |config| config["sequence_bias"] = biases.into())
+        .with("prompts", r#"{"prompt": "Hello there"}"#);
 
-    let ascii = |text: &str| text.replace(|c: char| !c.is_ascii_graphic(), "");
     let (text, aside) = hello(&model, "").succeeds();
-    let reasoning = ascii(&decode(&answer[start + 1..end]));
-    assert!(!reasoning.is_empty() && ascii(&aside).starts_with(&reasoning), "{aside}");
-    assert_eq!(ascii(&text), ascii(&decode(&[&answer[..start], &answer[end + 1..]].concat())));
-
-    let model = model.with("prompts", r#"{"prompt": "Hello there"}"#);
-    let mut batch = model.mir("generate --max-tokens 24");
-    let line = batch.arg("--prompts").arg(model.path().join("prompts")).json_lines().remove(0);
-    let parts = ["reasoning", "text"].map(|part| ascii(line[part].as_str().unwrap()));
-    assert_eq!(parts, [reasoning, ascii(&text)]);
+    assert!(text == "y\n" && aside.starts_with("x\n"), "{text} {aside}");
+    let lines =
+        model.mir("generate").arg("--prompts").arg(model.path().join("prompts")).json_lines();
+    assert_eq!([&lines[0]["reasoning"], &lines[0]["text"]], ["x", "y"]);
 }
 
 #[test]

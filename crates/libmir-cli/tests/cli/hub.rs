@@ -1,136 +1,137 @@
-//! Downloads, from a stand-in for the Hub on the loopback interface.
+//! The Hub's conventions, as `mir` takes them from its environment. `libmir` tests the transfers.
 
 use std::fs;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
-use std::path::Path;
 use std::process::Command;
-use std::sync::{Arc, Mutex};
-use std::thread;
 
 use tempfile::TempDir;
-use tiny_http::{Header, Method, Request, Response, Server};
 
-use crate::folder::{Folder, expected_stdout};
-use crate::support::{CHAT_MODEL, LLAMA, Run, mir};
+use crate::folder::expected_stdout;
+use crate::mock::{Fault, Mock, TOKEN, etag, files_of};
+use crate::support::{CHAT_MODEL, Run, mir};
 
-const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+const TEMPLATE: &str = "chat_template.jinja";
+const WEIGHTS: &str = "model.safetensors";
 
-/// Serves a folder as `tiny/model`, to those with the token.
 struct Hub {
-    server: Arc<Server>,
-    /// The method and file name of each request.
-    log: Arc<Mutex<Vec<(Method, String)>>>,
+    mock: Mock,
     home: TempDir,
 }
 
 impl Hub {
-    fn serve(model: Folder) -> Self {
-        let server = Arc::new(Server::http("127.0.0.1:0").unwrap());
-        let hub =
-            Self { server: server.clone(), log: Arc::default(), home: TempDir::new().unwrap() };
-        let log = hub.log.clone();
-        thread::spawn(move || {
-            for request in server.incoming_requests() {
-                let file = request.url().splitn(6, '/').last().unwrap().to_owned();
-                log.lock().unwrap().push((request.method().clone(), file.clone()));
-                respond(request, &model.path().join(file));
-            }
-        });
-        hub
+    fn new() -> Self {
+        Self { mock: Mock::serve(files_of(CHAT_MODEL)), home: TempDir::new().unwrap() }
     }
 
     /// The environment is cleared, so that neither a proxy nor the user's cache takes part.
     fn mir(&self, line: &str) -> Command {
-        let mut command = mir(&format!("{line} --device cpu"));
-        command.env_clear().env("HF_HOME", self.home.path()).env("HF_TOKEN", "test-token");
-        command.env("HF_ENDPOINT", format!("http://{}", self.server.server_addr()));
+        let mut command = mir(&format!("{line} --device cpu --model tiny/model"));
+        command.env_clear().env("HOME", self.home.path()).env("HF_ENDPOINT", &self.mock.endpoint);
         command
     }
 
-    /// The files downloaded since the last call, in order of name.
-    fn take_downloads(&self) -> Vec<String> {
-        let log = std::mem::take(&mut *self.log.lock().unwrap());
-        let downloads = log.into_iter().filter(|(method, _)| *method == Method::Get);
-        let mut files: Vec<_> = downloads.map(|(_, file)| file).collect();
-        files.sort();
-        files
+    fn hello(&self, flags: &str) -> Command {
+        let mut command = self.mir(&format!("generate --max-tokens 24 {flags}"));
+        command.arg("Hello there");
+        command
+    }
+
+    /// Overwrites a file's blob in the default cache.
+    fn spoil(&self, file: &str, content: &str) {
+        let blobs = self.home.path().join(".cache/huggingface/hub/models--tiny--model/blobs");
+        fs::write(blobs.join(etag(file, &files_of(CHAT_MODEL)[file])), content).unwrap();
     }
 }
 
-impl Drop for Hub {
-    fn drop(&mut self) {
-        self.server.unblock();
-    }
-}
-
-fn respond(request: Request, path: &Path) {
-    let has_token = request.headers().iter().any(|header| header.value == "Bearer test-token");
-    let (status, content) = match fs::read(path) {
-        _ if !has_token => (401, Vec::new()),
-        Ok(content) if request.url().starts_with("/tiny/model/resolve/") => (200, content),
-        _ => (404, Vec::new()),
-    };
-    let hash = BuildHasherDefault::<DefaultHasher>::default().hash_one(&content);
-    let response = Response::from_data(content)
-        .with_status_code(status)
-        .with_chunked_threshold(usize::MAX)
-        .with_header(Header::from_bytes("ETag", format!("\"{hash:x}\"")).unwrap())
-        .with_header(Header::from_bytes("X-Repo-Commit", COMMIT).unwrap());
-    request.respond(response).unwrap();
+#[track_caller]
+fn assert_answers(command: &mut Command) {
+    assert_eq!(command.succeeds().0, expected_stdout("chat"));
 }
 
 #[test]
-fn only_the_needed_files_are_fetched_and_only_once() {
-    let hub = Hub::serve(Folder::copy(CHAT_MODEL).with("consolidated.safetensors", "a copy"));
-    let generate = || {
-        let mut command = hub.mir("generate --model tiny/model --max-tokens 24");
-        assert_eq!(command.arg("Hello there").succeeds().0, expected_stdout("chat"));
-    };
-    hub.mir("inspect --model tiny/model").succeeds();
-    assert_eq!(hub.take_downloads(), ["config.json"]);
-
-    generate();
-    let files = "chat_template.jinja generation_config.json model.safetensors \
-                 tokenizer.json tokenizer_config.json";
-    assert_eq!(hub.take_downloads().join(" "), files);
-
-    generate();
-    assert_eq!(*hub.log.lock().unwrap(), []);
+fn each_command_fetches_only_what_it_needs() {
+    let hub = Hub::new();
+    hub.mir("inspect").succeeds();
+    assert_eq!(hub.mock.take_downloads(), "config.json");
+    hub.mir("logits --tokens 1,2").arg("--out").arg(hub.home.path().join("logits")).succeeds();
+    assert_eq!(hub.mock.take_downloads(), WEIGHTS);
+    assert_answers(&mut hub.hello(""));
+    let text = "chat_template.jinja generation_config.json tokenizer.json tokenizer_config.json";
+    assert_eq!(hub.mock.take_downloads(), text);
 }
 
 #[test]
-fn shards_are_those_that_the_index_names() {
-    let hub = Hub::serve(Folder::copy("../../fixtures/models/mistral-sharded"));
-    let out = hub.home.path().join("logits.safetensors");
-    hub.mir("logits --model tiny/model --tokens 1,2").arg("--out").arg(out).succeeds();
-    let shards =
-        (1..=3).map(|n| format!("model-0000{n}-of-00003.safetensors ")).collect::<String>();
-    let files = format!("config.json {shards}model.safetensors.index.json");
-    assert_eq!(hub.take_downloads().join(" "), files);
+fn an_error_page_is_no_template_and_a_spoiled_cache_heals() {
+    let hub = Hub::new();
+    hub.mock.spoil("GET", TEMPLATE, [Fault::Status(503, ""), Fault::Status(410, "")]);
+    hub.hello("").fails_with("cannot download chat_template.jinja");
+    assert_answers(&mut hub.hello(""));
+
+    hub.spoil(TEMPLATE, "<h1>503</h1>");
+    hub.spoil(WEIGHTS, "half");
+    assert!(hub.mir("inspect").succeeds().0.contains("no weight files"));
+    hub.hello("").env("HF_HUB_OFFLINE", "1").fails_with("chat_template.jinja is damaged");
+    assert_answers(&mut hub.hello(""));
 }
 
 #[test]
-fn modelopts_own_settings_are_fetched_with_the_config() {
-    let model = Folder::copy("../../fixtures/models/modelopt-nvfp4")
-        .edit("config.json", |config| config["quantization_config"] = serde_json::Value::Null);
-    let hub = Hub::serve(model);
-    assert!(hub.mir("inspect --model tiny/model").succeeds().0.contains("nvfp4"));
-    assert_eq!(hub.take_downloads(), ["config.json", "hf_quant_config.json"]);
+fn processes_that_start_together_all_succeed_through_a_stall() {
+    let hub = Hub::new();
+    hub.mock.spoil("GET", WEIGHTS, [Fault::Stall(1000)]);
+    std::thread::scope(|scope| {
+        for _ in 0..2 {
+            scope.spawn(|| assert_answers(hub.hello("").env("HF_HUB_DOWNLOAD_TIMEOUT", "1")));
+        }
+    });
+    let requests = hub.mock.take_requests().into_iter();
+    let weights = requests.filter(|it| it.method == "GET" && it.file == WEIGHTS);
+    assert_eq!(Vec::from_iter(weights.map(|it| it.offset)), [0, 1000]);
 }
 
 #[test]
-fn a_model_that_cannot_be_had_or_run_is_refused_before_its_weights() {
-    let mamba = Folder::copy(LLAMA).edit("config.json", |c| c["model_type"] = "mamba".into());
-    let hub = Hub::serve(mamba);
-    hub.mir("bench --model tiny/typo").fails_with("there is no folder tiny/typo");
-    hub.mir("bench --model tiny/model").env_remove("HF_TOKEN").fails_with("Authentication");
-    hub.mir("bench --model tiny/model").fails_with("mamba");
-    assert_eq!(hub.take_downloads(), ["config.json"]);
+fn the_cache_serves_offline_and_in_an_outage() {
+    let hub = Hub::new();
+    hub.hello("").env("HF_HUB_OFFLINE", "1").fails_with("HF_HUB_OFFLINE");
+    assert_answers(hub.hello("").env("HF_HUB_OFFLINE", "0"));
+    hub.mock.take_requests();
+    assert_answers(hub.hello("").env("HF_HUB_OFFLINE", "true"));
+    assert!(hub.mock.take_requests().is_empty());
+    hub.mock.state().outage = Some(503);
+    assert!(hub.hello("").succeeds().1.starts_with("using the cached tiny/model"));
 }
 
 #[test]
-fn an_index_cannot_name_a_file_outside_the_model() {
-    let index = r#"{"weight_map": {"lm_head.weight": "../other.safetensors"}}"#;
-    let hub = Hub::serve(Folder::copy(LLAMA).with("model.safetensors.index.json", index));
-    hub.mir("bench --model tiny/model").fails_with("outside the model's folder");
+fn a_revision_is_fetched_in_place_of_main() {
+    let hub = Hub::new();
+    hub.mock.publish("v1", files_of(CHAT_MODEL));
+    hub.mock.publish("main", Default::default());
+    assert_answers(&mut hub.hello("--revision v1"));
+    hub.mir("inspect --revision v1").succeeds();
+    hub.hello("--revision v2").fails_with("no revision `v2`");
+    hub.hello("").fails_with("there is no folder tiny/model");
+}
+
+#[test]
+fn the_token_comes_from_its_variable_or_its_file() {
+    let hub = Hub::new();
+    hub.mock.state().needs_token = true;
+    hub.mir("inspect").fails_with("HF_TOKEN");
+    hub.mir("inspect").env("HF_TOKEN", TOKEN).env("HF_HUB_CACHE", "~/first").succeeds();
+    assert!(hub.home.path().join("first/models--tiny--model").is_dir());
+
+    fs::write(hub.home.path().join("token"), format!("{TOKEN}\r\n")).unwrap();
+    let mut inspect = hub.mir("inspect");
+    inspect.env("HF_HOME", hub.home.path()).env("HF_TOKEN", "");
+    inspect.env("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1").fails_with("HF_TOKEN");
+    inspect.env_remove("HF_HUB_DISABLE_IMPLICIT_TOKEN").succeeds();
+    assert!(hub.home.path().join("hub/models--tiny--model").is_dir());
+}
+
+#[test]
+fn a_proxy_is_for_its_own_scheme_and_for_hosts_that_are_not_exempt() {
+    let hub = Hub::new();
+    hub.mir("inspect").env("http_proxy", "gopher://127.0.0.1").fails_with("the proxy is invalid");
+    let (other, exempt) = (Mock::serve(Default::default()), ("no_proxy", "127.0.0.1"));
+    hub.mir("inspect").env("https_proxy", &other.endpoint).succeeds();
+    let (_, notes) = hub.mir("inspect").envs([("http_proxy", &*other.endpoint), exempt]).succeeds();
+    assert_eq!(notes, "");
 }

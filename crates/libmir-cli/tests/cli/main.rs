@@ -4,6 +4,8 @@ mod folder;
 mod generate;
 mod hub;
 mod images;
+#[path = "../../../libmir/tests/hub/mock.rs"]
+mod mock;
 mod perplexity;
 mod prompts;
 mod quantize;

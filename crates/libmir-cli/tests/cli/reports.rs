@@ -56,8 +56,8 @@ fn bench_states_its_settings_and_its_load() {
     let figure = |row: &Value, key: &str| row[key].as_f64().unwrap();
     let saved = figure(&plain, "bytes_per_step") - figure(&other, "bytes_per_step");
     assert_eq!(saved, f64::from(2 * 8 * 2 * 2 * 32));
-    let loaded = figure(&plain, "load_seconds") * figure(&plain, "load_bytes_per_second");
-    assert_eq!(loaded.round(), 2.0 * 78_144.0);
+    // The CPU copies no weights.
+    assert_eq!(json!([plain["load_seconds"], plain["load_bytes_per_second"]]), json!([null, null]));
 }
 
 #[test]

@@ -1,16 +1,17 @@
 //! `mir perplexity`
 
+mod pieces;
+
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use libmir::{Session, StoredModel};
 use libmir_models::text::Tokenizer;
 use rayon::prelude::*;
 
-use crate::backend::DeviceArgs;
 use crate::file::{self, BYTE_ORDER_MARK};
-use crate::quantize::QuantizeArgs;
-use crate::session::{Session, SessionArgs, limits};
-use crate::source::{self, Needs, locate};
+use crate::flags::{ModelArgs, SessionArgs};
+use crate::scoring::logits_by_step;
 use crate::terminal::{print_field, progress_bar};
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -19,7 +20,7 @@ const STEP_ROWS: usize = 256;
 const MAX_FILE_BYTES: usize = 64 << 20;
 
 const METHOD: &str = "\
-Method: the file is tokenized whole, without a chat template, and cut into consecutive windows of \
+Method: the file is tokenized as one text, without a chat template, and cut into consecutive windows of \
 --context tokens; the last may be shorter. Windows do not overlap, and each starts with BOS if the \
 tokenizer adds one. Every token but a window's first is predicted from those before it in the \
 window. The perplexity is exp of their mean negative log-likelihood, in nats, under a softmax over \
@@ -29,13 +30,8 @@ against tokens[1:] in mlx-lm or transformers.";
 #[derive(clap::Args)]
 #[command(after_help = METHOD)]
 pub struct Args {
-    /// A folder or a Hugging Face id
-    #[arg(long)]
-    model: PathBuf,
     #[command(flatten)]
-    device: DeviceArgs,
-    #[command(flatten)]
-    quantize: QuantizeArgs,
+    model: ModelArgs,
     #[command(flatten)]
     session: SessionArgs,
     /// Tokens in each window [default: 2048, or the model's context if that is less]
@@ -47,29 +43,27 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<()> {
     let text = read_text(&args.file)?;
-    let folder = locate(&args.model, Needs::Text)?;
-    let checkpoint = args.quantize.apply(source::open(&folder)?)?;
-    let most = checkpoint.spec().max_context;
+    let stored = StoredModel::open(&args.model.source, args.model.options())?;
+    let most = stored.checkpoint().spec().max_context;
     let context = args.context.unwrap_or(DEFAULT_CONTEXT.min(most));
     ensure!((2..=most).contains(&context), "--context is {context}, but must be from 2 to {most}");
 
-    let windows = windows(&Tokenizer::open(&folder)?, &text, context)?;
+    let windows = Windows::new(&Tokenizer::open(stored.folder())?, text, context)?;
     let name = args.file.display();
-    let longest = windows.first().with_context(|| format!("{name} has no token to predict"))?.len();
-    let options =
-        args.session.options().with_capacity(1, longest).with_max_rows(longest.min(STEP_ROWS));
-    let limits = limits(&checkpoint, &options)?;
-    windows.iter().try_for_each(|window| limits.check_tokens(window))?;
+    let first = windows.iter().next().with_context(|| format!("{name} has no token to predict"))?;
+    let options = args.session.options().with_capacity(1, first.len());
+    let options = options.with_max_rows(first.len().min(STEP_ROWS));
+    let limits = stored.limits(&options)?;
+    windows.iter().try_for_each(|window| limits.check_tokens(&window))?;
 
-    let (model, _) = args.device.start()?.load(&checkpoint)?;
-    let mut session = model.session(options)?;
+    let mut session = stored.load_weights(&stored.open_device()?)?.session(options)?;
     let predicted: usize = windows.iter().map(|window| window.len() - 1).sum();
     let mean = total_loss(&mut session, &windows, options.max_rows, predicted)? / predicted as f64;
     ensure!(mean.is_finite(), "the model's logits are not finite");
     print_field("perplexity", format_args!("{:.4}", mean.exp()))?;
     print_field("mean loss", format_args!("{mean:.6} nats a token"))?;
     print_field("predicted", format_args!("{predicted} tokens"))?;
-    print_field("windows", format_args!("{} of up to {context} tokens", windows.len()))
+    print_field("windows", format_args!("{} of up to {context} tokens", windows.iter().count()))
 }
 
 fn read_text(path: &Path) -> Result<String> {
@@ -78,13 +72,26 @@ fn read_text(path: &Path) -> Result<String> {
     Ok(text.strip_prefix(BYTE_ORDER_MARK).unwrap_or(text).replace("\r\n", "\n"))
 }
 
-/// The windows that have a token to predict.
-fn windows(tokenizer: &Tokenizer, text: &str, context: usize) -> Result<Vec<Vec<u32>>> {
-    let start = leading_tokens(tokenizer)?;
-    ensure!(context > start.len(), "--context is {context}, which leaves no room for the text");
-    let tokens = tokenizer.encode_without_added_tokens(text)?;
-    let windows = tokens.chunks(context - start.len()).map(|tokens| [&start, tokens].concat());
-    Ok(windows.filter(|window| window.len() > 1).collect())
+struct Windows {
+    /// What each starts with.
+    start: Vec<u32>,
+    tokens: Vec<u32>,
+    context: usize,
+}
+
+impl Windows {
+    fn new(tokenizer: &Tokenizer, text: String, context: usize) -> Result<Self> {
+        let start = leading_tokens(tokenizer)?;
+        ensure!(context > start.len(), "--context is {context}, which leaves no room for the text");
+        let encode = |piece: &str| Ok(tokenizer.encode_without_added_tokens(piece)?);
+        Ok(Self { start, tokens: pieces::encode(&text, pieces::SIZES, encode)?, context })
+    }
+
+    /// Those that have a token to predict.
+    fn iter(&self) -> impl Iterator<Item = Vec<u32>> {
+        let chunks = self.tokens.chunks(self.context - self.start.len());
+        chunks.map(|tokens| [&self.start, tokens].concat()).filter(|window| window.len() > 1)
+    }
 }
 
 /// What the tokenizer puts before a text. A model that was trained with BOS is lost without it.
@@ -98,24 +105,26 @@ fn leading_tokens(tokenizer: &Tokenizer) -> Result<Vec<u32>> {
 /// The sum of the negative log-likelihoods.
 fn total_loss(
     session: &mut Session,
-    windows: &[Vec<u32>],
+    windows: &Windows,
     step_rows: usize,
     predicted: usize,
 ) -> Result<f64> {
-    let bar = progress_bar("scoring".into(), "{pos}/{len} tokens")?;
+    let bar = progress_bar("scoring", "{pos}/{len} tokens");
     bar.set_length(predicted as u64);
-    let mut losses = Vec::with_capacity(predicted);
-    for window in windows {
+    let mut total = 0.0;
+    for window in windows.iter() {
         let (inputs, targets) = (&window[..window.len() - 1], &window[1..]);
-        let steps = session.logits_by_step(inputs.chunks(step_rows), &[])?;
+        let steps = logits_by_step(session, inputs.chunks(step_rows), &[])?;
         for (logits, targets) in steps.zip(targets.chunks(step_rows)) {
             let logits = logits?;
             let rows = logits.par_chunks(logits.len() / targets.len());
-            losses.par_extend(rows.zip(targets).map(|(row, &target)| loss(row, target)));
-            bar.set_position(losses.len() as u64);
+            let losses: Vec<_> =
+                rows.zip(targets).map(|(row, &target)| loss(row, target)).collect();
+            total += losses.iter().sum::<f64>();
+            bar.inc(losses.len() as u64);
         }
     }
-    Ok(losses.iter().sum())
+    Ok(total)
 }
 
 fn loss(logits: &[f32], target: u32) -> f64 {

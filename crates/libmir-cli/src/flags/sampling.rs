@@ -1,11 +1,8 @@
 //! The flags that say how tokens are chosen.
 
-use anyhow::Result;
-use libmir_models::text::{SamplingDefaults, SamplingOverrides};
-use libmir_runtime::RequestOptions;
-use libmir_runtime::backend::{Penalties, Sampling};
+use std::num::ParseIntError;
 
-use crate::terminal::note;
+use libmir_models::text::SamplingOverrides;
 
 #[derive(clap::Args)]
 pub struct SamplingArgs {
@@ -30,27 +27,15 @@ pub struct SamplingArgs {
     /// Taken from a token's logit for each time that the answer holds it
     #[arg(long, value_name = "X", allow_negative_numbers = true, default_value = "0")]
     frequency_penalty: f32,
-    /// Makes sampling repeatable [default: random]
+    /// Makes sampling repeatable; -1 is no seed
     #[arg(long, value_name = "S", allow_negative_numbers = true)]
-    seed: Option<u64>,
-}
-
-/// How one request's tokens are chosen.
-#[derive(Clone, Copy)]
-pub struct Choice {
-    pub sampling: Sampling,
-    pub penalties: Penalties,
+    #[arg(default_value = "-1", value_parser = parse_seed)]
+    seed: i128,
 }
 
 impl SamplingArgs {
-    /// The flags alone: greedy unless one asks for sampling, and with no limit that none sets.
-    pub fn alone(&self) -> Result<Choice> {
-        self.over(&SamplingDefaults::default())
-    }
-
-    /// The model's settings, overridden by the flags.
-    pub fn over(&self, model: &SamplingDefaults) -> Result<Choice> {
-        let mut flags = SamplingOverrides::default();
+    pub fn overrides(&self) -> SamplingOverrides {
+        let mut flags = SamplingOverrides::default().with_seed(self.seed);
         flags.temperature = self.temperature;
         flags.top_k = self.top_k;
         flags.top_p = self.top_p;
@@ -58,26 +43,11 @@ impl SamplingArgs {
         flags.repetition_penalty = self.repetition_penalty;
         flags.presence_penalty = self.presence_penalty;
         flags.frequency_penalty = self.frequency_penalty;
-        flags.seed = self.seed;
-        Ok(Choice { sampling: flags.sampling(model)?, penalties: flags.penalties(model)? })
+        flags
     }
 }
 
-impl Choice {
-    /// Whether each token is the model's own best.
-    pub fn is_greedy(&self) -> bool {
-        self.sampling.is_greedy() && self.penalties.is_neutral()
-    }
-
-    pub fn request(&self, max_tokens: usize) -> RequestOptions {
-        let options = RequestOptions::new().with_max_tokens(max_tokens);
-        options.with_sampling(self.sampling).with_penalties(self.penalties)
-    }
-}
-
-/// Says which of the model's sampling settings no back end applies.
-pub fn note_unapplied(model: &SamplingDefaults) {
-    if !model.unapplied.is_empty() {
-        note(format_args!("the model's {} is not applied", model.unapplied.join(" and ")));
-    }
+/// Any 64-bit integer, with or without a sign.
+fn parse_seed(text: &str) -> Result<i128, ParseIntError> {
+    text.parse::<i64>().map(i128::from).or_else(|_| text.parse::<u64>().map(i128::from))
 }

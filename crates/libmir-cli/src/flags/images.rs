@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
+use libmir::Vision;
 use libmir_models::images::{ImageProcessor, MAX_FILE_BYTES};
 use libmir_models::{Checkpoint, Image};
 
@@ -16,12 +17,12 @@ pub struct ImageArgs {
 }
 
 impl ImageArgs {
-    /// Adds the vision tower, if there are images for it.
-    pub fn apply(&self, checkpoint: Checkpoint) -> Result<Checkpoint> {
-        Ok(if self.files.is_empty() { checkpoint } else { checkpoint.with_vision()? })
+    /// The tower is loaded only if there are images for it.
+    pub fn vision(&self) -> Vision {
+        if self.files.is_empty() { Vision::Off } else { Vision::Required }
     }
 
-    /// Reads the files, if there are any, for a checkpoint that [`apply`](Self::apply) gave.
+    /// Reads the files, if there are any.
     pub fn read(&self, checkpoint: &Checkpoint) -> Result<Option<(ImageProcessor, Vec<Image>)>> {
         if self.files.is_empty() {
             return Ok(None);

@@ -1,0 +1,54 @@
+//! Which model, in which format, and on which device.
+
+use std::path::PathBuf;
+
+use libmir::{DeviceChoice, LoadOptions};
+use libmir_cuda::mircuda::KernelPath;
+use libmir_models::Quantization;
+
+use crate::progress::Display;
+
+#[derive(clap::Args)]
+pub struct ModelArgs {
+    /// A folder or a Hugging Face id
+    #[arg(long = "model", id = "model")]
+    pub source: PathBuf,
+    /// The branch, tag or commit of a model on Hugging Face [default: main]
+    #[arg(long)]
+    revision: Option<String>,
+    #[command(flatten)]
+    device: DeviceArgs,
+    /// Quantize the projections at load: affineB-g32, -g64, -g128 or -row with B of 2, 3, 4, 5, 6
+    /// or 8 bits, nvfp4, mxfp4 or mxfp8
+    #[arg(long, value_name = "FORMAT")]
+    pub quantize: Option<Quantization>,
+}
+
+impl ModelArgs {
+    /// Progress and notes go to standard error.
+    pub fn options(&self) -> LoadOptions {
+        let display = Display::default();
+        let mut options = LoadOptions::new().with_progress(move |progress| display.show(progress));
+        options.revision = self.revision.clone();
+        options.device = self.device.device;
+        options.kernels = self.device.kernels();
+        options.quantization = self.quantize;
+        options
+    }
+}
+
+#[derive(clap::Args)]
+pub struct DeviceArgs {
+    /// Where to run: auto, cuda, cuda:N or cpu
+    #[arg(long, default_value = "auto")]
+    pub device: DeviceChoice,
+    /// Use the kernels that run on every GPU, in place of those tuned for this one
+    #[arg(long)]
+    portable_kernels: bool,
+}
+
+impl DeviceArgs {
+    pub fn kernels(&self) -> KernelPath {
+        if self.portable_kernels { KernelPath::Portable } else { KernelPath::Tuned }
+    }
+}

@@ -1,0 +1,42 @@
+//! How long the weights took to load.
+
+use std::fmt;
+
+use anyhow::Result;
+use indicatif::DecimalBytes;
+use libmir::Weights;
+use libmir_models::Checkpoint;
+
+use crate::footprint::Footprint;
+
+#[derive(Clone, Copy)]
+pub struct Load {
+    bytes: u64,
+    /// The CPU copies nothing, so it has no time and no rate.
+    pub seconds: Option<f64>,
+}
+
+impl Load {
+    pub fn of(checkpoint: &Checkpoint, weights: &Weights) -> Result<Self> {
+        let seconds = weights.copy_time().map(|time| time.as_secs_f64());
+        let bytes = match seconds {
+            Some(_) => Footprint::new(checkpoint)?.weight_bytes,
+            None => checkpoint.stored_bytes(),
+        };
+        Ok(Self { bytes, seconds })
+    }
+
+    pub fn bytes_per_second(&self) -> Option<f64> {
+        self.seconds.map(|seconds| self.bytes as f64 / seconds)
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = DecimalBytes(self.bytes);
+        let Some((seconds, rate)) = self.seconds.zip(self.bytes_per_second()) else {
+            return write!(formatter, "{bytes} of weights are read in place, as they are needed");
+        };
+        write!(formatter, "loaded {bytes} of weights in {seconds:.2} s, at {:.2} GB/s", rate / 1e9)
+    }
+}

@@ -1,0 +1,29 @@
+//! Runs given tokens, for their logits.
+
+use anyhow::Result;
+use libmir::Session;
+use libmir_runtime::Uuid;
+use libmir_runtime::backend::{
+    EmbeddingSpan, Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
+};
+use libmir_runtime::kv::{BlockTable, PageAllocator};
+
+/// Runs a new sequence, a step for each slice, and gives each step's logits at every position.
+pub fn logits_by_step<'a>(
+    session: &mut Session,
+    steps: impl Iterator<Item = &'a [u32]>,
+    mut spans: &'a [EmbeddingSpan],
+) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
+    let mut pages = PageAllocator::new(session.limits().page_size, session.limits().page_count)?;
+    let (id, mut table) = (Uuid::new_v4(), BlockTable::new());
+    Ok(steps.map(move |tokens| {
+        pages.grow(&mut table, tokens.len())?;
+        let own;
+        (own, spans) = spans
+            .split_at(spans.partition_point(|span| span.positions().start < table.token_count()));
+        let sequence = SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full);
+        let sequences = [sequence.with_spans(own)];
+        session.enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All)))?;
+        Ok(session.read()?.values)
+    }))
+}
