@@ -27,6 +27,12 @@ enum Task {
         #[arg(value_name = "NAME")]
         only: Vec<String>,
     },
+    /// Assemble the portable images that changed for other GPUs than Hopper, and record that they pass.
+    Assemble {
+        /// Assemble only these sources' images, each named without its folder and extension.
+        #[arg(value_name = "NAME")]
+        only: Vec<String>,
+    },
     /// Run the tests that need a GPU.
     GpuTest {
         /// Test only this crate. May be repeated.
@@ -81,6 +87,7 @@ fn run(task: Task) -> Result<()> {
     match task {
         Task::Ptx { check: true, .. } => ptx::check(root),
         Task::Ptx { check: false, only } => ptx::update(root, &only),
+        Task::Assemble { only } => ptx::assemble(root, &only),
         Task::GpuTest { packages, test_args } => gpu::test(&workspace, &packages, &test_args),
         Task::GpuBundle { packages, out } => gpu::bundle(&workspace, &packages, out),
         Task::Dist { mir, out } => dist::pack(&workspace, mir, out),

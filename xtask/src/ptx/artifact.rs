@@ -1,16 +1,14 @@
-//! Which files are generated from `kernels/`, and where they go.
+//! Which files are generated from `kernels/`, and where they go. Paths are relative to the workspace root.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use walkdir::WalkDir;
 
 use super::nvcc::{self, Target};
 use super::{bindings, hash};
 
-/// The shared headers, relative to the workspace root like every path here.
-pub const INCLUDE_FOLDER: &str = "kernels/include";
 /// The folder of a crate that holds its images and its manifest.
 pub const IMAGE_FOLDER: &str = "images";
 /// The crates that embed images.
@@ -85,6 +83,18 @@ pub fn discover(root: &Path) -> Result<Vec<Artifact>> {
     }
     refuse_clashes(&artifacts)?;
     Ok(artifacts)
+}
+
+/// The bindings and the images of the named sources, or everything if none is named.
+pub fn select<'a>(artifacts: &'a [Artifact], names: &[String]) -> Result<Vec<&'a Artifact>> {
+    for name in names {
+        let exists = artifacts.iter().any(|artifact| artifact.name() == *name);
+        ensure!(exists, "there is no {name}.cu under kernels/");
+    }
+    let is_selected = |artifact: &&Artifact| {
+        names.is_empty() || artifact.recipe == Recipe::Bindings || names.contains(&artifact.name())
+    };
+    Ok(artifacts.iter().filter(is_selected).collect())
 }
 
 fn recipes(source: &Path) -> &'static [Recipe] {

@@ -7,8 +7,7 @@ use anyhow::{Context, Result, anyhow};
 use bindgen::callbacks::{DeriveTrait, ImplementsTrait, ParseCallbacks};
 use bindgen::{FieldVisibilityKind, Formatter};
 
-use super::artifact::INCLUDE_FOLDER;
-use super::{Built, read_text};
+use super::files::{Built, INCLUDE_FOLDER, read_text};
 use crate::process::capture;
 
 /// Stands for the options below in the manifest. Change it with them, to make the bindings stale.

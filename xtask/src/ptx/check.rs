@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 
+use super::artifact;
+use super::files::read_text;
 use super::manifest::Manifests;
-use super::{artifact, read_text};
 
 /// A crate package may hold 10 MB, and every clone carries the images' history.
 pub(super) const MAX_IMAGE_BYTES: u64 = 8_000_000;

@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use sha2::{Digest, Sha256};
 
-use super::artifact::INCLUDE_FOLDER;
-use super::read_text;
+use super::files::{INCLUDE_FOLDER, read_text};
 
 pub fn of_bytes(bytes: &[u8]) -> String {
     format!("{:x}", Sha256::digest(bytes))

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
 use super::artifact::{Artifact, IMAGE_FOLDER, OWNERS, Recipe};
-use super::{hash, read_text, write};
+use super::files::{read_text, write};
+use super::hash;
 
 /// One crate's entries, by the path of the generated file inside the crate.
 type Manifest = BTreeMap<String, Entry>;

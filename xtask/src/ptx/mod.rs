@@ -1,8 +1,10 @@
 //! Keeps the committed kernel images and parameter bindings in step with `kernels/`.
 
 mod artifact;
+mod assemble;
 mod bindings;
 mod check;
+mod files;
 mod hash;
 mod manifest;
 mod nvcc;
@@ -10,7 +12,6 @@ mod resources;
 #[cfg(test)]
 mod tests;
 
-use std::fs;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
@@ -18,16 +19,12 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 
-use artifact::{Artifact, Recipe};
+use artifact::{Artifact, Recipe, select};
+pub use assemble::assemble;
 pub use check::check;
+use files::Built;
 use manifest::Manifests;
 use nvcc::Nvcc;
-
-/// The contents of an artifact, and what its tool had to say about them.
-struct Built {
-    bytes: Vec<u8>,
-    report: String,
-}
 
 /// Rebuilds what is stale, and removes the images whose source is gone.
 ///
@@ -51,18 +48,6 @@ pub fn update(root: &Path, only: &[String]) -> Result<()> {
     })?;
     println!("rebuilt {} of {} files", stale.len(), artifacts.len());
     Ok(())
-}
-
-/// The bindings and the images of the named sources, or everything if none is named.
-fn select<'a>(artifacts: &'a [Artifact], names: &[String]) -> Result<Vec<&'a Artifact>> {
-    for name in names {
-        let exists = artifacts.iter().any(|artifact| artifact.name() == *name);
-        ensure!(exists, "there is no {name}.cu under kernels/");
-    }
-    let is_selected = |artifact: &&Artifact| {
-        names.is_empty() || artifact.recipe == Recipe::Bindings || names.contains(&artifact.name())
-    };
-    Ok(artifacts.iter().filter(is_selected).collect())
 }
 
 /// Builds in parallel. Each result is stored at once, so a failure or an interrupt loses no other.
@@ -93,18 +78,4 @@ fn rebuild(
     failures.dedup();
     ensure!(count == 0, "{count} of {} files failed\n\n{}", stale.len(), failures.join("\n\n"));
     Ok(())
-}
-
-/// Reads a text file without its byte order mark, and with Unix line endings.
-fn read_text(path: &Path) -> Result<String> {
-    let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
-    Ok(String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').replace("\r\n", "\n"))
-}
-
-/// Writes a file, creating its folder if needed.
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
-    path.parent()
-        .map_or(Ok(()), fs::create_dir_all)
-        .and_then(|()| fs::write(path, bytes))
-        .with_context(|| format!("cannot write {}", path.display()))
 }

@@ -6,12 +6,12 @@ use std::{fmt, fs};
 
 use anyhow::{Context, Result, ensure};
 
-use super::artifact::INCLUDE_FOLDER;
-use super::{Built, resources};
+use super::files::{Built, INCLUDE_FOLDER};
+use super::resources;
 use crate::process::capture;
 
 /// Only this exact build gives the committed images byte for byte.
-const VERSION: &str = "V13.0.88";
+pub const VERSION: &str = "V13.0.88";
 const PIP_PACKAGE: &str = "cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.2";
 const INSTALL_FOLDER: &str = "target/cuda-toolkit";
 const INSTALLED_NVCC: &str = "nvidia/cu13/bin/nvcc";
@@ -98,6 +98,17 @@ impl Nvcc {
         }
         let report = resources::summarize(&String::from_utf8_lossy(&output.stderr));
         Ok(Built { bytes: fs::read(image)?, report })
+    }
+
+    /// Turns a portable image into machine code, and drops that. The linker is the one tool here that
+    /// reads a compressed image.
+    pub fn assemble(&self, image: &Path, architecture: &str) -> Result<()> {
+        let scratch = tempfile::tempdir()?;
+        let mut nvlink = Command::new(self.program.with_file_name("nvlink"));
+        // An image with no code for the architecture gets only a warning.
+        nvlink.args(["--warning-as-error", "--arch", architecture]).arg(image).arg("-o");
+        capture(nvlink.arg(scratch.path().join("code.cubin"))).context(architecture.to_owned())?;
+        Ok(())
     }
 
     /// nvcc packs PTX unread, so an inline instruction that Ampere lacks would otherwise fail only

@@ -7,6 +7,7 @@ use anyhow::ensure;
 use tempfile::TempDir;
 
 use super::check::MAX_IMAGE_BYTES;
+use super::files::{read_text, write};
 use super::*;
 
 const SOURCES: [(&str, &str); 8] = [
@@ -210,4 +211,25 @@ fn names_select_sources() {
 
     let error = select(&artifacts, &["wide".into()]).unwrap_err();
     assert_eq!(error.to_string(), "there is no wide.cu under kernels/");
+}
+
+#[test]
+fn a_portable_image_is_assembled_until_it_passes_and_again_when_it_changes() {
+    let workspace = Workspace::built();
+    let assembled = |passes: bool| {
+        let mut images = Vec::new();
+        let outcome = assemble::assemble_with(workspace.root(), &[], |image| {
+            images.push(image.strip_prefix(workspace.root())?.display().to_string());
+            ensure!(passes, "refused");
+            Ok(())
+        });
+        assert_eq!(outcome.is_ok(), passes);
+        images
+    };
+    assert_eq!(assembled(false), [MATMUL[0]]);
+    assert_eq!(assembled(true), [MATMUL[0], NORM[0]]);
+    NORM.iter().for_each(|image| workspace.write(image, "changed"));
+    assert_eq!(assembled(true), [NORM[0]]);
+    assemble(workspace.root(), &[]).unwrap();
+    assert!(!workspace.root().join("target").exists());
 }
