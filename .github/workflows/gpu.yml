@@ -17,8 +17,8 @@ concurrency:
 jobs:
   test:
     name: ${{ matrix.crate }}
-    # The runner needs rustup, a C compiler and an NVIDIA driver (580 or later). Only a Hopper GPU
-    # tests both kernel paths.
+    # The runner needs a Hopper GPU, an NVIDIA driver (580 or later), rustup (1.28 or later) and a C
+    # compiler. The tests also load cuBLASLt, NVRTC and CUPTI, so its LD_LIBRARY_PATH must have them.
     runs-on: [self-hosted, linux, gpu]
     timeout-minutes: 30
     strategy:
@@ -27,7 +27,7 @@ jobs:
       matrix:
         crate: [mircuda, mircuda-ops, libmir-cuda, libmir-cli]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v6
         with:
           persist-credentials: false
       - name: Install the toolchain of rust-toolchain.toml

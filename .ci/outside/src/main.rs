@@ -1,4 +1,4 @@
-//! Answers a question on the GPU, or on the CPU where there is none.
+//! Answers a question on the GPU, or on the CPU where there is none, with the back ends alone.
 
 use std::error::Error;
 
