@@ -166,13 +166,10 @@ impl<E: Executor> Drop for Worker<E> {
 }
 
 fn report(events: &[Event], duration: Duration) -> StepReport {
-    let mut report = StepReport { duration, ..StepReport::default() };
-    for event in events {
-        match event {
-            Event::Token { .. } => report.tokens += 1,
-            Event::Finished { outcome: Ok(FinishReason::Cancelled), .. } => report.cancelled += 1,
-            Event::Finished { .. } => {}
-        }
-    }
-    report
+    let is_token = |event: &&Event| matches!(event, Event::Token { .. });
+    let is_cancelled = |event: &&Event| {
+        matches!(event, Event::Finished { outcome: Ok(FinishReason::Cancelled), .. })
+    };
+    let tokens = events.iter().filter(is_token).count();
+    StepReport { duration, tokens, cancelled: events.iter().filter(is_cancelled).count() }
 }
