@@ -70,11 +70,6 @@ impl Observer {
     pub fn note(&self, text: impl fmt::Display) {
         self.tell(Progress::Note(&text.to_string()));
     }
-
-    #[cfg(feature = "hub")]
-    pub fn file(&self, name: &str, stage: FileStage) {
-        self.tell(Progress::File { name, stage });
-    }
 }
 
 impl Default for Observer {

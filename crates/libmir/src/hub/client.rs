@@ -3,6 +3,7 @@
 use std::io::Read;
 use std::time::Duration;
 
+use serde_json::Value;
 use ureq::http::{HeaderMap, Method, Request, Response, StatusCode};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body, Proxy};
@@ -12,7 +13,10 @@ use super::error::{HubError, Result};
 use super::names::{ModelId, is_word};
 use super::retry::Failure;
 use super::settings::Hub;
+use super::shards::Names;
 
+/// Stands for a file's name while the list of them is fetched.
+pub const FILE_LIST: &str = "the list of files";
 const MAX_REDIRECTS: usize = 10;
 const COMMIT: &str = "x-repo-commit";
 /// These describe the file itself, in a redirect to where it is stored.
@@ -70,7 +74,7 @@ impl<'a> Client<'a> {
     }
 
     pub fn list(&self, revision: &str, file: &str) -> Result<Listing, Failure> {
-        let response = self.follow(&Method::HEAD, revision, file, 0)?;
+        let response = self.follow(&Method::HEAD, self.file_url(revision, file), 0)?;
         let (status, headers) = (response.status(), response.headers());
         if status == StatusCode::NOT_FOUND {
             return match header(headers, "x-error-code") {
@@ -97,7 +101,7 @@ impl<'a> Client<'a> {
 
     /// Asks for a file from `offset` on. A server may send all of it instead.
     pub fn get(&self, commit: &str, file: &str, offset: u64) -> Result<Tail<impl Read>, Failure> {
-        let response = self.follow(&Method::GET, commit, file, offset)?;
+        let response = self.follow(&Method::GET, self.file_url(commit, file), offset)?;
         let range = header(response.headers(), "content-range").unwrap_or_default();
         let start = match response.status() {
             StatusCode::OK => 0,
@@ -111,20 +115,43 @@ impl<'a> Client<'a> {
         Ok(Tail { start, length, bytes: response.into_body().into_reader() })
     }
 
+    /// The names of a commit's files, or none from a mirror that has no such list.
+    pub fn names(&self, commit: &str) -> Result<Names, Failure> {
+        let url = self.url(["api", "models", self.id.owner, self.id.name, "revision", commit]);
+        let mut response = self.follow(&Method::GET, url, 0)?;
+        match response.status() {
+            StatusCode::OK => {}
+            StatusCode::NOT_FOUND => return Ok(Names::new()),
+            _ => return Err(refusal(&response, FILE_LIST)),
+        }
+        let body = response.body_mut().read_to_vec().map_err(Failure::passing)?;
+        let model: Value = serde_json::from_slice(&body).map_err(Failure::passing)?;
+        let files = model["siblings"].as_array().into_iter().flatten();
+        Ok(files.filter_map(|file| file["rfilename"].as_str().map(String::from)).collect())
+    }
+
+    fn file_url(&self, revision: &str, file: &str) -> Url {
+        let model = [self.id.owner, self.id.name, "resolve", revision];
+        self.url(model.into_iter().chain(file.split('/')))
+    }
+
+    fn url<'s>(&self, segments: impl IntoIterator<Item = &'s str>) -> Url {
+        let mut url = self.endpoint.clone();
+        if let Ok(mut path) = url.path_segments_mut() {
+            path.pop_if_empty().extend(segments);
+        }
+        url
+    }
+
     /// Follows redirects, and keeps what each says of the file. A `HEAD` stops where the Hub hands
     /// over to storage, whose etag is not the file's checksum.
     fn follow(
         &self,
         method: &Method,
-        revision: &str,
-        file: &str,
+        mut url: Url,
         offset: u64,
     ) -> Result<Response<Body>, Failure> {
-        let (mut url, mut said) = (self.endpoint.clone(), HeaderMap::new());
-        if let Ok(mut path) = url.path_segments_mut() {
-            let model = [self.id.owner, self.id.name, "resolve", revision];
-            path.pop_if_empty().extend(model).extend(file.split('/'));
-        }
+        let mut said = HeaderMap::new();
         for _ in 0..=MAX_REDIRECTS {
             let mut response = self.send(method, &url, offset)?;
             for name in [COMMIT, LINKED_ETAG, LINKED_SIZE] {
@@ -144,7 +171,7 @@ impl<'a> Client<'a> {
                 }
             }
         }
-        Err(HubError::transfer(file, "there are too many redirects").into())
+        Err(HubError::Redirects.into())
     }
 
     fn send(&self, method: &Method, url: &Url, offset: u64) -> Result<Response<Body>, Failure> {

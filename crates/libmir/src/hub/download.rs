@@ -8,8 +8,8 @@ use super::cache::{Cache, Entry, open_to_append};
 use super::checksum::Checksum;
 use super::client::{Client, Remote, Tail};
 use super::error::{HubError, Result};
-use super::retry::{Failure, Retries};
-use crate::progress::{FileStage, Observer};
+use super::retry::{Errand, Failure};
+use crate::progress::FileStage;
 
 /// Times that a whole file may arrive wrong. The first may be due to what an earlier run left.
 const ROUNDS: usize = 3;
@@ -18,33 +18,32 @@ const CHUNK_BYTES: usize = 128 << 10;
 pub struct Download<'a> {
     pub client: &'a Client<'a>,
     pub cache: &'a Cache,
-    pub entry: &'a Entry<'a>,
-    pub remote: &'a Remote,
-    pub observer: &'a Observer,
+    pub entry: Entry<'a>,
+    pub remote: Remote,
+    pub errand: Errand<'a>,
 }
 
 impl Download<'_> {
     /// Makes the entry the file that the Hub has described. What was there stays until then.
-    pub fn run(&self, retries: &mut Retries) -> Result<()> {
-        let (Self { cache, entry, .. }, etag) = (self, &self.remote.etag);
+    pub fn run(mut self) -> Result<()> {
+        let (path, blob) = (self.entry.path(), self.cache.blob(&self.remote.etag));
         // A cache that was copied without its links has no blobs, and may be read-only.
-        if !entry.path().is_symlink() && self.is_right(&entry.path())? {
-            entry.record();
+        if !path.is_symlink() && self.is_right(&path)? {
+            self.entry.record();
             return Ok(());
         }
-        let _lock = cache.lock(etag, || self.tell(FileStage::Waiting))?;
-        if !entry.is_recorded() {
-            let blob = cache.blob(etag);
+        let _lock = self.cache.lock(&self.remote.etag, || self.errand.tell(FileStage::Waiting))?;
+        if !self.entry.is_recorded() {
             if !self.is_right(&blob)? {
-                self.replace(&blob, retries)?;
+                self.replace(&blob)?;
             }
-            entry.link(etag)?;
-            entry.record();
+            self.entry.link(&self.remote.etag)?;
+            self.entry.record();
         }
         Ok(())
     }
 
-    fn replace(&self, blob: &Path, retries: &mut Retries) -> Result<()> {
+    fn replace(&mut self, blob: &Path) -> Result<()> {
         let path = blob.with_added_extension("incomplete");
         let mut part = Part { file: open_to_append(&path)?, path: &path };
         // Without a checksum, nothing could show that an earlier run's bytes are wrong.
@@ -52,7 +51,7 @@ impl Download<'_> {
             part.truncate(0)?;
         }
         for _ in 0..ROUNDS {
-            self.complete(&mut part, retries)?;
+            self.complete(&mut part)?;
             if self.is_right(&path)? {
                 let stored = part.file.sync_all().and_then(|()| fs::rename(&path, blob));
                 return stored.map_err(HubError::at(blob));
@@ -63,14 +62,14 @@ impl Download<'_> {
         Err(HubError::transfer(self.entry.name, cause))
     }
 
-    fn complete(&self, part: &mut Part, retries: &mut Retries) -> Result<()> {
+    fn complete(&mut self, part: &mut Part) -> Result<()> {
         let mut furthest = part.len()?;
         while let Err(failure) = self.extend(part) {
             if part.len()? > furthest {
                 furthest = part.len()?;
-                retries.reset();
+                self.errand.reset();
             }
-            retries.pause_after(failure)?;
+            self.errand.pause_after(failure)?;
         }
         Ok(())
     }
@@ -97,7 +96,7 @@ impl Download<'_> {
         while let count @ 1.. = bytes.read(&mut chunk).map_err(broken)? {
             part.file.write_all(&chunk[..count]).map_err(HubError::at(part.path))?;
             done += count as u64;
-            self.tell(FileStage::Downloading { done, total });
+            self.errand.tell(FileStage::Downloading { done, total });
         }
         match total {
             Some(total) if done < total => {
@@ -114,12 +113,8 @@ impl Download<'_> {
             return Ok(false);
         }
         let Some(checksum) = Checksum::of_etag(&self.remote.etag) else { return Ok(true) };
-        let progress = |done, total| self.tell(FileStage::Checking { done, total });
+        let progress = |done, total| self.errand.tell(FileStage::Checking { done, total });
         checksum.matches(path, progress).map_err(HubError::at(path))
-    }
-
-    fn tell(&self, stage: FileStage) {
-        self.observer.file(self.entry.name, stage);
     }
 }
 

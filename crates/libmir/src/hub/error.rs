@@ -38,6 +38,10 @@ pub enum HubError {
         cause: String,
     },
 
+    /// A request is sent on without end.
+    #[error("there are too many redirects")]
+    Redirects,
+
     /// The Hub may not be asked, and the cache lacks a file.
     #[error("{0} is not in the cache, and HF_HUB_OFFLINE forbids a download")]
     NotCached(String),
@@ -80,6 +84,11 @@ impl HubError {
 
     pub(super) fn setting(name: &'static str, cause: impl ToString) -> Self {
         Self::Setting { name, cause: cause.to_string() }
+    }
+
+    pub(super) fn is_read_only(&self) -> bool {
+        let kinds = [io::ErrorKind::ReadOnlyFilesystem, io::ErrorKind::PermissionDenied];
+        matches!(self, Self::Cache { cause, .. } if kinds.contains(&cause.kind()))
     }
 
     /// For `map_err`.

@@ -1,18 +1,17 @@
 //! Decides between the Hub and the cache.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::cache::{Cache, Entry, State};
+use super::cache::Cache;
 use super::client::{Client, Listing};
-use super::download::Download;
 use super::error::{HubError, Result};
-use super::files::{CONFIG, Odds, gather};
+use super::files::{CONFIG, gather};
 use super::names::{MAIN, ModelId, is_commit, stays_inside};
-use super::retry::{Failure, Retries};
+use super::retry::{Errand, Failure};
 use super::settings::Hub;
+use super::supply::{Offline, Online, Snapshot};
 use crate::needs::Needs;
-use crate::progress::{FileStage, Observer};
+use crate::progress::Observer;
 
 /// The folder of a snapshot whose needed files are all there and sound.
 ///
@@ -52,15 +51,14 @@ pub(crate) fn fetch(
             if let Some(folder) = fall_back(&HubError::transfer(CONFIG, &cause)) {
                 return Ok(folder);
             }
-            fetch.work_on(CONFIG, |retries| {
-                retries.pause_after(Failure::Passing { cause, pause })?;
-                retries.run(|| fetch.latest_commit(&client))
-            })?
+            let mut errand = Errand::new(CONFIG, hub.first_pause, observer);
+            errand.pause_after(Failure::Passing { cause, pause })?;
+            errand.persist(|| fetch.latest_commit(&client))?
         }
     };
-    fetch.update(&client, &commit).or_else(|error| match fetch.cached_commit() {
-        Some(cached) if cached != commit => fall_back(&error).ok_or(error),
-        _ => Err(error),
+    fetch.update(&client, &commit).or_else(|error| {
+        let has_older = fetch.cached_commit().is_some_and(|cached| cached != commit);
+        if has_older || error.is_read_only() { fall_back(&error).ok_or(error) } else { Err(error) }
     })
 }
 
@@ -87,18 +85,10 @@ impl Fetch<'_> {
     fn cached(&self) -> Result<Cached> {
         let unknown = || HubError::NotCached(format!("revision `{}`", self.revision));
         let commit = self.cached_commit().ok_or_else(unknown)?;
-        let (folder, is_certain) = (self.cache.snapshot(&commit), AtomicBool::new(true));
-        gather(&folder, self.needs, |file, odds| {
-            let state = self.work_on(file, |_| self.state(&self.cache.entry(&commit, file)))?;
-            is_certain.fetch_and(matches!(state, State::Sound | State::Absent), Ordering::Relaxed);
-            match state {
-                State::Sound | State::Unproven => Ok(true),
-                State::Damaged => Err(HubError::Damaged(file.into())),
-                State::Unknown if odds == Odds::Likely => Err(HubError::NotCached(file.into())),
-                State::Unknown | State::Absent => Ok(false),
-            }
-        })?;
-        Ok(Cached { folder, is_certain: is_certain.into_inner() })
+        let folder = self.cache.snapshot(&commit);
+        let supply = Offline { snapshot: self.snapshot(&commit), has_guessed: false.into() };
+        gather(&supply, &folder, self.needs)?;
+        Ok(Cached { folder, is_certain: !supply.has_guessed.into_inner() })
     }
 
     fn latest_commit(&self, client: &Client) -> Result<String, Failure> {
@@ -114,49 +104,12 @@ impl Fetch<'_> {
     /// The revision moves to the commit only once all of that is there.
     fn update(&self, client: &Client, commit: &str) -> Result<PathBuf> {
         let folder = self.cache.snapshot(commit);
-        gather(&folder, self.needs, |file, _| {
-            let entry = self.cache.entry(commit, file);
-            self.work_on(file, |retries| self.obtain(client, &entry, retries))
-        })?;
+        gather(&Online { snapshot: self.snapshot(commit), client }, &folder, self.needs)?;
         self.cache.set_commit(self.revision, commit);
         Ok(folder)
     }
 
-    /// Whether the commit has the file.
-    fn obtain(&self, client: &Client, entry: &Entry, retries: &mut Retries) -> Result<bool> {
-        let state = self.state(entry)?;
-        if let State::Sound | State::Absent = state {
-            return Ok(state == State::Sound);
-        }
-        match retries.run(|| client.list(entry.commit, entry.name))? {
-            Listing::Present(remote) => {
-                let Self { cache, observer, .. } = self;
-                Download { client, cache, entry, remote: &remote, observer }.run(retries)?;
-                Ok(true)
-            }
-            Listing::Absent { .. } if state == State::Damaged => Err(HubError::transfer(
-                entry.name,
-                "the cached copy is damaged, and there is no other",
-            )),
-            Listing::Absent { is_final } => {
-                if is_final {
-                    entry.record_absence();
-                }
-                Ok(state == State::Unproven)
-            }
-        }
-    }
-
-    fn state(&self, entry: &Entry) -> Result<State> {
-        entry.state(|done, total| {
-            self.observer.file(entry.name, FileStage::Checking { done, total })
-        })
-    }
-
-    /// Does all the work on one file, and then reports its end.
-    fn work_on<T>(&self, file: &str, work: impl FnOnce(&mut Retries) -> T) -> T {
-        let outcome = work(&mut Retries::new(file, self.hub.first_pause, self.observer));
-        self.observer.file(file, FileStage::Ended);
-        outcome
+    fn snapshot<'a>(&'a self, commit: &'a str) -> Snapshot<'a> {
+        Snapshot { hub: self.hub, cache: &self.cache, commit, observer: self.observer }
     }
 }

@@ -1,17 +1,14 @@
 //! Which files of a model are needed. A repository may hold many more, and other copies of the
 //! weights.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::Path;
 
 use libmir_models::{Checkpoint, text};
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
-use serde::Deserialize;
 
 use super::error::{HubError, Result};
-use super::names::stays_inside;
+use super::shards::{self, Names};
 use crate::needs::Needs;
 
 pub const CONFIG: &str = "config.json";
@@ -30,57 +27,69 @@ pub enum Odds {
     Possible,
 }
 
-/// Calls `obtain` for each file, which puts it in `folder` or says that the model has none.
+/// Where files come from: the Hub, or the cache alone.
+pub trait Supply: Sync {
+    /// Puts a sound copy of the file in the snapshot, or says that the model has none.
+    fn obtain(&self, file: &str, odds: Odds) -> Result<bool>;
+
+    /// The model's files, as far as they can be listed.
+    fn names(&self) -> Result<Names>;
+}
+
+/// Obtains all that is needed in the snapshot at `folder`.
 ///
 /// Optional files come before those that they go with, so that a snapshot which was interrupted
 /// lacks one that is required.
-pub fn gather(
-    folder: &Path,
-    needs: Needs,
-    obtain: impl Fn(&str, Odds) -> Result<bool> + Sync,
-) -> Result<()> {
-    let optional = |file: &&str| obtain(file, Odds::Possible).map(drop);
-    let require = |file: &str| {
-        obtain(file, Odds::Likely)?.then_some(()).ok_or_else(|| HubError::NoFile(file.into()))
-    };
+pub fn gather(supply: &impl Supply, folder: &Path, needs: Needs) -> Result<()> {
+    let optional = |file: &&str| supply.obtain(file, Odds::Possible).map(drop);
     Checkpoint::OPTIONAL_FILES.iter().try_for_each(optional)?;
-    require(CONFIG)?;
-    if needs == Needs::CONFIG {
-        return Ok(());
+    require(supply, CONFIG)?;
+    if needs != Needs::CONFIG {
+        // An unsupported model is refused before anything large is fetched.
+        Checkpoint::random(folder, 0)?;
     }
-    // An unsupported model is refused before anything large is fetched.
-    Checkpoint::random(folder, 0)?;
     if needs.text {
         text::OPTIONAL_FILES.iter().try_for_each(optional)?;
-        obtain(text::TOKENIZER_CONFIG_FILE, Odds::Likely)?;
-        require(text::TOKENIZER_FILE)?;
+        supply.obtain(text::TOKENIZER_CONFIG_FILE, Odds::Likely)?;
+        require(supply, text::TOKENIZER_FILE)?;
     }
-    // As in transformers, the single file wins. An index beside it is often a leftover.
-    if !needs.weights || obtain(WEIGHTS, Odds::Possible)? {
-        return Ok(());
-    }
-    if !obtain(INDEX, Odds::Possible)? {
-        return require(WEIGHTS);
-    }
-    let shards = shards(&folder.join(INDEX))?;
-    match ThreadPoolBuilder::new().num_threads(PARALLEL_SHARDS).build() {
-        Ok(pool) => pool.install(|| shards.par_iter().try_for_each(|shard| require(shard))),
-        Err(error) => Err(HubError::transfer("the shards", error)),
-    }
+    if needs.weights { gather_weights(supply, folder) } else { Ok(()) }
 }
 
-fn shards(index: &Path) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    let text = fs::read_to_string(index).map_err(HubError::at(index))?;
-    let Index { weight_map } = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| HubError::Index(format!("is malformed: {error}")))?;
-    let inside = |file: String| match file.trim_start_matches("./") {
-        name if stays_inside(name) => Ok(name.to_owned()),
-        _ => Err(HubError::Index(format!("names `{file}`, which is outside the model's folder"))),
+/// Takes what [`Checkpoint::open`] would of the whole repository. A converter may copy the index of
+/// its source, so that counts only where the single file is missing or among its shards.
+fn gather_weights(supply: &impl Supply, folder: &Path) -> Result<()> {
+    let has_index = supply.obtain(INDEX, Odds::Possible)?;
+    let listed = match has_index {
+        true => shards::in_index(&folder.join(INDEX)),
+        false => Ok([WEIGHTS.into()].into()),
     };
-    weight_map.into_values().map(inside).collect()
+    if supply.obtain(WEIGHTS, Odds::Possible)? {
+        let others = listed.ok().filter(|listed| listed.len() > 1 && listed.contains(WEIGHTS));
+        return others.map_or(Ok(()), |shards| first_missing(supply, &shards).map(drop));
+    }
+    let Some(mut missing) = first_missing(supply, &listed?)? else { return Ok(()) };
+    let numbered = match shards::numbered(&shards::in_folder(folder)) {
+        None => shards::numbered(&supply.names()?),
+        cached => cached,
+    };
+    if let Some(shards) = numbered {
+        let Some(shard) = first_missing(supply, &shards)? else { return Ok(()) };
+        missing = shard;
+    }
+    require(supply, &missing)
+}
+
+/// Obtains those of the shards that the model has.
+fn first_missing(supply: &impl Supply, shards: &Names) -> Result<Option<String>> {
+    let pool = ThreadPoolBuilder::new().num_threads(PARALLEL_SHARDS).build();
+    let missing =
+        |shard: &String| Ok((!supply.obtain(shard, Odds::Possible)?).then(|| shard.clone()));
+    let missing: Vec<_> = (pool.map_err(|error| HubError::transfer("the shards", error))?)
+        .install(|| shards.par_iter().map(missing).collect::<Result<_>>())?;
+    Ok(missing.into_iter().flatten().next())
+}
+
+fn require(supply: &impl Supply, file: &str) -> Result<()> {
+    supply.obtain(file, Odds::Likely)?.then_some(()).ok_or_else(|| HubError::NoFile(file.into()))
 }

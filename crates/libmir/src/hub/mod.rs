@@ -1,7 +1,7 @@
 //! Fetches a model from the Hugging Face Hub, into the cache that Python's tools share.
 //!
-//! `fetch` picks a commit, and `files` says which of its files are needed. `download` brings one
-//! through `client` into the `cache`, which holds nothing that has not matched its `checksum`.
+//! `fetch` picks a commit, and `files` asks a `supply` for those of its files that are needed.
+//! `download` brings one through `client` into the `cache`, once it has matched its `checksum`.
 
 mod cache;
 mod checksum;
@@ -13,6 +13,8 @@ mod files;
 mod names;
 mod retry;
 mod settings;
+mod shards;
+mod supply;
 
 pub use error::HubError;
 pub(crate) use fetch::fetch;

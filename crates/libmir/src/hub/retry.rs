@@ -4,7 +4,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::error::{HubError, Result};
-use crate::progress::{FileStage, Observer};
+use crate::progress::{FileStage, Observer, Progress};
 
 const RETRIES: u32 = 5;
 
@@ -39,20 +39,25 @@ impl From<HubError> for Failure {
     }
 }
 
-/// The failures of one file's requests.
-pub struct Retries<'a> {
+/// The work on one file. It counts the failures, and tells the observer of each stage and of its end.
+pub struct Errand<'a> {
     file: &'a str,
     first_pause: Duration,
     observer: &'a Observer,
     failures: u32,
 }
 
-impl<'a> Retries<'a> {
+impl<'a> Errand<'a> {
     pub fn new(file: &'a str, first_pause: Duration, observer: &'a Observer) -> Self {
         Self { file, first_pause, observer, failures: 0 }
     }
 
-    pub fn run<T>(&mut self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+    pub fn tell(&self, stage: FileStage) {
+        self.observer.tell(Progress::File { name: self.file, stage });
+    }
+
+    /// Repeats `attempt` until it succeeds, or has failed for good.
+    pub fn persist<T>(&mut self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
         loop {
             match attempt() {
                 Ok(value) => return Ok(value),
@@ -65,7 +70,7 @@ impl<'a> Retries<'a> {
     pub fn pause_after(&mut self, failure: Failure) -> Result<()> {
         match failure {
             Failure::Passing { cause, pause } if self.failures < RETRIES && pause <= MAX_PAUSE => {
-                self.observer.file(self.file, FileStage::Retrying { cause: &cause });
+                self.tell(FileStage::Retrying { cause: &cause });
                 thread::sleep(pause.max(self.first_pause.saturating_mul(1 << self.failures)));
                 self.failures += 1;
                 Ok(())
@@ -77,5 +82,11 @@ impl<'a> Retries<'a> {
     /// Forgets the failures so far. A download that advances may break any number of times.
     pub fn reset(&mut self) {
         self.failures = 0;
+    }
+}
+
+impl Drop for Errand<'_> {
+    fn drop(&mut self) {
+        self.tell(FileStage::Ended);
     }
 }

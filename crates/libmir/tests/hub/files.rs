@@ -1,12 +1,14 @@
 //! Which files are fetched.
 
-use libmir::{Needs, locate};
+use libmir::{Needs, StoredModel, locate};
 
 use crate::mock::files_of;
 use crate::support::{CONFIG, FILES, ID, Scene, WEIGHTS, assert_fails, chat_model, with};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SHARDED: &str = "../../fixtures/models/mistral-sharded";
+const SHARDS: &str = "model-00001-of-00003.safetensors model-00002-of-00003.safetensors \
+                      model-00003-of-00003.safetensors";
 const ONLY_WEIGHTS: Needs = Needs { weights: true, text: false };
 
 fn downloads(scene: &Scene, needs: Needs) -> String {
@@ -29,15 +31,27 @@ fn only_the_needed_files_are_fetched_and_only_once() {
 
 #[test]
 fn shards_are_those_that_the_index_names() {
-    let shards: String = (1..=3).map(|n| format!("model-0000{n}-of-00003.safetensors ")).collect();
     let scene = Scene::new(files_of(SHARDED));
-    assert_eq!(downloads(&scene, ONLY_WEIGHTS), format!("{CONFIG} {shards}{INDEX}"));
+    assert_eq!(downloads(&scene, ONLY_WEIGHTS), format!("{CONFIG} {SHARDS} {INDEX}"));
 }
 
 #[test]
-fn a_stale_index_beside_the_single_file_is_left_alone() {
-    let scene = Scene::new(with(chat_model(), INDEX, files_of(SHARDED)[INDEX].clone()));
-    assert_eq!(downloads(&scene, ONLY_WEIGHTS), format!("{CONFIG} {WEIGHTS}"));
+fn a_stale_index_is_passed_over_for_the_weights_that_are_there() {
+    let stale = r#"{"weight_map": {"lm_head.weight": "model-00001-of-00009.safetensors"}}"#;
+    for (files, weights) in [(chat_model(), WEIGHTS), (files_of(SHARDED), SHARDS)] {
+        let scene = Scene::new(with(files, INDEX, stale));
+        assert_eq!(downloads(&scene, ONLY_WEIGHTS), format!("{CONFIG} {weights} {INDEX}"));
+        let offline = scene.options().with_hub(scene.hub().with_offline(true));
+        StoredModel::open_without_text(ID, offline).unwrap();
+    }
+}
+
+#[test]
+fn the_single_file_may_be_one_shard_among_others() {
+    let index = r#"{"weight_map": {"a": "model.safetensors", "b": "./head.safetensors"}}"#;
+    let scene = Scene::new(with(with(chat_model(), INDEX, index), "head.safetensors", "head"));
+    let files = format!("{CONFIG} head.safetensors {WEIGHTS} {INDEX}");
+    assert_eq!(downloads(&scene, ONLY_WEIGHTS), files);
 }
 
 #[test]
@@ -61,6 +75,9 @@ fn a_missing_file_is_named() {
         files.remove(file);
         assert_fails(Scene::new(files).fetch(), file);
     }
+    let (shard, mut files) = ("model-00002-of-00003.safetensors", files_of(SHARDED));
+    files.remove(shard);
+    assert_fails(locate(ID, ONLY_WEIGHTS, &Scene::new(files).options()), shard);
 }
 
 #[test]

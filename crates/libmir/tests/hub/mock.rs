@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, thread};
 
 use aws_lc_rs::digest::{SHA1_FOR_LEGACY_USE_ONLY, SHA256, digest};
+use serde_json::json;
 
 pub const TOKEN: &str = "test-token";
 
@@ -182,6 +183,7 @@ fn converse(mut stream: TcpStream, state: &Mutex<State>, at_storage: bool) -> st
     let answer = match (&fault, owner, name) {
         (Some(Fault::Status(status, headers)), ..) => Answer::page(*status, *headers),
         (Some(Fault::Body(body)), ..) => Answer { body: body.clone(), ..Answer::page(200, "") },
+        (_, "api", "models") => state.list(file.trim_start_matches("revision/")),
         (_, "tiny", "model") => state.answer(&seen, &revision.replace("%2F", "/")),
         _ => Answer::page(404, "X-Error-Code: RepoNotFound\r\n"),
     };
@@ -205,6 +207,12 @@ fn converse(mut stream: TcpStream, state: &Mutex<State>, at_storage: bool) -> st
 }
 
 impl State {
+    fn list(&self, commit: &str) -> Answer {
+        let files =
+            Vec::from_iter(self.commits[commit].keys().map(|file| json!({"rfilename": file})));
+        Answer { body: json!({"siblings": files}).to_string().into(), ..Answer::page(200, "") }
+    }
+
     fn answer(&self, seen: &Seen, revision: &str) -> Answer {
         let Seen { file, offset, .. } = seen;
         if let Some(status) = self.outage {
