@@ -1,7 +1,7 @@
 use std::io::Cursor;
 
 use image::{
-    DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage, metadata::Orientation,
+    DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage, metadata::Orientation,
 };
 
 use super::{Error, Result};
@@ -13,20 +13,19 @@ pub const MAX_PIXELS: usize = 1 << 26;
 /// The most pixels along one side of an image file.
 pub const MAX_SIDE: usize = 65_535;
 
+/// What a PNG decoder may take for rows and metadata, beside copies of the file's own bytes. A
+/// colour profile could inflate to a thousand times its size, and is skipped if it does not fit.
+const SCRATCH_BYTES: usize = 4 << 20;
+
+/// The width and height that a file's header states.
+pub(super) fn dimensions(file: &[u8]) -> Result<[usize; 2]> {
+    let (width, height) = open(file)?.0.dimensions();
+    Ok([width as usize, height as usize])
+}
+
 /// The upright picture of a file.
 pub(super) fn rgb(file: &[u8]) -> Result<RgbImage> {
-    if file.len() > MAX_FILE_BYTES {
-        return Err(Error::FileTooLarge { bytes: file.len() });
-    }
-    let Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)) =
-        image::guess_format(file)
-    else {
-        return Err(Error::UnknownFormat);
-    };
-    let reader = ImageReader::with_format(Cursor::new(file), format);
-    let mut decoder = reader.into_decoder().map_err(Error::corrupt)?;
-    let (width, height) = decoder.dimensions();
-    check_size(width as usize, height as usize)?;
+    let (mut decoder, format) = open(file)?;
     if format == ImageFormat::Jpeg && is_truncated_jpeg(file) {
         return Err(Error::corrupt("the JPEG file ends early"));
     }
@@ -35,6 +34,25 @@ pub(super) fn rgb(file: &[u8]) -> Result<RgbImage> {
     let mut picture = DynamicImage::from_decoder(decoder).map_err(Error::corrupt)?;
     picture.apply_orientation(orientation);
     Ok(picture.into_rgb8())
+}
+
+/// Reads and checks the header.
+fn open(file: &[u8]) -> Result<(impl ImageDecoder, ImageFormat)> {
+    if file.len() > MAX_FILE_BYTES {
+        return Err(Error::FileTooLarge { bytes: file.len() });
+    }
+    let Ok(format @ (ImageFormat::Png | ImageFormat::Jpeg | ImageFormat::WebP)) =
+        image::guess_format(file)
+    else {
+        return Err(Error::UnknownFormat);
+    };
+    let (mut reader, mut limits) =
+        (ImageReader::with_format(Cursor::new(file), format), Limits::default());
+    limits.max_alloc = Some((4 * file.len() + SCRATCH_BYTES) as u64);
+    reader.limits(limits);
+    let decoder = reader.into_decoder().map_err(Error::corrupt)?;
+    let (width, height) = decoder.dimensions();
+    check_size(width as usize, height as usize).map(|()| (decoder, format))
 }
 
 /// Whether no end marker follows the first scan. The decoder would fill in the rest with grey.

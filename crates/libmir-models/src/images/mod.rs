@@ -29,6 +29,25 @@ use libmir_runtime::{Prompt, backend::EmbeddingSpan};
 
 use crate::{Checkpoint, Image, ImageTokens, VisionSpec};
 
+/// What reading an image file would take and give.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ImageSize {
+    /// The pixels that the file holds.
+    pub file_pixels: usize,
+    /// Those of the resized [`Image`].
+    pub pixels: usize,
+    /// The rows that it becomes.
+    pub tokens: usize,
+}
+
+impl ImageSize {
+    /// The memory of the resized [`Image`].
+    pub fn bytes(&self) -> usize {
+        3 * self.pixels
+    }
+}
+
 /// Prepares images for one model. It runs on the calling thread, and clones are cheap.
 #[derive(Clone, Debug)]
 pub struct ImageProcessor {
@@ -47,6 +66,14 @@ impl ImageProcessor {
     /// A file past [`MAX_FILE_BYTES`], [`MAX_PIXELS`] or [`MAX_SIDE`] is refused before decoding.
     pub fn read(&self, file: &[u8]) -> Result<Image> {
         resize::fit(decode::rgb(file)?, &self.spec)
+    }
+
+    /// Reads only the header of a file, so that a server can refuse it before [`read`](Self::read).
+    pub fn measure(&self, file: &[u8]) -> Result<ImageSize> {
+        let [width, height] = decode::dimensions(file)?;
+        let tokens = resize::blocks(width, height, &self.spec).iter().product::<usize>();
+        let pixels = tokens * self.spec.block_size().pow(2);
+        Ok(ImageSize { file_pixels: width * height, pixels, tokens })
     }
 
     /// The prompt for `tokens` that hold one placeholder for each of `images`, as those of a chat

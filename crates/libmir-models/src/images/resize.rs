@@ -27,7 +27,7 @@ pub(super) fn fit(picture: RgbImage, spec: &VisionSpec) -> Result<Image> {
 }
 
 /// The columns and rows of blocks. The operations are in transformers' order, to round alike.
-fn blocks(width: usize, height: usize, spec: &VisionSpec) -> [usize; 2] {
+pub(super) fn blocks(width: usize, height: usize, spec: &VisionSpec) -> [usize; 2] {
     let (block, budget) = (spec.block_size(), spec.max_tokens);
     let factor = ((budget * block * block) as f64 / (width * height) as f64).sqrt();
     let strip = (width.max(height) / width.min(height)).min(budget);

@@ -30,6 +30,26 @@ fn resizing_is_within_one_level_of_pillow() {
 }
 
 #[test]
+fn a_header_tells_the_size_that_reading_gives() {
+    for (file, image) in ["wide.png", "tall.webp"].map(file).iter().zip(pictures()) {
+        let (size, stored) =
+            (processor().measure(file).unwrap(), image::load_from_memory(file).unwrap());
+        assert_eq!([size.tokens, size.bytes()], [image.tokens(), image.pixels().len()]);
+        assert_eq!(size.file_pixels as u32, stored.width() * stored.height());
+    }
+    assert_refused(processor().measure(b"text"), "not a PNG");
+}
+
+#[test]
+fn a_colour_profile_that_inflates_past_the_limit_is_skipped() {
+    let (mut file, mut info) = (Vec::new(), png::Info::with_size(1, 1));
+    info.icc_profile = Some(vec![0; 5 << 20].into());
+    let encoder = png::Encoder::with_info(&mut file, info).unwrap();
+    encoder.write_header().unwrap().write_image_data(&[9]).unwrap();
+    assert!(processor().read(&file).unwrap().pixels().iter().all(|&byte| byte == 9));
+}
+
+#[test]
 fn every_kind_of_pixel_gives_the_same_picture() {
     let (processor, grey) = (processor(), DynamicImage::from(wide().into_luma8()));
     let read = |picture: DynamicImage| processor.read(&encode(picture, ImageFormat::Png)).unwrap();
