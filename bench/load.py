@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 HOST = "127.0.0.1"
-EVENT_END = b"\n\n"
+# A comment that keeps a stream alive does not end so.
+EVENT_END = b"}\n\n"
 # Prompts take their ids from here, which even a tiny model has.
 TOKEN_IDS = range(10, 250)
 MEMORY_METRICS = {"host": "process_resident_memory_bytes", "device": "mir_device_memory_bytes"}
@@ -95,7 +96,7 @@ async def time_stream(server: Server, body: Json) -> Arrivals:
     async with server.open("/v1/completions", body) as reader:
         await read_head(reader)
         while data := await reader.read(1 << 16):
-            start = max(len(response) - 1, 0)
+            start = max(len(response) - len(EVENT_END) + 1, 0)
             response += data
             arrivals.tokens += [time.perf_counter()] * response.count(EVENT_END, start)
     check_usage(bytes(response), body)

@@ -6,7 +6,8 @@ use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
-use libmir_runtime::Error as EngineError;
+use libmir_models::text::Error as TextError;
+use libmir_runtime::{Error as EngineError, HandleError};
 use serde_json::{Value, json};
 
 /// A message may quote the request, but never much of it.
@@ -14,7 +15,8 @@ const MAX_MESSAGE_CHARACTERS: usize = 500;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub struct Error {
     status: StatusCode,
     message: String,
@@ -36,13 +38,31 @@ impl Error {
         Self::bad_request(format_args!("`{field}`: {cause}")).at(field)
     }
 
-    /// The engine's refusal of the prompt in `field`.
-    pub fn refused(field: &str, error: &EngineError) -> Self {
-        let is_too_long = matches!(
-            error,
-            EngineError::ContextExceeded { .. } | EngineError::RequestTooLarge { .. }
-        );
-        if is_too_long { Self::too_long(field, error) } else { Self::invalid(field, error) }
+    /// What went wrong in the engine, whose refusals are about the prompt in `field`.
+    pub fn of_engine(field: &str, error: HandleError) -> Self {
+        use EngineError::{ContextExceeded, QueueFull, RequestTooLarge};
+        match error {
+            HandleError::Refused(ContextExceeded { .. } | RequestTooLarge { .. }) => {
+                Self::too_long(field, error)
+            }
+            HandleError::Refused(QueueFull { .. }) | HandleError::Full { .. } => Self::busy(error),
+            HandleError::Refused(_) => Self::invalid(field, error),
+            HandleError::FellBehind { .. } => Self::new(StatusCode::REQUEST_TIMEOUT, error),
+            _ => Self::unavailable(error),
+        }
+    }
+
+    /// What went wrong with the text in `field`, or with a setting.
+    pub fn of_text(field: &str, error: TextError) -> Self {
+        match error {
+            TextError::Setting { name, cause } => Self::invalid(name, cause),
+            TextError::Message { field: inner, cause } => {
+                let dot = if inner.is_empty() { "" } else { "." };
+                Self::invalid(&format!("{field}{dot}{inner}"), cause)
+            }
+            TextError::TooLong { .. } => Self::too_long(field, error),
+            _ => Self::invalid(field, error),
+        }
     }
 
     pub fn too_long(field: &str, cause: impl Display) -> Self {
@@ -55,6 +75,10 @@ impl Error {
 
     pub fn internal(message: impl Display) -> Self {
         Self::new(StatusCode::INTERNAL_SERVER_ERROR, message)
+    }
+
+    pub fn unavailable(message: impl Display) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
     }
 
     pub fn at(self, field: &str) -> Self {

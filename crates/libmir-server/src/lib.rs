@@ -22,7 +22,9 @@
 //! }
 //! ```
 
-mod engine;
+mod admission;
+mod budget;
+mod credential;
 mod error;
 mod http;
 mod metrics;
@@ -31,6 +33,7 @@ mod options;
 mod request;
 mod response;
 mod server;
+mod workers;
 
-pub use options::ServerOptions;
+pub use options::{CacheSharing, ServerOptions};
 pub use server::Server;

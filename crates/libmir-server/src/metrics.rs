@@ -1,9 +1,8 @@
 //! The figures of `/metrics`.
 
-use std::sync::{Mutex, PoisonError};
 use std::{fmt, fs};
 
-use libmir_runtime::Statistics;
+use libmir_runtime::{Statistics, StepReport};
 use prometheus_client::encoding::text::encode;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
@@ -17,11 +16,10 @@ pub type DeviceMemory = Box<dyn Fn() -> Option<usize> + Send + Sync>;
 
 pub struct Metrics {
     pub responses: Family<[(&'static str, u16); 1], Counter>,
-    pub generated_tokens: Counter,
-    pub cancelled: Counter,
+    generated_tokens: Counter,
+    cancelled: Counter,
     pub first_token_seconds: Histogram,
-    pub step_seconds: Histogram,
-    statistics: Mutex<Statistics>,
+    step_seconds: Histogram,
     page_count: usize,
     device_memory: Option<DeviceMemory>,
 }
@@ -34,21 +32,22 @@ impl Metrics {
             cancelled: Counter::default(),
             first_token_seconds: Histogram::new(exponential_buckets(0.004, 2.0, 15)),
             step_seconds: Histogram::new(exponential_buckets(0.0005, 2.0, 14)),
-            statistics: Mutex::default(),
             page_count,
             device_memory,
         }
     }
 
-    pub fn publish(&self, statistics: Statistics) {
-        *self.statistics.lock().unwrap_or_else(PoisonError::into_inner) = statistics;
+    pub fn count_step(&self, step: StepReport) {
+        self.step_seconds.observe(step.duration.as_secs_f64());
+        self.generated_tokens.inc_by(step.tokens as u64);
+        self.cancelled.inc_by(step.cancelled as u64);
     }
 
     /// Reads a file and asks the device, so it may block.
-    pub fn render(&self) -> Result<String, fmt::Error> {
+    pub fn render(&self, engine: Statistics) -> Result<String, fmt::Error> {
         let mut registry = Registry::default();
         let ours = registry.sub_registry_with_prefix("mir");
-        self.register_engine(ours);
+        self.register_engine(engine, ours);
         ours.register("responses", "Responses under /v1", self.responses.clone());
         ours.register("generated_tokens", "Tokens generated", self.generated_tokens.clone());
         ours.register("cancelled", "Answers that lost their client", self.cancelled.clone());
@@ -65,8 +64,7 @@ impl Metrics {
         encode(&mut text, &registry).map(|()| text)
     }
 
-    fn register_engine(&self, registry: &mut Registry) {
-        let now = *self.statistics.lock().unwrap_or_else(PoisonError::into_inner);
+    fn register_engine(&self, now: Statistics, registry: &mut Registry) {
         for (name, help, value) in [
             ("running", "Answers that hold KV pages", now.running),
             ("waiting", "Answers that wait for their turn", now.waiting),

@@ -10,6 +10,9 @@ use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
 
+/// Text has about four bytes to a token. One with more than this is not worth tokenizing.
+const MAX_BYTES_PER_TOKEN: usize = 16;
+
 pub struct Model {
     pub name: String,
     pub text: TextModel,
@@ -29,6 +32,21 @@ impl Model {
         }
         let message = format!("this server has only the model `{}`, not `{name}`", self.name);
         Err(Error::new(StatusCode::NOT_FOUND, message).at("model").with_code("model_not_found"))
+    }
+
+    pub fn max_text_bytes(&self) -> usize {
+        self.limits.max_context.saturating_mul(MAX_BYTES_PER_TOKEN)
+    }
+
+    /// Refuses text that is far too long for the context, before it is tokenized.
+    pub fn check_text_length(&self, field: &str, bytes: usize) -> Result<()> {
+        let (context, limit) = (self.limits.max_context, self.max_text_bytes());
+        if bytes <= limit {
+            return Ok(());
+        }
+        let cause =
+            format!("{bytes} bytes are over the limit of {limit} for a context of {context}");
+        Err(Error::too_long(field, cause))
     }
 
     /// Its entry in `/v1/models`.

@@ -3,14 +3,18 @@ use std::{fmt, io};
 
 use libmir_models::images::ImageProcessor;
 use libmir_models::text::TextModel;
-use libmir_runtime::Engine;
 use libmir_runtime::backend::Executor;
+use libmir_runtime::{Engine, EngineHandle, HandleOptions};
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
 
+use crate::http;
 use crate::metrics::{DeviceMemory, Metrics};
 use crate::model::Model;
-use crate::{ServerOptions, engine, http};
+use crate::options::ServerOptions;
+
+/// A client is dropped when it is this many tokens behind, for each of its answers.
+const MAX_BACKLOG: usize = 4096;
 
 /// Serves one model over HTTP/1.1.
 pub struct Server<E: Executor> {
@@ -22,15 +26,14 @@ pub struct Server<E: Executor> {
 
 impl<E: Executor + Send + 'static> Server<E> {
     /// A server for an idle engine, whose model clients ask for by `name`.
-    ///
-    /// Its session's [`sampled_vocabulary`](libmir_runtime::SessionOptions::sampled_vocabulary)
-    /// should be the tokenizer's, or an answer may hold tokens that have no text.
+    /// No answer holds a token that the tokenizer lacks.
     pub fn new(
         name: impl Into<String>,
         text: TextModel,
-        engine: Engine<E>,
+        mut engine: Engine<E>,
         options: ServerOptions,
     ) -> Self {
+        engine.limit_vocabulary(text.tokenizer().vocabulary());
         let model = Model::new(name.into(), text, *engine.executor().limits());
         Self { model, engine, options, device_memory: None }
     }
@@ -54,18 +57,24 @@ impl<E: Executor + Send + 'static> Server<E> {
     /// Serves until `shutdown` completes. Then it takes no more connections, finishes the requests
     /// that it has, and drops the engine.
     ///
-    /// It needs a Tokio runtime with I/O and time enabled. It fails if the engine's thread cannot
-    /// start, or has panicked.
+    /// It needs a Tokio runtime with I/O and time enabled. It fails at once if the model's chat
+    /// template does not parse, and also if the engine's thread cannot start, or has panicked.
     pub async fn serve(
         self,
         listener: TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> io::Result<()> {
         let Self { model, engine, options, device_memory } = self;
+        model.text.check_chat_templates().map_err(io::Error::other)?;
         let metrics = Arc::new(Metrics::new(model.limits.page_count, device_memory));
-        let (queue, thread) = engine::start(engine, options.max_queue, metrics.clone())?;
+        let observed = metrics.clone();
+        let bounds = HandleOptions::new()
+            .with_max_waiting(options.max_queue)
+            .with_max_unread(MAX_BACKLOG)
+            .with_observer(move |step| observed.count_step(step));
+        let (engine, thread) = EngineHandle::spawn(engine, bounds)?;
         let client_timeout = options.client_timeout;
-        let router = http::router(model, queue, metrics, options);
+        let router = http::router(model, engine, metrics, options);
         http::accept(listener, router, client_timeout, shutdown).await;
         let joined = spawn_blocking(|| thread.join()).await?;
         joined.map_err(|_| io::Error::other("the engine's thread panicked"))

@@ -62,6 +62,24 @@ class OpenAiTest(TestCase):
         self.assertEqual(refusal.exception.param, "echo")
 
 
+class ClientsTest(TestCase):
+    def hits(self, *flags: str) -> list[bool]:
+        """Whether each of a few clients finds its prompt cached."""
+        port = Replica(self, "--api-key", "a\r\nb\n", "--api-key", "c", *flags).port
+        usages = [
+            client(self, port, key)
+            .chat.completions.create(model="tiny", messages=HELLO, max_tokens=1, user=user)
+            .usage
+            for key, user in [("a", "me"), ("a", "me"), ("a", "you"), ("b", "me"), ("c", "me")]
+        ]
+        return [usage.prompt_tokens_details.cached_tokens > 0 for usage in usages]
+
+    def test_each_key_and_user_has_its_own_cache_unless_a_flag_widens_it(self) -> None:
+        self.assertEqual(self.hits(), [False, True, False, False, False])
+        self.assertEqual(self.hits("--cache-sharing", "key"), [False, True, True, False, False])
+        self.assertEqual(self.hits("--cache-sharing", "all"), [False, True, True, True, True])
+
+
 class ImageTest(TestCase):
     def test_an_image_in_a_data_url(self) -> None:
         model = ROOT / "fixtures/vision"

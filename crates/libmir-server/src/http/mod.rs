@@ -1,9 +1,8 @@
-//! Connections, routes and bodies.
+//! Connections and routes.
 
-mod body;
 mod connections;
 mod routes;
-mod workers;
+mod socket;
 
 pub use connections::accept;
 pub use routes::router;

@@ -1,19 +1,25 @@
 //! The prompt of `/v1/chat/completions`.
 
-use libmir_models::text::Chat;
-use serde_json::{Map, Value, json};
+use std::mem::take;
 
+use libmir_models::text::{Chat, Content, Message, Role};
+use serde_json::{Value, json};
+
+use super::fields::Fields;
 use super::images::ImageUrls;
-use super::{Fields, check_text_length};
+use super::source::Source;
 use crate::error::{Error, Result};
 use crate::model::Model;
 
 /// Some templates look at every message for each message.
 const MAX_MESSAGES: usize = 4096;
 
+/// A template's work on a message or a part, in bytes of text that take as long to tokenize.
+const ITEM_SIZE: usize = 128;
+
 /// Takes the last of the fields.
-pub fn encode(mut fields: Fields, model: &Model, images: &mut ImageUrls) -> Result<Vec<u32>> {
-    let mut chat = Chat::new();
+pub fn read(mut fields: Fields, model: &Model, images: &mut ImageUrls) -> Result<Source> {
+    let mut chat = Box::new(Chat::new());
     chat.variables = fields.take("chat_template_kwargs")?.unwrap_or_default();
     let messages: Vec<Value> = fields.require("messages")?;
     fields.finish()?;
@@ -21,57 +27,42 @@ pub fn encode(mut fields: Fields, model: &Model, images: &mut ImageUrls) -> Resu
         let cause = format!("must have 1 to {MAX_MESSAGES} messages, not {}", messages.len());
         return Err(Error::invalid("messages", cause));
     }
+    let mut items = 0;
     for (index, value) in messages.into_iter().enumerate() {
-        chat.messages.push(message(Fields::at(&format!("messages[{index}]"), value)?, images)?);
+        let message = message(&format!("messages[{index}]"), value, images)?;
+        items += message.content.len().max(1);
+        chat.push(message);
     }
 
-    check_text_length("chat_template_kwargs", json!(chat.variables).to_string().len(), model)?;
-    check_text_length("messages", chat.messages.iter().map(text_bytes).sum(), model)?;
-    model.text.encode_chat(&chat).map_err(|error| Error::invalid("messages", error))
+    let variables = json!(chat.variables).to_string().len();
+    let text = chat.messages.iter().map(text_bytes).sum();
+    model.check_text_length("chat_template_kwargs", variables)?;
+    model.check_text_length("messages", text)?;
+    // A template may write a variable for each message, as it does `eos_token`.
+    let written = (variables * chat.messages.len()).min(model.max_text_bytes());
+    chat.max_bytes = Some(model.max_text_bytes());
+    Ok(Source::Chat { chat, size: text + written + items * ITEM_SIZE })
 }
 
-/// A message as chat templates take it.
-fn message(mut fields: Fields, images: &mut ImageUrls) -> Result<Value> {
-    let role = match fields.require::<String>("role")?.as_str() {
-        "system" | "developer" => "system",
-        "user" => "user",
-        "assistant" => "assistant",
-        _ => return Err(fields.invalid("role", "must be system, developer, user or assistant")),
-    };
-    let mut message = Map::new();
-    message.insert("role".into(), role.into());
-    message.insert("content".into(), content(&mut fields, images)?);
-    for name in ["name", "reasoning", "reasoning_content"] {
-        message.extend(fields.take::<String>(name)?.map(|text| (name.into(), text.into())));
+/// Refuses what the server does not support, and takes out the images.
+fn message(path: &str, value: Value, images: &mut ImageUrls) -> Result<Message> {
+    let mut message = Message::from_json(value).map_err(|error| Error::of_text(path, error))?;
+    let mut others = Fields::left(path, take(&mut message.others));
+    if !matches!(message.role, Role::System | Role::User | Role::Assistant) {
+        return Err(others.invalid("role", "must be system, developer, user or assistant"));
+    }
+    if !message.tool_calls.is_empty() {
+        return Err(others.unsupported("tool_calls", "is not supported, except as []"));
     }
     // A client may send back a whole message that it got.
-    fields.allow_only("tool_calls", &[json!([])])?;
-    fields.allow_only("annotations", &[json!([])])?;
-    fields.finish().map(|()| message.into())
-}
-
-/// Parts without an image become lines of one string, which is all that most templates can read.
-fn content(fields: &mut Fields, images: &mut ImageUrls) -> Result<Value> {
-    let parts = match fields.require("content")? {
-        text @ Value::String(_) => return Ok(text),
-        Value::Array(parts) => parts.into_iter().enumerate(),
-        _ => return Err(fields.invalid("content", "must be a string or a list of parts")),
-    };
-    let path = fields.path("content");
-    let parts =
-        parts.map(|(index, value)| part(Fields::at(&format!("{path}[{index}]"), value)?, images));
-    let parts = parts.collect::<Result<Vec<_>>>()?;
-    let lines: Option<Vec<_>> = parts.iter().map(|part| part["text"].as_str()).collect();
-    Ok(lines.map(|lines| lines.join("\n")).map_or_else(|| parts.into(), Value::String))
-}
-
-fn part(mut fields: Fields, images: &mut ImageUrls) -> Result<Value> {
-    let part = match fields.require::<String>("type")?.as_str() {
-        "text" => json!({"type": "text", "text": fields.require::<String>("text")?}),
-        "image_url" => images.take(&mut fields).map(|()| json!({"type": "image"}))?,
-        _ => return Err(fields.invalid("type", "must be text or image_url")),
-    };
-    fields.finish().map(|()| part)
+    others.allow_only("annotations", &[json!([])])?;
+    others.finish()?;
+    for (index, part) in message.content.iter_mut().enumerate() {
+        if let Content::Image(part) = part {
+            images.take(Fields::at(&format!("{path}.content[{index}]"), part.take())?)?;
+        }
+    }
+    Ok(message)
 }
 
 fn text_bytes(value: &Value) -> usize {

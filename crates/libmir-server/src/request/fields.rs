@@ -25,9 +25,14 @@ impl Fields {
 
     pub fn at(path: &str, value: Value) -> Result<Self> {
         match value {
-            Value::Object(rest) => Ok(Self { prefix: format!("{path}."), rest }),
+            Value::Object(rest) => Ok(Self::left(path, rest)),
             _ => Err(Error::invalid(path, "must be an object")),
         }
+    }
+
+    /// The fields that another reader has left of the object at `path`.
+    pub fn left(path: &str, rest: Map<String, Value>) -> Self {
+        Self { prefix: format!("{path}."), rest }
     }
 
     pub fn path(&self, name: &str) -> String {
@@ -87,7 +92,7 @@ impl Fields {
         }
     }
 
-    fn unsupported(&self, name: &str, cause: impl Display) -> Error {
+    pub fn unsupported(&self, name: &str, cause: impl Display) -> Error {
         self.invalid(name, cause).with_code("unsupported_parameter")
     }
 }

@@ -2,10 +2,10 @@
 
 use data_url::DataUrl;
 use libmir_models::Image;
-use libmir_models::images::ImageProcessor;
+use libmir_models::images::{ImageProcessor, ImageSize};
 use serde_json::json;
 
-use super::Fields;
+use super::fields::Fields;
 use crate::error::{Error, Result};
 
 const MAX_IMAGES: usize = 32;
@@ -21,8 +21,8 @@ impl<'a> ImageUrls<'a> {
         Self { processor, urls: Vec::new() }
     }
 
-    /// Takes the `image_url` of a message's part.
-    pub fn take(&mut self, part: &mut Fields) -> Result<()> {
+    /// Takes the fields of a message's part.
+    pub fn take(&mut self, mut part: Fields) -> Result<()> {
         let path = part.path("image_url");
         let Some(processor) = self.processor.cloned() else {
             return Err(Error::invalid(&path, "this model takes no images"));
@@ -37,7 +37,7 @@ impl<'a> ImageUrls<'a> {
             path: fields.path("url"),
             url: fields.require("url")?,
         });
-        fields.finish()
+        fields.finish().and(part.finish())
     }
 }
 
@@ -49,14 +49,38 @@ pub struct ImageUrl {
 }
 
 impl ImageUrl {
+    pub fn bytes(&self) -> usize {
+        self.url.len()
+    }
+
     /// The file's own bytes tell its format, whatever type the URL states.
-    pub fn read(&self) -> Result<Image> {
+    pub fn open(self) -> Result<ImageFile> {
         let Self { processor, path, url } = self;
         let cause = "must be a data URL, as in data:image/png;base64,...: no other is fetched";
-        let url = DataUrl::process(url).map_err(|_| Error::invalid(path, cause))?;
+        let url = DataUrl::process(&url).map_err(|_| Error::invalid(&path, cause))?;
         let decoded = url.decode_to_vec();
         let (file, _) =
-            decoded.map_err(|error| Error::invalid(path, format!("is not base64: {error}")))?;
-        processor.read(&file).map_err(|error| Error::invalid(path, error))
+            decoded.map_err(|error| Error::invalid(&path, format!("is not base64: {error}")))?;
+        let size = processor.measure(&file).map_err(|error| Error::invalid(&path, error))?;
+        Ok(ImageFile { processor, path, file, size })
+    }
+}
+
+/// A file of which only the header has been read.
+pub struct ImageFile {
+    processor: ImageProcessor,
+    path: String,
+    file: Vec<u8>,
+    pub size: ImageSize,
+}
+
+impl ImageFile {
+    /// The work of reading it, in pixels.
+    pub fn work(&self) -> usize {
+        self.size.file_pixels + self.size.pixels + self.file.len()
+    }
+
+    pub fn read(self) -> Result<Image> {
+        self.processor.read(&self.file).map_err(|error| Error::invalid(&self.path, error))
     }
 }

@@ -2,20 +2,24 @@
 
 use serde_json::Value;
 
+use crate::budget::Share;
 use crate::error::{Error, Result};
 
 const MAX_DEPTH: usize = 32;
 
-/// A parsed value takes dozens of times the two bytes that it may have in the body.
 const MAX_VALUES: usize = 1 << 20;
 
-pub fn parse(body: &[u8]) -> Result<Value> {
-    check_size(body)?;
+/// What a parsed value takes, for as little as two bytes of the body.
+const VALUE_BYTES: usize = 96;
+
+/// Adds the memory of the tree to `share` first.
+pub fn parse(body: &[u8], share: &mut Share) -> Result<Value> {
+    share.grow(count_values(body)? * VALUE_BYTES)?;
     serde_json::from_slice(body)
         .map_err(|error| Error::bad_request(format_args!("the body is not JSON: {error}")))
 }
 
-fn check_size(body: &[u8]) -> Result<()> {
+fn count_values(body: &[u8]) -> Result<usize> {
     let (mut depth, mut values, mut in_string) = (0_usize, 0, false);
     let mut bytes = body.iter();
     while let Some(byte) = bytes.next() {
@@ -34,5 +38,5 @@ fn check_size(body: &[u8]) -> Result<()> {
             return Err(Error::bad_request(format!("the body has more than {MAX_VALUES} values")));
         }
     }
-    Ok(())
+    Ok(values)
 }

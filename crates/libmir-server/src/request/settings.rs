@@ -1,20 +1,21 @@
 //! The fields that say how a prompt is answered.
 
-use libmir_models::text::{SamplingDefaults, SamplingOverrides, TextModel};
+use libmir_models::text::{self, RequestOverrides, SamplingDefaults, SamplingOverrides, TextModel};
 use libmir_runtime::RequestOptions;
-use serde_json::{Value, json};
+use libmir_runtime::backend::{Bias, MAX_BIASES};
+use serde_json::{Map, Value, json};
 
-use super::{Endpoint, Fields};
-use crate::error::{Error, Result};
+use super::fields::Fields;
+use super::format::Endpoint;
+use crate::error::Result;
 
 const MAX_TOP_TOKENS: usize = 20;
 
 /// OpenAI's default for `/v1/completions`. A chat has none.
 const DEFAULT_TEXT_TOKENS: usize = 16;
 
-/// They describe the caller, and have no bearing on the answer.
-const LABELS: [&str; 5] =
-    ["user", "metadata", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"];
+/// They have no bearing on the answer.
+const LABELS: [&str; 3] = ["metadata", "prompt_cache_key", "prompt_cache_retention"];
 
 type Setter = fn(&mut SamplingOverrides, f32);
 
@@ -32,15 +33,17 @@ pub struct Settings {
     pub answers: usize,
     pub is_streamed: bool,
     pub streams_usage: bool,
-    pub log_probabilities: Option<usize>,
-    max_tokens: Option<usize>,
-    sampling: SamplingOverrides,
-    stop_strings: Vec<String>,
-    ignores_stop_tokens: bool,
+    overrides: RequestOverrides,
+    cache_scope: [u8; 32],
 }
 
 impl Settings {
-    pub fn take(fields: &mut Fields, endpoint: Endpoint, max_answers: usize) -> Result<Self> {
+    pub fn take(
+        fields: &mut Fields,
+        endpoint: Endpoint,
+        max_answers: usize,
+        cache_scope: [u8; 32],
+    ) -> Result<Self> {
         for label in LABELS {
             fields.take_value(label);
         }
@@ -49,27 +52,60 @@ impl Settings {
             answers: fields.take_count("n", 1..=max_answers)?.unwrap_or(1),
             is_streamed: fields.take_flag("stream")?,
             streams_usage: streams_usage(fields)?,
-            log_probabilities: log_probabilities(fields, endpoint)?,
-            max_tokens: max_tokens(fields, endpoint)?,
-            sampling: sampling(fields)?,
-            stop_strings: stop_strings(fields)?,
-            ignores_stop_tokens: fields.take_flag("ignore_eos")?,
+            overrides: overrides(fields, endpoint)?,
+            cache_scope,
         })
     }
 
-    /// The options of a prompt's answer `index`, whose seed is that much higher than the first's.
-    pub fn options(&self, index: usize, text: &TextModel) -> Result<RequestOptions> {
-        let (mut sampling, defaults) = (self.sampling, text.sampling_defaults());
-        sampling.seed = sampling.seed.map(|seed| seed.wrapping_add(index as u64));
-        let of_model = |error| Error::internal(format_args!("in the model's settings, {error}"));
-        let mut options = RequestOptions::new()
-            .with_sampling(sampling.sampling(defaults).map_err(of_model)?)
-            .with_penalties(sampling.penalties(defaults).map_err(of_model)?)
-            .with_stop_tokens(if self.ignores_stop_tokens { &[] } else { text.stop_tokens() })
-            .with_stop_strings(&self.stop_strings);
-        (options.max_tokens, options.log_probabilities) = (self.max_tokens, self.log_probabilities);
-        Ok(options)
+    /// The options of answer `index` to a prompt, whose seed is that much higher than the first's.
+    pub fn options(
+        &self,
+        prompt: &[u32],
+        index: usize,
+        text: &TextModel,
+    ) -> text::Result<RequestOptions> {
+        let mut overrides = self.overrides.clone();
+        overrides.sampling = overrides.sampling.for_answer(index);
+        Ok(text.request(prompt, &overrides)?.with_cache_scope(self.cache_scope))
     }
+
+    /// The memory that the options of one answer take.
+    pub fn bytes(&self) -> usize {
+        let RequestOverrides { stop_strings, logit_bias, .. } = &self.overrides;
+        let stops: usize = stop_strings.iter().map(String::len).sum();
+        stops + logit_bias.len() * size_of::<Bias>()
+    }
+
+    /// How many of the best tokens have their log-probabilities reported, if any token has.
+    pub fn top_tokens(&self) -> Option<usize> {
+        self.overrides.log_probabilities
+    }
+
+    /// The tokens that the client has asked each answer to have in any case.
+    pub fn least_tokens(&self) -> usize {
+        let RequestOverrides { min_tokens, max_tokens, ignore_eos, stop_strings, .. } =
+            &self.overrides;
+        let least = max_tokens.filter(|_| *ignore_eos).or(*min_tokens);
+        least.filter(|_| stop_strings.is_empty()).unwrap_or(0)
+    }
+}
+
+fn overrides(fields: &mut Fields, endpoint: Endpoint) -> Result<RequestOverrides> {
+    let mut all = RequestOverrides::new().with_sampling(sampling(fields)?);
+    all.max_tokens = fields.take_count("max_tokens", 1..=usize::MAX)?;
+    match endpoint {
+        Endpoint::Chat => {
+            let newer = fields.take_count("max_completion_tokens", 1..=usize::MAX)?;
+            all.max_tokens = newer.or(all.max_tokens);
+        }
+        Endpoint::Text => (all.default_max_tokens, all.is_raw) = (Some(DEFAULT_TEXT_TOKENS), true),
+    }
+    all.min_tokens = fields.take_count("min_tokens", 0..=usize::MAX)?;
+    all.logit_bias = logit_bias(fields)?;
+    all.stop_strings = stop_strings(fields)?;
+    all.ignore_eos = fields.take_flag("ignore_eos")?;
+    all.log_probabilities = log_probabilities(fields, endpoint)?;
+    Ok(all)
 }
 
 fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
@@ -84,7 +120,6 @@ fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
     fields.allow_only("verbosity", &[json!("medium")])?;
     fields.allow_only("service_tier", &[json!("auto"), json!("default")])?;
     fields.allow_only("store", &[json!(false)])?;
-    fields.allow_only("logit_bias", &[json!({})])?;
     fields.allow_only("best_of", &[json!(1)])?;
     fields.allow_only("echo", &[json!(false)])?;
     fields.allow_only("suffix", &[json!("")])
@@ -109,12 +144,14 @@ fn log_probabilities(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<u
     }
 }
 
-fn max_tokens(fields: &mut Fields, endpoint: Endpoint) -> Result<Option<usize>> {
-    let old = fields.take_count("max_tokens", 1..=usize::MAX)?;
-    Ok(match endpoint {
-        Endpoint::Chat => fields.take_count("max_completion_tokens", 1..=usize::MAX)?.or(old),
-        Endpoint::Text => old.or(Some(DEFAULT_TEXT_TOKENS)),
-    })
+fn logit_bias(fields: &mut Fields) -> Result<Vec<(u32, f32)>> {
+    let biases: Map<String, Value> = fields.take("logit_bias")?.unwrap_or_default();
+    if biases.len() > MAX_BIASES {
+        return Err(fields.invalid("logit_bias", format!("may have at most {MAX_BIASES} tokens")));
+    }
+    let pair = |(token, bias): (String, Value)| Some((token.parse().ok()?, bias.as_f64()? as f32));
+    let pairs: Option<_> = biases.into_iter().map(pair).collect();
+    pairs.ok_or_else(|| fields.invalid("logit_bias", "must map token ids to numbers"))
 }
 
 fn sampling(fields: &mut Fields) -> Result<SamplingOverrides> {
@@ -129,8 +166,7 @@ fn sampling(fields: &mut Fields) -> Result<SamplingOverrides> {
         Some(..-1) => return Err(fields.invalid("top_k", "must be positive, or 0 or -1 for all")),
         top_k => top_k.map(|top_k| top_k.max(0) as usize),
     };
-    all.seed = fields.take::<i128>("seed")?.map(|seed| seed as u64);
-    Ok(all)
+    Ok(fields.take("seed")?.map_or(all, |seed| all.with_seed(seed)))
 }
 
 fn stop_strings(fields: &mut Fields) -> Result<Vec<String>> {

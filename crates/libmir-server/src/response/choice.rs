@@ -3,20 +3,20 @@
 use std::mem::{replace, take};
 
 use libmir_models::text::Tokenizer;
-use libmir_runtime::backend::LogProbabilities;
-use libmir_runtime::{Event, FinishReason};
+use libmir_runtime::{Delta, Event, FinishReason};
 use serde::Serialize;
 
-use super::scores::Scores;
+use super::pieces::{self, Pieces};
+use super::scores::{self, Scored};
 use crate::error::{Error, Result};
 use crate::request::{Endpoint, Format};
 
+/// All but its log-probabilities.
 #[derive(Serialize)]
-pub struct Choice {
+struct Choice {
     index: usize,
     #[serde(flatten)]
     content: Content,
-    logprobs: Option<Scores>,
     finish_reason: Option<&'static str>,
 }
 
@@ -46,7 +46,7 @@ pub struct Draft {
     index: usize,
     text: String,
     reasoning: String,
-    scored: Vec<(u32, LogProbabilities)>,
+    scored: Vec<Scored>,
     finish_reason: Option<&'static str>,
     /// Whether a message has named its role.
     pub has_begun: bool,
@@ -59,15 +59,19 @@ impl Draft {
         Self { index, ..Self::default() }
     }
 
-    pub fn add(&mut self, reasoning: &str, event: Event) -> Result<()> {
-        self.reasoning += reasoning;
+    pub fn add(&mut self, event: Event) -> Result<()> {
+        for delta in event.deltas() {
+            match delta {
+                Delta::Answer(text) => self.text += text,
+                Delta::Reasoning(text) => self.reasoning += text,
+                _ => {}
+            }
+        }
         match event {
-            Event::Token { token, text, log_probabilities, .. } => {
-                self.text += &text;
+            Event::Token { token, log_probabilities, .. } => {
                 self.scored.extend(log_probabilities.map(|figures| (token, figures)));
             }
-            Event::Finished { text, outcome, .. } => {
-                self.text += &text;
+            Event::Finished { outcome, .. } => {
                 self.finish_reason = Some(match outcome.map_err(Error::internal)? {
                     FinishReason::Stop(_) | FinishReason::StopString(_) => "stop",
                     _ => "length",
@@ -78,19 +82,21 @@ impl Draft {
         Ok(())
     }
 
-    pub fn take(&mut self, format: Format, tokenizer: &Tokenizer) -> Result<Choice> {
+    pub fn take(&mut self, format: Format, tokenizer: &Tokenizer) -> Pieces {
         let scored = take(&mut self.scored);
-        let logprobs = format.has_log_probabilities.then(|| match format.endpoint {
-            Endpoint::Chat => Scores::for_chat(&scored, tokenizer),
-            Endpoint::Text => Scores::for_text(&scored, tokenizer, &mut self.offset),
-        });
+        let logprobs = match format.endpoint {
+            _ if format.top_tokens.is_none() => pieces::value(Ok(())),
+            Endpoint::Chat => scores::for_chat(scored, tokenizer),
+            Endpoint::Text => scores::for_text(scored, tokenizer, &mut self.offset)
+                .unwrap_or_else(|error| pieces::value(Err::<(), _>(error))),
+        };
         let content = match format.endpoint {
             Endpoint::Chat if format.is_streamed => Content::Delta(self.take_message()),
             Endpoint::Chat => Content::Message(self.take_message()),
             Endpoint::Text => Content::Text(take(&mut self.text)),
         };
-        let logprobs = logprobs.transpose().map_err(Error::internal)?;
-        Ok(Choice { index: self.index, content, logprobs, finish_reason: self.finish_reason })
+        let choice = Choice { index: self.index, content, finish_reason: self.finish_reason };
+        pieces::object(&choice, [("logprobs", logprobs)])
     }
 
     fn take_message(&mut self) -> Message {

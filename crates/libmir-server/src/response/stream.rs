@@ -1,16 +1,19 @@
 //! Server-sent events: a chunk for each token, and one that ends each answer.
 
 use std::convert::Infallible;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
-use futures_util::stream::unfold;
-use serde::Serialize;
+use futures_util::future::ready;
+use futures_util::stream::{iter, unfold};
+use futures_util::{FutureExt, Stream, StreamExt};
+use tokio::time::timeout;
 
-use super::Reply;
-use crate::engine::Updates;
+use super::pieces::Pieces;
+use super::reply::Reply;
+use crate::admission::Answers;
 use crate::error::{Error, Result};
-use crate::request::Endpoint;
 
 /// The last asks nginx to pass each chunk on at once.
 const HEADERS: [(&str, &str); 3] = [
@@ -19,46 +22,67 @@ const HEADERS: [(&str, &str); 3] = [
     ("x-accel-buffering", "no"),
 ];
 
-/// The chunks of updates that arrive together share one write, so a busy server catches up.
-pub(super) fn respond(reply: Reply, updates: Updates) -> Response {
-    let writes = unfold(Some((reply, updates)), |state| async {
-        let (mut reply, mut updates) = state?;
-        let mut events = String::new();
-        let outcome = write_next(&mut reply, &mut updates, &mut events).await;
-        if let Err(error) = &outcome {
-            events += &format!("data: {}\n\n", error.body());
-        }
-        let is_over = outcome.is_err() || updates.are_over();
-        if is_over {
-            events += "data: [DONE]\n\n";
-        }
-        Some((Ok::<_, Infallible>(events), (!is_over).then_some((reply, updates))))
+/// Clients skip it, and proxies see that the stream is alive.
+const COMMENT: &str = ": keep-alive\n\n";
+const DONE: &str = "data: [DONE]\n\n";
+
+/// A refusal has its own status, unless it takes so long that the stream has had to begin.
+pub async fn respond(
+    reply: Reply,
+    submission: impl Future<Output = Result<Answers>> + Send + 'static,
+    keep_alive: Duration,
+) -> Result<Response> {
+    let mut submission = submission.boxed();
+    let (comment, submission) = match timeout(keep_alive, &mut submission).await {
+        Ok(answers) => (None, ready(Ok(answers?)).boxed()),
+        Err(_) => (Some(COMMENT.into()), submission),
+    };
+    let writes = submission.map(|answers| match answers {
+        Ok(answers) => writes(reply, answers).left_stream(),
+        Err(error) => iter([failure(&error)]).right_stream(),
     });
-    (HEADERS, Body::from_stream(writes)).into_response()
+    let writes = unfold(writes.flatten_stream().boxed(), move |mut writes| async move {
+        let write = timeout(keep_alive, writes.next()).await;
+        Some((write.unwrap_or_else(|_| Some(COMMENT.into()))?, writes))
+    });
+    let body = Body::from_stream(iter(comment).chain(writes).map(Ok::<_, Infallible>));
+    Ok((HEADERS, body).into_response())
 }
 
-async fn write_next(reply: &mut Reply, updates: &mut Updates, events: &mut String) -> Result<()> {
-    for update in updates.next().await? {
+/// The chunks of updates that arrive together share one write, so a busy server catches up.
+fn writes(reply: Reply, answers: Answers) -> impl Stream<Item = String> {
+    unfold(Some((reply, answers)), |state| async {
+        let (mut reply, mut answers) = state?;
+        let mut events = String::new();
+        Some(match write_next(&mut reply, &mut answers, &mut events).await {
+            Err(error) => (events + &failure(&error), None),
+            Ok(()) if answers.are_over() => (events + DONE, None),
+            Ok(()) => (events, Some((reply, answers))),
+        })
+    })
+}
+
+async fn write_next(reply: &mut Reply, answers: &mut Answers, events: &mut String) -> Result<()> {
+    for update in answers.next().await? {
         let index = update.index;
         // OpenAI's client takes the first chunk for an empty one, and would count its scores twice.
-        if reply.format.endpoint == Endpoint::Chat && !reply.drafts[index].has_begun {
-            write_choice(reply, index, events)?;
+        if reply.lacks_role(index) {
+            write(reply.take_chunk(index), events)?;
         }
         reply.add(update)?;
-        write_choice(reply, index, events)?;
+        write(reply.take_chunk(index), events)?;
     }
-    if updates.are_over() && reply.format.streams_usage {
-        write(&reply.envelope(&[], Some(reply.usage())), events)?;
+    if answers.are_over() && reply.format.streams_usage {
+        write(reply.usage_chunk(), events)?;
     }
     Ok(())
 }
 
-fn write_choice(reply: &mut Reply, index: usize, events: &mut String) -> Result<()> {
-    let choices = [reply.take_choice(index)?];
-    write(&reply.envelope(&choices, None), events)
+fn write(chunk: Pieces, events: &mut String) -> Result<()> {
+    events.extend(["data: ", &chunk.collect::<Result<String>>()?, "\n\n"]);
+    Ok(())
 }
 
-fn write(chunk: &impl Serialize, events: &mut String) -> Result<()> {
-    events.extend(["data: ", &serde_json::to_string(chunk).map_err(Error::internal)?, "\n\n"]);
-    Ok(())
+fn failure(error: &Error) -> String {
+    format!("data: {}\n\n{DONE}", error.body())
 }

@@ -1,9 +1,11 @@
 //! What the server answers to good requests.
 
+use std::collections::HashSet;
+
 use libmir_server::ServerOptions;
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Running, TEXT, encode, expected, hello};
+use crate::support::{CHAT, Running, TEXT, content, encode, expected, hello};
 
 fn reference() -> Running {
     Running::reference(ServerOptions::new())
@@ -14,10 +16,6 @@ fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
     let choices = chunks.iter().map(|chunk| &chunk["choices"][0]);
     let choices = choices.filter(|choice| choice["index"] == index);
     choices.filter_map(|choice| choice.pointer(pointer)?.as_str()).collect()
-}
-
-fn content(answer: &Value, index: usize) -> &str {
-    answer["choices"][index]["message"]["content"].as_str().unwrap()
 }
 
 #[test]
@@ -82,10 +80,10 @@ fn each_of_n_answers_has_the_next_seed() {
     let server = reference();
     let ask =
         |n, seed| server.answer(CHAT, &hello(CHAT, json!({"n": n, "seed": seed, "top_k": -1})));
-    let all = ask(6, -2_i64);
+    let all = ask(6, -7_i64);
     assert_ne!(content(&all, 0), content(&all, 1));
     for index in 0..6 {
-        assert_eq!(content(&all, index), content(&ask(1, index as i64 - 2), 0));
+        assert_eq!(content(&all, index), content(&ask(1, index as i64 - 7), 0));
     }
     assert_eq!(all["usage"]["prompt_tokens"], 21);
 }
@@ -96,6 +94,57 @@ fn penalties_change_a_greedy_answer() {
     for name in ["presence_penalty", "frequency_penalty", "repetition_penalty"] {
         let answer = server.answer(CHAT, &hello(CHAT, json!({name: 2})));
         assert_ne!(content(&answer, 0), expected("chat")["text"], "{name}");
+    }
+}
+
+#[test]
+fn a_seed_of_minus_one_is_no_seed() {
+    let (server, body) = (reference(), hello(CHAT, json!({"seed": -1, "temperature": 100})));
+    let answers = [(); 4].map(|()| server.answer(CHAT, &body)["choices"].take());
+    assert!(answers.iter().any(|answer| *answer != answers[0]));
+}
+
+#[test]
+fn extreme_penalties_are_answered() {
+    let server = reference();
+    let tokens = |name: &str, value: f32| {
+        let fields = json!({name: value, "logprobs": 0, "ignore_eos": true});
+        let answer = server.answer(TEXT, &hello(TEXT, fields));
+        let tokens = answer["choices"][0]["logprobs"]["tokens"].as_array().unwrap();
+        assert_eq!(tokens.len(), 24);
+        HashSet::<String>::from_iter(tokens.iter().map(Value::to_string)).len()
+    };
+    for name in ["presence_penalty", "frequency_penalty"] {
+        assert_eq!([tokens(name, f32::MAX), tokens(name, f32::MIN)], [24, 1], "{name}");
+    }
+    assert_eq!(tokens("repetition_penalty", f32::MAX), 24);
+    assert!(tokens("repetition_penalty", 1e-45) <= 6);
+}
+
+#[test]
+fn a_bias_bans_or_forces_a_token_and_a_minimum_length_holds_off_the_end() {
+    let (server, [a, end]) =
+        (reference(), ["a", "<|end|>"].map(|text| encode(text)[0].to_string()));
+    let ask = |fields| content(&server.answer(CHAT, &hello(CHAT, fields)), 0).to_owned();
+    assert_eq!(ask(json!({"logit_bias": {&a: 100}})), "a".repeat(24));
+    let ends_or_else_a = json!({&a: 50, &end: 100});
+    assert_eq!(ask(json!({"logit_bias": ends_or_else_a})), "");
+    assert_eq!(ask(json!({"logit_bias": ends_or_else_a, "min_tokens": 5})), "aaaaa");
+
+    let first = |bias| {
+        let fields = json!({"logit_bias": bias, "max_tokens": 1, "logprobs": 0});
+        server.answer(TEXT, &hello(TEXT, fields))["choices"][0]["logprobs"]["tokens"].take()
+    };
+    assert_ne!(first(json!({expected("raw")["ids"][0].to_string(): -100})), first(json!({})));
+}
+
+#[test]
+fn a_stop_string_may_spell_a_control_token() {
+    let (server, _) = Running::scripted("one<|start|>two<|end|>", ServerOptions::new());
+    for (stop, text) in [("<|start|>", "one"), ("start", "onetwo")] {
+        let fields = json!({"stop": stop});
+        assert_eq!(content(&server.answer(CHAT, &hello(CHAT, fields.clone())), 0), text);
+        assert_eq!(server.answer(TEXT, &hello(TEXT, fields))["choices"][0]["text"], text);
     }
 }
 

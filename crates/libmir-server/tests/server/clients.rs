@@ -1,13 +1,13 @@
 //! Clients that leave, dawdle or crowd in, and a server that shuts down.
 
-use std::io::{Read, read_to_string};
+use std::io::{BufRead, Read, Write, read_to_string};
 use std::net::TcpStream;
 use std::time::Duration;
 
 use libmir_server::ServerOptions;
 use serde_json::json;
 
-use crate::support::{CHAT, Running, chunks, endless, hello, read_head, wait_until};
+use crate::support::{CHAT, Running, chunks, endless, hello, read_head, request_text, wait_until};
 
 #[test]
 fn a_closed_connection_frees_its_pages() {
@@ -23,6 +23,55 @@ fn a_closed_connection_frees_its_pages() {
         assert_eq!(server.metric("mir_cancelled_total"), 2 * round);
     }
     server.finish().unwrap();
+}
+
+#[test]
+fn a_client_that_closes_behind_further_bytes_is_cancelled() {
+    let (server, _) = Running::scripted("a", ServerOptions::new());
+    let request = request_text("1.1", "", &endless(false));
+    for rest in ["\r\n", "GET /health HTTP/1.1\r\n\r\n", &request, &"x".repeat(20_000)] {
+        for (at_once, later) in [(rest, ""), ("", rest), (rest, rest)] {
+            let mut connection = server.connect(&format!("{request}{at_once}"));
+            server.wait_for("mir_running", 1);
+            connection.get_mut().write_all(later.as_bytes()).unwrap();
+            drop(connection);
+            server.wait_for_free_pages();
+        }
+    }
+    assert_eq!(server.metric("mir_cancelled_total"), 12);
+}
+
+#[test]
+fn requests_that_follow_each_other_on_a_connection_are_all_answered() {
+    let (server, _) = Running::scripted("a", ServerOptions::new());
+    let [first, last] = ["", "connection: close\r\n"]
+        .map(|headers| request_text("1.1", headers, &hello(CHAT, json!({}))));
+    let responses = read_to_string(server.connect(&format!("{first}\r\n{first}{last}"))).unwrap();
+    assert_eq!(responses.matches(&"a".repeat(24)).count(), 3, "{responses}");
+}
+
+#[test]
+fn a_stream_that_waits_gets_comments_and_a_long_step_shows_in_the_metrics() {
+    assert!(ServerOptions::new().keep_alive <= Duration::from_secs(15));
+    let options = ServerOptions::new().with_keep_alive(Duration::from_millis(20));
+    let (server, control) = Running::scripted("a", options);
+    control.lock().unwrap().stalls = true;
+    let body = hello(CHAT, json!({"stream": true}));
+    let running = server.open(&body);
+    server.wait_for("mir_running", 1);
+    let queued = server.open(&body);
+    server.wait_for("mir_waiting", 1);
+
+    let streams = [running, queued].map(|mut stream| {
+        assert_eq!(read_head(&mut stream), 200);
+        let lines: Vec<_> = stream.by_ref().lines().take(6).map(Result::unwrap).collect();
+        assert_eq!(lines, [": keep-alive", ""].repeat(3));
+        stream
+    });
+    control.lock().unwrap().stalls = false;
+    for stream in streams {
+        assert_eq!(chunks(&read_to_string(stream).unwrap()).len(), 26);
+    }
 }
 
 #[test]

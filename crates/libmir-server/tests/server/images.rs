@@ -9,21 +9,28 @@ use base64::engine::general_purpose::STANDARD;
 use libmir_models::Checkpoint;
 use libmir_models::images::ImageProcessor;
 use libmir_models::text::TextModel;
+use libmir_runtime::backend::Executor;
 use libmir_runtime::{Engine, EngineOptions};
 use libmir_server::{Server, ServerOptions};
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Running, session};
+use crate::script::Script;
+use crate::support::{CHAT, Running, error, read_head, session, wait_until};
 
 const MODEL: &str = "../../fixtures/vision";
 
+fn checkpoint() -> Checkpoint {
+    Checkpoint::open(MODEL).unwrap().with_vision().unwrap()
+}
+
 fn start() -> Running {
-    let checkpoint = Checkpoint::open(MODEL).unwrap().with_vision().unwrap();
-    let engine = Engine::new(session(&checkpoint, MODEL), EngineOptions::new()).unwrap();
-    // With no queue, a place that an image kept would soon cause a 429.
-    let options = ServerOptions::new().with_max_queue(0);
+    serve(session(&checkpoint(), MODEL), ServerOptions::new())
+}
+
+fn serve(executor: impl Executor + Send + 'static, options: ServerOptions) -> Running {
+    let engine = Engine::new(executor, EngineOptions::new()).unwrap();
     let server = Server::new("tiny", TextModel::open(MODEL).unwrap(), engine, options);
-    Running::serve(server.with_images(ImageProcessor::new(&checkpoint).unwrap()))
+    Running::serve(server.with_images(ImageProcessor::new(&checkpoint()).unwrap()))
 }
 
 fn data_url(file: &str) -> String {
@@ -55,6 +62,46 @@ fn an_answer_depends_on_its_image_and_only_the_same_one_is_cached() {
 
     let lines = data_url("wide.png").replace("AAAA", "AA\r\nAA");
     assert_eq!(server.answer(CHAT, &chat(&[lines], &text))["choices"], wide["choices"]);
+}
+
+#[test]
+fn pixels_get_their_memory_before_any_is_decoded() {
+    // An image of 60 tokens takes 25,920 bytes, and only decoding shows that this one is cut off.
+    let options = ServerOptions::new().with_prompt_memory(110_000);
+    let (server, wide) = (serve(session(&checkpoint(), MODEL), options), data_url("wide.png"));
+    let cut = wide[..402].to_owned();
+    error(server.post(CHAT, &chat(&vec![cut.clone(); 2], "a")), 400, "corrupt");
+    error(server.post(CHAT, &chat(&vec![cut.clone(); 3], "a")), 400, "limit of 55000 bytes");
+    error(server.post(CHAT, &chat(&vec![cut; 5], "a")), 400, "5 images take 300 tokens");
+    for _ in 0..3 {
+        server.answer(CHAT, &chat(&vec![wide.clone(); 2], "a"));
+    }
+}
+
+#[test]
+fn a_crowd_of_tiny_images_is_turned_away_and_leaves_room_for_text() {
+    const PIXEL: &str = "data:;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGNgZGIGAAAOAAfXb+R4AAAAAElFTkSuQmCC";
+    let script = Script::new(vec![7]);
+    let control = script.control.clone();
+    control.lock().unwrap().stalls = true;
+    // The 32 images of a chat take 885 kB.
+    let server = serve(script, ServerOptions::new().with_prompt_memory(4 << 20));
+    let body = chat(&vec![PIXEL.into(); 32], "a");
+    let admitted = [1, 2, 3].map(|count| {
+        let connection = server.open(&body);
+        wait_until(|| server.metric("mir_running") + server.metric("mir_waiting") == count);
+        connection
+    });
+    for _ in 3..100 {
+        error(server.post(CHAT, &body), 429, "the memory for prompts and images is full");
+    }
+    let text = server.open(&chat(&[], "a"));
+    server.wait_for("mir_waiting", 3);
+    control.lock().unwrap().stalls = false;
+    for mut connection in admitted.into_iter().chain([text]) {
+        assert_eq!(read_head(&mut connection), 200);
+    }
+    server.answer(CHAT, &body);
 }
 
 #[test]

@@ -3,14 +3,7 @@
 use libmir_server::ServerOptions;
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Running, TEXT, hello, read_head};
-
-fn error((status, text): (u16, String), expected_status: u16, cause: &str) -> Value {
-    let error = serde_json::from_str::<Value>(&text).expect(&text)["error"].take();
-    assert_eq!(status, expected_status, "{text}");
-    assert!(error["message"].as_str().unwrap().contains(cause), "no `{cause}` in {text}");
-    error
-}
+use crate::support::{CHAT, Running, TEXT, error, hello, read_head};
 
 #[test]
 fn a_field_that_cannot_be_honoured_is_named() {
@@ -19,7 +12,11 @@ fn a_field_that_cannot_be_honoured_is_named() {
         (CHAT, "tools", json!([{"type": "function"}]), "not supported"),
         (CHAT, "tool_choice", json!("required"), "not supported"),
         (CHAT, "response_format", json!({"type": "json_object"}), "not supported"),
-        (CHAT, "logit_bias", json!({"5": 1}), "not supported"),
+        (CHAT, "logit_bias", json!({"five": 1}), "token ids to numbers"),
+        (CHAT, "logit_bias", json!({"-5": 1}), "token ids to numbers"),
+        (CHAT, "logit_bias", json!({"512": 1}), "512"),
+        (CHAT, "logit_bias", Value::from_iter((0..1025).map(|id| (id.to_string(), 1))), "1024"),
+        (CHAT, "min_tokens", json!(-1), "at least 0"),
         (CHAT, "temprature", json!(1), "not supported"),
         (CHAT, "prompt", json!("Hi"), "not supported"),
         (CHAT, "temperature", json!(-1), "at least 0"),
@@ -119,8 +116,8 @@ fn a_large_body_gets_413() {
 }
 
 #[test]
-fn the_key_guards_the_api_but_not_health_or_metrics() {
-    let options = ServerOptions::new().with_api_key("sesame");
+fn the_keys_guard_the_api_but_not_health_or_metrics() {
+    let options = ServerOptions::new().with_api_key("sesame").with_api_key("simsim");
     assert!(!format!("{options:?}").contains("sesame"));
     let server = Running::reference(options);
     let body = hello(CHAT, json!({})).to_string();
@@ -129,7 +126,9 @@ fn the_key_guards_the_api_but_not_health_or_metrics() {
         for key in [None, Some("sesame"), Some("Bearer sesam"), Some("Bearer Sesame")] {
             assert_eq!(error(send(key), 401, "API key")["code"], "invalid_api_key");
         }
-        assert_eq!([send(Some("Bearer sesame")).0, send(Some("bearer sesame")).0], [200; 2]);
+        for key in ["Bearer sesame", "bearer sesame", "Bearer simsim"] {
+            assert_eq!(send(Some(key)).0, 200);
+        }
     }
     assert_eq!([server.get("/health").0, server.get("/metrics").0], [200; 2]);
 }

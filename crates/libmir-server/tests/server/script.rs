@@ -5,13 +5,18 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::Duration;
 
-use libmir_runtime::backend::{Executor, Input, Limits, SequenceStep, Step, StepOutput};
+use libmir_runtime::backend::{
+    EmbeddingSpan, Executor, Input, Limits, LogProbabilities, SequenceStep, Step, StepOutput,
+    TokenLogProbability,
+};
 use libmir_runtime::{Error, Result, SessionOptions};
 
 #[derive(Default)]
 pub struct Control {
     pub fails: bool,
     pub panics: bool,
+    /// A step lasts for as long as this is set.
+    pub stalls: bool,
     pub step_time: Duration,
     pub last_prompt: Vec<u32>,
 }
@@ -52,9 +57,22 @@ impl Executor for Script {
         &self.limits
     }
 
+    fn check_span(&self, _: &EmbeddingSpan) -> Result<()> {
+        Ok(())
+    }
+
     fn enqueue(&mut self, step: &Step) -> Result<()> {
         let mut output = StepOutput::default();
         output.tokens = step.sequences.iter().map(|sequence| self.next_token(sequence)).collect();
+        let figures = |count| {
+            let best = |token| TokenLogProbability { token, log_probability: -1.0 };
+            LogProbabilities::new(-1.0, (0..count as u32).map(best).collect())
+        };
+        let wanted = step.sequences.iter().map(|sequence| sequence.log_probabilities);
+        output.log_probabilities = wanted.map(|count| count.map(figures)).collect();
+        while self.control.lock().unwrap().stalls {
+            thread::sleep(Duration::from_millis(1));
+        }
         self.unread.push_back(output);
         Ok(())
     }

@@ -1,5 +1,6 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
@@ -12,6 +13,7 @@ use libmir_runtime::backend::Executor;
 use libmir_runtime::{Engine, EngineOptions, SessionOptions};
 use libmir_server::{Server, ServerOptions};
 use serde_json::{Value, json};
+use tempfile::TempDir;
 use tokio::sync::oneshot;
 use ureq::http::Request;
 
@@ -64,7 +66,18 @@ pub fn wait_until(mut condition: impl FnMut() -> bool) {
 /// The chunks of a stream, which must end properly.
 pub fn chunks(text: &str) -> Vec<Value> {
     let events = text.strip_suffix("data: [DONE]\n\n").expect(text).split_terminator("\n\n");
+    let events = events.filter(|event| !event.starts_with(':'));
     events.map(|event| serde_json::from_str(&event["data: ".len()..]).unwrap()).collect()
+}
+
+/// A copy of the model's folder, in which one file is replaced.
+pub fn model_with(file: &str, text: &str) -> TempDir {
+    let folder = TempDir::new().unwrap();
+    for entry in fs::read_dir(MODEL).unwrap().map(Result::unwrap) {
+        fs::copy(entry.path(), folder.path().join(entry.file_name())).unwrap();
+    }
+    fs::write(folder.path().join(file), text).unwrap();
+    folder
 }
 
 /// Four sequences of up to 256 tokens, with the tokenizer in `folder`.
@@ -87,13 +100,21 @@ impl Running {
         Self::start(session(&Checkpoint::open(MODEL).unwrap(), MODEL), options)
     }
 
+    /// The model's weights with the text files of `folder`.
+    pub fn in_folder(folder: &Path) -> Self {
+        let session = session(&Checkpoint::open(MODEL).unwrap(), MODEL);
+        let engine = Engine::new(session, EngineOptions::new()).unwrap();
+        let text = TextModel::open(folder).unwrap();
+        Self::serve(Server::new("tiny", text, engine, ServerOptions::new()))
+    }
+
     pub fn scripted(answer: &str, options: ServerOptions) -> (Self, Arc<Mutex<Control>>) {
         let script = Script::new(encode(answer));
         let control = script.control.clone();
         (Self::start(script, options), control)
     }
 
-    fn start(executor: impl Executor + Send + 'static, options: ServerOptions) -> Self {
+    pub fn start(executor: impl Executor + Send + 'static, options: ServerOptions) -> Self {
         let engine = Engine::new(executor, EngineOptions::new()).unwrap();
         let server = Server::new("tiny", TextModel::open(MODEL).unwrap(), engine, options);
         Self::serve(server.with_device_memory(|| Some(1234)))
@@ -173,14 +194,28 @@ impl Running {
         BufReader::new(socket)
     }
 
-    /// Starts a chat over HTTP/1.0, whose response has no chunk marks.
+    /// Starts a chat or a completion over HTTP/1.0, whose response has no chunk marks.
     pub fn open(&self, body: &Value) -> BufReader<TcpStream> {
-        let body = body.to_string();
-        self.connect(&format!(
-            "POST {CHAT} HTTP/1.0\r\ncontent-length: {}\r\n\r\n{body}",
-            body.len()
-        ))
+        self.connect(&request_text("1.0", "", body))
     }
+}
+
+/// A whole request, each of whose further `headers` ends in a line break.
+pub fn request_text(version: &str, headers: &str, body: &Value) -> String {
+    let (path, body) = (if body["prompt"].is_null() { CHAT } else { TEXT }, body.to_string());
+    format!("POST {path} HTTP/{version}\r\n{headers}content-length: {}\r\n\r\n{body}", body.len())
+}
+
+/// Checks a response's status and the cause in its message, and gives its error.
+pub fn error((status, text): (u16, String), expected_status: u16, cause: &str) -> Value {
+    let error = serde_json::from_str::<Value>(&text).expect(&text)["error"].take();
+    assert_eq!(status, expected_status, "{text}");
+    assert!(error["message"].as_str().unwrap().contains(cause), "no `{cause}` in {text}");
+    error
+}
+
+pub fn content(answer: &Value, index: usize) -> &str {
+    answer["choices"][index]["message"]["content"].as_str().unwrap()
 }
 
 /// Reads a response up to its body, and gives its status.

@@ -1,18 +1,17 @@
 //! Reads request bodies within limits of size, time and total memory.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use axum::http::StatusCode;
 use futures_util::StreamExt;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::timeout;
 
-use crate::ServerOptions;
+use crate::budget::{Budget, Share};
 use crate::error::{Error, Result};
+use crate::options::ServerOptions;
 
-/// All bodies in memory together may take this many of the largest, and at least the floor.
+/// The memory for all bodies is that of this many of the largest, and at least the floor.
 const BUDGET_BODIES: usize = 16;
 const BUDGET_FLOOR_BYTES: usize = 256 << 20;
 
@@ -21,23 +20,21 @@ const DISCARD_TIME: Duration = Duration::from_secs(5);
 pub struct BodyReader {
     max_bytes: usize,
     timeout: Duration,
-    /// A permit for each byte. They are taken as bytes arrive, so a slow client holds few.
-    budget: Arc<Semaphore>,
+    /// It is taken as bytes arrive, so a slow client holds little.
+    budget: Budget,
 }
 
 /// A whole body, with its share of the budget.
-#[derive(Default)]
 pub struct Received {
     pub bytes: Vec<u8>,
-    share: Option<OwnedSemaphorePermit>,
+    pub share: Share,
 }
 
 impl BodyReader {
     pub fn new(options: &ServerOptions) -> Self {
         let max_bytes = options.max_body_bytes;
-        let budget = max_bytes.saturating_mul(BUDGET_BODIES);
-        let budget = Semaphore::new(budget.clamp(BUDGET_FLOOR_BYTES, Semaphore::MAX_PERMITS));
-        Self { max_bytes, timeout: options.client_timeout, budget: budget.into() }
+        let total = max_bytes.saturating_mul(BUDGET_BODIES).max(BUDGET_FLOOR_BYTES);
+        Self { max_bytes, timeout: options.client_timeout, budget: Budget::new("bodies", total) }
     }
 
     pub async fn read(&self, body: Body) -> Result<Received> {
@@ -53,16 +50,11 @@ impl BodyReader {
 
     async fn gather(&self, chunks: &mut BodyDataStream, announced: u64) -> Result<Received> {
         self.check_size(announced)?;
-        let mut received = Received::default();
+        let mut received = Received { bytes: Vec::new(), share: self.budget.empty_share() };
         while let Some(chunk) = chunks.next().await {
             let chunk = chunk.map_err(|_| Error::bad_request("the body is cut off or garbled"))?;
             self.check_size((received.bytes.len() + chunk.len()) as u64)?;
-            let share = self.budget.clone().try_acquire_many_owned(chunk.len() as u32);
-            let share = share.map_err(|_| Error::busy("too many large requests are arriving"))?;
-            match &mut received.share {
-                Some(held) => held.merge(share),
-                none => *none = Some(share),
-            }
+            received.share.grow(chunk.len())?;
             received.bytes.extend_from_slice(&chunk);
         }
         Ok(received)

@@ -1,22 +1,24 @@
 //! `mir serve`
 
+mod clients;
+
 use std::net::ToSocketAddrs;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::pin::pin;
 
 use anyhow::{Context, Result, anyhow, bail};
-use clap::builder::NonEmptyStringValueParser;
 use libmir::{Capacity, Model, Session, StoredModel, Vision};
 use libmir_models::images::ImageProcessor;
 use libmir_runtime::backend::{Executor, Limits};
 use libmir_runtime::{Engine, EngineOptions};
-use libmir_server::{Server, ServerOptions};
+use libmir_server::Server;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
+use self::clients::ClientArgs;
 use crate::flags::{ModelArgs, PoolArgs, SessionArgs};
 use crate::gpu::used_memory;
 use crate::load::Load;
@@ -41,10 +43,6 @@ pub struct Args {
     /// The model's name in the API [default: --model as it is written]
     #[arg(long)]
     name: Option<String>,
-    /// What requests to /v1 must bear as `Authorization: Bearer KEY`
-    #[arg(long, value_name = "KEY", env = "MIR_API_KEY", hide_env_values = true)]
-    #[arg(value_parser = NonEmptyStringValueParser::new())]
-    api_key: Option<String>,
     /// Use random weights, so that config.json and a tokenizer are enough
     #[arg(long)]
     random_weights: bool,
@@ -61,13 +59,8 @@ pub struct Args {
     /// The most new tokens in a step. Fewer shorten the pause that a prompt causes other requests
     #[arg(long, value_name = "N", default_value_t = Capacity::new().max_step_tokens)]
     max_step_tokens: usize,
-    /// The requests that may wait beside a full batch. Further ones get 429
-    #[arg(long, value_name = "N", default_value_t = ServerOptions::new().max_queue)]
-    max_queue: usize,
-    /// The largest request body, as in 512KiB. A larger one gets 413
-    #[arg(long, value_name = "SIZE", default_value = "16MiB")]
-    #[arg(value_parser = |size: &str| parse_size::parse_size(size))]
-    max_body: u64,
+    #[command(flatten)]
+    clients: ClientArgs,
     /// Load no vision tower, and refuse images
     #[arg(long)]
     no_images: bool,
@@ -110,11 +103,8 @@ fn load(args: &Args) -> Result<Server<Session>> {
     let model = Model::from_parts(&stored, text, stored.load_weights(&stored.open_device()?)?);
     let (engine, checkpoint) = (start_engine(args, &model, capacity)?, model.checkpoint());
 
-    let mut options =
-        ServerOptions::new().with_max_queue(args.max_queue).with_max_body_bytes(args.max_body as _);
-    options.api_key = args.api_key.clone();
     let name = args.name.clone().unwrap_or_else(|| args.model.source.display().to_string());
-    let mut server = Server::new(name, model.text().clone(), engine, options);
+    let mut server = Server::new(name, model.text().clone(), engine, args.clients.options());
     if checkpoint.vision().is_some() {
         server = server.with_images(ImageProcessor::new(checkpoint)?);
     }
