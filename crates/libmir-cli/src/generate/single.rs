@@ -77,8 +77,9 @@ fn speed(started: Instant, prompt_tokens: usize, arrivals: &[Instant]) -> String
     if let Some(&first) = arrivals.first() {
         report += &format!(", first token {:.2} s after start", (first - started).as_secs_f64());
     }
-    if let [first, .., last] = *arrivals {
-        let rate = (arrivals.len() - 1) as f64 / (last - first).as_secs_f64();
+    // The CPU computes a step ahead, so the final token arrives in no time and is left out.
+    if let [first, .., last, _] = *arrivals {
+        let rate = (arrivals.len() - 2) as f64 / (last - first).as_secs_f64();
         report += &format!(", then {rate:.1} tokens/s");
     }
     report

@@ -33,6 +33,12 @@ fn greedy_answers_are_those_of_transformers() {
 }
 
 #[test]
+fn two_tokens_are_too_few_for_a_rate() {
+    let (_, report) = Folder::copy(CHAT_MODEL).mir("generate --max-tokens 2 Hi").succeeds();
+    assert!(report.contains("2 generated") && !report.contains("tokens/s"), "{report}");
+}
+
+#[test]
 fn a_stop_token_ends_the_answer_unseen() {
     let answer = ids("ids");
     let end = answer.iter().position(|&id| id == answer[9]).unwrap();
