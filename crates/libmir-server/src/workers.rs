@@ -12,6 +12,9 @@ use crate::error::{Error, Result};
 /// Each lane takes work that is this many times larger than that of the lane before.
 const LANE_RATIO: u32 = 16;
 
+/// Small work takes about as long as handing a turn on, so its lane has this many times the threads.
+const SMALL_THREADS: u32 = 4;
+
 /// The workers for each kind of work. Kinds differ too much in speed to share a queue.
 #[derive(Clone)]
 pub struct Pools {
@@ -42,6 +45,7 @@ pub struct Workers {
     threads: u32,
     /// The size of all that runs in a lane at once. Larger work has its lane to itself.
     capacity: u32,
+    /// For large, medium and small work.
     lanes: [Arc<Semaphore>; 3],
 }
 
@@ -57,8 +61,11 @@ impl Workers {
         work: impl FnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let size = size.clamp(1, self.capacity as usize) as u32;
-        let lane = ((self.capacity / size).ilog(LANE_RATIO) as usize).min(self.lanes.len() - 1);
-        let weight = size.max(self.capacity / self.threads);
+        let (lane, threads) = match (self.capacity / size).ilog(LANE_RATIO) {
+            lane @ (0 | 1) => (lane as usize, self.threads),
+            _ => (2, self.threads * SMALL_THREADS),
+        };
+        let weight = size.max(self.capacity / threads);
         let turn = self.lanes[lane].clone().acquire_many_owned(weight);
         let turn = turn.await.map_err(Error::internal)?;
         let task = spawn_blocking(move || {

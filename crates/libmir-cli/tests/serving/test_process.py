@@ -1,6 +1,7 @@
-"""Signals and load, on random weights that need only a config.json."""
+"""The start, and signals and load on random weights that need only a config.json."""
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -10,6 +11,14 @@ from typing import Any
 from unittest import TestCase
 
 from replica import MODEL, ROOT, Replica, client
+
+
+class StartTest(TestCase):
+    def test_a_template_that_does_not_parse_ends_it_before_it_listens(self) -> None:
+        model = shutil.copytree(MODEL, Path(self.enterContext(TemporaryDirectory())) / "model")
+        (model / "chat_template.jinja").write_text("{% for message in messages %}")
+        with self.assertRaisesRegex(AssertionError, "ended with.*chat template"):
+            Replica(self, model=model)
 
 
 class ProcessTest(TestCase):

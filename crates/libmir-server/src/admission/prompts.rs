@@ -71,6 +71,9 @@ impl<'a> Prompts<'a> {
     }
 
     async fn encode(&self, source: Source) -> Result<Vec<u32>> {
+        if let Source::Tokens(tokens) = source {
+            return Ok(tokens);
+        }
         let (field, model, size) =
             (self.endpoint.prompt_field(), self.model.clone(), source.size());
         let encode =
