@@ -25,7 +25,6 @@ const USUAL_ROLES: [&str; 7] =
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
-#[cfg_attr(not(feature = "text"), expect(dead_code, reason = "only a tokenizer needs the flags"))]
 pub(crate) struct ListedToken {
     pub(crate) content: String,
     pub(crate) special: bool,
@@ -82,8 +81,9 @@ impl ListedTokens {
     fn add_named(&mut self, settings: &Map<String, Value>) {
         let mut roles: Vec<_> =
             settings.iter().filter(|(key, _)| key.ends_with("_token")).collect();
-        roles
-            .sort_by_key(|(role, _)| USUAL_ROLES.iter().take_while(|usual| usual != &role).count());
+        roles.sort_by_key(|(role, _)| {
+            USUAL_ROLES.iter().take_while(|&&usual| usual != role.as_str()).count()
+        });
         for (role, token) in roles.into_iter().filter_map(|(role, v)| Some((role, special(v)?))) {
             self.named.insert(role.clone(), token.content.clone());
             self.all.push(token);

@@ -69,7 +69,7 @@ fn mode(settings: &Config, module: &Module) -> Result<Encoding> {
     };
     for (key, fixed) in [("bits", encoding.bits()), ("group_size", encoding.group_size())] {
         if let Some(fixed) = fixed
-            && settings.get(key).is_some_and(|value| value != fixed)
+            && settings.get(key).is_some_and(|value| parse(value) != Some(fixed))
         {
             return Err(settings.invalid(key, format!("{fixed} for {encoding}")));
         }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::{Dialect, Module, patterns::Patterns};
 use crate::{
     Encoding, Result,
-    config::Config,
+    config::{Config, parse},
     quantized::{Codes, Layout, Packed, Scales},
 };
 
@@ -95,7 +95,7 @@ fn algorithm(settings: &Config) -> Result<Encoding> {
         _ => return Err(settings.unsupported("quant_algo", ALGORITHMS)),
     };
     match (settings.get("group_size"), encoding.group_size()) {
-        (Some(size), Some(fixed)) if size != fixed => {
+        (Some(size), Some(fixed)) if parse(size) != Some(fixed) => {
             Err(settings.invalid("group_size", format!("{fixed} for {encoding}")))
         }
         _ => Ok(encoding),

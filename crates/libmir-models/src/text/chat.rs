@@ -20,7 +20,8 @@ pub struct Chat {
     pub template_name: Option<String>,
     /// What `strftime_now` formats. Default: the local time.
     pub time: Option<DateTime>,
-    /// Stops the template once it has written more than this. Default: no limit but its steps.
+    /// The longest text that the template may give. It is stopped early if it writes far more.
+    /// Default: no limit but its steps.
     pub max_bytes: Option<usize>,
 }
 
@@ -72,10 +73,10 @@ impl Chat {
         self
     }
 
-    /// All that the caller gives to the template, by variable name.
-    pub(super) fn context(&self) -> Map<String, Value> {
+    /// All that the caller gives to the template, by variable name, with these `messages`.
+    pub(super) fn context(&self, messages: Vec<Value>) -> Map<String, Value> {
         let mut context = self.variables.clone();
-        context.insert("messages".into(), json!(self.messages));
+        context.insert("messages".into(), messages.into());
         context.insert("tools".into(), json!(self.tools));
         context.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
         context.entry("documents").or_insert(Value::Null);

@@ -51,8 +51,4 @@ impl Error {
     pub(super) fn tokenizer(cause: tokenizers::Error) -> Self {
         Self::Tokenizer { reason: cause.to_string() }
     }
-
-    pub(super) fn template(cause: minijinja::Error) -> Self {
-        Self::Template { reason: cause.to_string() }
-    }
 }

@@ -18,19 +18,19 @@
 //! ```
 
 mod chat;
+mod content;
 mod detokenizer;
-mod dialect;
-mod disguise;
 mod error;
 mod files;
 mod generation;
+mod jinja;
 mod message;
 mod model;
-mod nesting;
+mod prompt;
 mod reply;
+mod stand_ins;
 mod syntax;
 mod template;
-mod tojson;
 mod token_bytes;
 mod tokenizer;
 

@@ -1,10 +1,14 @@
-use std::path::Path;
+use std::{path::Path, sync::Arc};
 
+use jiff::ZonedDateTime;
 use libmir_runtime::RequestOptions;
 
 use super::{
-    Chat, RequestOverrides, Result, SamplingDefaults, Splitter, Syntax, Tokenizer,
-    disguise::Disguise, generation::GenerationSettings, template::Templates,
+    Chat, Error, RequestOverrides, Result, SamplingDefaults, Splitter, Syntax, Tokenizer,
+    generation::GenerationSettings,
+    jinja::Setting,
+    prompt::{self, Controls, Disguise},
+    template::Templates,
 };
 
 /// All that a model's folder says about text.
@@ -13,22 +17,24 @@ pub struct TextModel {
     tokenizer: Tokenizer,
     templates: Templates,
     generation: GenerationSettings,
+    controls: Controls,
 }
 
 impl TextModel {
     /// Reads a Hugging Face model folder, which must hold `tokenizer.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
-        let (tokenizer, templates) = (Tokenizer::open(folder)?, Templates::read(folder)?);
-        let syntax = Syntax::choose(&templates.text(), |sign| tokenizer.token_id(sign).is_some());
+        let tokenizer = Tokenizer::open(folder)?;
+        let templates = Templates::read(folder, tokenizer.named_tokens())?;
         let generation = GenerationSettings::read(folder, &tokenizer)?;
-        Ok(Self { tokenizer, templates, generation }.with_syntax(syntax))
+        let syntax = Syntax::choose(&templates.text(), |sign| tokenizer.token_id(sign).is_some());
+        Ok(Self::new(tokenizer.with_syntax(syntax), templates, generation))
     }
 
     /// Reads replies by `syntax`, and not by the one that the template or the tokenizer shows.
     #[must_use]
     pub fn with_syntax(self, syntax: &'static Syntax) -> Self {
-        Self { tokenizer: self.tokenizer.with_syntax(syntax), ..self }
+        Self::new(self.tokenizer.with_syntax(syntax), self.templates, self.generation)
     }
 
     /// The model's tokenizer.
@@ -69,23 +75,41 @@ impl TextModel {
         !self.templates.is_empty()
     }
 
-    /// The conversation as text, byte for byte as transformers renders it.
+    /// The conversation as text, byte for byte as transformers renders it. But where a template
+    /// would lose a message's content, as a string or as a list of parts, it gets the other form.
     ///
     /// The text no longer tells a message from the template. For a prompt, use
     /// [`encode_chat`](Self::encode_chat).
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
-        self.templates.render(chat, chat.context(), self.tokenizer.named_tokens())
+        let template = self.templates.select(chat)?;
+        template.render(template.context(chat), &setting(chat))
     }
 
     /// The conversation as a prompt.
     ///
-    /// Control tokens come from the template alone: their spellings inside messages, tools and
-    /// variables are encoded as plain text. Otherwise the ids are those of transformers.
+    /// Control tokens and markers come from the template alone: their spellings inside messages,
+    /// tools and variables are encoded as plain text. Otherwise the ids are those of transformers.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
-        let context = chat.context();
-        let disguise = Disguise::new(self.tokenizer.control_spellings(), &context)?;
-        let context = disguise.hide_in_object(context);
-        let text = self.templates.render(chat, context, self.tokenizer.named_tokens())?;
-        self.tokenizer.encode_disguised(&text, &disguise)
+        let (template, setting) = (self.templates.select(chat)?, setting(chat));
+        let mut context = template.context(chat);
+        let mut text = template.render(context.clone(), &setting)?;
+        let disguise = Disguise::new(&self.controls, &text)?;
+        if disguise.hide(&mut context) {
+            let stand_ins = Arc::clone(&disguise.stand_ins);
+            let setting = Setting { stand_ins, max_bytes: None, ..setting };
+            text = disguise.mark(&text, &template.render(context, &setting)?)?;
+        }
+        prompt::encode(self.tokenizer.inner(), &self.controls, &text, &disguise.stand_ins)
+            .map_err(Error::tokenizer)
     }
+
+    fn new(tokenizer: Tokenizer, templates: Templates, generation: GenerationSettings) -> Self {
+        let controls = Controls::new(&tokenizer, &templates.text());
+        Self { tokenizer, templates, generation, controls }
+    }
+}
+
+fn setting(chat: &Chat) -> Setting {
+    let time = chat.time.unwrap_or_else(|| ZonedDateTime::now().datetime());
+    Setting { time, max_bytes: chat.max_bytes, ..Setting::default() }
 }

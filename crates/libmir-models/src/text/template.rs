@@ -1,16 +1,17 @@
 //! Finds a model's chat templates, and picks one for a conversation.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::OnceLock};
 
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::{
     Chat, Error, Result,
-    dialect::{self, Source},
+    content::ContentForms,
     files::{
         PROCESSOR_TEMPLATE, TEMPLATE, TOKENIZER_CONFIG_FILE, TOOL_TEMPLATE, optional_template,
     },
+    jinja::{Context, Setting, Source},
     tokenizer::NamedTokens,
 };
 use crate::file::optional_json;
@@ -18,14 +19,56 @@ use crate::file::optional_json;
 const DEFAULT: &str = "default";
 const TOOL_USE: &str = "tool_use";
 
-/// Sources by name. They are compiled when used, so a broken one does not stop raw prompts.
+/// One chat template. It is compiled when used, so a broken one does not stop raw prompts.
 #[derive(Clone, Debug)]
-pub(super) struct Templates(BTreeMap<String, Source>);
+pub(super) struct Template {
+    source: Source,
+    /// Each is a variable, unless the caller sets one of its name.
+    tokens: NamedTokens,
+    forms: OnceLock<ContentForms>,
+}
+
+impl Template {
+    /// The variables that come from the caller.
+    pub(super) fn context(&self, chat: &Chat) -> Context {
+        let forms = self.forms.get_or_init(|| {
+            ContentForms::of(|messages| self.render(trial(messages), &Setting::default()).ok())
+        });
+        chat.context(chat.messages.iter().map(|message| forms.fit(message.clone())).collect())
+    }
+
+    pub(super) fn render(&self, context: Context, setting: &Setting) -> Result<String> {
+        self.source.render(&self.with_tokens(context), setting)
+    }
+
+    fn check(&self) -> Result<()> {
+        self.source
+            .check(&self.with_tokens(self.context(&Chat::new().with_message("user", "Hello"))))
+    }
+
+    fn with_tokens(&self, mut context: Context) -> Context {
+        for (role, spelling) in &self.tokens {
+            context.entry(role).or_insert_with(|| spelling.as_str().into());
+        }
+        context
+    }
+}
+
+/// The variables of a conversation that only tries a template out. One for tools needs a list.
+fn trial(messages: Vec<Value>) -> Context {
+    let mut chat = Chat::new();
+    chat.tools = Some(Vec::new());
+    chat.context(messages)
+}
+
+/// A model's templates, by name.
+#[derive(Clone, Debug)]
+pub(super) struct Templates(BTreeMap<String, Template>);
 
 impl Templates {
     /// Takes the first that the folder has of: template files, the tokenizer's configuration, and
     /// the file of a multimodal processor.
-    pub(super) fn read(folder: &Path) -> Result<Self> {
+    pub(super) fn read(folder: &Path, tokens: &NamedTokens) -> Result<Self> {
         let mut sources = BTreeMap::new();
         for (name, file) in [(DEFAULT, TEMPLATE), (TOOL_USE, TOOL_TEMPLATE)] {
             sources.extend(optional_template(folder, file)?.map(|source| (name.into(), source)));
@@ -35,7 +78,12 @@ impl Templates {
                 sources = optional_json(folder, file)?.map(Config::sources).unwrap_or_default();
             }
         }
-        Ok(Self(sources.into_iter().map(|(name, text)| (name, Source::new(text))).collect()))
+        let template = |text| Template {
+            source: Source::new(text),
+            tokens: tokens.clone(),
+            forms: OnceLock::new(),
+        };
+        Ok(Self(sources.into_iter().map(|(name, text)| (name, template(text))).collect()))
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -44,30 +92,14 @@ impl Templates {
 
     /// The text of them all.
     pub(super) fn text(&self) -> String {
-        self.0.values().map(Source::text).collect()
+        self.0.values().map(|template| template.source.text()).collect()
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        self.0.values().try_for_each(Source::check).map_err(Error::template)
+        self.0.values().try_for_each(Template::check)
     }
 
-    pub(super) fn render(
-        &self,
-        chat: &Chat,
-        mut context: Map<String, Value>,
-        tokens: &NamedTokens,
-    ) -> Result<String> {
-        for (role, spelling) in tokens {
-            context.entry(role).or_insert_with(|| spelling.as_str().into());
-        }
-        let text = dialect::render(self.select(chat)?, &context, chat).map_err(Error::template)?;
-        match chat.max_bytes {
-            Some(limit) if text.len() > limit => Err(Error::TooLong { limit }),
-            _ => Ok(text),
-        }
-    }
-
-    fn select(&self, chat: &Chat) -> Result<&Source> {
+    pub(super) fn select(&self, chat: &Chat) -> Result<&Template> {
         if self.is_empty() {
             return Err(Error::NoTemplate);
         }

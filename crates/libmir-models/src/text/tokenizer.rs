@@ -1,8 +1,8 @@
 use std::{collections::BTreeMap, fmt, panic, path::Path, sync::Arc};
 
-use tokenizers::{AddedToken, Model, OffsetReferential, OffsetType, PreTokenizer};
+use tokenizers::AddedToken;
 
-use super::{Error, Result, Syntax, disguise::Disguise, files::TOKENIZER_FILE, token_bytes};
+use super::{Error, Result, Syntax, files::TOKENIZER_FILE, token_bytes};
 use crate::{
     config::listed_tokens::{ListedToken, ListedTokens},
     file::{malformed, read_json},
@@ -16,8 +16,6 @@ pub(super) type NamedTokens = BTreeMap<String, String>;
 pub struct Tokenizer {
     inner: Arc<tokenizers::Tokenizer>,
     named_tokens: Arc<NamedTokens>,
-    /// Sorted.
-    control_spellings: Arc<[String]>,
     vocabulary: usize,
     syntax: &'static Syntax,
 }
@@ -36,16 +34,11 @@ impl Tokenizer {
         let added = added_tokens(listed.all, &inner);
         inner.add_tokens(added).map_err(Error::tokenizer)?;
 
-        let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
-        let mut control_spellings: Vec<_> =
-            added.filter(|token| token.special).map(|token| token.content.clone()).collect();
-        control_spellings.sort_unstable();
         Ok(Self {
             vocabulary: inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1),
             syntax: Syntax::choose("", |spelling| inner.token_to_id(spelling).is_some()),
             inner: inner.into(),
             named_tokens: listed.named.into(),
-            control_spellings: control_spellings.into(),
         })
     }
 
@@ -112,32 +105,8 @@ impl Tokenizer {
         &self.named_tokens
     }
 
-    pub(super) fn control_spellings(&self) -> &[String] {
-        &self.control_spellings
-    }
-
-    /// Runs the tokenizer's usual stages, and lifts the disguise once the control tokens have been
-    /// picked out. Nothing is put around the text: a template writes its own BOS.
-    pub(super) fn encode_disguised(&self, text: &str, disguise: &Disguise) -> Result<Vec<u32>> {
-        let inner = &self.inner;
-        let mut pieces =
-            inner.get_added_vocabulary().extract_and_normalize(inner.get_normalizer(), text);
-        pieces
-            .normalize(|piece| {
-                piece.map(|character| disguise.reveal(character));
-                Ok(())
-            })
-            .map_err(Error::tokenizer)?;
-        if let Some(pre_tokenizer) = inner.get_pre_tokenizer() {
-            pre_tokenizer.pre_tokenize(&mut pieces).map_err(Error::tokenizer)?;
-        }
-        pieces
-            .tokenize(|piece| inner.get_model().tokenize(piece.get()))
-            .map_err(Error::tokenizer)?;
-
-        let splits = pieces.get_splits(OffsetReferential::Original, OffsetType::None);
-        let tokens = splits.into_iter().filter_map(|(_, _, tokens)| tokens.as_ref()).flatten();
-        Ok(tokens.map(|token| token.id).collect())
+    pub(super) fn inner(&self) -> &tokenizers::Tokenizer {
+        &self.inner
     }
 
     fn encode_with(&self, text: &str, add_tokens: bool) -> Result<Vec<u32>> {

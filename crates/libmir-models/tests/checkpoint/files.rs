@@ -1,6 +1,7 @@
 use std::fs;
 
 use libmir_models::{Checkpoint, Error};
+use serde_json::Value;
 
 use crate::support::{CONFIG, Folder, INDEX, WEIGHTS, assert_mentions, fixture};
 
@@ -92,4 +93,53 @@ fn shards_may_be_links_as_in_the_hugging_face_cache() {
     fs::remove_file(folder.path(SHARD)).unwrap();
     std::os::unix::fs::symlink(blobs.path(SHARD), folder.path(SHARD)).unwrap();
     assert_eq!(folder.open().unwrap().spec().family, "mistral");
+}
+
+#[test]
+fn a_whole_file_comes_before_a_stale_index() {
+    let folder = Folder::copy_of("llama");
+    let stale = fs::read(fixture("mistral-sharded").join(INDEX)).unwrap();
+    for index in [&stale[..], b"{}"] {
+        fs::write(folder.path(INDEX), index).unwrap();
+        assert_eq!(folder.open().unwrap().spec().family, "llama");
+    }
+}
+
+#[test]
+fn shards_that_were_cut_anew_are_found_beside_a_stale_index() {
+    let stale = |bytes| String::from_utf8(bytes).unwrap().replace("of-00003", "of-00007").into();
+    let folder = Folder::copy_of("mistral-sharded").edit(INDEX, stale);
+    assert_eq!(folder.open().unwrap().spec().family, "mistral");
+    fs::remove_file(folder.path(SHARD)).unwrap();
+    assert_mentions(&folder.refusal(), &["of-00007.safetensors"]);
+}
+
+#[test]
+fn json_is_read_as_python_writes_it() {
+    let with = |model: &str, edit: fn(String) -> String| {
+        Folder::copy_of(model).edit(CONFIG, |bytes| edit(String::from_utf8(bytes).unwrap()).into())
+    };
+    let unused = with("llama", |text| text.replacen('{', r#"{"a": [-Infinity, NaN, 1e400],"#, 1));
+    assert_eq!(unused.open().unwrap().spec(), Checkpoint::open(fixture("llama")).unwrap().spec());
+    let used = with("llama", |text| {
+        text.replace(r#""rms_norm_eps":"#, r#""rms_norm_eps": Infinity, "a":"#)
+    });
+    assert_mentions(&used.refusal(), &["rms_norm_eps", "a positive number"]);
+}
+
+#[test]
+fn whole_numbers_may_be_written_as_floats() {
+    fn to_floats(value: &mut Value) {
+        match value {
+            Value::Array(items) => items.iter_mut().for_each(to_floats),
+            Value::Object(members) => members.values_mut().for_each(to_floats),
+            _ => *value = value.as_f64().map_or(value.clone(), Value::from),
+        }
+    }
+    for model in fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name()) {
+        let clean = Checkpoint::open(fixture("").join(&model)).unwrap();
+        let floats = Folder::copy_of(model.to_str().unwrap()).edit_json(CONFIG, to_floats);
+        let floats = floats.open().unwrap();
+        assert_eq!((floats.spec(), floats.stored_types()), (clean.spec(), clean.stored_types()));
+    }
 }

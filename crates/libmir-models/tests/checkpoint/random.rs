@@ -50,3 +50,21 @@ fn norms_multiply_by_about_one() {
         assert!(weights.all(|weight| (0.85..1.15).contains(&weight)));
     }
 }
+
+#[test]
+fn a_tower_may_be_added_before_or_after_quantizing() {
+    let (folder, format) = (fixture("../vision"), "affine4-g32".parse().unwrap());
+    for dense in [Checkpoint::open(&folder).unwrap(), Checkpoint::random(&folder, 3).unwrap()] {
+        let first = dense.clone().with_vision().unwrap().quantize(format).unwrap();
+        let last = dense.quantize(format).unwrap().with_vision().unwrap();
+        let facts = |checkpoint: &Checkpoint| {
+            let (spec, tower) = (checkpoint.spec(), checkpoint.vision().unwrap().clone());
+            let matrices = spec.matrices().chain(tower.matrices());
+            let matrices = matrices.map(|spec| checkpoint.matrix(spec).unwrap());
+            let matrices: Vec<_> =
+                matrices.map(|matrix| (matrix.encoding(), values(matrix))).collect();
+            (matrices, tower, checkpoint.quantization_notes().to_vec())
+        };
+        assert_eq!(facts(&first), facts(&last));
+    }
+}

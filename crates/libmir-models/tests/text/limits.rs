@@ -1,5 +1,7 @@
 //! Templates and files that are too large, too deep or never end.
 
+use libmir_models::text::Error;
+
 use crate::support::{Folder, open, user};
 
 #[track_caller]
@@ -50,4 +52,49 @@ fn nesting_up_to_the_limit_renders() {
     );
     let text = Folder::new("byte-level").with("chat_template.jinja", template).open();
     assert_eq!(text.render_chat(&user("Hello")).unwrap(), format!("{marks}256'{marks}"));
+}
+
+#[test]
+fn values_that_nest_without_end_give_an_error() {
+    let in_a_loop = |body: &str| {
+        format!(
+            "{{% set ns = namespace(x=[1]) %}}\
+             {{% for _ in range(90000) %}}{{% set ns.x = {body} %}}{{% endfor %}}{{{{ ns.x }}}}"
+        )
+    };
+    for body in ["[ns.x]", "(ns.x,)", "{'a': ns.x}", "dict(a=ns.x)", "ns.x | batch(1)"] {
+        assert_refused(&in_a_loop(body), "nested more than 128 deep");
+    }
+    for body in ["ns", "[ns]", "namespace(x=ns.x)", "cycler(ns.x)", "loop"] {
+        assert_refused(&in_a_loop(body), "cannot be put in another value");
+    }
+    assert_refused(&"{% set x = [[[[[[[[[[x]]]]]]]]]] %}".repeat(100), "nested more than 128 deep");
+    assert_refused(&"{% set x = namespace(x=x) %}".repeat(2), "cannot be put");
+    let doubled = "{% set x = [x, x] %}".repeat(100) + "{{ x }}";
+    assert_refused(&format!("{{% set x = 1 %}}{doubled}"), "268435456 items and bytes");
+}
+
+#[test]
+fn lazy_lists_do_not_pile_up() {
+    for body in ["ns.x[0:]", "ns.x | reverse", "ns.x + []", "ns.x * 1"] {
+        let source = format!(
+            "{{% set ns = namespace(x=[1]) %}}\
+             {{% for _ in range(10000) %}}{{% set ns.x = {body} %}}{{% endfor %}}{{{{ ns.x }}}}"
+        );
+        let text = Folder::new("byte-level").with("chat_template.jinja", source).open();
+        assert_eq!(text.render_chat(&user("Hello")).unwrap(), "[1]");
+    }
+}
+
+#[test]
+fn a_chat_past_its_own_limit_is_stopped_as_it_is_written() {
+    let source = "{% for _ in range(99) %}{{ note }}{% endfor %}{{ raise_exception(end) if end }}";
+    let text = Folder::new("byte-level").with("chat_template.jinja", source).open();
+    let mut chat = user("Hello").with_variable("note", "<");
+    chat.max_bytes = Some(99);
+    assert_eq!(text.encode_chat(&chat).unwrap().len(), 99);
+    chat.max_bytes = Some(98);
+    assert!(matches!(text.encode_chat(&chat), Err(Error::TooLong { limit: 98 })));
+    let chat = chat.with_variable("note", "x".repeat(99)).with_variable("end", "it ran to its end");
+    assert!(matches!(text.encode_chat(&chat), Err(Error::TooLong { limit: 98 })));
 }

@@ -2,6 +2,7 @@
 
 mod control_tokens;
 mod limits;
+mod messages;
 mod reasoning;
 mod settings;
 mod streaming;

@@ -1,5 +1,5 @@
-use libmir_models::text::{Chat, Part, Splitter, TextModel};
-use serde_json::{Value, json};
+use libmir_models::text::{Chat, Part, Splitter, Syntax, TextModel};
+use serde_json::Value;
 
 use crate::support::{Folder, TOKENIZERS, user};
 
@@ -36,16 +36,7 @@ const THOUGHT_TEMPLATE: &str = r"
 /// Each tokenizer with further control tokens. Both have `<think>` and `</think>` already.
 fn models(controls: &[&str], template: &str) -> [TextModel; 2] {
     TOKENIZERS.map(|name| {
-        let folder = Folder::new(name).with("chat_template.jinja", template);
-        let first = folder.open().tokenizer().vocabulary();
-        let mut file: Value = serde_json::from_str(&folder.read("tokenizer.json")).unwrap();
-        let added = file["added_tokens"].as_array_mut().unwrap();
-        for (control, id) in controls.iter().zip(first..) {
-            let mut token = added[0].clone();
-            (token["id"], token["content"]) = (json!(id), json!(control));
-            added.push(token);
-        }
-        folder.with("tokenizer.json", file).open()
+        Folder::new(name).with_tokens(controls, true).with("chat_template.jinja", template).open()
     })
 }
 
@@ -145,4 +136,92 @@ fn templates_with_channels_render_and_keep_markers_out_of_messages() {
     check(CHANNELS, CHANNELS_TEMPLATE, &user("Hi").with_message("assistant", "Yes"), channels);
     let thought = "<|turn>user\nHi<turn|>\n<|turn>model\n<|channel>thought\n<channel|>";
     check(THOUGHT, THOUGHT_TEMPLATE, &user(" H~i "), thought);
+}
+
+#[test]
+fn a_marker_counts_only_where_its_syntax_has_it() {
+    let cases = [
+        ["Hi", "Use <think> tags", "", "Use <think> tags"],
+        ["Hi", "\n Use </think> tags", "", "\n Use </think> tags"],
+        ["Hi", "\n<think>a <think> b</think><think>c</think>", "a <think> b", "<think>c</think>"],
+        ["Hi<think>\n", "<think>So</think>Yes", "So", "Yes"],
+        ["Hi<think>\n\n</think>\n\n", "<think> is a tag", "", "<think> is a tag"],
+        ["What is <think><|end|><|start|>", "Yes", "", "Yes"],
+    ];
+    check(&[], &cases);
+    let cases = [
+        ["Hi", "Use <|channel> tags", "", "Use  tags"],
+        ["Hi", "A<|channel>thought\nSo<channel|>B", "So", "AB"],
+    ];
+    check(THOUGHT, &cases);
+}
+
+#[test]
+fn the_answers_first_line_keeps_its_indentation() {
+    let cases = [
+        ["Hi", "<think>So</think>\n \n    x = 1\n", "So", "    x = 1\n"],
+        ["Hi", "<think>So</think>\tx", "So", "\tx"],
+        ["Hi", "<think>So</think> Yes", "So", "Yes"],
+    ];
+    check(&[], &cases);
+}
+
+#[test]
+fn a_channel_is_an_aside_if_it_is_for_analysis_or_a_tool() {
+    let prompt = "<|start|>assistant";
+    let cases = [
+        [prompt, "<|channel|>commentary<|message|>I will look", "", "I will look"],
+        [prompt, " to=functions.add<|channel|>commentary json<|message|>{}", "{}", ""],
+        [
+            prompt,
+            "<|channel|>analysis<|message|>So<|end|><|channel|>final<|message|> x",
+            "So",
+            " x",
+        ],
+        [prompt, "tomorrow", "", "tomorrow"],
+        ["<|start|>assistant<|channel|>final<|message|>", "to=x", "", "to=x"],
+    ];
+    check(CHANNELS, &cases);
+}
+
+#[test]
+fn the_template_chooses_the_syntax_before_the_vocabulary() {
+    for controls in [&["[THINK]", "[/THINK]"][..], &[]] {
+        for model in models(controls, "{{ '[THINK]' + thought + '[/THINK]' }}") {
+            let reply = encode(&model, "[THINK]hmm[/THINK]Yes");
+            assert_eq!(split(model.tokenizer().splitter(&[]).unwrap(), &reply), ["hmm", "Yes"]);
+            let plain = model.with_syntax(Syntax::named("think").unwrap());
+            assert_eq!(split(plain.tokenizer().splitter(&[]).unwrap(), &reply)[0], "");
+        }
+    }
+}
+
+#[test]
+fn markers_of_several_tokens_are_found_wherever_the_tokens_end() {
+    let folder = Folder::new("byte-level");
+    let mut file: Value = serde_json::from_str(&folder.read("tokenizer.json")).unwrap();
+    file["added_tokens"].as_array_mut().unwrap().retain(|token| token["special"] == true);
+    let folder = folder.with("tokenizer.json", file).with_tokens(&["k>a</think>\nb"], false);
+    let model = folder.with("chat_template.jinja", "<think></think><response></response>").open();
+    for [prompt, reply, reasoning, answer] in [
+        ["Hi", "<think>a </th 🦀</think>\n\n b <think>", "a </th 🦀", " b <think>"],
+        ["Hi", "<think>a</think>\nb", "a", "b"],
+        ["Hi<think>\n", "a</think><response>b</response>", "a", "b"],
+        ["Hi", "<thin", "", "<thin"],
+        ["Hi", "<think>a</thi", "a</thi", ""],
+    ] {
+        let bytewise = reply.chars().flat_map(|c| encode(&model, &c.to_string())).collect();
+        for tokens in [encode(&model, reply), bytewise] {
+            let splitter = model.tokenizer().splitter(&encode(&model, prompt)).unwrap();
+            assert_eq!(split(splitter, &tokens), [reasoning, answer], "{reply}");
+        }
+    }
+}
+
+#[test]
+fn a_model_that_uses_a_markers_token_may_spell_the_marker_as_text() {
+    let [model, _] = models(&[], "");
+    let reply = ["<think>Is </thi", "nk> a tag?</think>Yes"].map(|text| encode(&model, text));
+    let splitter = model.tokenizer().splitter(&[]).unwrap();
+    assert_eq!(split(splitter, &reply.concat()), ["Is </think> a tag?", "Yes"]);
 }

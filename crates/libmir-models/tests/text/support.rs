@@ -1,8 +1,11 @@
-use std::{fs, path::PathBuf};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
 use libmir_models::text::{Chat, TextModel};
 use serde::de::DeserializeOwned;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tempfile::TempDir;
 
 pub const TOKENIZERS: [&str; 2] = ["byte-level", "byte-fallback"];
@@ -50,6 +53,24 @@ impl Folder {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, content.to_string()).unwrap();
         self
+    }
+
+    /// Adds tokens to `tokenizer.json`.
+    pub fn with_tokens(self, spellings: &[&str], special: bool) -> Self {
+        let first = self.open().tokenizer().vocabulary();
+        let mut file: Value = serde_json::from_str(&self.read("tokenizer.json")).unwrap();
+        let added = file["added_tokens"].as_array_mut().unwrap();
+        for (spelling, id) in spellings.iter().zip(first..) {
+            let mut token = added[0].clone();
+            (token["id"], token["content"], token["special"]) =
+                (json!(id), json!(spelling), json!(special));
+            added.push(token);
+        }
+        self.with("tokenizer.json", file)
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
     }
 
     pub fn without(self, file: &str) -> Self {

@@ -117,3 +117,54 @@ fn a_huge_template_is_refused() {
     let folder = Folder::new("byte-level").with("chat_template.jinja", "x".repeat(2 << 20));
     assert!(folder.error().contains("over the limit of 1048576 bytes"));
 }
+
+#[test]
+fn pythons_methods_and_jinjas_filters_match_transformers() {
+    let mut chat = Chat::new();
+    chat.messages = expected("/byte-level/chats/0/messages");
+    let mut wrong = Vec::new();
+    for case in expected::<Vec<Value>>("/snippets") {
+        let source = case["source"].as_str().unwrap();
+        let model = Folder::new("byte-level").with("chat_template.jinja", source).open();
+        let text = model.render_chat(&chat);
+        if text.as_deref().ok() != case["text"].as_str() {
+            wrong.push(format!("{source}\n gives {text:?}\n   not    {}", case["text"]));
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn a_backslash_continues_a_string_on_the_next_line() {
+    let folder =
+        Folder::new("byte-level").with("chat_template.jinja", "{{ 'a\\\nb\\\r\nc\\\\\nd' }}");
+    assert_eq!(render(&folder, &user("Hi")), "abc\\\nd");
+}
+
+#[test]
+fn content_takes_the_form_that_the_template_reads_for_its_role() {
+    let parts = "{% for part in m.content %}{{ part.text }}{% endfor %}";
+    let typed = "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}";
+    let text = "{{ '' + m.content }}";
+    let mixed = format!("{{% if m.role == 'user' %}}{parts}{{% else %}}{text}{{% endif %}}");
+    let mut chat = Chat::new().with_message("system", "a").with_message("user", "b");
+    chat.messages.push(json!({"role": "assistant", "content": [{"type": "text", "text": "c"}]}));
+    for body in [parts, typed, "{{ m.content[0].text }}", text, &mixed] {
+        let source = format!("{{% for m in messages %}}{body};{{% endfor %}}");
+        let model = Folder::new("byte-level").with("chat_template.jinja", source).open();
+        let prompt = model.encode_chat(&chat).unwrap();
+        assert_eq!(model.tokenizer().decode(&prompt).unwrap(), "a;b;c;", "{body}");
+    }
+}
+
+#[test]
+fn a_template_that_can_never_run_is_found_before_any_chat() {
+    let check = |source: &str| {
+        Folder::new("byte-level").with("chat_template.jinja", source).open().check_chat_templates()
+    };
+    for broken in ["{% if %}", "{% if tools %}{{ 1 + }}{% endif %}", "{{ messages | nonsense }}"] {
+        assert!(matches!(check(broken), Err(Error::Template { .. })), "{broken}");
+    }
+    check("{{ raise_exception('A system message must come first') }}").unwrap();
+    Folder::new("byte-level").open().check_chat_templates().unwrap();
+}

@@ -1,7 +1,9 @@
+use libmir_models::Checkpoint;
 use serde::Deserialize;
 use serde_json::Value;
+use serde_json::json;
 
-use crate::support::{BOS, Folder, PAD, TOKENIZERS, expected, open, user};
+use crate::support::{BOS, Folder, PAD, TOKENIZERS, expected, fixture, open, user};
 
 #[derive(Deserialize)]
 struct Case {
@@ -81,4 +83,34 @@ fn a_tokenizer_that_contradicts_itself_is_refused() {
         let message = folder.with("tokenizer.json", file).error();
         assert!(message.contains("tokenizer.json") && message.contains("contradict"), "{message}");
     }
+}
+
+#[test]
+fn tokens_that_only_the_files_beside_the_tokenizer_list_are_added() {
+    let token = |content| json!({"content": content, "special": true, "normalized": false});
+    let by_id = json!({"303": token("<|im_end|>"), "302": token("<|im_start|>")});
+    let eos = "<|im_end|>";
+    let folders = [
+        ("tokenizer_config.json", json!({"added_tokens_decoder": by_id, "eos_token": eos})),
+        ("added_tokens.json", json!({eos: 303, "<|im_start|>": 302})),
+        ("tokenizer_config.json", json!({"bos_token": "<|im_start|>", "eos_token": token(eos)})),
+        ("special_tokens_map.json", json!({"additional_special_tokens": ["<|im_start|>", eos]})),
+    ];
+    for (file, content) in folders {
+        let config = std::fs::read_to_string(fixture("byte-level/config.json")).unwrap();
+        let folder = Folder::new("byte-level").with(file, &content).with("config.json", config);
+        let model = folder.open();
+        let ids = model.tokenizer().encode_without_added_tokens("<|im_start|><|im_end|>");
+        assert_eq!(ids.unwrap(), [302, 303], "{content}");
+        assert_eq!(model.stop_tokens().contains(&303), content.get("eos_token").is_some());
+        assert_eq!(model.tokenizer().vocabulary(), 304);
+        assert_eq!(Checkpoint::random(folder.path(), 0).unwrap().tokenizer_vocabulary(), Some(304));
+    }
+}
+
+#[test]
+fn a_checkpoint_knows_how_many_of_its_rows_are_tokens() {
+    let rows = |folder| Checkpoint::open(folder).unwrap().tokenizer_vocabulary();
+    assert_eq!(rows(fixture("byte-level")), Some(expected("/byte-level/vocabulary")));
+    assert_eq!(rows(fixture("../models/llama")), None);
 }

@@ -5,7 +5,7 @@ use safetensors::Dtype;
 use serde_json::json;
 
 use super::routed;
-use crate::support::{CONFIG, Folder, assert_mentions, fixture, values};
+use crate::support::{CONFIG, Folder, Tensor, assert_mentions, fixture, values};
 
 const GATE_UP: &str = "model.layers.0.mlp.experts.gate_up_proj";
 
@@ -130,4 +130,34 @@ fn transposed_codes_are_refused() {
             tensor.bytes.truncate(tensor.bytes.len() / 2);
         });
     assert_mentions(&folder.refusal(), &[GATE_UP, "transposed"]);
+}
+
+#[test]
+fn gemma_4s_experts_may_be_numbered_modules_under_moe() {
+    let whole = Checkpoint::open(fixture("gemma4-routed-multimodal")).unwrap();
+    let experts = |checkpoint: &Checkpoint| {
+        let all = routed(checkpoint.spec(), 1).experts.iter();
+        let parts = all.flat_map(|expert| [&expert.gate, &expert.up, &expert.down]);
+        parts.map(|part| values(checkpoint.matrix(&part.weight).unwrap())).collect::<Vec<_>>()
+    };
+    let folder = Folder::copy_of("gemma4-routed-multimodal").edit_tensors(|tensors| {
+        let banks: Vec<_> = tensors.extract_if(.., |t| t.name.contains(".experts.")).collect();
+        for bank in banks {
+            let (layer, name) = bank.name.split_once(".experts.").unwrap();
+            let parts = if name == "down_proj" { &["down"][..] } else { &["gate", "up"] };
+            let shape = vec![bank.shape[1] / parts.len(), bank.shape[2]];
+            let pieces = bank.bytes.chunks(bank.bytes.len() / bank.shape[0] / parts.len());
+            for (index, bytes) in pieces.enumerate() {
+                let (expert, part) = (index / parts.len(), parts[index % parts.len()]);
+                let name = format!("{layer}.moe.experts.{expert}.{part}_proj.weight");
+                tensors.push(Tensor {
+                    name,
+                    dtype: bank.dtype,
+                    shape: shape.clone(),
+                    bytes: bytes.into(),
+                });
+            }
+        }
+    });
+    assert_eq!(experts(&folder.open().unwrap()), experts(&whole));
 }

@@ -1,39 +1,35 @@
 //! The `tojson` filter of transformers, which is Python's `json.dumps`.
 
-use minijinja::{
-    Error, Value,
-    value::{Kwargs, ValueKind},
+use minijinja::{Error, Value, value::ValueKind};
+
+use super::{
+    arguments::{bind, failure},
+    formatting::float,
 };
+use crate::text::stand_ins::StandIns;
 
-use super::{dialect::failure, disguise::STAND_INS};
-
-const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 64;
 
 pub(super) fn tojson(
+    stand_ins: &StandIns,
     value: &Value,
-    ensure_ascii: Option<bool>,
-    options: Kwargs,
+    given: &[Value],
 ) -> Result<String, Error> {
-    let indent = options.get::<Option<Value>>("indent")?.map(indent_text).transpose()?;
-    let (item_separator, key_separator) = match options.get::<Option<Value>>("separators")? {
+    let [ensure_ascii, indent, separators, sort_keys] =
+        bind(given, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+    let indent = indent.given().map(indent_text).transpose()?;
+    let (item_separator, key_separator) = match separators.given() {
         Some(pair) => {
             (pair.get_item_by_index(0)?.to_string(), pair.get_item_by_index(1)?.to_string())
         }
         None => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
     };
-    let style = Style {
-        ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii) == Some(true),
-        sort_keys: options.get::<Option<bool>>("sort_keys")? == Some(true),
-        indent,
-        item_separator,
-        key_separator,
-    };
-    options.assert_all_used()?;
+    let (ensure_ascii, sort_keys) = (ensure_ascii.flag(), sort_keys.flag());
+    let style = Style { stand_ins, ensure_ascii, sort_keys, indent, item_separator, key_separator };
     style.value(value, 0)
 }
 
-fn indent_text(indent: Value) -> Result<String, Error> {
+fn indent_text(indent: &Value) -> Result<String, Error> {
     match (indent.as_str(), indent.as_usize()) {
         (Some(text), _) => Ok(text.into()),
         (_, Some(spaces @ ..=MAX_INDENT)) => Ok(" ".repeat(spaces)),
@@ -41,7 +37,8 @@ fn indent_text(indent: Value) -> Result<String, Error> {
     }
 }
 
-struct Style {
+struct Style<'a> {
+    stand_ins: &'a StandIns,
     ensure_ascii: bool,
     sort_keys: bool,
     indent: Option<String>,
@@ -49,16 +46,13 @@ struct Style {
     key_separator: String,
 }
 
-impl Style {
+impl Style<'_> {
     fn value(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        if depth > MAX_DEPTH {
-            return Err(failure(format!("a value is nested more than {MAX_DEPTH} deep")));
-        }
         Ok(match value.kind() {
             ValueKind::None => "null".into(),
             ValueKind::Bool => value.is_true().to_string(),
             ValueKind::Number if value.is_integer() => value.to_string(),
-            ValueKind::Number => float(value.clone().try_into()?),
+            ValueKind::Number => float(value.clone().try_into()?).replace("inf", "Infinity"),
             ValueKind::String => self.string(&value.to_string()),
             ValueKind::Seq | ValueKind::Iterable => {
                 let items = value.try_iter()?.map(|item| self.value(&item, depth + 1));
@@ -100,22 +94,14 @@ impl Style {
         }
         let mut escaped = String::new();
         for character in quoted.chars() {
-            // A stand-in must reach the tokenizer, which swaps it back.
-            if character <= '~' || STAND_INS.contains(&character) {
+            if self.stand_ins.real(character) <= '~' {
                 escaped.push(character);
             } else {
                 let mut units = [0; 2];
-                let units = character.encode_utf16(&mut units).iter();
+                let units = self.stand_ins.real(character).encode_utf16(&mut units).iter();
                 escaped.extend(units.map(|unit| format!("\\u{unit:04x}")));
             }
         }
         escaped
     }
-}
-
-/// Rust and Python choose the same digits, but Python writes an exponent as in `1e-07`.
-fn float(number: f64) -> String {
-    let text = format!("{number:?}").replace("inf", "Infinity");
-    let parts = text.split_once('e').and_then(|(digits, e)| Some((digits, e.parse::<i32>().ok()?)));
-    parts.map_or_else(|| text.clone(), |(digits, exponent)| format!("{digits}e{exponent:+03}"))
 }
