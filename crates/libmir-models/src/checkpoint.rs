@@ -137,7 +137,8 @@ impl Checkpoint {
         for spec in self.spec.matrices() {
             let encoding = self.matrix(spec)?.encoding();
             if encoding != Encoding::Dense {
-                return Err(Error::AlreadyQuantized { name: spec.name.clone(), encoding });
+                let (name, encoding) = (spec.name.clone(), encoding.to_string());
+                return Err(Error::AlreadyQuantized { name, encoding });
             }
         }
         let bulk = self.spec.matrices_with_roles().filter(|(_, role)| role.is_bulk());

@@ -1,7 +1,5 @@
 use std::{io, ops::Range, path::PathBuf};
 
-use crate::Encoding;
-
 /// The result of reading a checkpoint.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -78,7 +76,7 @@ pub enum Error {
 
     /// Only a dense checkpoint can be quantized.
     #[error("the checkpoint is already quantized: tensor `{name}` is {encoding}")]
-    AlreadyQuantized { name: String, encoding: Encoding },
+    AlreadyQuantized { name: String, encoding: String },
 
     /// A name is not that of a [`Quantization`](crate::Quantization).
     #[error(

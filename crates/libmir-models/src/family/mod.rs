@@ -13,24 +13,15 @@ mod qwen2;
 mod qwen3;
 mod qwen3_moe;
 mod select;
+mod switch;
 
 use serde_json::Value;
 
-use self::experts::{Beside, ExpertLayout, Experts, Fusion, PROJECTIONS};
 pub(crate) use self::{build::PROCESSOR_FILES, select::Architecture};
-
-const FAMILIES: [&Family; 10] = [
-    &llama::LLAMA,
-    &mistral::MISTRAL,
-    &qwen2::QWEN2,
-    &qwen3::QWEN3,
-    &gemma3::GEMMA3,
-    &gemma4::GEMMA4,
-    &gpt_oss::GPT_OSS,
-    &granite_moe::GRANITE_MOE,
-    &mixtral::MIXTRAL,
-    &qwen3_moe::QWEN3_MOE,
-];
+use self::{
+    experts::{Beside, ExpertLayout, Experts, Fusion, PROJECTIONS},
+    switch::Switch,
+};
 
 /// Maps a family's settings and tensor names to a `DecoderSpec`. Names are relative to a layer.
 struct Family {
@@ -74,14 +65,6 @@ struct Tower {
     standardization: [&'static str; 2],
     /// What the name of a layer's matrix ends in, in the place of `.weight`.
     weight_suffix: &'static str,
-}
-
-/// Whether a family has a feature.
-#[derive(Clone, Copy)]
-enum Switch {
-    Off,
-    On,
-    Setting(&'static str),
 }
 
 /// Where the activation comes from.

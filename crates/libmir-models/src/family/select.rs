@@ -2,8 +2,24 @@
 
 use serde_json::Value;
 
-use super::{FAMILIES, Family, Switch};
+use super::{
+    Family, Switch, gemma3, gemma4, gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3,
+    qwen3_moe,
+};
 use crate::{Result, config::Config};
+
+const FAMILIES: [&Family; 10] = [
+    &llama::LLAMA,
+    &mistral::MISTRAL,
+    &qwen2::QWEN2,
+    &qwen3::QWEN3,
+    &gemma3::GEMMA3,
+    &gemma4::GEMMA4,
+    &gpt_oss::GPT_OSS,
+    &granite_moe::GRANITE_MOE,
+    &mixtral::MIXTRAL,
+    &qwen3_moe::QWEN3_MOE,
+];
 
 /// Settings that change the result unless they are off, each with the reason for refusing it.
 const REFUSED: [(&str, &str); 3] = [

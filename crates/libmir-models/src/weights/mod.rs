@@ -2,20 +2,17 @@
 
 mod matrix;
 mod noise;
+mod random;
 mod shards;
 mod tensor;
 mod views;
 
-use std::collections::HashMap;
-
 pub use self::matrix::{Matrix, StoredType};
 use self::tensor::Data;
 pub(crate) use self::{
-    noise::{Noise, random_tensors, random_tower, split_mix},
+    noise::{Noise, split_mix},
+    random::{random_tensors, random_tower},
     shards::map_tensors,
-    tensor::{FLOAT_TYPES, Tensor},
+    tensor::{FLOAT_TYPES, Tensor, Tensors},
     views::{expert_views, position_views},
 };
-
-/// Tensors by name.
-pub(crate) type Tensors = HashMap<String, Tensor>;

@@ -1,6 +1,6 @@
 //! One tensor's elements. A file's bytes may have any alignment, so they are never cast in place.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, collections::HashMap, ops::Range, sync::Arc};
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use memmap2::Mmap;
@@ -15,6 +15,9 @@ pub(crate) const FLOAT_TYPES: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32]
 const STAGED_ELEMENTS: usize = 256;
 /// Columns that a strided read gathers row by row, so that their cache lines serve many rows.
 const GATHERED_COLUMNS: usize = 64;
+
+/// Tensors by name.
+pub(crate) type Tensors = HashMap<String, Tensor>;
 
 /// Clones share the elements.
 #[derive(Clone)]

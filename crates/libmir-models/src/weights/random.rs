@@ -1,0 +1,65 @@
+//! Random weights, for measuring a model's speed without downloading it.
+
+use safetensors::Dtype;
+
+use super::{
+    Data, Tensor, Tensors,
+    noise::{Noise, UNIT_SPREAD, split_mix},
+};
+use crate::{DecoderSpec, LayerSpec, VisionSpec};
+
+/// How far biases and norm weights stray from their neutral value.
+const VECTOR_SPREAD: f32 = 0.1;
+
+/// Makes up every tensor of `spec`. Each product keeps the variance of its input.
+pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
+    let gain = embedding_gain(spec);
+    let matrices = spec.matrices().map(|matrix| {
+        let gain = gain.filter(|_| *matrix == spec.embedding).unwrap_or(1.0);
+        let spread = gain * UNIT_SPREAD / (matrix.columns as f32).sqrt();
+        (&matrix.name, vec![matrix.rows, matrix.columns], 0.0, spread)
+    });
+    let vectors = spec.vectors().map(|vector| (vector, 0.0, VECTOR_SPREAD));
+    // Each of these replaces an entry before it.
+    let norms = spec.norms().map(|norm| (&norm.weight, 1.0 - norm.offset, VECTOR_SPREAD));
+    let scales = spec.layers.iter().flat_map(LayerSpec::scales);
+    let scales = scales.map(|scale| (scale, 1.0, VECTOR_SPREAD));
+    // Before a tied head, the final norm undoes the gain. Its signs are random, or else each token
+    // would predict itself.
+    let final_norm = (gain.filter(|_| spec.has_tied_head()))
+        .map(|gain| (&spec.final_norm.weight, -spec.final_norm.offset, UNIT_SPREAD / gain));
+    let vectors = (vectors.chain(norms).chain(scales).chain(final_norm))
+        .map(|(vector, centre, spread)| (&vector.name, vec![vector.len], centre, spread));
+    make_up(matrices.chain(vectors), seed)
+}
+
+/// Makes up every tensor of a tower.
+pub(crate) fn random_tower(spec: &VisionSpec, seed: u64) -> Tensors {
+    let matrices = spec.matrices().map(|matrix| {
+        let spread = UNIT_SPREAD / (matrix.columns as f32).sqrt();
+        (&matrix.name, vec![matrix.rows, matrix.columns], 0.0, spread)
+    });
+    let vectors = spec.vectors().map(|vector| (&vector.name, vec![vector.len], 1.0, VECTOR_SPREAD));
+    make_up(matrices.chain(vectors), !seed)
+}
+
+/// Each tensor comes with its name, shape, centre and spread.
+fn make_up<'a>(
+    tensors: impl Iterator<Item = (&'a String, Vec<usize>, f32, f32)>,
+    seed: u64,
+) -> Tensors {
+    (tensors.zip(0..))
+        .map(|((name, shape, centre, spread), index)| {
+            let data = Data::Random(Noise { key: split_mix(seed, index), centre, spread });
+            (name.clone(), Tensor { shape, dtype: Dtype::BF16, data })
+        })
+        .collect()
+}
+
+/// In a routed model, the factor that makes an embedding as large as all branches together.
+/// Without it, attention averages the tokens until they all select the same experts.
+fn embedding_gain(spec: &DecoderSpec) -> Option<f32> {
+    let is_routed = spec.layers.iter().any(|layer| layer.feed_forward.routed().is_some());
+    let variance: f32 = spec.layers.iter().map(|layer| 2.0 * layer.branch_scale.powi(2)).sum();
+    is_routed.then(|| (variance * spec.hidden_size as f32).sqrt() / spec.embedding_scale)
+}
