@@ -42,10 +42,10 @@ pub(crate) fn size(folder: &Path) -> Result<usize> {
         Vocabulary::Scores(tokens) => tokens.into_iter().map(|(token, _)| token).zip(0..).collect(),
     };
     let listed = ListedTokens::read(folder)?.all.into_iter().map(|token| token.content);
+    let mut next = ids.len();
     for spelling in added_tokens.into_iter().map(|token| token.content).chain(listed) {
         // The tokenizers crate gives a new token the next id, whichever its file states.
-        let next = ids.len();
-        ids.entry(spelling).or_insert(next);
+        next = next.max(*ids.entry(spelling).or_insert(next) + 1);
     }
     Ok(ids.into_values().max().map_or(0, |id| id + 1))
 }
