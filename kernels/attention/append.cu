@@ -19,14 +19,15 @@ MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) {
   return batch.sequences[started - 1];
 }
 
-// Rotates any queries in place, and writes keys and values to their pages.
+// Rotates any queries in place, and writes any keys and values to their pages.
 template <u32 kSize>
 MIR_DEVICE void append(const AppendParams& p) {
-  const u32 row = blockIdx.x;
+  check_replay(p.batch);
+  const u32 row = blockIdx.x, kv_heads = p.heads.keys == nullptr ? 0 : p.cache.heads;
   const Sequence sequence = sequence_of(p.batch, row);
   if (row - sequence.first_row >= sequence.rows) return wait_for_previous_kernel();
   const u32 position = sequence.length - sequence.rows + (row - sequence.first_row);
-  const RowHeads<kSize> heads{p.heads, p.cache, row, position, {0, p.heads.query_heads}, {0, p.cache.heads}};
+  const RowHeads<kSize> heads{p.heads, p.cache, row, position, {0, p.heads.query_heads}, {0, kv_heads}};
   const u32 first_slot = CachedHead{p.cache, p.batch, sequence.first_page, 0}.slot(position);
   release_next_kernel();
   heads.transform(first_slot, p.cache.element_bytes == 1, [&](const HeadTask& task, const Pairs& pairs) {

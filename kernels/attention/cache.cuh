@@ -26,6 +26,8 @@ MIR_DEVICE Chunk widen(uint2 codes) {
   return {widen_pair<0, 1>(codes.x), widen_pair<2, 3>(codes.x), widen_pair<0, 1>(codes.y), widen_pair<2, 3>(codes.y)};
 }
 
+constexpr float kLargestFp8 = 448;
+
 // Rounds to the nearest E4M3 value, and saturates.
 MIR_DEVICE uint2 narrow(const Chunk& values) {
   auto four = [&](int i) {
@@ -33,6 +35,8 @@ MIR_DEVICE uint2 narrow(const Chunk& values) {
   };
   return {four(0), four(4)};
 }
+
+MIR_DEVICE Chunk load_chunk(u32 address) { return *static_cast<const Chunk*>(__cvta_shared_to_generic(address)); }
 
 // A place in a vector, and how many of the vector's bytes lie from there on. Past its end are zeros.
 struct Source {
@@ -87,14 +91,15 @@ struct CachedHead {
 
   MIR_DEVICE Lookup look_up(u32 position, Span wanted) const {
     const bool is_wanted = position >= wanted.begin && position < wanted.end;
-    return {position, is_wanted ? batch.pages[first_page + (position >> cache.page_shift)] : 0, is_wanted};
+    const u32 entry = first_page + (position >> cache.page_shift) * batch.columns;
+    return {position, is_wanted ? batch.pages[entry] : 0, is_wanted};
   }
 
   // A page outside the cache raises a fault, and has no slots.
   MIR_DEVICE u32 slot(const Lookup& lookup) const {
     if (lookup.page >= cache.page_count) raise_fault(batch.fault, Fault::Page, lookup.page);
     if (!lookup.is_wanted || lookup.page >= cache.page_count) return kNoSlot;
-    return kv_slot(lookup.page, head, lookup.position, cache.heads, cache.page_shift);
+    return kv_slot(lookup.page, head, lookup.position, cache.page_heads, cache.page_shift);
   }
 
   MIR_DEVICE u32 slot(u32 position) const { return slot(look_up(position, {position, position + 1})); }

@@ -118,7 +118,7 @@ struct DecodeBlock {
         const Result& result = results(warp)[head];
         return Partial{result.max, result.weight, *reinterpret_cast<const float4*>(result.values + element)};
       });
-      if (split.count == 1) return total.finish(output(head) + element);
+      if (split.count == 1) return total.finish(output(head) + element, p.value_scale);
       float* target = partial(head) + split.number * partial_stride();
       *reinterpret_cast<float4*>(target + 4 + element) = total.values;
       if (element == 0) *reinterpret_cast<float2*>(target) = {total.max, total.weight};
@@ -133,7 +133,7 @@ struct DecodeBlock {
         const float2 softmax = __ldcg(reinterpret_cast<const float2*>(source));
         return Partial{softmax.x, softmax.y, __ldcg(reinterpret_cast<const float4*>(source + 4 + element))};
       });
-      total.finish(output(head) + element);
+      total.finish(output(head) + element, p.value_scale);
     });
   }
 
@@ -157,6 +157,7 @@ struct DecodeBlock {
     extern __shared__ __align__(128) char rings[];                         \
     release_next_kernel();                                                 \
     DecodeBlock<ELEMENT, SIZE, MAX_WARPS>{p, rings}.run();                 \
+    check_replay(p.attention.batch);                                       \
   }
 
 #define MIR_DECODE(SIZE, MAX_WARPS) MIR_DECODE_KERNEL(bf16, SIZE, MAX_WARPS) MIR_DECODE_KERNEL(fp8, SIZE, MAX_WARPS)

@@ -87,8 +87,8 @@ struct Partial {
     return total;
   }
 
-  MIR_DEVICE void finish(bf16* target) const {
-    const float factor = __fdividef(1, weight);
+  MIR_DEVICE void finish(bf16* target, float scale) const {
+    const float factor = __fdividef(scale, weight);
     *reinterpret_cast<uint2*>(target) = {pack_bf16(values.x * factor, values.y * factor),
                                          pack_bf16(values.z * factor, values.w * factor)};
   }

@@ -43,10 +43,7 @@ struct RowHeads {
     for (u32 done = blockDim.x / Lanes::kCount;; done += blockDim.x / Lanes::kCount) {
       const u32 size = task.treatment.size;
       Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
-      if (as_fp8 && heads.spreads) {
-        const Pairs mixed = spread<kSize>(pairs);
-        if (!task.is_value) pairs = mixed;
-      }
+      if (as_fp8) pairs = encode(task, pairs);
       if (size != 0) deliver(task, pairs);
       if (size != 0 && !task.is_query && first_slot != kNoSlot) {
         const Vectors vectors = task.is_value ? Vectors::values(cache) : Vectors::keys(cache);
@@ -55,6 +52,23 @@ struct RowHeads {
       if (done >= queries + 2 * keys) return;
       task = describe(done + threadIdx.x / Lanes::kCount);
     }
+  }
+
+  // Brings a head to the form in which an FP8 cache holds it, or in which it meets that cache's keys.
+  MIR_DEVICE Pairs encode(const HeadTask& task, Pairs pairs) const {
+    if (heads.spreads) {
+      const Pairs mixed = spread(lanes, pairs);
+      if (!task.is_value) pairs = mixed;
+    }
+    if (task.is_query) return pairs;
+    const float factor = task.is_value ? heads.value_factor : heads.key_factor;
+    float largest = 0;
+    auto scale = [&](const Chunk& half) {
+      return Chunk::of([&](u32 i) { return largest = fmaxf(largest, fabsf(half[i] * factor)), half[i] * factor; });
+    };
+    pairs = {scale(pairs.halves[0]), scale(pairs.halves[1])};
+    if (largest > kLargestFp8 && heads.overflow != nullptr) raise_fault(heads.overflow, Fault::Overflow, position);
+    return pairs;
   }
 
   // Queries come first, then keys, then values.

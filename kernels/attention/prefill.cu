@@ -34,6 +34,21 @@ MIR_DEVICE void fetch(SharedTile<kColumns> tile, Vectors vectors, const u32 (&sl
   }
 }
 
+// Waits for the queries, and makes them fit keys that are stored spread.
+template <u32 kRows, u32 kSize>
+MIR_DEVICE void spread_queries(SharedTile<kSize> queries) {
+  constexpr u32 kLanes = HeadLanes<kSize>::kCount;
+  const HeadLanes<kSize> lanes(Rotation{});
+  wait_for_all_copies();
+  __syncthreads();
+#pragma unroll 1
+  for (u32 row = threadIdx.x / kLanes; row < kRows; row += kThreads / kLanes) {
+    const u32 low = queries.at(row, lanes.chunk(0)), high = queries.at(row, lanes.chunk(1));
+    const Pairs pairs = spread(lanes, {load_chunk(low), load_chunk(high)});
+    store_shared(low, pairs.halves[0]), store_shared(high, pairs.halves[1]);
+  }
+}
+
 // Values wider than kValueSize are divided along grid y, because the output must fit in registers.
 template <class Element, u32 kKeySize, u32 kValueSize, u32 kRowTiles, u32 kKeys>
 MIR_DEVICE void prefill(const PrefillParams& params) {
@@ -45,6 +60,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
   const AttentionParams& p = params.attention;
 
   const u32 count = QueryBlock<kQueries>::count(params), first_value = blockIdx.y * kValueSize;
+  check_replay(p.batch);
   wait_for_previous_kernel();
   release_next_kernel();
   if (blockIdx.x >= count) return;
@@ -59,6 +75,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
     block.source(row, chunk * 16).copy_to(queries.at(row, chunk));
   });
   fetch<Element>(keys, Vectors::keys(p.cache), slots[0], 0);
+  if (kIsFp8<Element> && p.heads.spreads) spread_queries<kQueries>(queries);
 
   PrefillWarp<kKeySize, kValueSize, kRowTiles, kKeys> warp;
   for (u32 set = 0; tile < any.end; tile += kKeys, set ^= 1) {

@@ -5,8 +5,6 @@
 #include "prefill_ring.cuh"
 #include "wgmma.cuh"
 
-MIR_DEVICE Chunk load_chunk(u32 address) { return *static_cast<const Chunk*>(__cvta_shared_to_generic(address)); }
-
 // The tensor cores never wait for a softmax: a tile's runs during the previous tile's product with
 // the values, and during the other warpgroups' products.
 template <class Element, class Rings>
@@ -79,7 +77,7 @@ struct Consumer {
       for (const u32 end = row + run; row < end; ++row) {
         const u32 low = tile.at(row, lanes.chunk(0)), high = tile.at(row, lanes.chunk(1));
         Pairs pairs = rotor.apply({load_chunk(low), load_chunk(high)}, treatment);
-        if (spreads) pairs = spread<kSize>(pairs);
+        if (spreads) pairs = spread(lanes, pairs);
         store_shared(low, pairs.halves[0]), store_shared(high, pairs.halves[1]);
       }
     }
@@ -156,6 +154,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
   query_barriers.init(Rings::kGroups * kGroupThreads), operand_barriers.init(Rings::kGroups * 4);
   __syncthreads();
   release_next_kernel();
+  check_replay(params.attention.batch);
 
   const u32 base = shared_address(memory);
   const Rings rings{{base, query_barriers}, {base + Rings::QueryRing::kBytes, operand_barriers}};

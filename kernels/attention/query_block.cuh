@@ -49,7 +49,7 @@ class QueryBlock {
       const u32 row = first_row + r * 8 + lane_id() / 4, size = p_.cache.value_size;
       bf16* target = p_.output + (u64(batch_row(row)) * p_.heads.query_heads + head(row)) * size + first_value;
       const float sink = p_.sinks != nullptr ? __fmul_rn(p_.sinks[head(row)], kLog2e) : -INFINITY;
-      softmax.store(sums, r, target, query(row) == first_query_ + row ? size - first_value : 0, sink);
+      softmax.store(sums, r, target, query(row) == first_query_ + row ? size - first_value : 0, sink, p_.value_scale);
     }
   }
 

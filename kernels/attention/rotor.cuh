@@ -43,6 +43,19 @@ class HeadLanes {
   // The chunk of a head that is one half of the lane's pairs. The turning pairs must be a multiple of 8.
   MIR_DEVICE u32 chunk(u32 half) const { return starts_[half] / 8; }
 
+  // Whether only some of the head turns. The two functions below then need what `chunk` needs, and the whole warp.
+  MIR_DEVICE bool is_partial() const { return turning_ != 0 && turning_ != kSize / 2; }
+
+  // Gives each lane the two neighbouring chunks that it would hold if nothing turned.
+  MIR_DEVICE Pairs put_in_order(const Pairs& pairs) const {
+    auto holder = [turning = turning_ / 8](u32 chunk) {
+      return chunk < turning ? 2 * chunk : chunk < 2 * turning ? 2 * (chunk - turning) + 1 : chunk;
+    };
+    return exchange(pairs, holder(first_pair() / 4), holder(first_pair() / 4 + 1));
+  }
+
+  MIR_DEVICE Pairs put_back(const Pairs& pairs) const { return exchange(pairs, chunk(0), chunk(1)); }
+
  private:
   MIR_DEVICE u32 chunk_start(u32 half) const {
     return first_pair() < turning_ ? first_pair() + half * turning_ : 2 * first_pair() + half * 8;
@@ -51,6 +64,19 @@ class HeadLanes {
   MIR_DEVICE static u32 element(u32 i, u32 turning) {
     const u32 pair = first_pair() + i % 8, half = i / 8;
     return pair < turning ? pair + half * turning : 2 * pair + half;
+  }
+
+  // Takes the halves of these numbers, where a head's lane i holds numbers 2i and 2i + 1.
+  __device__ __noinline__ static Pairs exchange(Pairs pairs, u32 low, u32 high) {
+    Pairs taken;
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      const u32 source = i < 4 ? low : high;
+      auto word = [&](u32 half) { return __shfl_sync(kAllLanes, pairs.halves[half].words[i % 4], source / 2, kCount); };
+      const u32 even = word(0), odd = word(1);
+      taken.halves[i / 4].words[i % 4] = source % 2 ? odd : even;
+    }
+    return taken;
   }
 
   // Few models need these two, so they stay out of the others' instruction cache.
@@ -154,9 +180,12 @@ class HeadRotor {
 // The Walsh-Hadamard transform of a head of exactly kSize elements. The whole warp must call it.
 //
 // It is orthogonal, so a query and a key that both pass through it keep their product. But a key's
-// few large elements are spread over all, where their rounding errors partly cancel.
+// few large elements are spread over all, where their rounding errors partly cancel. The result does
+// not depend on the rotation: a whole one only permutes the bits of an element's number, which leaves
+// the transform as it is.
 template <u32 kSize>
-MIR_DEVICE Pairs spread(const Pairs& pairs) {
+MIR_DEVICE Pairs spread(const HeadLanes<kSize>& lanes, Pairs pairs) {
+  if (lanes.is_partial()) pairs = lanes.put_in_order(pairs);
   float values[16];
 #pragma unroll
   for (u32 i = 0; i < 16; ++i) values[i] = pairs.halves[i / 8][i % 8];
@@ -176,6 +205,6 @@ MIR_DEVICE Pairs spread(const Pairs& pairs) {
     for (float& value : values) value = fmaf(value, sign, __shfl_xor_sync(kAllLanes, value, bit));
   }
   const float scale = 1 / sqrtf(kSize);
-  return {Chunk::of([&](u32 i) { return values[i] * scale; }),
-          Chunk::of([&](u32 i) { return values[8 + i] * scale; })};
+  pairs = {Chunk::of([&](u32 i) { return values[i] * scale; }), Chunk::of([&](u32 i) { return values[8 + i] * scale; })};
+  return lanes.is_partial() ? lanes.put_back(pairs) : pairs;
 }

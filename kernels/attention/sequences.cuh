@@ -39,3 +39,12 @@ MIR_DEVICE Owner find_owner(const Batch& batch, u32 item, Count count) {
 MIR_DEVICE bool has_buffers(const Batch& batch, const Sequence& sequence) {
   return sequence.first_row + sequence.rows <= batch.rows;
 }
+
+// Reports a graph that replays with a batch whose rows its launches would not all reach.
+MIR_DEVICE void check_replay(const Batch& batch) {
+  if (blockIdx.x != gridDim.x - 1 || threadIdx.x != 0) return;
+  const BatchShape now = *batch.uploaded;
+  const bool are_decode = batch.decoding == batch.count && now.decoding == now.sequences;
+  const bool is_equal = now.sequences == batch.count && now.rows == batch.rows && now.decoding == batch.decoding;
+  if (!is_equal && !(are_decode && now.sequences < batch.count)) raise_fault(batch.fault, Fault::Replay, now.rows);
+}

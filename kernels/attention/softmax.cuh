@@ -59,8 +59,8 @@ class RunningSoftmax {
   // Writes the first `count` elements of query r. All lanes must call it. A sink takes part in the
   // softmax, but has no value. Neighbours trade words, so that four lanes fill a sector of 32 bytes.
   template <int kSets>
-  MIR_DEVICE void store(const Sums (&output)[kSets], u32 r, bf16* target, u32 count, float sink) const {
-    const float factor = __fdividef(1, lanes_sum<1, 2>(weight_[r]) + fast_exp2(sink - max_[r]));
+  MIR_DEVICE void store(const Sums (&output)[kSets], u32 r, bf16* target, u32 count, float sink, float scale) const {
+    const float factor = __fdividef(scale, lanes_sum<1, 2>(weight_[r]) + fast_exp2(sink - max_[r]));
     const u32 is_odd = lane_id() % 2;
     auto word = [&](u32 set) { return pack_bf16(output[set][2 * r] * factor, output[set][2 * r + 1] * factor); };
 #pragma unroll

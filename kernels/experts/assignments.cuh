@@ -12,3 +12,8 @@ MIR_DEVICE u32 expert_of(const Assignments& assignments, u32 assignment) {
   raise_fault(assignments.fault, Fault::Expert, expert);
   return 0;
 }
+
+// The row of an assignment in a buffer whose rows are not sorted.
+MIR_DEVICE u32 unsorted_row(const Assignments& assignments, RowOrder order, u32 assignment) {
+  return order == ROW_OF_TOKEN ? assignment / assignments.selections : assignment;
+}

@@ -13,8 +13,7 @@ extern "C" __global__ void __launch_bounds__(kMaxNormThreads) move_rows(const __
   wait_for_previous_kernel();
   release_next_kernel();
   auto row = [&](RowOrder order, u32 assignment) {
-    if (order == ROW_OF_POSITION) return p.positions[assignment];
-    return order == ROW_OF_TOKEN ? assignment / p.assignments.selections : assignment;
+    return order == ROW_OF_POSITION ? p.positions[assignment] : unsorted_row(p.assignments, order, assignment);
   };
   const u32* order = p.orders == nullptr ? nullptr : p.orders + u64(expert_of(p.assignments, assignment)) * p.features;
   const u32 first_target = row(p.target_order, assignment);

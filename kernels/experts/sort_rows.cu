@@ -19,7 +19,7 @@ MIR_DEVICE void count_groups(const SortParams& p, u32* counters) {
 
 MIR_DEVICE void place_row(const SortParams& sort, const MoveParams& move, u32 assignment, u32* experts) {
   if (assignment == 0) prefetch_vector(move.norm.weight, move.features);
-  const u32 source = move.source_order == ROW_OF_TOKEN ? assignment / sort.assignments.selections : assignment;
+  const u32 source = unsorted_row(sort.assignments, move.source_order, assignment);
   wait_for_previous_kernel();
   RowNorm norm(move.norm, move.features);
   const HeldRow row(move.source, source, move.features);

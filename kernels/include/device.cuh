@@ -131,7 +131,7 @@ MIR_DEVICE void prefetch_vector(const bf16* vector, u32 count) {
   for (u32 i = threadIdx.x * 32; i < count; i += blockDim.x * 32) prefetch_to_l2(vector + i);
 }
 
-enum class Fault : u64 { Token = 1, Page = 2, Expert = 3 };
+enum class Fault : u64 { Token = 1, Page = 2, Expert = 3, Overflow = 0xfffffffe, Replay = 0xffffffff };
 
 // The host turns the flag into an error at its next synchronization.
 MIR_DEVICE void raise_fault(u64* flag, Fault kind, u32 index) {

@@ -373,6 +373,8 @@ typedef struct KvPages {
   uint32_t page_count;
   uint32_t page_shift;
   uint32_t heads;
+  /** The heads from one page to the next. Those past `heads` belong to other layers. */
+  uint32_t page_heads;
   uint32_t key_size;
   uint32_t value_size;
 } KvPages;
@@ -382,17 +384,30 @@ typedef struct __attribute__((aligned(16))) Sequence {
   uint32_t first_row;
   uint32_t rows;
   uint32_t length;
-  /** Where its page numbers begin in the batch's list. */
+  /** Where its page numbers would begin in the batch's list, if it left none out. It may wrap. */
   uint32_t first_page;
 } Sequence;
+
+/** What a launch is sized for. A decode batch has three equal counts. */
+typedef struct BatchShape {
+  uint32_t sequences;
+  uint32_t rows;
+  /** The sequences of one row. */
+  uint32_t decoding;
+} BatchShape;
 
 /** Only copies from the host write a batch, so kernels may read it before their input is ready. */
 typedef struct Batch {
   const Sequence* sequences;
   const uint32_t* pages;
+  /** That of the latest upload, which differs from the counts below when a graph replays. */
+  const BatchShape* uploaded;
   uint64_t* fault;
   uint32_t count;
   uint32_t rows;
+  uint32_t decoding;
+  /** The entries of `pages` from one page of a sequence to its next. */
+  uint32_t columns;
 } Batch;
 
 /** The projections of a step's tokens, and what happens to them on the way to attention. */
@@ -411,6 +426,11 @@ typedef struct Heads {
   float value_epsilon;
   /** For an FP8 cache whose keys fill its kernels' head size: whether queries and keys are spread. */
   uint32_t spreads;
+  /** For an FP8 cache: they multiply keys and values on their way into it. */
+  float key_factor;
+  float value_factor;
+  /** If not null, the fault flag, which is raised for an element that FP8 cannot hold. */
+  uint64_t* overflow;
   Rotation rotation;
 } Heads;
 
@@ -429,7 +449,9 @@ typedef struct AttentionParams {
   const float* sinks;
   /** The query heads of a KV head. */
   uint32_t group;
+  /** They multiply the scores, and the output. */
   float scale;
+  float value_scale;
   /** 0 means unlimited. */
   uint32_t window;
 } AttentionParams;
@@ -539,13 +561,29 @@ typedef struct ScoreParams {
   uint32_t* best;
 } ScoreParams;
 
-/** The penalties and the mask of one row. */
+/** Adds `value`, and then `growth` times the logit's magnitude. Infinite values ban and force. */
+typedef struct TokenBias {
+  uint32_t token;
+  float value;
+  float growth;
+  /** It applies only where the sequence ends in this run of the list of prefixes. */
+  uint32_t prefix_start;
+  uint32_t prefix_length;
+} TokenBias;
+
+/** The biases, the penalties and the mask of one row. */
 typedef struct AdjustmentRow {
   float repetition;
   float presence;
   float frequency;
+  float prompt_boost;
   /** Presence and frequency count the tokens from this position on. */
   uint32_t prompt_length;
+  /** The lengths of the runs that may not recur: any of the sequence, and any of its prompt. 0 means none. */
+  uint32_t no_repeat_ngram;
+  uint32_t no_prompt_ngram;
+  uint32_t first_bias;
+  uint32_t bias_count;
   /** 0 means none. Otherwise it is one more than the mask's index. */
   uint32_t mask;
 } AdjustmentRow;
@@ -558,10 +596,14 @@ typedef struct AdjustParams {
   const uint32_t* token_ids;
   /** `[mask][word]`, with a bit for each token. */
   const uint32_t* masks;
+  const TokenBias* biases;
+  const uint32_t* prefixes;
   bf16* output;
   uint32_t page_count;
   uint32_t page_shift;
   uint32_t mask_count;
+  uint32_t bias_count;
+  uint32_t prefix_count;
 } AdjustParams;
 
 /** One page's copy in one pool. */

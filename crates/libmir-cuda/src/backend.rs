@@ -1,7 +1,7 @@
 use mircuda::{Compiler, Context, KernelPath, MemoryPool, Stream};
 
-use crate::Result;
-use crate::prepared::Scratches;
+use crate::error::Result;
+use crate::scratch::Scratches;
 
 /// One GPU, with the stream on which everything prepared from it runs. Clones share all of it.
 #[derive(Clone, Debug)]
@@ -20,11 +20,15 @@ impl CudaBackend {
 
     /// Opens GPU `ordinal`. [`KernelPath::Portable`] forces the kernels that every GPU can run.
     pub fn with_kernels(ordinal: usize, path: KernelPath) -> Result<Self> {
-        let context = Context::with_kernels(ordinal, path)?;
+        Self::in_context(&Context::with_kernels(ordinal, path)?)
+    }
+
+    /// Starts a stream and a pool of its own on a GPU that is open.
+    pub fn in_context(context: &Context) -> Result<Self> {
         Ok(Self {
-            stream: Stream::new(&context)?,
-            pool: MemoryPool::new(&context)?,
-            compiler: Compiler::new(&context)?,
+            stream: Stream::new(context)?,
+            pool: MemoryPool::new(context)?,
+            compiler: Compiler::new(context)?,
             scratches: Scratches::default(),
         })
     }

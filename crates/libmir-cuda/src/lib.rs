@@ -33,8 +33,10 @@
 mod backend;
 mod error;
 mod model;
+mod plan;
 mod prepared;
 mod sampling;
+mod scratch;
 mod session;
 mod tensor;
 mod weight;
@@ -44,6 +46,7 @@ pub use error::{Error, Result};
 pub use mircuda_ops as kernels;
 pub use mircuda_ops::{AttentionSettings, GatedActivation, Routing};
 pub use model::CudaModel;
+pub use plan::CudaPlan;
 pub use prepared::{
     AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig,
     AffineQuantizedTensors, AffineQuantizedWeight, BatchedPagedAttentionBf16, Bf16Fp32Linear,
@@ -59,6 +62,5 @@ pub use {libmir_models, libmir_runtime, mircuda};
 
 /// Compiles the manual's snippets.
 #[cfg(all(doctest, feature = "text"))]
-#[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/engine.md")]
 struct Manual;

@@ -1,12 +1,14 @@
 //! Translates the runtime's sampling policies to the sampler kernel, and its results back.
 
 use libmir_runtime::backend::{
-    Candidate, LogProbabilities, MAX_CANDIDATES, NO_TOKEN, SamplingLogits, TokenLogProbability,
+    Candidate, LogProbabilities, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN, SamplingLogits,
+    TokenLogProbability,
 };
 use mircuda_ops::SamplerRow;
 
 use crate::{Error, Result};
 
+const _: () = assert!(MAX_BIASES == mircuda_ops::MAX_BIASES);
 const _: () = assert!(NO_TOKEN == mircuda_ops::NO_TOKEN);
 const _: () = assert!(MAX_CANDIDATES == mircuda_ops::MAX_CANDIDATES);
 

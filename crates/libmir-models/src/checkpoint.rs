@@ -265,7 +265,7 @@ impl Checkpoint {
         matrix
     }
 
-    fn find(&self, name: &str) -> Result<(&String, &Tensor)> {
+    pub(crate) fn find(&self, name: &str) -> Result<(&String, &Tensor)> {
         self.tensors.get_key_value(name).ok_or_else(|| Error::MissingTensor { name: name.into() })
     }
 }

@@ -24,6 +24,7 @@ mod file;
 mod image;
 #[cfg(feature = "images")]
 pub mod images;
+mod plan;
 mod quantized;
 mod rope;
 mod spec;
@@ -35,6 +36,7 @@ pub use self::image::Image;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use half::bf16;
+pub use plan::{KvBounds, LayerPlace, SessionPlan};
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{RopeScaling, RopeSpec};
 pub use spec::{

@@ -1,49 +1,53 @@
-//! One layer's paged KV cache, and attention over it.
+//! One layer's part of the KV pool, and attention over it.
 
-use libmir_models::AttentionSpec;
-use libmir_runtime::{backend::Limits, kv::KvElement};
+use libmir_models::{AttentionSpec, LayerPlace};
 use rayon::prelude::*;
 
 use crate::{
     math::{add_scaled, dot, round_to_e4m3, softmax, walsh_hadamard},
-    slots::{Place, Slots},
+    pool::{Place, Pool},
 };
 
 /// Keys and values in f32. They are rounded only for FP8, and read as zeros until they are written.
+#[derive(Clone, Copy)]
 pub(crate) struct KvCache {
-    element: KvElement,
-    /// A token's keys, and then its values.
-    slots: Slots<Vec<f32>>,
+    pub(crate) place: LayerPlace,
+    /// Those of its keys and of its values, if they are FP8.
+    pub(crate) scales: Option<[f32; 2]>,
 }
 
 impl KvCache {
-    pub(crate) fn new(limits: &Limits) -> Self {
-        Self { element: limits.kv_element, slots: Slots::new(limits.page_size) }
-    }
-
-    /// Stores one row of `keys` and of `values` at each place. Their heads have `size` elements.
-    pub(crate) fn write(&mut self, places: &[Place], keys: &[f32], values: &[f32], size: usize) {
-        let width = keys.len() / places.len();
-        let rows = keys.chunks(width).zip(values.chunks(width));
-        for (&place, (key, value)) in places.iter().zip(rows) {
-            let mut slot = [key, value].concat();
-            if self.element == KvElement::Fp8 {
-                // As on the GPU, keys are rounded while their large elements are spread out.
-                let spread_keys = |slot: &mut [f32]| {
-                    if size >= 64 && size.is_power_of_two() {
-                        slot[..width].chunks_mut(size).for_each(walsh_hadamard);
-                    }
-                };
-                spread_keys(&mut slot);
-                slot.iter_mut().for_each(|element| *element = round_to_e4m3(*element));
-                spread_keys(&mut slot);
-            }
-            self.slots.set(place, slot);
+    /// Stores one row of `keys` and of `values` at each place.
+    pub(crate) fn write(
+        &self,
+        spec: &AttentionSpec,
+        pool: &mut Pool,
+        places: &[Place],
+        [mut keys, mut values]: [Vec<f32>; 2],
+    ) {
+        let size = spec.head_size;
+        if let Some([key_scale, value_scale]) = self.scales {
+            let round = |elements: &mut [f32], scale: f32| {
+                elements.iter_mut().for_each(|it| *it = round_to_e4m3(*it / scale) * scale);
+            };
+            // As on the GPU, keys are rounded while their large elements are spread out.
+            let spread = |keys: &mut [f32]| {
+                if size >= 64
+                    && size.is_power_of_two()
+                    && spec.rope.frequencies().len().is_multiple_of(8)
+                {
+                    keys.chunks_mut(size).for_each(walsh_hadamard);
+                }
+            };
+            spread(&mut keys);
+            round(&mut keys, key_scale);
+            spread(&mut keys);
+            round(&mut values, value_scale);
         }
-    }
-
-    pub(crate) fn copy_page(&mut self, from: u32, to: u32) {
-        self.slots.copy_page(from, to);
+        let rows = keys.chunks(spec.kv_heads * size).zip(values.chunks(spec.kv_heads * size));
+        for (&place, (key, value)) in places.iter().zip(rows) {
+            pool.set_slot(self.place, place, [key, value].concat());
+        }
     }
 
     /// Attends from one row of `queries` at each place to what that place may see. Where the layer
@@ -51,18 +55,18 @@ impl KvCache {
     pub(crate) fn attend(
         &self,
         spec: &AttentionSpec,
-        places: &[Place],
-        ends: &[usize],
+        pool: &Pool,
+        (places, ends): (&[Place], &[usize]),
         queries: &[f32],
         sinks: Option<&[f32]>,
     ) -> Vec<f32> {
         let unwritten = vec![0.0; 2 * spec.kv_heads * spec.head_size];
-        let attend_place = |((place, &span_end), queries): ((&Place, &usize), &[f32])| {
-            let next = place.position + 1;
+        let attend_place = |((&place, &span_end), queries): ((&Place, &usize), &[f32])| {
+            let (next, slot) = (place.position + 1, pool.slots(self.place, place));
             let end = if spec.two_way_spans { span_end } else { next };
             let seen: Vec<_> = (next.saturating_sub(spec.window.unwrap_or(next))..end)
-                .map(|position| self.slots.get(Place { position, ..*place }).unwrap_or(&unwritten))
-                .map(|slot| slot.split_at(slot.len() / 2))
+                .map(|position| slot(position).filter(|slot| slot.len() == unwritten.len()))
+                .map(|slot| slot.unwrap_or(&unwritten).split_at(unwritten.len() / 2))
                 .collect();
             attend_row(spec, queries, &seen, sinks)
         };

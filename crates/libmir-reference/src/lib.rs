@@ -25,15 +25,16 @@
 //! ```
 
 mod attention;
+mod choice;
 mod error;
 mod feed_forward;
 mod logits;
 mod math;
 mod model;
+mod pool;
 mod router;
 mod sampler;
 mod session;
-mod slots;
 mod vision;
 
 pub use error::{Error, Result};

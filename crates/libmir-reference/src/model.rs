@@ -1,11 +1,19 @@
 //! The forward pass.
 
-use libmir_models::{AttentionSpec, Checkpoint, DecoderSpec, LayerSpec, NormSpec, ProjectionSpec};
-use libmir_runtime::{SessionOptions, backend::NO_TOKEN, kv::KvStorageSpec};
+use libmir_models::{
+    AttentionSpec, Checkpoint, DecoderSpec, KvBounds, LayerSpec, NormSpec, ProjectionSpec,
+};
+use libmir_runtime::{SessionOptions, backend::NO_TOKEN};
 
-use crate::{Result, attention::KvCache, math, slots::Place};
+use crate::{
+    Result,
+    attention::KvCache,
+    math,
+    pool::{Place, Pool},
+};
 
-/// One layer's queries, keys and values, after their norms and before any rotation.
+/// One layer's queries, keys and values, after their norms and before any rotation. A layer that
+/// shares another's keys and values has none.
 pub(crate) struct Heads {
     pub(crate) queries: Vec<f32>,
     pub(crate) keys: Vec<f32>,
@@ -37,12 +45,17 @@ impl ReferenceModel {
     ///
     /// A budget thus buys about as many tokens as on a GPU, although a session here holds f32.
     pub fn page_bytes(&self, options: &SessionOptions) -> Result<usize> {
-        let layers = self.spec().layers.iter().map(|layer| {
-            let AttentionSpec { kv_heads, head_size, .. } = layer.attention;
-            let (size, element) = (options.page_size, options.kv_element);
-            Ok(KvStorageSpec::new(size, 1, element, kv_heads, head_size, head_size)?.bytes())
-        });
-        layers.sum()
+        Ok(self.checkpoint.plan(&options.with_page_count(1))?.page_bytes())
+    }
+
+    /// The scales under which FP8 holds the keys and the values of layer number `index`.
+    pub(crate) fn fp8_scales(&self, index: usize) -> Result<[f32; 2]> {
+        let DecoderSpec { layers, hidden_size, .. } = self.spec();
+        let LayerSpec { attention_norm, attention, .. } = &layers[index];
+        let input = self.norm(KvBounds::probe(*hidden_size), attention_norm)?;
+        let (keys, values) =
+            (self.project(&input, &attention.key)?, self.project(&input, &attention.value)?);
+        Ok(self.checkpoint.kv_bounds(attention)?.scales(*hidden_size, &keys, &values))
     }
 
     /// Runs each row of embeddings at its place, and gives the hidden states after the final norm.
@@ -52,11 +65,11 @@ impl ReferenceModel {
         mut residual: Vec<f32>,
         places: &[Place],
         ends: &[usize],
-        caches: &mut [KvCache],
+        (caches, pool): (&[KvCache], &mut Pool),
     ) -> Result<Vec<f32>> {
         for (layer, cache) in self.spec().layers.iter().zip(caches) {
             self.layer(layer, &mut residual, |heads| {
-                self.attend(&layer.attention, heads, places, ends, cache)
+                self.attend(&layer.attention, heads, (places, ends), cache, pool)
             })?;
         }
         self.norm(residual, &self.spec().final_norm)
@@ -108,6 +121,9 @@ impl ReferenceModel {
 
     fn heads(&self, spec: &AttentionSpec, input: &[f32]) -> Result<Heads> {
         let queries = self.norm(self.project(input, &spec.query)?, &spec.query_norm)?;
+        if spec.shares.is_some() {
+            return Ok(Heads { queries, keys: Vec::new(), values: Vec::new() });
+        }
         let keys = self.norm(self.project(input, &spec.key)?, &spec.key_norm)?;
         let mut values = self.project(input, &spec.value)?;
         if let Some(epsilon) = spec.value_norm_epsilon {
@@ -120,16 +136,16 @@ impl ReferenceModel {
         &self,
         spec: &AttentionSpec,
         Heads { mut queries, mut keys, values }: Heads,
-        places: &[Place],
-        ends: &[usize],
-        cache: &mut KvCache,
+        (places, ends): (&[Place], &[usize]),
+        cache: &KvCache,
+        pool: &mut Pool,
     ) -> Result<Vec<f32>> {
         let positions: Vec<_> = places.iter().map(|place| place.position).collect();
         math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
         math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
-        cache.write(places, &keys, &values, spec.head_size);
+        cache.write(spec, pool, places, [keys, values]);
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
-        Ok(cache.attend(spec, places, ends, &queries, sinks.as_deref()))
+        Ok(cache.attend(spec, pool, (places, ends), &queries, sinks.as_deref()))
     }
 
     pub(crate) fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {

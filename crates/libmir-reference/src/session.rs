@@ -1,24 +1,27 @@
-use std::{
-    collections::{HashMap, VecDeque},
-    fmt,
-};
+use std::{collections::VecDeque, fmt};
 
 use libmir_models::Image;
 use libmir_runtime::{
-    Error as RuntimeError, SessionOptions, Uuid,
+    Error as RuntimeError, SessionOptions,
     backend::{
-        EmbeddingSpan, Executor, Input, Limits, MAX_STEPS_IN_FLIGHT, NO_TOKEN, Positions, Readback,
-        SamplingLogits, SequenceStep, Step, StepOutput,
+        EmbeddingSpan, Executor, Input, LastStep, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT,
+        Positions, SequenceStep, Step, StepOutput,
     },
+    kv::KvElement,
 };
 
 use crate::{
-    Error, ReferenceModel, Result,
     attention::KvCache,
-    logits::{adjust_logits, apply_mask, log_probabilities},
-    sampler::{best_candidates, choose_token},
-    slots::{Place, Slots},
+    choice::Choice,
+    error::{Error, Result},
+    logits::log_probabilities,
+    model::ReferenceModel,
+    pool::{Place, Pool},
 };
+
+const MAX_DRAFTS: usize = 15;
+/// Rows of logits that are held at a time while a prompt is scored.
+const SCORED_ROWS: usize = 64;
 
 /// A model with a KV pool. A step runs when it is enqueued, and its output waits to be read.
 ///
@@ -26,62 +29,56 @@ use crate::{
 pub struct ReferenceSession {
     model: ReferenceModel,
     limits: Limits,
+    pool: Pool,
     caches: Vec<KvCache>,
-    /// The token in each slot of the caches.
-    tokens: Slots<u32>,
-    /// What the previous step sampled.
-    sampled: HashMap<Uuid, u32>,
+    last_step: LastStep,
+    /// What that step sampled.
+    sampled: Vec<u32>,
     unread: VecDeque<StepOutput>,
 }
 
 impl ReferenceSession {
     /// Starts a session. Its KV pool takes memory only as tokens are written to it.
     pub fn new(model: &ReferenceModel, options: SessionOptions) -> Result<Self> {
-        let spec = model.spec();
-        let limits = Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
+        let plan = model.checkpoint.plan(&options)?;
+        let limits = plan.limits().with_max_drafts(MAX_DRAFTS);
+        let caches = plan.places().iter().enumerate().map(|(layer, &place)| {
+            let scales = (limits.kv_element == KvElement::Fp8).then(|| model.fp8_scales(layer));
+            Ok(KvCache { place, scales: scales.transpose()? })
+        });
         Ok(Self {
             model: model.clone(),
             limits,
-            caches: spec.layers.iter().map(|_| KvCache::new(&limits)).collect(),
-            tokens: Slots::new(limits.page_size),
-            sampled: HashMap::new(),
+            pool: Pool::new(limits),
+            caches: caches.collect::<Result<_>>()?,
+            last_step: LastStep::new(),
+            sampled: Vec::new(),
             unread: VecDeque::new(),
         })
     }
 
     fn run(&mut self, step: &Step) -> Result<StepOutput> {
         let (tokens, places) = self.gather(step)?;
-        places.iter().zip(&tokens).for_each(|(&place, &token)| self.tokens.set(place, token));
         let mut embedded = self.model.embed(&tokens)?;
         let ends = self.apply_spans(step, &mut embedded)?;
-        let hidden = self.model.forward(embedded, &places, &ends, &mut self.caches)?;
-        let last_hidden = last_rows(step, &hidden, self.limits.hidden_size);
-        let last_logits = self.model.logits(&last_hidden)?;
-
-        let mut output = self.sample(step, &last_logits);
-        output.values = match step.readback {
-            Readback::Nothing => Vec::new(),
-            Readback::Logits(Positions::Last) => last_logits,
-            Readback::Logits(Positions::All) => self.model.logits(&hidden)?,
-            Readback::Hidden(Positions::Last) => last_hidden,
-            Readback::Hidden(Positions::All) => hidden,
-        };
-        Ok(output)
+        step.copies.iter().for_each(|&copy| self.pool.copy(copy));
+        places.iter().zip(&tokens).for_each(|(&place, &token)| self.pool.set_id(place, token));
+        let hidden =
+            self.model.forward(embedded, &places, &ends, (&self.caches, &mut self.pool))?;
+        self.conclude(step, &hidden)
     }
 
     /// The step's new tokens and their places, sequence after sequence.
     fn gather<'a>(&self, step: &Step<'a>) -> Result<(Vec<u32>, Vec<Place<'a>>)> {
         let (mut tokens, mut places) = (Vec::new(), Vec::new());
-        for sequence in step.sequences {
-            let (id, table) = (sequence.id, sequence.table);
+        for sequence @ &SequenceStep { id, table, .. } in step.sequences {
+            let first = sequence.first_position();
             match sequence.input {
                 Input::Tokens(new) => tokens.extend(new),
-                Input::Sampled => {
-                    tokens.push(*self.sampled.get(&id).ok_or(RuntimeError::NotSampled { id })?);
-                }
+                Input::Sampled => tokens.push(self.sampled[self.last_step.sampled(id, first)?]),
             }
-            let positions = sequence.first_position()..table.token_count();
-            places.extend(positions.map(|position| Place { table, position }));
+            tokens.extend(sequence.drafts);
+            places.extend((first..table.token_count()).map(|position| Place { table, position }));
         }
         Ok((tokens, places))
     }
@@ -108,39 +105,59 @@ impl ReferenceSession {
         Ok(ends)
     }
 
-    fn sample(&self, step: &Step, logits: &[f32]) -> StepOutput {
-        let mut output = StepOutput::default();
-        for (sequence, logits) in step.sequences.iter().zip(logits.chunks(self.limits.vocabulary)) {
-            let logits = &logits[..self.limits.sampled_vocabulary];
-            let adjusted = self.adjust(sequence, logits);
-            let token = choose_token(&adjusted, sequence.sampling, sequence.table.token_count());
-            output.tokens.push(token);
-            output.log_probabilities.push(
-                sequence
-                    .log_probabilities
-                    .and_then(|count| log_probabilities(logits, token, count)),
-            );
-            output.candidates.push(match sequence.sampling {
-                SamplingLogits::TopK { k } => best_candidates(&adjusted, k),
-                _ => Vec::new(),
-            });
+    /// Chooses each sequence's tokens, and gathers the rows that it asks for.
+    fn conclude(&self, step: &Step, mut hidden: &[f32]) -> Result<StepOutput> {
+        let Limits { hidden_size, vocabulary, sampled_vocabulary, .. } = self.limits;
+        let rows = step.sequences.iter().map(|it| hidden.split_off(..it.rows() * hidden_size));
+        let hidden: Vec<_> = rows.flatten().collect();
+        // Each of these rows may choose a token. One product serves them all.
+        let choosing = step.sequences.iter().zip(&hidden);
+        let choosing: Vec<_> =
+            choosing.map(|(it, rows)| &rows[(it.input.rows() - 1) * hidden_size..]).collect();
+        let logits = self.model.logits(&choosing.concat())?;
+
+        let (mut output, mut logits) = (StepOutput::default(), logits.chunks(vocabulary));
+        for ((sequence, hidden), choosing) in step.sequences.iter().zip(hidden).zip(choosing) {
+            let logits: Vec<_> = logits.by_ref().take(1 + sequence.drafts.len()).collect();
+            let sampled = logits.iter().map(|row| &row[..sampled_vocabulary]);
+            let choice =
+                Choice::new(sequence, sampled, |length| self.pool.ids(sequence.table, length));
+            let (last, [read_hidden, read_logits]) =
+                (choice.accepted.len(), step.rows_read(sequence));
+            match read_hidden {
+                Some(Positions::Last) => {
+                    output.values.extend(&choosing[last * hidden_size..][..hidden_size])
+                }
+                Some(Positions::All) => output.values.extend(hidden),
+                None => {}
+            }
+            match read_logits {
+                Some(Positions::Last) => output.values.extend(logits[last]),
+                Some(Positions::All) => output.values.extend(self.model.logits(hidden)?),
+                None => {}
+            }
+            output.scores.push(self.score(sequence, hidden)?);
+            output.accepted.push(choice.accepted);
+            output.tokens.push(choice.token);
+            output.log_probabilities.push(choice.log_probabilities);
+            output.candidates.push(choice.candidates);
         }
-        output
+        Ok(output)
     }
 
-    /// The logits after the sequence's penalties and mask.
-    fn adjust(&self, sequence: &SequenceStep, logits: &[f32]) -> Vec<f32> {
-        let (table, mut logits) = (sequence.table, logits.to_vec());
-        if sequence.penalties.is_some() || !sequence.biases.is_empty() {
-            let token = |position| *self.tokens.get(Place { table, position }).unwrap_or(&NO_TOKEN);
-            let tokens: Vec<_> = (0..table.token_count()).map(token).collect();
-            let penalties = sequence.penalties.unwrap_or_default();
-            adjust_logits(&mut logits, penalties, sequence.biases, &tokens, sequence.prompt_length);
+    fn score(&self, sequence: &SequenceStep, hidden: &[f32]) -> Result<Vec<LogProbabilities>> {
+        let Limits { hidden_size, vocabulary, sampled_vocabulary, .. } = self.limits;
+        let ((tokens, best), mut scores) = (sequence.scored.unwrap_or_default(), Vec::new());
+        for (tokens, hidden) in
+            tokens.chunks(SCORED_ROWS).zip(hidden.chunks(SCORED_ROWS * hidden_size))
+        {
+            let logits = self.model.logits(&hidden[..tokens.len() * hidden_size])?;
+            scores.extend(logits.chunks(vocabulary).zip(tokens).map(|(row, &token)| {
+                log_probabilities(&row[..sampled_vocabulary], token, best)
+                    .unwrap_or_else(LogProbabilities::impossible)
+            }));
         }
-        if let Some(allowed) = sequence.allowed {
-            apply_mask(&mut logits, allowed);
-        }
-        logits
+        Ok(scores)
     }
 }
 
@@ -166,8 +183,8 @@ impl Executor for ReferenceSession {
         step.spans().try_for_each(|span| self.check_span(span))?;
         // Entering the thread pool once spares each of the step's many products a hand-over.
         let output = rayon::scope(|_| self.run(step))?;
-        let ids = step.sequences.iter().map(|sequence| sequence.id);
-        self.sampled = ids.zip(output.tokens.iter().copied()).collect();
+        self.last_step.record(step.sequences, |index| output.accepted[index].len());
+        self.sampled.clone_from(&output.tokens);
         self.unread.push_back(output);
         Ok(())
     }
@@ -177,10 +194,7 @@ impl Executor for ReferenceSession {
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.limits.check_page(from)?;
-        self.limits.check_page(to)?;
-        self.caches.iter_mut().for_each(|cache| cache.copy_page(from, to));
-        self.tokens.copy_page(from, to);
+        self.limits.page_copies(from, to)?.for_each(|copy| self.pool.copy(copy));
         Ok(())
     }
 }
@@ -193,11 +207,4 @@ impl fmt::Debug for ReferenceSession {
             .field("limits", &self.limits)
             .finish_non_exhaustive()
     }
-}
-
-/// The last row of each sequence.
-fn last_rows(step: &Step, values: &[f32], width: usize) -> Vec<f32> {
-    let mut rows = values.chunks(width);
-    let last = step.sequences.iter().filter_map(|sequence| rows.nth(sequence.rows() - 1));
-    last.flatten().copied().collect()
 }

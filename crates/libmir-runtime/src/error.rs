@@ -145,11 +145,43 @@ pub enum Error {
         max_sequences: usize,
     },
     /// A sequence continues from a sampled token that is not there.
-    #[error("the previous step sampled no token for sequence {id}")]
+    #[error("the previous step sampled no token for sequence {id} at position {position}")]
     NotSampled {
         /// The sequence.
         id: Uuid,
+        /// Where its table puts the token.
+        position: usize,
     },
+    /// Two rows of a step would be stored in one place.
+    #[error("two tokens of one step would be written to the same slot of page {page}")]
+    SlotWrittenTwice {
+        /// The page.
+        page: u32,
+    },
+    /// A table was made for other groups of layers than the model's, or than the rest of its step.
+    #[error("the block table was made for other groups of layers: take it from their CacheManager")]
+    WrongGroups,
+    /// A table has not grown to its token count, or its window has moved past its first row.
+    #[error(
+        "group {group} of the block table lacks blocks that rows from position {position} on need"
+    )]
+    BlocksMissing {
+        /// The group.
+        group: usize,
+        /// The first row's position.
+        position: usize,
+    },
+    /// A sequence has more drafts than the executor verifies.
+    #[error("a sequence has {drafts} drafts, but the session takes at most {max_drafts}")]
+    TooManyDrafts {
+        /// Drafts of the sequence.
+        drafts: usize,
+        /// The session's limit.
+        max_drafts: usize,
+    },
+    /// An executor left out rows that a request asked for.
+    #[error("the executor did not report the hidden states, logits or scores that were asked for")]
+    NotReported,
     /// A token mask was given the wrong number of words.
     #[error("a mask of {vocabulary} tokens has {expected} words, but {words} were given")]
     MaskLength {
@@ -215,10 +247,10 @@ pub enum Error {
     /// A request's constraint has reached a dead end.
     #[error("the constraint allows no token")]
     NothingAllowed,
-    /// A request's constraint or text decoder failed or panicked.
+    /// A request's constraint, drafter or text decoder failed or panicked.
     #[error("the {name} failed: {message}")]
     Callback {
-        /// Which of the two.
+        /// Which of them.
         name: &'static str,
         /// Its error.
         message: String,

@@ -42,8 +42,8 @@ mod staged;
 mod weight;
 
 pub use attention::{
-    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
+    Attention, AttentionOperands, AttentionSettings, Batch, BatchReach, BatchSequence, Fp8Coding,
+    FusedAttentionOperands, HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
 };
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
@@ -62,8 +62,8 @@ pub use page_copy::PageCopier;
 pub use probe::read_bandwidth;
 pub use rope::{Rope, RopeSpec, RopeTable};
 pub use sampling::{
-    Adjuster, AdjusterOperands, AdjustmentRow, Candidate, MAX_CANDIDATES, NO_TOKEN, Sampler,
-    SamplerOperands, SamplerRow, ScoreRow, Scorer, ScorerOperands,
+    Adjuster, AdjusterOperands, AdjustmentRow, Candidate, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN,
+    Sampler, SamplerOperands, SamplerRow, ScoreRow, Scorer, ScorerOperands, TokenBias,
 };
 pub use staged::StagedBuffer;
 pub use weight::{

@@ -47,7 +47,7 @@ impl NormWeight {
     ) -> Result<params::Norm> {
         let Some(norm) = norm else { return Ok(Self::NONE) };
         Operand("norm weight", &norm.values).has_shape(1, features)?;
-        let weight = stream.pointer(&norm.values)?;
+        let weight = stream.early_pointer(&norm.values)?;
         Ok(params::Norm { weight, offset: norm.offset, epsilon: norm.epsilon })
     }
 }

@@ -41,7 +41,7 @@ impl RopeTable {
         };
         check_pairs(frequencies.len(), head_size as usize)?;
         Ok(params::Rotation {
-            frequencies: stream.pointer(frequencies)?,
+            frequencies: stream.early_pointer(frequencies)?,
             pairs: frequencies.len() as u32,
             amplitude: *amplitude,
         })

@@ -6,6 +6,8 @@ use crate::fault::FaultFlag;
 use crate::{DeviceInfo, Error, Result};
 
 const HOPPER: (u32, u32) = (9, 0);
+/// No supported GPU offers a block less.
+const LEAST_SHARED_MEMORY: usize = 99 << 10;
 
 /// Which build of the kernels runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -46,6 +48,8 @@ pub struct Context(Arc<Inner>);
 struct Inner {
     raw: &'static sys::Context,
     device: DeviceInfo,
+    /// What the GPU offers a block, whatever it imitates.
+    real_shared_memory: u32,
     kernel_path: KernelPath,
     fault: FaultFlag,
     /// The allocations that succeed before one fails, if one is to.
@@ -61,13 +65,36 @@ impl Context {
 
     /// Opens GPU `ordinal` with the kernels of `path`, or the portable ones if it runs no others.
     pub fn with_kernels(ordinal: usize, path: KernelPath) -> Result<Self> {
-        let device = DeviceInfo::supported(ordinal)?;
+        Self::open(DeviceInfo::supported(ordinal)?, path)
+    }
+
+    /// Opens GPU `ordinal` as the lesser card that `describe` makes of it, to test what such a card
+    /// would run. It takes the portable kernels, and a launch that the card would refuse fails.
+    pub fn imitating(ordinal: usize, describe: impl FnOnce(&mut DeviceInfo)) -> Result<Self> {
+        let real = DeviceInfo::supported(ordinal)?;
+        let mut card = real.clone();
+        describe(&mut card);
+        let device = DeviceInfo {
+            multiprocessors: card.multiprocessors.clamp(1, real.multiprocessors),
+            shared_memory_per_block: (card.shared_memory_per_block)
+                .clamp(LEAST_SHARED_MEMORY, real.shared_memory_per_block),
+            total_memory: card.total_memory.min(real.total_memory),
+            is_integrated: card.is_integrated || real.is_integrated,
+            has_memory_pools: card.has_memory_pools && real.has_memory_pools,
+            ..real
+        };
+        Self::open(device, KernelPath::Portable)
+    }
+
+    fn open(device: DeviceInfo, path: KernelPath) -> Result<Self> {
+        let ordinal = device.ordinal;
         let raw = sys::Context::primary(ordinal)?;
         let kernel_path = path.on(device.compute_capability);
         tracing::debug!(ordinal, device.name, ?kernel_path, "opened a GPU");
         Ok(Self(Arc::new(Inner {
             raw,
             device,
+            real_shared_memory: sys::device_properties(ordinal)?.shared_memory_per_block as u32,
             kernel_path,
             fault: FaultFlag::new(raw)?,
             #[cfg(feature = "fault-injection")]
@@ -85,11 +112,6 @@ impl Context {
         &self.0.device
     }
 
-    /// The bytes of device memory that no process holds. What a pool keeps for reuse is not free.
-    pub fn free_memory(&self) -> Result<usize> {
-        Ok(self.0.raw.free_memory()?)
-    }
-
     /// The device address of a word where a kernel reports an index out of range, by storing
     /// `kind << 32 | index` (see [`FaultKind`](crate::FaultKind)).
     ///
@@ -101,6 +123,10 @@ impl Context {
 
     pub(crate) fn raw(&self) -> &'static sys::Context {
         self.0.raw
+    }
+
+    pub(crate) fn real_shared_memory(&self) -> u32 {
+        self.0.real_shared_memory
     }
 
     pub(crate) fn take_fault(&self) -> Result<()> {

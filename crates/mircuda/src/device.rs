@@ -26,6 +26,10 @@ pub struct DeviceInfo {
     pub shared_memory_per_block: usize,
     /// Device memory in bytes.
     pub total_memory: usize,
+    /// Whether that memory is the host's, as on a GB10.
+    pub is_integrated: bool,
+    /// Whether the driver can keep freed memory in pools. Some virtual GPUs cannot.
+    pub has_memory_pools: bool,
     /// The newest CUDA release that the driver runs.
     pub driver_version: Version,
 }
@@ -49,6 +53,8 @@ impl DeviceInfo {
             multiprocessors: properties.multiprocessors,
             shared_memory_per_block: properties.shared_memory_per_block,
             total_memory: properties.total_memory,
+            is_integrated: properties.is_integrated,
+            has_memory_pools: properties.has_memory_pools,
             driver_version,
         })
     }

@@ -17,6 +17,10 @@ pub enum FaultKind {
     Page,
     /// Kind 3: an expert.
     Expert,
+    /// Kind 2^32 - 2: the position of a key or a value that is too large for its FP8 pages.
+    Overflow,
+    /// Kind 2^32 - 1: the rows of a batch that a graph was not captured for.
+    Replay,
     /// Any other kind, from a kernel of your own.
     Other(u32),
 }
@@ -27,6 +31,8 @@ impl fmt::Display for FaultKind {
             Self::Token => formatter.write_str("token"),
             Self::Page => formatter.write_str("page"),
             Self::Expert => formatter.write_str("expert"),
+            Self::Overflow => formatter.write_str("a key or value for unscaled FP8 at position"),
+            Self::Replay => formatter.write_str("a graph's batch with a row count of"),
             Self::Other(kind) => write!(formatter, "(kind {kind}) index"),
         }
     }
@@ -81,6 +87,8 @@ fn decode(word: u64) -> Result<()> {
         1 => FaultKind::Token,
         2 => FaultKind::Page,
         3 => FaultKind::Expert,
+        0xffff_fffe => FaultKind::Overflow,
+        0xffff_ffff => FaultKind::Replay,
         other => FaultKind::Other(other),
     };
     Err(Error::Fault { kind, index: word as u32 })

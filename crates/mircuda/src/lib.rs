@@ -31,7 +31,8 @@
 //! - Anything may be dropped at any time. Device memory is freed after its last use on any stream,
 //!   a [`PinnedBuffer`] waits for its copy, and a [`Graph`] keeps alive all that it recorded.
 //! - A buffer that was allocated or zeroed on one stream is ready on every other. Other work on two
-//!   streams is ordered by you, with an [`Event`].
+//!   streams is ordered by you, with an [`Event`], or for scratch memory with [`Turns`].
+//! - A kernel that starts early waits for whichever kernel writes what it [reads early](Stream::early_pointer).
 //!
 //! # Errors
 //!
@@ -66,7 +67,7 @@ pub use kernel::{
 pub use matmul::{DenseMatmulPlan, DenseMatmulSpec, MatmulOutput};
 pub use memory::{DeviceBuffer, MemoryPool, PinnedBuffer};
 pub use mircuda_sys::{Swizzle, Version};
-pub use stream::{Event, Graph, Stream};
+pub use stream::{Event, Graph, Stream, Turns};
 pub use trace::{KernelSpan, kernel_launches, trace_kernels};
 
 /// Locks without panicking, as `Drop` must. No lock here guards a change of more than one step.

@@ -3,7 +3,7 @@ use mircuda_ops::{
     RouterSettings,
 };
 
-use super::Projection;
+use super::projection::Projection;
 
 /// A norm between a branch and the residual stream.
 #[derive(Debug)]
@@ -50,65 +50,37 @@ pub(crate) struct Routed {
     pub down: ExpertBank,
     /// Adds to the residual stream, unless a norm comes between.
     pub epilogue: Epilogue,
-    pub merge: Merge,
+    /// Beside an MLP: the norms of its output and of the experts', whose sum goes on.
+    pub part_norms: Option<(NormWeight, NormWeight)>,
+    pub output_norm: Option<OutputNorm>,
 }
 
-/// How the experts' sum reaches the residual stream.
-#[derive(Debug)]
-pub(crate) enum Merge {
-    Directly,
-    Normed(OutputNorm),
-    /// It and an MLP's output are each normed, and their sum passes through `norm`.
-    Beside {
-        mlp: Box<Branch>,
-        mlp_norm: NormWeight,
-        experts_norm: NormWeight,
-        norm: OutputNorm,
-    },
+impl Routed {
+    pub fn entrance(&self) -> Entrance<'_> {
+        Entrance {
+            norm: self.router_norm.as_ref().unwrap_or(&self.input_norm),
+            projection: &self.router,
+        }
+    }
 }
 
-#[derive(Debug)]
-pub(crate) enum FeedForward {
-    Dense(Box<Branch>),
-    Routed(Box<Routed>),
-}
-
+/// Attention, and then an MLP, experts or both.
 #[derive(Debug)]
 pub(crate) struct Layer {
     pub attention: Branch,
     pub transform: HeadTransform,
     pub settings: AttentionSettings,
-    pub feed_forward: FeedForward,
+    pub mlp: Option<Branch>,
+    pub routed: Option<Routed>,
 }
 
 impl Layer {
-    pub fn branches(&self) -> impl Iterator<Item = &Branch> {
-        let mlp = match &self.feed_forward {
-            FeedForward::Dense(mlp) => Some(&**mlp),
-            FeedForward::Routed(routed) => match &routed.merge {
-                Merge::Beside { mlp, .. } => Some(&**mlp),
-                _ => None,
-            },
-        };
-        std::iter::once(&self.attention).chain(mlp)
-    }
-
     /// That of the feed-forward branch, unless its parts norm the stream differently.
     pub fn feed_forward_entrance(&self) -> Option<Entrance<'_>> {
-        match &self.feed_forward {
-            FeedForward::Dense(mlp) => Some(mlp.entrance()),
-            FeedForward::Routed(routed) => {
-                let has_one =
-                    routed.router_norm.is_none() && !matches!(routed.merge, Merge::Beside { .. });
-                has_one.then_some(Entrance { norm: &routed.input_norm, projection: &routed.router })
-            }
-        }
-    }
-
-    pub fn routed(&self) -> Option<&Routed> {
-        match &self.feed_forward {
-            FeedForward::Dense(_) => None,
-            FeedForward::Routed(routed) => Some(routed),
+        match (&self.mlp, &self.routed) {
+            (Some(mlp), None) => Some(mlp.entrance()),
+            (None, Some(routed)) if routed.router_norm.is_none() => Some(routed.entrance()),
+            _ => None,
         }
     }
 }

@@ -1,186 +1,76 @@
-//! Decides which of a decoder's steps share a kernel.
+//! Loads what a layer's plan describes.
 
-use std::sync::Arc;
+use libmir_models::{AttentionSpec, LayerSpec, NormSpec};
+use mircuda_ops::{AttentionSettings, HeadTransform, RouterSettings};
 
-use libmir_models::{
-    self as models, Activation, AttentionSpec, DecoderSpec, FeedForwardSpec, LayerSpec, MlpSpec,
-    NormSpec, ProjectionSpec, RoutedSpec,
-};
-use mircuda_ops::{
-    AttentionSettings, Epilogue, ExpertsSpec, GatedActivation, HeadTransform, KvLayout,
-    RouterSettings, Weighting,
-};
-
-use super::layer::{Branch, FeedForward, Layer, Merge, OutputNorm, Routed};
+use super::layer::{Branch, Layer, OutputNorm, Routed};
 use super::loader::Loader;
-use super::{Projection, Weights};
-use crate::{Error, Result};
+use crate::error::Result;
+use crate::plan::{BranchPlan, LayerPlan, RoutedPlan};
 
-/// Refuses a layer that the kernels cannot run.
-pub(super) fn check(spec: &LayerSpec) -> Result<()> {
-    let AttentionSpec { kv_heads, head_size, .. } = spec.attention;
-    KvLayout::new(1, 1, kv_heads, head_size, head_size)
-        .map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))?;
-    if let Some(RoutedSpec { router, experts, .. }) = spec.feed_forward.routed() {
-        ExpertsSpec::new(1, router.selected, experts.len(), 1)
-            .map_err(|cause| Error::Unsupported(format!("this router: {cause}")))?;
-    }
-    Ok(())
+pub(super) fn layers(loader: &mut Loader, plans: &[LayerPlan]) -> Result<Vec<Layer>> {
+    plans.iter().map(|plan| layer(loader, plan)).collect()
 }
 
-pub(super) fn decoder<'a>(loader: &mut Loader<'a>, spec: &'a DecoderSpec) -> Result<Weights> {
-    let embedding = loader.matrix(&spec.embedding)?;
-    let layers = spec.layers.iter().map(|spec| layer(loader, spec)).collect::<Result<_>>()?;
-    let head =
-        if spec.has_tied_head() { Arc::clone(&embedding) } else { loader.matrix(&spec.head)? };
-    let epilogue = spec
-        .logit_softcap
-        .into_iter()
-        .fold(Epilogue::new().with_scale(spec.logit_scale), Epilogue::with_softcap);
-    Ok(Weights {
-        spec: spec.clone(),
-        embedding,
-        layers,
-        final_norm: loader.norm(&spec.final_norm)?,
-        head: loader.single(head, epilogue)?,
-        bytes: loader.device_bytes(),
-    })
+fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
+    let LayerSpec { attention_norm, feed_forward_norm, residual_scale, .. } = plan.spec;
+    let exit = output_norm(loader, plan.spec.attention_output_norm.as_ref(), 1.0)?;
+    let attention = branch(loader, attention_norm, &plan.attention, exit)?;
+    let (transform, settings) = head_settings(loader, &plan.spec.attention)?;
+
+    let scale = residual_scale.as_ref().map_or(Ok(1.0), |scale| loader.scalar(scale))?;
+    let mut exit = output_norm(loader, plan.spec.feed_forward_output_norm.as_ref(), scale)?;
+    // Beside experts, an MLP leaves the way back to them.
+    let routed = plan.routed.as_ref().map(|it| routed(loader, feed_forward_norm, it, exit.take()));
+    let mlp = plan.mlp.as_ref().map(|mlp| branch(loader, feed_forward_norm, mlp, exit));
+    Ok(Layer { attention, transform, settings, mlp: mlp.transpose()?, routed: routed.transpose()? })
 }
 
-/// How a branch joins the residual stream.
-struct Exit {
-    epilogue: Epilogue,
-    norm: Option<OutputNorm>,
+fn output_norm(
+    loader: &mut Loader,
+    norm: Option<&NormSpec>,
+    residual_scale: f32,
+) -> Result<Option<OutputNorm>> {
+    Ok(loader.optional_norm(norm)?.map(|weight| OutputNorm { weight, residual_scale }))
 }
 
-impl Exit {
-    fn new(
-        loader: &mut Loader,
-        spec: &LayerSpec,
-        norm: Option<&NormSpec>,
-        residual_scale: f32,
-    ) -> Result<Self> {
-        let norm = loader.optional_norm(norm)?.map(|weight| OutputNorm { weight, residual_scale });
-        match norm {
-            Some(_) if spec.branch_scale == 1.0 => Ok(Self { epilogue: Epilogue::new(), norm }),
-            None if residual_scale == 1.0 => Ok(Self {
-                epilogue: Epilogue::new().with_scale(spec.branch_scale).with_residual(),
-                norm,
-            }),
-            _ => Err(Error::Unsupported("this combination of a layer's norms and scales".into())),
-        }
-    }
-}
-
-pub(super) fn layer<'a>(loader: &mut Loader<'a>, spec: &'a LayerSpec) -> Result<Layer> {
-    let AttentionSpec { query, key, value, output, .. } = &spec.attention;
-    let heads = loader.stacked([query, key, value], Epilogue::new())?;
-    let exit = Exit::new(loader, spec, spec.attention_output_norm.as_ref(), 1.0)?;
-    let attention = branch(loader, &spec.attention_norm, heads, output, exit)?;
-    let (transform, settings) = head_settings(loader, &spec.attention)?;
-
-    let residual_scale =
-        spec.residual_scale.as_ref().map_or(Ok(1.0), |scale| loader.scalar(scale))?;
-    let exit = Exit::new(loader, spec, spec.feed_forward_output_norm.as_ref(), residual_scale)?;
-    let feed_forward = match &spec.feed_forward {
-        FeedForwardSpec::Dense(dense) => {
-            FeedForward::Dense(mlp(loader, &spec.feed_forward_norm, dense, exit)?.into())
-        }
-        FeedForwardSpec::Routed(experts) => {
-            FeedForward::Routed(routed(loader, &spec.feed_forward_norm, experts, exit)?.into())
-        }
-        _ => return Err(Error::Unsupported("this kind of feed-forward layer".into())),
-    };
-    Ok(Layer { attention, transform, settings, feed_forward })
-}
-
-fn branch<'a>(
-    loader: &mut Loader<'a>,
+fn branch(
+    loader: &mut Loader,
     input_norm: &NormSpec,
-    input: Projection,
-    output: &'a ProjectionSpec,
-    exit: Exit,
+    plan: &BranchPlan,
+    output_norm: Option<OutputNorm>,
 ) -> Result<Branch> {
     Ok(Branch {
         input_norm: loader.norm(input_norm)?,
-        input,
-        output: loader.stacked([output], exit.epilogue)?,
-        output_norm: exit.norm,
+        input: loader.projection(&plan.input)?,
+        output: loader.projection(&plan.output)?,
+        output_norm,
     })
 }
 
-fn mlp<'a>(
-    loader: &mut Loader<'a>,
+fn routed(
+    loader: &mut Loader,
     input_norm: &NormSpec,
-    spec: &'a MlpSpec,
-    exit: Exit,
-) -> Result<Branch> {
-    let gated = loader.gated(&spec.gate, &spec.up, activation(spec)?)?;
-    branch(loader, input_norm, gated, &spec.down, exit)
-}
-
-fn routed<'a>(
-    loader: &mut Loader<'a>,
-    norm: &'a NormSpec,
-    spec: &'a RoutedSpec,
-    exit: Exit,
+    plan: &RoutedPlan,
+    output_norm: Option<OutputNorm>,
 ) -> Result<Routed> {
-    let RoutedSpec { router, experts, beside, .. } = spec;
-    let epilogue = exit.epilogue;
-    let (input_norm, merge) = match (beside, exit.norm) {
-        (None, output_norm) => (norm, output_norm.map_or(Merge::Directly, Merge::Normed)),
-        (Some(_), None) => {
-            return Err(Error::Unsupported("an MLP beside experts with no norm after them".into()));
-        }
-        (Some(beside), Some(output_norm)) => {
-            let (mlp_norm, experts_norm) =
-                (loader.norm(&beside.mlp_output_norm)?, loader.norm(&beside.experts_output_norm)?);
-            (
-                &beside.experts_norm,
-                Merge::Beside {
-                    mlp: mlp(loader, norm, &beside.mlp, Exit { epilogue, norm: None })?.into(),
-                    mlp_norm,
-                    experts_norm,
-                    norm: output_norm,
-                },
-            )
-        }
-    };
-    let mut settings = RouterSettings::new(router.selected, weighting(router.weighting)?);
-    settings.expert_scales = router
-        .expert_scales
-        .as_ref()
-        .map(|scales| loader.vector(scales, |scale| scale))
-        .transpose()?;
+    let (router, beside) = (&plan.spec.router, plan.spec.beside.as_ref());
+    let mut settings = RouterSettings::new(router.selected, plan.weighting);
+    settings.expert_scales = loader.optional_floats(router.expert_scales.as_ref())?;
+    let mlp_norm = loader.optional_norm(beside.map(|beside| &beside.mlp_output_norm))?;
+    let experts_norm = loader.optional_norm(beside.map(|beside| &beside.experts_output_norm))?;
     Ok(Routed {
         router_norm: loader.optional_norm(router.norm.as_ref())?,
-        router: loader
-            .stacked([&router.projection], Epilogue::new().with_scale(router.logit_scale))?,
+        router: loader.projection(&plan.router)?,
         settings,
-        input_norm: loader.norm(input_norm)?,
-        gate_up: loader.bank(experts.iter().map(|expert| [&expert.gate, &expert.up]))?,
-        activation: activation(&experts[0])?,
-        down: loader.bank(experts.iter().map(|expert| [&expert.down]))?,
-        epilogue,
-        merge,
+        input_norm: loader.norm(beside.map_or(input_norm, |beside| &beside.experts_norm))?,
+        gate_up: loader.bank(&plan.gate_up)?,
+        activation: plan.activation,
+        down: loader.bank(&plan.down)?,
+        epilogue: plan.epilogue,
+        part_norms: mlp_norm.zip(experts_norm),
+        output_norm,
     })
-}
-
-fn activation(spec: &MlpSpec) -> Result<GatedActivation> {
-    match spec.activation {
-        Activation::Silu => Ok(GatedActivation::Silu),
-        Activation::GeluTanh => Ok(GatedActivation::GeluTanh),
-        Activation::Clamped { alpha, limit } => Ok(GatedActivation::Clamped { alpha, limit }),
-        other => Err(Error::unsupported(other)),
-    }
-}
-
-fn weighting(weighting: models::Weighting) -> Result<Weighting> {
-    match weighting {
-        models::Weighting::AmongSelected => Ok(Weighting::AmongSelected),
-        models::Weighting::AmongAll => Ok(Weighting::AmongAll),
-        other => Err(Error::unsupported(other)),
-    }
 }
 
 fn head_settings(
@@ -189,13 +79,13 @@ fn head_settings(
 ) -> Result<(HeadTransform, AttentionSettings)> {
     let mut transform = HeadTransform::default();
     transform.query_norm = loader.optional_norm(spec.query_norm.as_ref())?;
-    transform.key_norm = loader.optional_norm(spec.key_norm.as_ref())?;
+    transform.key_norm =
+        loader.optional_norm(spec.key_norm.as_ref().filter(|_| spec.shares.is_none()))?;
     transform.value_norm_epsilon = spec.value_norm_epsilon;
     transform.rope = Some(loader.rope(&spec.rope)?);
     let mut settings = AttentionSettings::new(spec.scale);
     settings.window = spec.window;
     settings.looks_ahead = spec.two_way_spans;
-    settings.sinks =
-        spec.sinks.as_ref().map(|sinks| loader.vector(sinks, |sink| sink)).transpose()?;
+    settings.sinks = loader.optional_floats(spec.sinks.as_ref())?;
     Ok((transform, settings))
 }

@@ -1,4 +1,4 @@
-//! A decoder's weights on the device, fused as its kernels want them.
+//! A decoder's weights on the device, fused as its plan says.
 
 mod layer;
 mod loader;
@@ -8,14 +8,17 @@ mod tower;
 
 use std::sync::Arc;
 
-pub(crate) use layer::{Branch, Entrance, FeedForward, Layer, Merge, OutputNorm, Routed};
-use libmir_models::{Checkpoint, DecoderSpec};
+pub(crate) use layer::{Branch, Entrance, Layer, OutputNorm, Routed};
+use libmir_models::{Checkpoint, DecoderSpec, KvBounds};
+use libmir_runtime::SessionOptions;
 use loader::Loader;
 use mircuda_ops::{NormWeight, Weight};
 pub(crate) use projection::Projection;
 pub(crate) use tower::Tower;
 
-use crate::{CudaBackend, Result};
+use crate::backend::CudaBackend;
+use crate::error::Result;
+use crate::plan::{CudaPlan, Footprint};
 
 /// A model's weights on one GPU. Clones, and all sessions, share them.
 #[derive(Clone, Debug)]
@@ -27,12 +30,13 @@ pub struct CudaModel {
 
 #[derive(Debug)]
 pub(crate) struct Weights {
-    pub spec: DecoderSpec,
+    pub footprint: Footprint,
     pub embedding: Arc<Weight>,
     pub layers: Vec<Layer>,
+    /// One for each layer.
+    pub kv_bounds: Vec<KvBounds>,
     pub final_norm: NormWeight,
     pub head: Projection,
-    bytes: usize,
 }
 
 impl CudaModel {
@@ -40,28 +44,41 @@ impl CudaModel {
     /// `progress` is told the work done and its total, in any unit.
     ///
     /// A checkpoint [with vision](Checkpoint::with_vision) brings its tower, and sessions then take
-    /// images. A model that cannot fit is refused before anything is copied.
+    /// images. A model that has no [plan](CudaPlan), or cannot fit, is refused before anything is copied.
     pub fn load(
         backend: &CudaBackend,
         checkpoint: &Checkpoint,
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Self> {
-        Self::check(checkpoint.spec())?;
-        let mut loader = Loader::new(backend, checkpoint, Some(checkpoint.spec()), &mut progress)?;
-        let tower = checkpoint.vision().map(|spec| Tower::lower(&mut loader, spec)).transpose()?;
-        let weights = lower::decoder(&mut loader, checkpoint.spec())?;
+        let (spec, plan) = (checkpoint.spec(), CudaPlan::new(checkpoint)?);
+        backend.check_room(plan.weight_bytes())?;
+        let kv_bounds = spec.layers.iter().map(|layer| checkpoint.kv_bounds(&layer.attention));
+        let kv_bounds = kv_bounds.collect::<Result<_, _>>()?;
+        let parameters =
+            spec.parameter_count() + checkpoint.vision().map_or(0, |it| it.parameter_count());
+        let loader = &mut Loader::new(backend, checkpoint, parameters, &mut progress);
+
+        let tower = plan.tower.as_ref().map(|tower| Tower::lower(loader, tower)).transpose()?;
+        let embedding = Arc::new(loader.weight(&plan.embedding)?);
+        let layers = lower::layers(loader, &plan.layers)?;
+        let head = plan.head.0.as_ref().map(|head| loader.weight(head)).transpose()?;
+        let head = loader.single(head.map_or_else(|| embedding.clone(), Arc::new), plan.head.1)?;
+        let (footprint, final_norm) = (plan.footprint, loader.norm(&spec.final_norm)?);
+        let weights = Weights { footprint, embedding, layers, kv_bounds, final_norm, head };
         // The loader only enqueues its copies.
         backend.synchronize()?;
-        Ok(Self {
-            backend: backend.clone(),
-            weights: Arc::new(weights),
-            tower: tower.map(Arc::new),
-        })
+        Ok(Self { backend: backend.clone(), weights: weights.into(), tower: tower.map(Arc::new) })
     }
 
     /// Refuses a decoder that the kernels cannot run. It needs no GPU.
     pub fn check(spec: &DecoderSpec) -> Result<()> {
-        spec.layers.iter().try_for_each(lower::check)
+        let heads = spec.layers.iter().map(|it| (it.attention.kv_heads, it.attention.head_size));
+        for (heads, size) in heads {
+            mircuda_ops::KvLayout::new(1, 1, heads, size, size).map_err(|cause| {
+                crate::error::Error::Unsupported(format!("this attention: {cause}"))
+            })?;
+        }
+        Ok(())
     }
 
     /// The GPU that holds it.
@@ -71,12 +88,31 @@ impl CudaModel {
 
     /// What it computes.
     pub fn spec(&self) -> &DecoderSpec {
-        &self.weights.spec
+        &self.footprint().spec
     }
 
     /// The device memory of its weights.
     pub fn device_bytes(&self) -> usize {
-        self.weights.bytes
+        self.footprint().weight_bytes
+    }
+
+    /// The device memory of one whole KV page, with its token ids. The page count of `options` plays no
+    /// part.
+    pub fn page_bytes(&self, options: &SessionOptions) -> Result<usize> {
+        Ok(self.footprint().session(&options.with_page_count(1))?.page_bytes())
+    }
+
+    /// The most pages that a session with these options could have now: those that fit in free
+    /// memory beside its scratch and a reserve of 512 MiB. Fails if not even one does.
+    ///
+    /// Where the GPU shares the host's memory, it is half of those, which leaves the rest to the host.
+    pub fn fitting_pages(&self, options: &SessionOptions) -> Result<usize> {
+        let pages = self.footprint().fitting_pages(options, self.backend.free_bytes()?)?;
+        Ok(if self.backend.context().device().is_integrated { pages.div_ceil(2) } else { pages })
+    }
+
+    pub(crate) fn footprint(&self) -> &Footprint {
+        &self.weights.footprint
     }
 
     pub(crate) fn tower(&self) -> Option<&Arc<Tower>> {

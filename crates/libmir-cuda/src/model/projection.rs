@@ -21,12 +21,6 @@ pub(crate) struct Projection {
 }
 
 impl Projection {
-    /// The width of the scratch that it needs even without a norm.
-    pub fn scratch_features(&self) -> usize {
-        let is_reordered = self.products.iter().any(|product| product.weight.has_column_order());
-        if is_reordered { self.input_features } else { 0 }
-    }
-
     pub fn fuses_norm(&self, rows: usize) -> bool {
         self.products.iter().all(|product| product.linear.fuses_norm(rows))
     }

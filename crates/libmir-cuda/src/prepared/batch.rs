@@ -27,6 +27,9 @@ impl PagedPrefillBatch {
         rows: usize,
         table: &'a BlockTable,
     ) -> Result<BatchSequence<'a>, RuntimeError> {
+        if !table.is_whole() {
+            return Err(RuntimeError::WrongGroups);
+        }
         table.check(self.spec.page_size(), self.spec.page_count())?;
         match table.token_count() {
             _ if rows == 0 => Err(RuntimeError::EmptyInput),

@@ -1,11 +1,11 @@
 use bytemuck::Pod;
 use libmir_runtime::kv::{KvElement, KvStorageSpec};
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Batch, KvLayout, KvPages, KvWrite};
+use mircuda_ops::{Batch, Fp8Coding, KvLayout, KvPages, KvWrite};
 
 use crate::{CudaBackend, Error, Result};
 
-fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
+pub(crate) fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
     let element = match spec.element() {
         KvElement::Bf16 => mircuda_ops::KvElement::Bf16,
         KvElement::Fp8 => mircuda_ops::KvElement::Fp8,
@@ -24,7 +24,8 @@ fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
 /// One layer's KV pages. The caller hands out their numbers.
 ///
 /// An exported page is its keys `[kv_heads, page_size, key_size]`, and then its values likewise,
-/// in the cache's element type. Its buffer may have any type, but must have a page's bytes.
+/// in the cache's element type and [coding](KvPages::coding). Its buffer may have any type, but must have
+/// a page's bytes.
 #[derive(Debug)]
 pub struct PagedKvCache {
     stream: Stream,
@@ -35,6 +36,22 @@ pub struct PagedKvCache {
 }
 
 impl PagedKvCache {
+    /// `pages` have the geometry of `spec`.
+    pub(crate) fn new(
+        backend: &CudaBackend,
+        layer: usize,
+        spec: KvStorageSpec,
+        pages: KvPages,
+    ) -> Result<Self> {
+        let write = KvWrite::compile(backend.compiler(), pages.layout())?;
+        Ok(Self { stream: backend.stream().clone(), layer, spec, pages, write })
+    }
+
+    /// Gives FP8 pages scales, or spread keys. Every operation on them follows that.
+    pub fn with_coding(self, coding: Fp8Coding) -> Result<Self> {
+        Ok(Self { pages: self.pages.with_coding(coding)?, ..self })
+    }
+
     /// The layer that it was prepared for.
     pub fn layer(&self) -> usize {
         self.layer
@@ -86,12 +103,6 @@ impl CudaBackend {
     pub fn prepare_paged_kv(&self, layer: usize, spec: KvStorageSpec) -> Result<PagedKvCache> {
         let layout = kv_layout(spec)?;
         self.check_room(spec.bytes())?;
-        Ok(PagedKvCache {
-            stream: self.stream().clone(),
-            layer,
-            spec,
-            pages: KvPages::allocate(self.pool(), self.stream(), layout)?,
-            write: KvWrite::compile(self.compiler(), layout)?,
-        })
+        PagedKvCache::new(self, layer, spec, KvPages::allocate(self.pool(), self.stream(), layout)?)
     }
 }

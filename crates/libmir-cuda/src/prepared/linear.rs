@@ -5,7 +5,7 @@ use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{Epilogue, Linear, LinearInput, LinearOutput, Weight, WeightLayout};
 
 use super::Capacity;
-use super::scratch::SharedScratch;
+use crate::scratch::SharedScratch;
 use crate::{CudaBackend, CudaTensor, Result};
 
 /// The part of generation that an operation serves.
@@ -52,9 +52,6 @@ pub struct DensePlanRequest {
 }
 
 /// `output = input * transpose(weight)`, for BF16 input and weights, summed in `f32`.
-///
-/// A backend's layers share their scratch, so a graph that recorded one must be launched on the
-/// backend's stream.
 #[derive(Clone, Debug)]
 pub struct DenseLinear<Out> {
     stream: Stream,
@@ -77,7 +74,7 @@ impl<Out: LinearOutput> DenseLinear<Out> {
     pub(super) fn new(backend: &CudaBackend, tokens: usize, layout: WeightLayout) -> Result<Self> {
         Ok(Self {
             stream: backend.stream().clone(),
-            scratch: backend.scratches().for_rows(backend, tokens)?,
+            scratch: backend.scratches().for_rows(backend.pool(), backend.stream(), tokens)?,
             linear: Linear::compile(backend.compiler(), layout, Epilogue::new())?,
             capacity: Capacity::new("the linear layer", tokens, layout.input_features())?,
             output: PhantomData,

@@ -10,7 +10,6 @@ mod nvfp4;
 mod pack;
 mod rows;
 mod sampler;
-mod scratch;
 mod selected;
 
 pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig};
@@ -18,6 +17,7 @@ pub use affine_weight::{AffineQuantizedTensors, AffineQuantizedWeight};
 pub use attention::{BatchedPagedAttentionBf16, PagedAttentionBf16};
 pub use batch::{PagedDecodeBatch, PagedPrefillBatch};
 pub use kv::PagedKvCache;
+pub(crate) use kv::kv_layout;
 pub use linear::{
     Bf16Fp32Linear, Bf16Linear, Bf16Projection, Bf16VectorLinear, DenseLinear, DensePlanRequest,
     DenseRole, ExecutionPhase,
@@ -26,7 +26,6 @@ pub use nvfp4::{NvFp4Bf16Linear, NvFp4Config, NvFp4Tensors};
 pub use pack::{Bf16LinearPack, Bf16LinearPackWeights};
 pub use rows::{RmsNormBf16, RopeBf16};
 pub use sampler::DeviceSamplerBf16;
-pub(crate) use scratch::Scratches;
 pub use selected::{
     SelectedAffineGatedBf16Linear, SelectedAffinePairBf16Linear, SelectedAffinePairWeights,
     SelectedAffineReduceBf16Linear,

@@ -7,9 +7,10 @@ use mircuda_ops::{
     Scorer, ScorerOperands,
 };
 
-use super::capacity::spare_logit_rows;
 use super::inputs::Inputs;
-use crate::{CudaBackend, Result};
+use crate::backend::CudaBackend;
+use crate::error::Result;
+use crate::plan::sizes::spare_logit_rows;
 
 /// What a step chose for each of its sequences.
 #[derive(Debug)]
@@ -55,7 +56,7 @@ impl Chooser {
         })
     }
 
-    /// Enqueues one launch, or three if the step has extras.
+    /// Enqueues one launch, or three if the step is adjusted.
     pub fn choose(
         &mut self,
         stream: &Stream,
@@ -64,19 +65,22 @@ impl Chooser {
         token_ids: &DeviceBuffer<u32>,
         choices: &mut Choices,
     ) -> Result<()> {
-        let (rows, vocabulary) = (inputs.sampler_rows()?, self.vocabulary);
-        let Some(extras) = inputs.extras() else {
+        let (rows, vocabulary) = (inputs.lists()?.sampling()?, self.vocabulary);
+        if !inputs.shape.is_adjusted {
             return self.sample(stream, logits, &rows, choices);
-        };
+        }
+        let adjustments = &inputs.adjustments;
 
         let mut adjusted = self.spare_logits.view(..logits.len())?;
         let mut adjustment = AdjusterOperands {
             logits,
             vocabulary,
-            rows: &extras.adjustments.device().view(..rows.len())?,
-            batch: inputs.batch(),
+            rows: &adjustments.rows.device().view(..rows.len())?,
+            batch: &inputs.batches[0],
             token_ids,
-            masks: Some(extras.masks.device()),
+            masks: Some(adjustments.masks.device()),
+            biases: Some(adjustments.biases.device()),
+            prefixes: Some(adjustments.prefixes.device()),
             output: &mut adjusted,
         };
         self.adjuster.execute(stream, &mut adjustment)?;
@@ -85,7 +89,7 @@ impl Chooser {
         let mut scoring = ScorerOperands {
             logits,
             vocabulary,
-            rows: &extras.scores.device().view(..rows.len())?,
+            rows: &adjustments.scores.device().view(..rows.len())?,
             tokens: &choices.tokens.view(..rows.len())?,
             chosen: &mut choices.chosen_scores.view(..rows.len())?,
             best: &mut choices.best_scores.view(..rows.len() * MAX_CANDIDATES)?,

@@ -1,17 +1,18 @@
 use std::sync::Arc;
 
-use libmir_models::{AttentionSpec, Checkpoint, Image, VisionSpec};
+use libmir_models::{Checkpoint, Image, VisionSpec};
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{
     Attention, Batch, BatchSequence, CutOperands, FusedAttentionOperands, GridRotation,
-    HeadTransform, KvLayout, KvPages, LinearInput, PatchGrid, Patches, PoolOperands, StagedBuffer,
+    HeadTransform, KvPages, PatchGrid, Patches, PoolOperands, StagedBuffer,
 };
 
-use super::activations::{Activations, first_rows};
-use crate::model::{FeedForward, Layer, Tower};
-use crate::{CudaBackend, Result};
-
-const PAGE_SIZE: usize = 128;
+use super::activations::{Residual, first_rows};
+use super::branches::Branches;
+use crate::backend::CudaBackend;
+use crate::error::Result;
+use crate::model::{Layer, Tower};
+use crate::plan::sizes::{IMAGE_PAGE_SIZE, TowerSizes};
 
 /// A vision tower with the memory to encode one image at a time.
 ///
@@ -26,9 +27,10 @@ pub struct CudaImageEncoder {
     attention: Attention,
     /// The image as one sequence, each of whose rows sees to its end.
     batch: Batch,
+    ends: StagedBuffer<u32>,
     /// No layer's keys and values outlive it, so all layers use the same pages.
     cache: KvPages,
-    activations: Activations,
+    branches: Branches,
     pixels: StagedBuffer<u8>,
     flattened: DeviceBuffer<bf16>,
     pooled: DeviceBuffer<bf16>,
@@ -42,31 +44,22 @@ impl CudaImageEncoder {
 
     pub(super) fn new(backend: &CudaBackend, tower: Arc<Tower>) -> Result<Self> {
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
-        let (spec, rows, layout) = (&tower.spec, tower.max_patches(), kv_layout(&tower)?);
-        let query_heads = spec.layers[0].attention.query_heads;
-        let bytes = rows * tower.patch_projection.input_features;
+        let TowerSizes { widths, rows, pixels, pooled, cache: layout } = tower.sizes;
+        let query_heads = tower.spec.layers[0].attention.query_heads;
         Ok(Self {
             backend: backend.clone(),
             patches: Patches::compile(compiler)?,
             rotation: GridRotation::compile(compiler, layout, query_heads)?,
             attention: Attention::prepare(compiler, pool, stream, layout, query_heads)?,
-            batch: Batch::new(pool, stream, PAGE_SIZE, 1, rows.div_ceil(PAGE_SIZE), rows)?,
+            batch: Batch::new(pool, stream, IMAGE_PAGE_SIZE, 1, rows.div_ceil(IMAGE_PAGE_SIZE), 0)?,
+            ends: StagedBuffer::new(pool, stream, rows)?,
             cache: KvPages::allocate(pool, stream, layout)?,
-            activations: Activations::new(backend, &tower.layers, spec.hidden_size, rows, false)?,
-            pixels: StagedBuffer::new(pool, stream, bytes)?,
-            flattened: pool.allocate(stream, bytes)?,
-            pooled: pool.allocate(stream, spec.max_tokens * spec.hidden_size)?,
+            branches: Branches::new(backend, &widths, rows, false)?,
+            pixels: StagedBuffer::new(pool, stream, pixels)?,
+            flattened: pool.allocate(stream, pixels)?,
+            pooled: pool.allocate(stream, pooled)?,
             tower,
         })
-    }
-
-    /// The large buffers of [`new`](Self::new).
-    pub(super) fn bytes(tower: &Tower) -> Result<usize> {
-        let (spec, rows) = (&tower.spec, tower.max_patches());
-        Ok(Activations::bytes(&tower.layers, spec.hidden_size, rows)
-            + kv_layout(tower)?.page_bytes() * rows.div_ceil(PAGE_SIZE)
-            + rows * tower.patch_projection.input_features * (1 + size_of::<bf16>())
-            + spec.max_tokens * spec.hidden_size * size_of::<bf16>())
     }
 
     /// What it computes.
@@ -82,44 +75,53 @@ impl CudaImageEncoder {
         let sides = [image.width(), image.height()].map(|side| side / tower.spec.patch_size);
         let (grid, rows) = (PatchGrid::new(sides[0], sides[1])?, sides[0] * sides[1]);
         self.describe(rows)?;
-        self.embed(image, grid, sides)?;
+        let mut residual = self.embed(image, grid, sides)?;
         for layer in &tower.layers {
-            self.layer(layer, grid, rows)?;
+            residual = self.layer(residual, layer, grid)?;
         }
-        self.project(grid, rows, image.tokens(), output)
+        self.project(&residual, grid, image.tokens(), output)
     }
 
     fn describe(&mut self, rows: usize) -> Result<()> {
-        let pages: Vec<_> = (0..rows.div_ceil(PAGE_SIZE) as u32).collect();
-        let sequence = BatchSequence { rows, length: rows, pages: &pages };
-        self.batch.upload(self.backend.stream(), &[sequence], &vec![rows as u32; rows])?;
-        Ok(self.batch.set_ends(self.batch.payload()?.view(..rows)?)?)
+        let (stream, pages) = (self.backend.stream(), rows.div_ceil(IMAGE_PAGE_SIZE) as u32);
+        let sequence = BatchSequence { rows, length: rows, pages: &Vec::from_iter(0..pages) };
+        self.batch.upload(stream, &[sequence], &[])?;
+        Ok(self.batch.set_ends(stream, &vec![rows as u32; rows], &mut self.ends)?)
     }
 
-    fn embed(&mut self, image: &Image, grid: PatchGrid, [columns, rows]: [usize; 2]) -> Result<()> {
-        let Self { backend, tower, activations, .. } = self;
+    fn embed(
+        &mut self,
+        image: &Image,
+        grid: PatchGrid,
+        [columns, rows]: [usize; 2],
+    ) -> Result<Residual<'static>> {
+        let Self { backend, tower, branches, .. } = self;
         let (stream, width) = (backend.stream(), tower.spec.hidden_size);
         let mut patches = self.flattened.view(..image.pixels().len())?;
-        let mut residual = activations.residual(columns * rows)?;
-        activations.norm_ahead(None, columns * rows)?;
+        let mut residual = branches.activations.residual(columns * rows, None)?;
         let [across, down] = &tower.positions;
         let mut operands = CutOperands {
             pixels: &self.pixels.write(stream, image.pixels())?,
             patch_size: tower.spec.patch_size,
             embeddings: [&first_rows(across, columns, width)?, &first_rows(down, rows, width)?],
             patches: &mut patches,
-            positions: &mut residual,
+            positions: &mut residual.values,
         };
         self.patches.cut(stream, grid, &mut operands)?;
-        let input = LinearInput::new(&patches, &mut activations.scratch);
-        tower.patch_projection.execute(stream, input, &mut residual)
+        branches.project((&patches, None), &tower.patch_projection, &mut residual.values)?;
+        Ok(residual)
     }
 
-    fn layer(&mut self, layer: &Layer, grid: PatchGrid, rows: usize) -> Result<()> {
-        let (stream, activations) = (self.backend.stream(), &mut self.activations);
-        let mut projections = activations.enter(stream, &layer.attention, rows)?;
+    fn layer<'a>(
+        &mut self,
+        residual: Residual,
+        layer: &'a Layer,
+        grid: PatchGrid,
+    ) -> Result<Residual<'a>> {
+        let (stream, branches) = (self.backend.stream(), &mut self.branches);
+        let mut projections = branches.enter(&residual, &layer.attention)?;
         self.rotation.execute(stream, grid, &layer.transform, &mut projections)?;
-        let mut attended = activations.attended(&layer.attention, rows)?;
+        let mut attended = branches.attended(&layer.attention, residual.rows)?;
         let mut operands = FusedAttentionOperands {
             projections: &mut projections,
             transform: &HeadTransform::default(),
@@ -129,40 +131,30 @@ impl CudaImageEncoder {
             output: &mut attended,
         };
         self.attention.execute_fused(stream, &mut operands)?;
-        let next = layer.feed_forward_entrance();
-        activations.leave(stream, &layer.attention, &attended, rows, next)?;
-        if let FeedForward::Dense(mlp) = &layer.feed_forward {
-            let activated = activations.enter(stream, mlp, rows)?;
-            activations.leave(stream, mlp, &activated, rows, None)?;
-        }
-        Ok(())
+        let residual =
+            branches.leave(residual, &layer.attention, &attended, layer.feed_forward_entrance())?;
+        let Some(mlp) = &layer.mlp else { return Ok(residual) };
+        let activated = branches.enter(&residual, mlp)?;
+        branches.leave(residual, mlp, &activated, None)
     }
 
     fn project(
         &mut self,
+        residual: &Residual,
         grid: PatchGrid,
-        rows: usize,
         tokens: usize,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
-        let Self { backend, tower, activations, .. } = self;
-        let (stream, norm) = (backend.stream(), Some(&tower.final_norm));
+        let Self { backend, tower, branches, .. } = self;
         let mut pooled = first_rows(&self.pooled, tokens, tower.spec.hidden_size)?;
         let mut operands = PoolOperands {
-            input: &activations.residual(rows)?,
+            input: &residual.values,
             size: tower.spec.pool_size,
             scale: tower.spec.pooled_scale,
             standardization: tower.standardization.as_ref().map(<[_; 2]>::each_ref),
             output: &mut pooled,
         };
-        self.patches.pool(stream, grid, &mut operands)?;
-        let input = LinearInput::new(&pooled, &mut activations.scratch).with_norm(norm);
-        tower.projection.execute(stream, input, output)
+        self.patches.pool(backend.stream(), grid, &mut operands)?;
+        branches.project((&pooled, Some(&tower.final_norm)), &tower.projection, output)
     }
-}
-
-fn kv_layout(tower: &Tower) -> Result<KvLayout> {
-    let AttentionSpec { kv_heads, head_size, .. } = tower.spec.layers[0].attention;
-    let pages = tower.max_patches().div_ceil(PAGE_SIZE);
-    Ok(KvLayout::new(PAGE_SIZE, pages, kv_heads, head_size, head_size)?)
 }

@@ -11,12 +11,12 @@ use mircuda::{Event, Graph, Stream};
 use rustc_hash::FxHashMap;
 
 use super::choice::Choices;
-use super::decoder::Decoder;
 use super::inputs::Inputs;
-use super::readback::{Mailbox, Wanted};
-use crate::{CudaBackend, Result};
-
-pub(super) const LANES: usize = 2;
+use super::mailbox::{Mailbox, Wanted};
+use super::shape::Shape;
+use crate::backend::CudaBackend;
+use crate::error::Result;
+use crate::plan::sizes::LANES;
 
 /// The last step's lane, and the next one's.
 #[derive(Debug)]
@@ -40,17 +40,26 @@ impl Lanes {
         self.0[1].graphs.clear();
     }
 
-    /// Has `upload` enqueue a step's inputs on the stream that it is given, and runs that step on
-    /// `stream`. If either fails, the last step stays the last.
+    /// Has `upload` enqueue the next step's inputs, on the stream that it is given.
+    pub fn upload(
+        &mut self,
+        upload: impl FnOnce(&mut Inputs, &Stream) -> Result<()>,
+    ) -> Result<()> {
+        let Lane { inputs, transfers, .. } = &mut *self.0[1];
+        upload(inputs, transfers)
+    }
+
+    /// Runs that step on `stream`. `forward` enqueues its kernels, from its inputs and the last step's
+    /// choices to its own. If that fails, the last step stays the last.
     pub fn run(
         &mut self,
         stream: &Stream,
-        decoder: &mut Decoder,
-        upload: impl FnOnce(&mut Inputs, &Stream) -> Result<()>,
+        forward: impl FnOnce(&Inputs, &Choices, &mut Choices) -> Result<()>,
     ) -> Result<()> {
         let [last, next] = &mut self.0;
-        upload(&mut next.inputs, &next.transfers)?;
-        next.work(stream, |lane| lane.launch(stream, decoder, &last.choices))?;
+        next.work(stream, |lane| {
+            lane.launch(stream, |inputs, own| forward(inputs, &last.choices, own))
+        })?;
         self.0.swap(0, 1);
         Ok(())
     }
@@ -62,8 +71,7 @@ pub(super) struct Lane {
     handover: Event,
     pub inputs: Inputs,
     pub choices: Choices,
-    /// By bucket, and by whether the step has extras: at most two for a bucket.
-    graphs: FxHashMap<(usize, bool), Graph>,
+    graphs: FxHashMap<Shape, Graph>,
 }
 
 impl Lane {
@@ -96,20 +104,21 @@ impl Lane {
         mailbox.post_choices(&self.transfers, &self.choices, wanted)
     }
 
-    /// A prefill step has too many shapes for graphs, and kernels long enough not to need them. Spans
-    /// differ in each step too, even where they have one row.
-    fn launch(&mut self, stream: &Stream, decoder: &mut Decoder, previous: &Choices) -> Result<()> {
+    /// Spans differ in each step, even where they have one row, so they take no graph.
+    fn launch(
+        &mut self,
+        stream: &Stream,
+        forward: impl FnOnce(&Inputs, &mut Choices) -> Result<()>,
+    ) -> Result<()> {
         let Self { inputs, choices, graphs, .. } = self;
-        let mut forward = |stream: &Stream| decoder.forward(stream, inputs, previous, choices);
-        if !inputs.batch().is_decode() || !inputs.spans().is_empty() {
-            return forward(stream);
+        if !inputs.shape.is_uniform() || !inputs.spans.is_empty() {
+            return forward(inputs, choices);
         }
-        let (sequences, has_extras) = (inputs.batch().sequences(), inputs.extras().is_some());
-        let graph = match graphs.entry((sequences, has_extras)) {
+        let graph = match graphs.entry(inputs.shape) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => {
-                tracing::debug!(sequences, has_extras, "capturing a decode graph");
-                entry.insert(stream.capture(forward)?)
+                tracing::debug!(shape = ?inputs.shape, "capturing a decode graph");
+                entry.insert(stream.capture(|_| forward(inputs, choices))?)
             }
         };
         Ok(graph.launch(stream)?)

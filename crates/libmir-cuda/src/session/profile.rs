@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use libmir_runtime::backend::Step;
-use mircuda::{KernelSpan, kernel_launches, trace_kernels};
+use mircuda::{KernelSpan, trace_kernels};
 
-use super::CudaModelSession;
-use crate::Result;
+use super::launches::Operation;
+use super::state::CudaModelSession;
+use crate::error::Result;
 use crate::model::{Projection, Routed};
 
 /// The kernels that read weights or KV pages begin with one of these. Others move activations.
@@ -28,57 +29,6 @@ pub struct KernelProfile {
     pub end: Duration,
     /// The weights, or the keys and values, that it had to read. Activations are not counted.
     pub bytes: usize,
-}
-
-/// A part of a step. Some have the number of their layer.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Operation {
-    Embedding,
-    Heads(usize),
-    Attention(usize),
-    AttentionOutput(usize),
-    GateUp(usize),
-    Down(usize),
-    Router(usize),
-    Experts(usize),
-    Logits,
-    Sampling,
-}
-
-impl Operation {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Embedding => "embedding",
-            Self::Heads(_) => "qkv",
-            Self::Attention(_) => "attention",
-            Self::AttentionOutput(_) => "output",
-            Self::GateUp(_) => "gate/up",
-            Self::Down(_) => "down",
-            Self::Router(_) => "router",
-            Self::Experts(_) => "experts",
-            Self::Logits => "logits",
-            Self::Sampling => "sampling",
-        }
-    }
-}
-
-/// The operation of each launch of the last step that was captured, or run without a graph.
-#[derive(Debug, Default)]
-pub(super) struct Launches {
-    first: usize,
-    /// Each operation, with its number of launches and those of all before it.
-    ends: Vec<(Operation, usize)>,
-}
-
-impl Launches {
-    pub fn begin_step(&mut self) {
-        self.first = kernel_launches();
-        self.ends.clear();
-    }
-
-    pub fn end(&mut self, operation: Operation) {
-        self.ends.push((operation, kernel_launches() - self.first));
-    }
 }
 
 impl CudaModelSession {
@@ -111,8 +61,8 @@ impl CudaModelSession {
         routing: &mut impl Iterator<Item = Vec<u32>>,
     ) -> Vec<usize> {
         let weights = self.model.weights();
-        let mlp = |layer: usize| weights.layers[layer].branches().nth(1);
-        let routed = |layer: usize| weights.layers[layer].routed();
+        let mlp = |layer: usize| weights.layers[layer].mlp.as_ref();
+        let routed = |layer: usize| weights.layers[layer].routed.as_ref();
         let projection = match operation {
             Operation::Embedding | Operation::Sampling => None,
             Operation::Heads(layer) => Some(&weights.layers[layer].attention.input),
@@ -131,7 +81,7 @@ impl CudaModelSession {
     }
 
     fn visible_kv_bytes(&self, layer: usize, step: &Step) -> usize {
-        let storage = self.decoder.caches[layer].spec();
+        let storage = self.decoder.kv.caches[layer].spec();
         let window = self.model.weights().layers[layer].settings.window.unwrap_or(usize::MAX);
         let tokens = step.sequences.iter().map(|sequence| {
             sequence.table.token_count().min(window.saturating_add(sequence.rows() - 1))

@@ -1,16 +1,18 @@
-use mircuda::{DeviceBuffer, Stream};
+use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    BranchOutput, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, NormedOutput,
-    RouterOperands,
+    BranchOutput, ExpertChoice, ExpertMlpOperands, Experts, NormedOutput, RouterOperands,
 };
 
-use super::activations::Activations;
-use crate::model::{Entrance, Layer, Merge, Routed, Weights};
-use crate::{CudaBackend, Result};
+use super::activations::Residual;
+use super::branches::Branches;
+use crate::error::Result;
+use crate::model::{CudaModel, Entrance, Layer, Routed};
+use crate::plan::sizes::RoutingWidths;
 
 /// What the routed layers of a step share, and each one's choice of experts.
 #[derive(Debug)]
 pub(super) struct Dispatcher {
+    stream: Stream,
     experts: Experts,
     logits: DeviceBuffer<f32>,
     weights: DeviceBuffer<f32>,
@@ -18,141 +20,117 @@ pub(super) struct Dispatcher {
     selected: Vec<DeviceBuffer<u32>>,
 }
 
-fn largest(weights: &Weights, size: fn(&Routed) -> usize) -> usize {
-    weights.layers.iter().filter_map(Layer::routed).map(size).max().unwrap_or(0)
+/// A routed layer whose router has run.
+pub(super) struct Scored<'a> {
+    layer: usize,
+    routed: &'a Routed,
+    logits: DeviceBuffer<f32>,
+    /// The output of an MLP that has run since then.
+    pub beside: Option<DeviceBuffer<bf16>>,
 }
 
 fn selections(layer: &Layer) -> usize {
-    layer.routed().map_or(0, |routed| routed.settings.selections)
+    layer.routed.as_ref().map_or(0, |routed| routed.settings.selections)
 }
 
 impl Dispatcher {
-    /// The capacity for steps of `rows`, unless the model has no experts.
-    pub fn spec(weights: &Weights, rows: usize) -> Result<Option<ExpertsSpec>> {
-        let experts = largest(weights, |routed| routed.down.layout().matrices());
-        let width = largest(weights, |routed| routed.down.layout().input_features())
-            .max(weights.spec.hidden_size);
-        let selections = largest(weights, |routed| routed.settings.selections);
-        Ok((experts > 0).then(|| ExpertsSpec::new(rows, selections, experts, width)).transpose()?)
-    }
-
     pub fn new(
-        backend: &CudaBackend,
-        weights: &Weights,
+        model: &CudaModel,
+        widths: RoutingWidths,
         rows: usize,
-        spec: ExpertsSpec,
         is_deterministic: bool,
     ) -> Result<Self> {
+        let backend = model.backend();
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
-        let selected =
-            weights.layers.iter().map(|layer| pool.allocate(stream, rows * selections(layer)));
+        let layers = model.weights().layers.iter();
+        let selected = layers.map(|layer| pool.allocate(stream, rows * selections(layer)));
         Ok(Self {
-            experts: Experts::prepare(compiler, pool, stream, spec)?
+            stream: stream.clone(),
+            experts: Experts::prepare(compiler, pool, stream, widths.spec(rows)?)?
                 .with_deterministic(is_deterministic),
-            logits: pool.allocate(
-                stream,
-                rows * largest(weights, |routed| routed.router.output_features),
-            )?,
-            weights: pool
-                .allocate(stream, rows * largest(weights, |routed| routed.settings.selections))?,
+            logits: pool.allocate(stream, rows * widths.experts)?,
+            weights: pool.allocate(stream, rows * widths.selections)?,
             selected: selected.collect::<Result<_, _>>()?,
         })
     }
 
-    /// The views of a step's choice of experts, and of their weights.
-    fn choices(
+    /// Enqueues the router's product, of layer number `layer`.
+    pub fn score<'a>(
         &self,
+        branches: &mut Branches,
+        residual: &Residual,
         layer: usize,
-        routed: &Routed,
-        rows: usize,
-    ) -> Result<(DeviceBuffer<u32>, DeviceBuffer<f32>)> {
-        let assignments = rows * routed.settings.selections;
-        Ok((self.selected[layer].view(..assignments)?, self.weights.view(..assignments)?))
+        routed: &'a Routed,
+    ) -> Result<Scored<'a>> {
+        let Entrance { norm, projection } = routed.entrance();
+        let mut logits = self.logits.view(..residual.rows * projection.output_features)?;
+        branches.project(residual.input(norm), projection, &mut logits)?;
+        Ok(Scored { layer, routed, logits, beside: None })
     }
 
-    fn logits(&self, routed: &Routed, rows: usize) -> Result<DeviceBuffer<f32>> {
-        Ok(self.logits.view(..rows * routed.router.output_features)?)
-    }
-
-    /// Enqueues the router's product.
-    pub fn score(
+    /// Enqueues the best experts, and adds them to the residual stream, which goes on to `next`.
+    pub fn run<'a>(
         &mut self,
-        stream: &Stream,
-        activations: &mut Activations,
-        routed: &Routed,
-        rows: usize,
-    ) -> Result<()> {
-        let router_norm = routed.router_norm.as_ref().unwrap_or(&routed.input_norm);
-        let entrance = Entrance { norm: router_norm, projection: &routed.router };
-        activations.project(stream, entrance, rows, &mut self.logits(routed, rows)?)
+        branches: &Branches,
+        residual: Residual,
+        scored: &Scored,
+        next: Option<Entrance<'a>>,
+    ) -> Result<Residual<'a>> {
+        let Scored { routed, beside, .. } = scored;
+        let Some(norm) = &routed.output_norm else {
+            let mut sum = branches.successor(&residual, next)?;
+            return self.multiply(&residual, scored, sum.outputs()).map(|()| sum);
+        };
+        let mut output = branches.activations.unnormed(residual.rows)?;
+        self.multiply(&residual, scored, (&mut output, None))?;
+        let branch = match beside.as_ref().zip(routed.part_norms.as_ref()) {
+            Some((mlp, norms)) => BranchOutput::NormedSum([(mlp, &norms.0), (&output, &norms.1)]),
+            None => BranchOutput::Single(&output),
+        };
+        branches.join(residual, branch, norm, next)
     }
 
-    /// Enqueues the best experts of layer number `layer`, and adds them to the residual stream. `next` belongs to the
-    /// next layer.
-    pub fn run(
+    fn multiply(
         &mut self,
-        stream: &Stream,
-        activations: &mut Activations,
-        layer: usize,
-        routed: &Routed,
-        rows: usize,
-        next: Option<Entrance>,
+        residual: &Residual,
+        Scored { layer, routed, logits, beside }: &Scored,
+        (output, normed): (&mut DeviceBuffer<bf16>, Option<NormedOutput>),
     ) -> Result<()> {
-        let (mut selected, mut weights) = self.choices(layer, routed, rows)?;
-        let is_direct = matches!(routed.merge, Merge::Directly);
-        let (input, norm) = activations.input(&routed.input_norm, rows)?;
-        let mut output =
-            if is_direct { activations.residual(rows)? } else { activations.unnormed(rows)? };
-        let mut ahead = activations.norm_ahead(next.filter(|_| is_direct), rows)?;
+        let assignments = ..residual.rows * routed.settings.selections;
         let router = RouterOperands {
-            logits: &self.logits(routed, rows)?,
+            logits,
             settings: &routed.settings,
-            selected: &mut selected,
-            weights: &mut weights,
+            selected: &mut self.selected[*layer].view(assignments)?,
+            weights: &mut self.weights.view(assignments)?,
         };
-        // An MLP beside the experts has run since the router.
-        let choice = match routed.merge {
-            Merge::Beside { .. } => ExpertChoice::FromEarlierLogits(router),
-            _ => ExpertChoice::FromLogits(router),
+        let choice = match beside {
+            Some(_) => ExpertChoice::FromEarlierLogits(router),
+            None => ExpertChoice::FromLogits(router),
         };
+        let (input, norm) = residual.input(&routed.input_norm);
+        let Routed { gate_up, activation, down, epilogue, .. } = routed;
+        let (activation, epilogue) = (*activation, *epilogue);
         let mut operands = ExpertMlpOperands {
-            input: &input,
+            input,
             norm,
             choice,
-            gate_up: &routed.gate_up,
-            activation: routed.activation,
-            down: &routed.down,
-            epilogue: routed.epilogue,
-            output: &mut output,
-            normed: ahead.as_mut().map(|(norm, values)| NormedOutput { norm, values }),
+            gate_up,
+            activation,
+            down,
+            epilogue,
+            output,
+            normed,
         };
-        self.experts.mlp(stream, &mut operands)?;
-
-        let beside;
-        let (branch, norm) = match &routed.merge {
-            Merge::Directly => return Ok(()),
-            Merge::Normed(norm) => (BranchOutput::Single(&output), norm),
-            Merge::Beside { mlp_norm, experts_norm, norm, .. } => {
-                beside = activations.beside(rows)?;
-                (BranchOutput::NormedSum([(&beside, mlp_norm), (&output, experts_norm)]), norm)
-            }
-        };
-        activations.join(stream, branch, norm, rows, next)
+        Ok(self.experts.mlp(&self.stream, &mut operands)?)
     }
 
-    /// Waits for the experts that the first `rows(layer)` rows chose, in each routed layer.
-    pub fn read(
-        &self,
-        stream: &Stream,
-        weights: &Weights,
-        rows: impl Fn(usize) -> usize,
-    ) -> Result<Vec<Vec<u32>>> {
-        let layers =
-            weights.layers.iter().enumerate().filter(|(_, layer)| layer.routed().is_some());
+    /// Waits for the experts that the first `rows(layer)` rows chose, in each routed one of `layers`.
+    pub fn read(&self, layers: &[Layer], rows: impl Fn(usize) -> usize) -> Result<Vec<Vec<u32>>> {
+        let routed = layers.iter().enumerate().filter(|(_, layer)| layer.routed.is_some());
         let read = |(index, layer)| {
             let selected: &DeviceBuffer<u32> = &self.selected[index];
-            Ok(stream.read(&selected.view(..rows(index) * selections(layer))?)?)
+            Ok(self.stream.read(&selected.view(..rows(index) * selections(layer))?)?)
         };
-        layers.map(read).collect()
+        routed.map(read).collect()
     }
 }

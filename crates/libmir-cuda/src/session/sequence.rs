@@ -5,8 +5,8 @@ use libmir_runtime::backend::{Input, SamplingLogits, SequenceStep, Step};
 use libmir_runtime::kv::BlockTable;
 use mircuda::{DeviceBuffer, bf16};
 
-use super::CudaModelSession;
-use crate::Result;
+use super::state::CudaModelSession;
+use crate::error::Result;
 
 impl CudaModelSession {
     /// Runs `tokens`, the last that `table` counts, in chunks of the session's `max_rows`. Samples
@@ -22,11 +22,11 @@ impl CudaModelSession {
         let (count, rows) = (table.token_count(), tokens.len());
         self.limits.check_tokens(tokens)?;
         self.limits.check_context(count)?;
-        table.check(self.limits.page_size, self.limits.page_count)?;
         sampling.check()?;
         let mut length = count
             .checked_sub(rows)
             .ok_or(libmir_runtime::Error::TokensNotCounted { tokens: count, rows })?;
+        self.limits.check_table(table, length)?;
 
         let mut table = table.clone();
         for chunk in tokens.chunks(self.limits.max_rows) {

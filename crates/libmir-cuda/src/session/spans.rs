@@ -5,8 +5,10 @@ use libmir_runtime::backend::{EmbeddingSpan, Limits};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::StagedBuffer;
 
-use super::CudaImageEncoder;
-use crate::{CudaBackend, CudaModel, Error, Result};
+use super::encoder::CudaImageEncoder;
+use crate::backend::CudaBackend;
+use crate::error::{Error, Result};
+use crate::model::CudaModel;
 
 /// Puts the rows of spans into the residual stream.
 #[derive(Debug)]
@@ -56,7 +58,7 @@ impl SpanWriter {
             return encoder.encode(image, &mut rows);
         }
         let source = match span.content::<DeviceBuffer<bf16>>() {
-            Some(buffer) => buffer,
+            Some(buffer) => stream.wait_for_uses(buffer).map(|()| buffer)?,
             None => &self.stage(stream, span.values().unwrap_or_default())?,
         };
         Ok(stream.copy(source, &mut rows)?)

@@ -32,6 +32,17 @@ pub(super) struct Piece<'a> {
 }
 
 impl<'a> Source<'a> {
+    /// Reads it as loading would, if it is quantized. Dense values are never refused.
+    pub fn check(self, layout: WeightLayout) -> Result<()> {
+        let mut words = Vec::new();
+        for piece in self.pieces(layout).filter(|_| layout.encoding() != Encoding::Bf16) {
+            let piece = piece?;
+            words.resize(piece.words(), 0);
+            piece.read(&mut words)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn pieces(self, layout: WeightLayout) -> impl Iterator<Item = Result<Piece<'a>>> {
         let (encoding, total) = (layout.encoding(), self.matrix.rows());
         let step = (PIECE_BITS / (self.matrix.columns() * encoding.bits())).max(1);

@@ -78,6 +78,9 @@ pub struct AttentionSpec {
     pub head_size: usize,
     /// Gives `query_heads * head_size` features.
     pub query: ProjectionSpec,
+    /// The earlier layer whose keys and values it reads, if it has none of its own. All that describes
+    /// them here is then that layer's, and is not computed again.
+    pub shares: Option<usize>,
     /// Gives `kv_heads * head_size` features.
     pub key: ProjectionSpec,
     /// Gives `kv_heads * head_size` features. It may equal `key`.

@@ -82,7 +82,7 @@ impl LayerSpec {
         [
             Some(&self.attention_norm),
             self.attention.query_norm.as_ref(),
-            self.attention.key_norm.as_ref(),
+            self.attention.key_norm.as_ref().filter(|_| self.attention.shares.is_none()),
             self.attention_output_norm.as_ref(),
             Some(&self.feed_forward_norm),
             beside.map(|beside| &beside.mlp_output_norm),
@@ -106,7 +106,8 @@ impl LayerSpec {
         let value = (attention.value != attention.key).then_some(&attention.value);
         let dense = self.feed_forward.dense().into_iter().flat_map(MlpSpec::projections);
         let experts = routed.into_iter().flat_map(|routed| &routed.experts);
-        ([&attention.query, &attention.key].into_iter().chain(value))
+        let own = [&attention.key].into_iter().chain(value).filter(|_| attention.shares.is_none());
+        ([&attention.query].into_iter().chain(own))
             .chain([&attention.output])
             .chain(dense)
             .map(|projection| (projection, Role::Projection))

@@ -92,7 +92,8 @@ impl VisionSpec {
         self.layers.iter().flat_map(LayerSpec::norms)
     }
 
-    pub(crate) fn vectors(&self) -> impl Iterator<Item = &VectorSpec> {
+    /// Every vector: the weights of norms, and any standardization.
+    pub fn vectors(&self) -> impl Iterator<Item = &VectorSpec> {
         let standardization =
             self.standardization.iter().flat_map(|spec| [&spec.bias, &spec.scale]);
         self.norms().map(|norm| &norm.weight).chain(standardization)

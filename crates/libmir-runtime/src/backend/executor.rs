@@ -10,6 +10,8 @@ pub const MAX_STEPS_IN_FLIGHT: usize = 2;
 ///
 /// A back end keeps each token's id beside its KV slot. Penalties therefore need no history from
 /// the host, and hold across shared and copied pages.
+///
+/// [`check_contract`](super::check_contract) tests an implementation.
 pub trait Executor {
     /// The back end's error.
     type Error: std::error::Error + From<crate::Error> + Send + Sync + 'static;
@@ -35,7 +37,7 @@ pub trait Executor {
     /// Fails with [`NothingToRead`](crate::Error::NothingToRead) if no step is in flight.
     fn read(&mut self) -> Result<StepOutput, Self::Error>;
 
-    /// Enqueues a copy of page `from` over page `to`, in every layer and with its token ids. It
+    /// Enqueues a copy of the whole page `from` over page `to`, in every layer and with its token ids. It
     /// runs after the steps enqueued so far, and is not counted as a step.
     fn copy_page(&mut self, from: u32, to: u32) -> Result<(), Self::Error>;
 }

@@ -1,6 +1,9 @@
 //! One step of a model, and the trait of the back ends that run it.
 
 mod bias;
+mod blocks;
+mod checks;
+mod contract;
 mod executor;
 mod limits;
 mod mask;
@@ -13,12 +16,14 @@ mod step;
 
 pub(crate) use bias::check_biases;
 pub use bias::{Bias, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES};
+pub use checks::LastStep;
+pub(crate) use checks::check_log_probabilities;
+pub use contract::check_contract;
 pub use executor::{Executor, MAX_STEPS_IN_FLIGHT};
 pub use limits::Limits;
-pub(crate) use limits::check_log_probabilities;
 pub use mask::TokenMask;
 pub use options::SessionOptions;
-pub use output::{Candidate, LogProbabilities, StepOutput, TokenLogProbability};
+pub use output::{AcceptedDraft, Candidate, LogProbabilities, StepOutput, TokenLogProbability};
 pub use penalties::Penalties;
 pub use sampling::{MAX_CANDIDATES, NO_TOKEN, Sampling, SamplingLogits};
 pub use span::EmbeddingSpan;

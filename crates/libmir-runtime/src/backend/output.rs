@@ -32,19 +32,40 @@ impl LogProbabilities {
     pub fn new(chosen: f32, top: Vec<TokenLogProbability>) -> Self {
         Self { chosen, top }
     }
+
+    /// Those of a token that cannot be sampled, or follows invalid logits: negative infinity.
+    pub fn impossible() -> Self {
+        Self::new(f32::NEG_INFINITY, Vec::new())
+    }
+}
+
+/// A draft that was the very token which its sequence's settings chose.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AcceptedDraft {
+    /// The token.
+    pub token: u32,
+    /// Present if the sequence asked for them.
+    pub log_probabilities: Option<LogProbabilities>,
 }
 
 /// What a step produced, in the order of its sequences. A back end fills in the default.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct StepOutput {
-    /// Each sequence's next token, or [`NO_TOKEN`](super::NO_TOKEN).
+    /// The drafts that each sequence gained, ahead of its entry in `tokens`. It may be empty if none
+    /// had any.
+    pub accepted: Vec<Vec<AcceptedDraft>>,
+    /// Each sequence's next token, which has not run yet, or [`NO_TOKEN`](super::NO_TOKEN).
     pub tokens: Vec<u32>,
     /// Each sequence's best tokens, best first, after its penalties and mask. Empty unless it asked
     /// for [`SamplingLogits::TopK`](super::SamplingLogits::TopK).
     pub candidates: Vec<Vec<Candidate>>,
     /// Each sequence's log-probabilities, if it asked for them and has a token.
     pub log_probabilities: Vec<Option<LogProbabilities>>,
-    /// The rows that the step's [`Readback`](super::Readback) asked for, row-major.
+    /// The figures of each sequence's [scored](super::SequenceStep::scored) tokens. It may be empty if none
+    /// had any.
+    pub scores: Vec<Vec<LogProbabilities>>,
+    /// The rows that were [asked for](super::Step::rows_read), row-major: the first sequence's hidden
+    /// states, then its logits, and so on.
     pub values: Vec<f32>,
 }

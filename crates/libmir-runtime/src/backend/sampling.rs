@@ -13,7 +13,8 @@ pub enum SamplingLogits {
     /// The best token is chosen on the device. No logits are wanted, so a softcap may be skipped.
     #[default]
     None,
-    /// All logits are wanted. The token is the best one.
+    /// The token is the best one, and the logits that stay on the device are exact. To bring them to the
+    /// host, ask for a [`Readback`](super::Readback).
     Full,
     /// The best `k` tokens are wanted, with their logits. The token is the best one.
     TopK {

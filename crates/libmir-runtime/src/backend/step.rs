@@ -1,7 +1,7 @@
 use uuid::Uuid;
 
 use super::{Bias, EmbeddingSpan, Penalties, SamplingLogits, TokenMask};
-use crate::kv::BlockTable;
+use crate::kv::{BlockTable, PageCopy};
 
 /// A sequence's new tokens.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,9 +30,13 @@ pub struct SequenceStep<'a> {
     pub id: Uuid,
     /// The new tokens.
     pub input: Input<'a>,
+    /// Guesses at the tokens that follow, which run too: up to the executor's
+    /// [`max_drafts`](super::Limits::max_drafts). One is accepted if all before it are and it is the
+    /// token that would be chosen anyway, so they never change an answer. Take the others back.
+    pub drafts: &'a [u32],
     /// What replaces the embeddings of some of the new tokens, in the order of their positions.
     pub spans: &'a [EmbeddingSpan],
-    /// The sequence's pages. Its token count includes the new tokens.
+    /// The sequence's pages. Its token count includes the new tokens and the drafts.
     pub table: &'a BlockTable,
     /// How the next token is chosen.
     pub sampling: SamplingLogits,
@@ -47,6 +51,12 @@ pub struct SequenceStep<'a> {
     /// Asks for the chosen token's log-probability, and for those of this many of the best tokens:
     /// 0 to [`MAX_CANDIDATES`](super::MAX_CANDIDATES).
     pub log_probabilities: Option<usize>,
+    /// Asks the same of its first rows, each for a given token, such as the next one of a prompt.
+    pub scored: Option<(&'a [u32], usize)>,
+    /// Asks for its own hidden states, as [`Readback::Hidden`] does for all sequences.
+    pub hidden: Option<Positions>,
+    /// Asks for its own logits, as [`Readback::Logits`] does for all sequences.
+    pub logits: Option<Positions>,
 }
 
 impl<'a> SequenceStep<'a> {
@@ -60,6 +70,7 @@ impl<'a> SequenceStep<'a> {
         Self {
             id,
             input,
+            drafts: &[],
             spans: &[],
             table,
             sampling,
@@ -68,7 +79,16 @@ impl<'a> SequenceStep<'a> {
             prompt_length: 0,
             allowed: None,
             log_probabilities: None,
+            scored: None,
+            hidden: None,
+            logits: None,
         }
+    }
+
+    /// Sets [`drafts`](Self::drafts).
+    #[must_use]
+    pub fn with_drafts(self, drafts: &'a [u32]) -> Self {
+        Self { drafts, ..self }
     }
 
     /// Sets [`spans`](Self::spans).
@@ -101,14 +121,37 @@ impl<'a> SequenceStep<'a> {
         Self { log_probabilities: Some(best_tokens), ..self }
     }
 
-    /// The number of new tokens.
-    pub fn rows(&self) -> usize {
-        self.input.rows()
+    /// Sets [`scored`](Self::scored).
+    #[must_use]
+    pub fn with_scored(self, tokens: &'a [u32], best_tokens: usize) -> Self {
+        Self { scored: Some((tokens, best_tokens)), ..self }
     }
 
-    /// The number in the answer of the token that the step chooses, counted from 0.
+    /// Sets [`hidden`](Self::hidden) or [`logits`](Self::logits).
+    #[must_use]
+    pub fn with_readback(self, readback: Readback) -> Self {
+        match readback {
+            Readback::Nothing => self,
+            Readback::Hidden(positions) => {
+                Self { hidden: self.hidden.max(Some(positions)), ..self }
+            }
+            Readback::Logits(positions) => {
+                Self { logits: self.logits.max(Some(positions)), ..self }
+            }
+        }
+    }
+
+    /// The number of new tokens, with the drafts.
+    pub fn rows(&self) -> usize {
+        self.input.rows() + self.drafts.len()
+    }
+
+    /// The number in the answer of the first token that the step chooses, counted from 0.
     pub fn answer_position(&self) -> usize {
-        self.table.token_count().saturating_sub(self.prompt_length)
+        self.table
+            .token_count()
+            .saturating_sub(self.drafts.len())
+            .saturating_sub(self.prompt_length)
     }
 
     /// The position of the first new token: the number of tokens already in the cache.
@@ -118,9 +161,9 @@ impl<'a> SequenceStep<'a> {
 }
 
 /// Which of a sequence's new tokens are read back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Positions {
-    /// The last one.
+    /// The one after which its next token is chosen.
     Last,
     /// All of them.
     All,
@@ -138,7 +181,7 @@ pub enum Readback {
     Hidden(Positions),
 }
 
-/// One pass through the model. Prefill chunks and decode rows may be mixed.
+/// One pass through the model. Prefill chunks and decode rows may be mixed, in any order.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Step<'a> {
@@ -146,18 +189,32 @@ pub struct Step<'a> {
     pub sequences: &'a [SequenceStep<'a>],
     /// What is read back beside the tokens.
     pub readback: Readback,
+    /// Copies of blocks that run first, in this order.
+    pub copies: &'a [PageCopy],
 }
 
 impl<'a> Step<'a> {
     /// A step that reads back tokens and candidates alone.
     pub fn new(sequences: &'a [SequenceStep<'a>]) -> Self {
-        Self { sequences, readback: Readback::Nothing }
+        Self { sequences, readback: Readback::Nothing, copies: &[] }
     }
 
     /// Sets [`readback`](Self::readback).
     #[must_use]
     pub fn with_readback(self, readback: Readback) -> Self {
         Self { readback, ..self }
+    }
+
+    /// Sets [`copies`](Self::copies).
+    #[must_use]
+    pub fn with_copies(self, copies: &'a [PageCopy]) -> Self {
+        Self { copies, ..self }
+    }
+
+    /// Which of a sequence's hidden states are read back, and which of its logits.
+    pub fn rows_read(&self, sequence: &SequenceStep) -> [Option<Positions>; 2] {
+        let SequenceStep { hidden, logits, .. } = sequence.with_readback(self.readback);
+        [hidden, logits]
     }
 
     /// The spans of all sequences.

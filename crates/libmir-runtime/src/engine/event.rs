@@ -1,6 +1,6 @@
 use rustc_hash::FxHashMap;
 
-use super::RequestId;
+use super::request::RequestId;
 use crate::backend::LogProbabilities;
 use crate::error::Result;
 
@@ -30,6 +30,21 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Tokens of the answer. A stop token is not one.
     pub generated_tokens: usize,
+    /// Drafts that steps confirmed, each of which spared the request a step.
+    pub accepted_drafts: usize,
+}
+
+/// The rows that a request asked for beside its tokens, in the order of their positions. Those that are
+/// reported never come from the prefix cache.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Report {
+    /// Rows of the model's hidden size, after its final norm.
+    pub hidden_states: Vec<f32>,
+    /// Rows of the model's vocabulary: its own logits, with no bias, penalty or mask.
+    pub logits: Vec<f32>,
+    /// One for each token of the prompt after its first.
+    pub prompt_log_probabilities: Vec<LogProbabilities>,
 }
 
 /// The next bit of a reply, by what it is for. An event holds none that is empty.
@@ -88,6 +103,14 @@ pub enum Event {
         /// Present if the request asked for them.
         log_probabilities: Option<LogProbabilities>,
     },
+    /// More positions have run. It comes before the token that is chosen after them.
+    #[non_exhaustive]
+    Report {
+        /// The request.
+        request: RequestId,
+        /// The rows that follow those of its earlier reports.
+        report: Report,
+    },
     /// The request is over.
     #[non_exhaustive]
     Finished {
@@ -107,14 +130,18 @@ pub enum Event {
 impl Event {
     /// The request that it is about.
     pub fn request(&self) -> RequestId {
-        let (Self::Token { request, .. } | Self::Finished { request, .. }) = self;
+        let (Self::Token { request, .. }
+        | Self::Report { request, .. }
+        | Self::Finished { request, .. }) = self;
         *request
     }
 
     /// What it adds to the reply.
     pub fn deltas(&self) -> &[Delta] {
-        let (Self::Token { deltas, .. } | Self::Finished { deltas, .. }) = self;
-        deltas
+        match self {
+            Self::Token { deltas, .. } | Self::Finished { deltas, .. } => deltas,
+            Self::Report { .. } => &[],
+        }
     }
 }
 
@@ -132,6 +159,8 @@ pub struct Answer {
     pub reasoning: String,
     /// One for each token, if the request asked for them.
     pub log_probabilities: Vec<LogProbabilities>,
+    /// All the rows that it asked for.
+    pub report: Report,
     /// Why it ended, or the error that ended it.
     pub outcome: Result<FinishReason>,
     /// Its token counts.
@@ -146,17 +175,18 @@ impl Answer {
 }
 
 #[derive(Debug, Default)]
-struct Draft {
+struct Partial {
     tokens: Vec<u32>,
     text: String,
     reasoning: String,
     log_probabilities: Vec<LogProbabilities>,
+    report: Report,
 }
 
 /// Gathers events into [`Answer`]s, for a caller that does not stream.
 #[derive(Debug, Default)]
 pub struct AnswerCollector {
-    drafts: FxHashMap<RequestId, Draft>,
+    unfinished: FxHashMap<RequestId, Partial>,
 }
 
 impl AnswerCollector {
@@ -169,19 +199,35 @@ impl AnswerCollector {
     pub fn push(&mut self, event: Event) -> Option<Answer> {
         match event {
             Event::Token { request, token, text, deltas, log_probabilities } => {
-                let draft = self.drafts.entry(request).or_default();
-                draft.tokens.push(token);
-                draft.text.push_str(&text);
-                draft.reasoning.push_str(&Delta::reasoning_in(&deltas));
-                draft.log_probabilities.extend(log_probabilities);
+                let partial = self.unfinished.entry(request).or_default();
+                partial.tokens.push(token);
+                partial.text.push_str(&text);
+                partial.reasoning.push_str(&Delta::reasoning_in(&deltas));
+                partial.log_probabilities.extend(log_probabilities);
+                None
+            }
+            Event::Report { request, report } => {
+                let all = &mut self.unfinished.entry(request).or_default().report;
+                all.hidden_states.extend(report.hidden_states);
+                all.logits.extend(report.logits);
+                all.prompt_log_probabilities.extend(report.prompt_log_probabilities);
                 None
             }
             Event::Finished { request, text: rest, deltas, outcome, usage } => {
-                let Draft { tokens, text, reasoning, log_probabilities } =
-                    self.drafts.remove(&request).unwrap_or_default();
+                let Partial { tokens, text, reasoning, log_probabilities, report } =
+                    self.unfinished.remove(&request).unwrap_or_default();
                 let text = text + &rest;
                 let reasoning = reasoning + &Delta::reasoning_in(&deltas);
-                Some(Answer { request, tokens, text, reasoning, log_probabilities, outcome, usage })
+                Some(Answer {
+                    request,
+                    tokens,
+                    text,
+                    reasoning,
+                    log_probabilities,
+                    report,
+                    outcome,
+                    usage,
+                })
             }
         }
     }

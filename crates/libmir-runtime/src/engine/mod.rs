@@ -2,6 +2,9 @@
 
 mod callback;
 mod event;
+mod length;
+mod options;
+mod reports;
 mod request;
 mod rules;
 mod scheduler;
@@ -11,74 +14,14 @@ mod text;
 use std::collections::VecDeque;
 use std::fmt;
 
-pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Usage};
-pub use request::{Constraint, Prompt, RequestId, RequestOptions};
-use scheduler::{Batch, Scheduler};
+pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Report, Usage};
+pub use options::{EngineOptions, Statistics};
+pub use request::{Constraint, Drafter, Prompt, RequestId, RequestOptions};
+use scheduler::{PlannedStep, Scheduler};
 pub use text::TextDecoder;
 
 use crate::backend::{Executor, MAX_STEPS_IN_FLIGHT, Step};
 use crate::error::{Error, Result};
-
-/// How an [`Engine`] schedules. Its sizes are those of its executor's
-/// [`Limits`](crate::backend::Limits).
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct EngineOptions {
-    /// Whether a prompt reuses the pages of earlier requests that began alike. Default: on.
-    pub prefix_cache: bool,
-    /// While this many requests wait to start, others are refused. Default: no bound.
-    pub max_waiting: Option<usize>,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self { prefix_cache: true, max_waiting: None }
-    }
-}
-
-impl EngineOptions {
-    /// The default options.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Sets [`prefix_cache`](Self::prefix_cache).
-    #[must_use]
-    pub fn with_prefix_cache(mut self, prefix_cache: bool) -> Self {
-        self.prefix_cache = prefix_cache;
-        self
-    }
-
-    /// Sets [`max_waiting`](Self::max_waiting).
-    #[must_use]
-    pub fn with_max_waiting(self, max_waiting: usize) -> Self {
-        Self { max_waiting: Some(max_waiting), ..self }
-    }
-}
-
-/// An engine's load now, and its totals since it was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Statistics {
-    /// Requests that hold pages.
-    pub running: usize,
-    /// Requests that have not started, or were preempted.
-    pub waiting: usize,
-    /// Pages that no request holds.
-    pub free_pages: usize,
-    /// Those of the free pages that still hold a cached prefix.
-    pub cached_pages: usize,
-    /// Steps enqueued.
-    pub steps: u64,
-    /// Times that a request had to give up its pages.
-    pub preemptions: u64,
-    /// Requests that started from cached or forked pages.
-    pub prefix_hits: u64,
-    /// Prompt tokens of the requests that have started.
-    pub prompt_tokens: u64,
-    /// Those of them that were not computed again.
-    pub cached_tokens: u64,
-}
 
 /// Serves many requests at once on one executor, whose whole KV pool it manages.
 ///
@@ -114,8 +57,8 @@ pub struct Engine<E: Executor> {
     executor: E,
     scheduler: Scheduler,
     /// Oldest first.
-    in_flight: VecDeque<Batch>,
-    /// Steps in the executor's queue. After an error that may be fewer than the batches.
+    in_flight: VecDeque<PlannedStep>,
+    /// Steps in the executor's queue. After an error that may be fewer than those in flight.
     unread: usize,
 }
 
@@ -179,8 +122,8 @@ impl<E: Executor> Engine<E> {
         if let Err(error) = self.fill_queue(observe).and_then(|()| self.read_oldest()) {
             let failure = Error::StepFailed { message: error.to_string() };
             self.drain();
-            for batch in self.in_flight.drain(..) {
-                self.scheduler.abandon(&batch, &failure)?;
+            for planned in self.in_flight.drain(..) {
+                self.scheduler.abandon(&planned, &failure)?;
             }
             return Err(error);
         }
@@ -215,30 +158,38 @@ impl<E: Executor> Engine<E> {
 
     fn fill_queue(&mut self, mut observe: impl FnMut(Statistics)) -> Result<(), E::Error> {
         while self.in_flight.len() < MAX_STEPS_IN_FLIGHT
-            && let Some(batch) = self.scheduler.plan(!self.in_flight.is_empty())?
+            && let Some(planned) = self.scheduler.plan(!self.in_flight.is_empty())?
         {
             observe(self.statistics());
-            let enqueued = self.enqueue(&batch);
-            self.in_flight.push_back(batch);
+            let enqueued = self.enqueue(&planned);
+            self.in_flight.push_back(planned);
             enqueued?;
         }
         Ok(())
     }
 
-    fn enqueue(&mut self, batch: &Batch) -> Result<(), E::Error> {
-        for copy in &batch.copies {
-            self.executor.copy_page(copy.from, copy.to)?;
+    fn enqueue(&mut self, planned: &PlannedStep) -> Result<(), E::Error> {
+        let sequences = self.scheduler.sequences(planned);
+        let mut step = Step::new(&sequences);
+        // An executor of one group need know no blocks, since each is a page.
+        if self.executor.limits().groups.len() == 1 {
+            planned
+                .copies
+                .iter()
+                .try_for_each(|copy| self.executor.copy_page(copy.from, copy.to))?;
+        } else {
+            step = step.with_copies(&planned.copies);
         }
-        self.executor.enqueue(&Step::new(&self.scheduler.sequences(batch)))?;
+        self.executor.enqueue(&step)?;
         self.unread += 1;
         Ok(())
     }
 
     fn read_oldest(&mut self) -> Result<(), E::Error> {
-        let Some(batch) = self.in_flight.front() else { return Ok(()) };
+        let Some(planned) = self.in_flight.front() else { return Ok(()) };
         self.unread -= 1;
         let output = self.executor.read()?;
-        let completed = self.scheduler.complete(batch, output);
+        let completed = self.scheduler.complete(planned, output);
         self.in_flight.pop_front();
         Ok(completed?)
     }

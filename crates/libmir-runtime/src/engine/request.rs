@@ -3,7 +3,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::text::{TextDecoder, check_stop_strings};
-use crate::backend::{Bias, EmbeddingSpan, Penalties, Sampling, TokenMask};
+use crate::backend::{Bias, EmbeddingSpan, Penalties, Positions, Sampling, TokenMask};
 use crate::error::{CallbackError, Result};
 use crate::kv::Extra;
 
@@ -28,6 +28,9 @@ pub struct Prompt {
     pub spans: Vec<EmbeddingSpan>,
     /// What else a cached prefix must match.
     pub extras: Vec<Extra>,
+    /// Token counts after which later prompts are likely to differ, such as the end of a system
+    /// prompt. Layers with a window or a state then stay cached there, as they do at its end.
+    pub branch_points: Vec<usize>,
 }
 
 impl Prompt {
@@ -44,11 +47,28 @@ impl Prompt {
         self.extras.push(extra);
         self
     }
+
+    /// Adds to [`branch_points`](Self::branch_points).
+    #[must_use]
+    pub fn with_branch_point(mut self, tokens: usize) -> Self {
+        self.branch_points.push(tokens);
+        self
+    }
+
+    /// The most tokens that must run in one step.
+    pub(super) fn longest_span(&self) -> usize {
+        self.spans.iter().map(|span| span.positions().len()).fold(1, usize::max)
+    }
 }
 
 impl<T: Into<Vec<u32>>> From<T> for Prompt {
     fn from(tokens: T) -> Self {
-        Self { tokens: tokens.into(), spans: Vec::new(), extras: Vec::new() }
+        Self {
+            tokens: tokens.into(),
+            spans: Vec::new(),
+            extras: Vec::new(),
+            branch_points: Vec::new(),
+        }
     }
 }
 
@@ -74,6 +94,22 @@ impl Constraint for TokenMask {
 
     fn advance(&mut self, _: u32) -> Result<(), CallbackError> {
         Ok(())
+    }
+}
+
+/// Guesses how an answer goes on. A step that confirms some guesses gains that many more tokens, and
+/// the answer is the same whatever they are.
+///
+/// Guesses depend on the last token, so while such a request decodes, the engine reads each step before
+/// it enqueues another.
+pub trait Drafter: Send {
+    /// Up to `most` tokens that may follow `tokens`, which are the prompt and the answer so far.
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32>;
+}
+
+impl<F: FnMut(&[u32], usize) -> Vec<u32> + Send> Drafter for F {
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
+        self(tokens, most)
     }
 }
 
@@ -104,8 +140,17 @@ pub struct RequestOptions {
     pub biases: Vec<Bias>,
     /// Reports each token's log-probability, and those of this many of the best tokens: 0 to 256.
     pub log_probabilities: Option<usize>,
+    /// [Reports](super::Report) the same for each token of the prompt but the first.
+    pub prompt_log_probabilities: Option<usize>,
+    /// Reports hidden states: those from which a token is chosen, or all.
+    pub hidden_states: Option<Positions>,
+    /// Reports logits, likewise.
+    pub logits: Option<Positions>,
     /// Limits each token.
     pub constraint: Option<Box<dyn Constraint>>,
+    /// Is asked if the executor [takes drafts](crate::backend::Limits::max_drafts), and the request has
+    /// no constraint and reports no hidden states or logits.
+    pub drafter: Option<Box<dyn Drafter>>,
     /// Tokens that end the answer, and are no part of it.
     pub stop_tokens: Vec<u32>,
     /// Texts that end the answer, and are cut from its text: up to 64, of 1 to 1,024 bytes each.
@@ -196,6 +241,30 @@ impl RequestOptions {
     #[must_use]
     pub fn with_log_probabilities(self, best_tokens: usize) -> Self {
         Self { log_probabilities: Some(best_tokens), ..self }
+    }
+
+    /// Sets [`prompt_log_probabilities`](Self::prompt_log_probabilities).
+    #[must_use]
+    pub fn with_prompt_log_probabilities(self, best_tokens: usize) -> Self {
+        Self { prompt_log_probabilities: Some(best_tokens), ..self }
+    }
+
+    /// Sets [`hidden_states`](Self::hidden_states).
+    #[must_use]
+    pub fn with_hidden_states(self, positions: Positions) -> Self {
+        Self { hidden_states: Some(positions), ..self }
+    }
+
+    /// Sets [`logits`](Self::logits).
+    #[must_use]
+    pub fn with_logits(self, positions: Positions) -> Self {
+        Self { logits: Some(positions), ..self }
+    }
+
+    /// Sets [`drafter`](Self::drafter).
+    #[must_use]
+    pub fn with_drafter(self, drafter: impl Drafter + 'static) -> Self {
+        Self { drafter: Some(Box::new(drafter)), ..self }
     }
 
     /// Sets [`constraint`](Self::constraint).

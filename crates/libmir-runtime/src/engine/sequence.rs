@@ -3,15 +3,19 @@ use std::time::Instant;
 
 use uuid::Uuid;
 
+use super::callback::guard;
+use super::event::{Event, FinishReason, Usage};
+use super::length::Length;
+use super::reports::{Asked, Reports};
+use super::request::{Drafter, Prompt, RequestId, RequestOptions};
 use super::rules::Rules;
 use super::text::TextStream;
-use super::{Event, FinishReason, Prompt, RequestId, RequestOptions, Usage};
 use crate::backend::{
     EmbeddingSpan, Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
     check_log_probabilities,
 };
-use crate::error::{Error, Result, check_positive, check_setting};
-use crate::kv::{BlockTable, Extra, PrefixCursor};
+use crate::error::Result;
+use crate::kv::{Content, Extra, Lease};
 
 /// A request from its submission until its pages are free.
 pub(super) struct Sequence {
@@ -23,25 +27,25 @@ pub(super) struct Sequence {
     pub extras: Vec<Extra>,
     pub cache_scope: Option<Arc<[u8]>>,
     pub prompt_length: usize,
+    pub branch_points: Vec<usize>,
     /// Counts the tokens that have been enqueued. Empty while the request waits.
-    pub table: BlockTable,
-    pub cursor: PrefixCursor,
+    pub lease: Lease,
     /// The request that it was forked from.
     pub source: Option<RequestId>,
     /// What it did not have to compute, known from its first admission on.
     pub cached_tokens: Option<usize>,
+    pub accepted_drafts: usize,
     /// The steps in flight that write its pages.
     pub unread: usize,
     pub has_ended: bool,
-    /// The table's count in the last step that the limits allow.
-    last_length: usize,
-    /// The reason to give after that step.
-    last_reason: FinishReason,
+    pub reports: Reports,
+    length: Length,
     deadline: Option<Instant>,
     sampling: SamplingLogits,
     penalties: Option<Penalties>,
     log_probabilities: Option<usize>,
     rules: Rules,
+    drafter: Option<Box<dyn Drafter>>,
     stop_tokens: Vec<u32>,
     text: TextStream,
 }
@@ -57,11 +61,16 @@ impl Sequence {
     ) -> Result<Self> {
         limits.check_tokens(&prompt.tokens)?;
         limits.check_spans(&prompt.spans, 0..prompt.tokens.len())?;
-        options.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
-        let prompt_length = prompt.tokens.len();
-        let max_tokens = max_tokens(&options, prompt_length)?;
-        let (last_length, last_reason) = last_step(prompt_length, max_tokens, limits)?;
-        let rules = Rules::take(&mut options, prompt_length, max_tokens, vocabulary, limits)?;
+        let mut best_tokens =
+            options.log_probabilities.iter().chain(&options.prompt_log_probabilities);
+        best_tokens.try_for_each(|&count| check_log_probabilities(count))?;
+        let (prompt_length, length) =
+            (prompt.tokens.len(), Length::new(&prompt, &options, limits)?);
+        let rules =
+            Rules::take(&mut options, prompt_length, length.max_tokens, vocabulary, limits)?;
+        let reports = Reports::new(&options, prompt_length);
+        // A mask and a report are each for one token.
+        let can_draft = limits.max_drafts > 0 && !rules.is_constrained() && !reports.cover_answer();
         let mut extras = prompt.extras;
         extras.extend(prompt.spans.iter().map(EmbeddingSpan::extra));
         extras.extend(options.cache_scope.clone().map(|scope| Extra::new(0, "cache scope", scope)));
@@ -72,19 +81,21 @@ impl Sequence {
             extras,
             cache_scope: options.cache_scope,
             prompt_length,
-            table: BlockTable::new(),
-            cursor: PrefixCursor::default(),
+            branch_points: prompt.branch_points,
+            lease: Lease::default(),
             source: None,
             cached_tokens: None,
+            accepted_drafts: 0,
             unread: 0,
             has_ended: false,
-            last_length,
-            last_reason,
+            reports,
+            length,
             deadline: options.max_time.and_then(|time| Instant::now().checked_add(time)),
             sampling: options.sampling.map_or(SamplingLogits::None, SamplingLogits::from),
             penalties: Some(options.penalties).filter(|penalties| !penalties.is_neutral()),
             log_probabilities: options.log_probabilities,
             rules,
+            drafter: options.drafter.filter(|_| can_draft),
             stop_tokens: options.stop_tokens,
             text: TextStream::new(id, options.decoder, options.stop_strings)?,
         })
@@ -94,7 +105,13 @@ impl Sequence {
     pub fn to_prompt(&self) -> Prompt {
         let added = self.spans.len() + usize::from(self.cache_scope.is_some());
         let extras = self.extras[..self.extras.len() - added].to_vec();
-        Prompt { tokens: self.tokens.clone(), spans: self.spans.clone(), extras }
+        Prompt { spans: self.spans.clone(), extras, ..self.tokens.clone().into() }
+    }
+
+    /// The tokens that it may take from another sequence. The last always runs, to give logits.
+    pub fn shareable(&self) -> Content<'_> {
+        let end = self.reports.first_needed().unwrap_or(usize::MAX).min(self.tokens.len() - 1);
+        Content::new(&self.tokens[..self.whole_length(end)], &self.extras)
     }
 
     /// The longest start of at most `length` tokens that splits no span.
@@ -110,35 +127,57 @@ impl Sequence {
 
     /// The rows that it could run now: the known tokens, or else the one that is being sampled.
     pub fn pending_rows(&self) -> usize {
-        let enqueued = self.table.token_count();
-        if enqueued == self.last_length { 0 } else { (self.tokens.len() - enqueued).max(1) }
+        let enqueued = self.lease.token_count();
+        if enqueued == self.length.last_step {
+            return 0;
+        }
+        self.tokens.len().saturating_sub(enqueued).max(1)
     }
 
-    /// Whether its next mask depends on a token that has not been read.
-    pub fn awaits_mask(&self) -> bool {
-        self.rules.is_constrained()
-            && self.table.token_count() == self.tokens.len()
+    /// The fewest of those that a step can take: one, or a whole span.
+    pub fn least_rows(&self) -> usize {
+        let enqueued = self.lease.token_count();
+        let next = self.spans.get(self.spans_before(enqueued)).map(EmbeddingSpan::positions);
+        next.filter(|span| span.start == enqueued)
+            .map_or(self.pending_rows().min(1), |span| span.len())
+    }
+
+    /// Whether its next mask or its next drafts depend on a token that has not been read.
+    pub fn awaits_token(&self) -> bool {
+        (self.rules.is_constrained() || self.drafter.is_some())
+            && self.lease.token_count() >= self.tokens.len()
             && self.pending_rows() > 0
     }
 
     /// Whether it may outgrow its pages at all.
     pub fn may_need_page(&self, page_size: usize) -> bool {
-        self.table.pages().len() * page_size < self.last_length
+        self.tokens.len().next_multiple_of(page_size) < self.length.last_step
     }
 
-    /// Whether its next row starts a page that it does not have.
-    pub fn needs_page(&self, page_size: usize) -> bool {
-        self.table.pages().len() * page_size == self.table.token_count() && self.pending_rows() > 0
+    /// Up to `most` guesses at what follows its tokens. A drafter that fails is not asked again.
+    pub fn draft(&mut self, most: usize, limits: &Limits) -> Vec<u32> {
+        let most = most
+            .min(limits.max_drafts)
+            .min(self.length.last_step.saturating_sub(self.tokens.len()));
+        let Some(drafter) = self.drafter.as_mut().filter(|_| most > 0) else { return Vec::new() };
+        let Ok(drafts) = guard("drafter", || Ok(drafter.draft(&self.tokens, most))) else {
+            self.drafter = None;
+            return Vec::new();
+        };
+        let is_token = |&token: &u32| (token as usize) < limits.vocabulary;
+        drafts.into_iter().take(most).take_while(is_token).collect()
     }
 
-    /// Its part in a step that runs the last `rows` tokens of its table.
-    pub fn step(&self, rows: usize) -> SequenceStep<'_> {
-        let length = self.table.token_count();
+    /// Its part in a step that runs `rows` tokens and then `drafts`, the last that its lease counts.
+    pub fn step<'a>(&'a self, rows: usize, drafts: &'a [u32], asked: &Asked) -> SequenceStep<'a> {
+        let length = self.lease.token_count() - drafts.len();
         let input = self.tokens.get(length - rows..length).map_or(Input::Sampled, Input::Tokens);
         let id = Uuid::from_u128(self.id.0.into());
         let spans = &self.spans[self.spans_before(length - rows)..self.spans_before(length)];
-        let step =
-            SequenceStep::new(id, input, &self.table, SamplingLogits::None).with_spans(spans);
+        let mut step = SequenceStep::new(id, input, self.lease.table(), SamplingLogits::None)
+            .with_spans(spans)
+            .with_drafts(drafts);
+        self.reports.add_to(&mut step, asked, &self.tokens);
         if length < self.tokens.len() {
             return step;
         }
@@ -170,8 +209,8 @@ impl Sequence {
         if let Some(index) = stop {
             return Ok(Some(FinishReason::StopString(index)));
         }
-        if self.tokens.len() > self.last_length {
-            return Ok(Some(self.last_reason));
+        if self.tokens.len() > self.length.last_step {
+            return Ok(Some(self.length.reason));
         }
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Ok(Some(FinishReason::Length));
@@ -186,45 +225,8 @@ impl Sequence {
             prompt_tokens: self.prompt_length,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             generated_tokens: self.tokens.len() - self.prompt_length,
+            accepted_drafts: self.accepted_drafts,
         };
         self.text.finish(outcome, usage)
     }
-}
-
-/// The lower of a request's two limits on the length of its answer.
-fn max_tokens(options: &RequestOptions, prompt_tokens: usize) -> Result<Option<usize>> {
-    let Some(length) = options.max_length else { return Ok(options.max_tokens) };
-    check_setting("max_length", length, length > prompt_tokens, "more than the prompt's tokens")?;
-    Ok(Some(options.max_tokens.unwrap_or(usize::MAX).min(length - prompt_tokens)))
-}
-
-/// The length of a request's last step, and what ends it there. The answer's last token is never
-/// fed back, so it needs no place in the cache.
-fn last_step(
-    prompt_tokens: usize,
-    max_tokens: Option<usize>,
-    limits: &Limits,
-) -> Result<(usize, FinishReason)> {
-    let Limits { page_size, page_count, max_context, .. } = *limits;
-    let (length, reason) = match max_tokens {
-        Some(max_tokens) => {
-            check_positive("max_tokens", max_tokens)?;
-            (prompt_tokens.saturating_add(max_tokens - 1), FinishReason::Length)
-        }
-        None => (prompt_tokens.max(page_size * page_count), FinishReason::Context),
-    };
-    let (length, reason) =
-        if length > max_context { (max_context, FinishReason::Context) } else { (length, reason) };
-    let needed = length.div_ceil(page_size);
-    if needed > page_count {
-        let new_tokens = length - prompt_tokens + 1;
-        return Err(Error::RequestTooLarge {
-            prompt_tokens,
-            new_tokens,
-            needed,
-            page_size,
-            page_count,
-        });
-    }
-    Ok((length, reason))
 }

@@ -1,10 +1,13 @@
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{BlockTable, check_pages};
+use super::storage::check_pages;
+use super::table::BlockTable;
 use crate::error::{Error, Result, check_setting};
 
-/// A copy that a [fork](PageAllocator::fork) needs, for
-/// [`Executor::copy_page`](crate::backend::Executor::copy_page).
+/// A copy that a fork needs: of a whole page, for
+/// [`Executor::copy_page`](crate::backend::Executor::copy_page), or of a block, for
+/// [`Step::copies`](crate::backend::Step::copies).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PageCopy {
     /// The page that is read.
@@ -13,8 +16,18 @@ pub struct PageCopy {
     pub to: u32,
 }
 
-/// Names what a cached page holds. No label is ever given twice.
+/// Names what a cached page holds. No label is ever given twice, by any allocator.
 pub(super) type Label = std::num::NonZeroU64;
+
+/// A page, with the label that it had when it was cached.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Cached {
+    pub page: u32,
+    pub label: Label,
+}
+
+/// Orders the cached pages that nobody holds: whether one was worth keeping, and when it was released.
+type Rank = (bool, u64);
 
 #[derive(Clone, Copy, Debug, Default)]
 struct Page {
@@ -22,7 +35,7 @@ struct Page {
     /// Present from when the page is cached until it is handed out anew.
     label: Option<Label>,
     /// While it is cached and has no reference, its key in `unused`.
-    released_at: u64,
+    rank: Rank,
 }
 
 /// Hands out the page numbers of one KV pool, and counts the references to each page.
@@ -35,9 +48,9 @@ pub struct PageAllocator {
     pages: Vec<Page>,
     /// A stack: the page freed last is used next, while it may still be in the device's cache.
     empty: Vec<u32>,
-    /// Cached pages with no reference, by the time of their release.
-    unused: BTreeMap<u64, u32>,
-    clock: Label,
+    /// Cached pages with no reference.
+    unused: BTreeMap<Rank, u32>,
+    clock: u64,
 }
 
 impl PageAllocator {
@@ -49,7 +62,7 @@ impl PageAllocator {
             pages: vec![Page::default(); page_count],
             empty: (0..page_count as u32).rev().collect(),
             unused: BTreeMap::new(),
-            clock: Label::MIN,
+            clock: 0,
         })
     }
 
@@ -83,17 +96,7 @@ impl PageAllocator {
 
     /// Gives one reference back. Refuses a page that has none.
     pub fn free(&mut self, page: u32) -> Result<()> {
-        self.check_allocated(page)?;
-        let now = self.tick().get();
-        let state = &mut self.pages[page as usize];
-        state.references -= 1;
-        if state.references == 0 && state.label.is_some() {
-            state.released_at = now;
-            self.unused.insert(now, page);
-        } else if state.references == 0 {
-            self.empty.push(page);
-        }
-        Ok(())
+        self.unshare(page, true)
     }
 
     /// Checks that `table` can grow by `tokens`, and returns the pages that it would take.
@@ -168,20 +171,46 @@ impl PageAllocator {
     pub(super) fn share(&mut self, page: u32) {
         let state = &mut self.pages[page as usize];
         if state.references == 0 {
-            self.unused.remove(&state.released_at);
+            self.unused.remove(&state.rank);
         }
         state.references += 1;
     }
 
-    /// Marks an allocated page as worth keeping.
-    pub(super) fn give_label(&mut self, page: u32) -> Result<Label> {
-        self.check_allocated(page)?;
-        let label = self.tick();
-        self.pages[page as usize].label = Some(label);
-        Ok(label)
+    /// Like [`free`](Self::free), but if the page is cached, it is handed out before all other such pages.
+    pub(super) fn discard(&mut self, page: u32) -> Result<()> {
+        self.unshare(page, false)
     }
 
-    pub(super) fn label(&self, page: u32) -> Option<Label> {
+    /// Marks an allocated page as worth keeping.
+    pub(super) fn cache(&mut self, page: u32) -> Result<Cached> {
+        static GIVEN: AtomicU64 = AtomicU64::new(0);
+        self.check_allocated(page)?;
+        let label = Label::MIN.saturating_add(GIVEN.fetch_add(1, Ordering::Relaxed));
+        self.pages[page as usize].label = Some(label);
+        Ok(Cached { page, label })
+    }
+
+    /// Whether the page still holds what it was cached with.
+    pub(super) fn holds(&self, cached: Cached) -> bool {
+        self.label(cached.page) == Some(cached.label)
+    }
+
+    fn unshare(&mut self, page: u32, is_worth_keeping: bool) -> Result<()> {
+        self.check_allocated(page)?;
+        self.clock += 1;
+        let state = &mut self.pages[page as usize];
+        state.references -= 1;
+        // What one sequence wanted kept stays so, whatever a later one says.
+        state.rank = (state.rank.0 || is_worth_keeping, self.clock);
+        if state.references == 0 && state.label.is_some() {
+            self.unused.insert(state.rank, page);
+        } else if state.references == 0 {
+            self.empty.push(page);
+        }
+        Ok(())
+    }
+
+    fn label(&self, page: u32) -> Option<Label> {
         self.pages.get(page as usize)?.label
     }
 
@@ -194,10 +223,5 @@ impl PageAllocator {
             return Err(Error::PageNotAllocated { page });
         }
         Ok(())
-    }
-
-    fn tick(&mut self) -> Label {
-        self.clock = self.clock.saturating_add(1);
-        self.clock
     }
 }

@@ -3,8 +3,8 @@ use std::sync::Arc;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 
-use super::allocator::Label;
-use super::{BlockTable, PageAllocator};
+use super::allocator::{Cached, Label, PageAllocator};
+use super::table::BlockTable;
 use crate::error::Result;
 
 /// Something other than tokens that a sequence's keys and values depend on from some position on.
@@ -54,6 +54,10 @@ impl PrefixCursor {
     pub fn token_count(&self) -> usize {
         self.token_count
     }
+
+    pub(super) fn after(last: Cached, token_count: usize) -> Self {
+        Self { token_count, label: Some(last.label) }
+    }
 }
 
 /// All that decides a page's content. The parent's label stands for every page before it.
@@ -83,8 +87,8 @@ impl Entry {
 /// Finds the full pages that hold the start of a sequence.
 ///
 /// A hash only narrows the search: a hit has the same tokens, the same [`Extra`]s and the same
-/// pages before it. The cache holds no references. Its [`PageAllocator`], which must be the same
-/// in every call, evicts a page by handing it out again.
+/// pages before it. The cache holds no references. Its [`PageAllocator`] evicts a page by
+/// handing it out again.
 #[derive(Clone, Debug, Default)]
 pub struct PrefixCache<S = DefaultHashBuilder> {
     hasher: S,
@@ -115,23 +119,11 @@ impl<S: BuildHasher> PrefixCache<S> {
         tokens: &[u32],
         extras: &[Extra],
     ) -> (BlockTable, PrefixCursor) {
-        let (size, mut found) = (pages.page_size(), Vec::new());
-        for tokens in tokens.chunks_exact(size) {
-            let extras = extras_within(extras, found.len() * size, size);
-            let parent = found.last().and_then(|&page| pages.label(page));
-            let key = Key { parent, tokens, extras: &extras };
-            let Some(page) = self.lookup(pages, &key) else { break };
-            found.push(page);
-        }
-        while extras.iter().any(|extra| extra.straddles(found.len() * size)) {
-            found.pop();
-        }
-        for &page in &found {
-            pages.share(page);
-        }
-        let (token_count, label) =
-            (found.len() * size, found.last().and_then(|&page| pages.label(page)));
-        (BlockTable::from_pages(found, token_count), PrefixCursor { token_count, label })
+        let found = self.longest(pages, tokens, extras);
+        let token_count = found.len() * pages.page_size();
+        found.iter().for_each(|cached| pages.share(cached.page));
+        let cursor = PrefixCursor { token_count, label: found.last().map(|last| last.label) };
+        (BlockTable::from_pages(found.iter().map(|it| it.page).collect(), token_count), cursor)
     }
 
     /// Lists the pages of `table` that `tokens` fill, from the cursor on, and moves the cursor.
@@ -147,30 +139,65 @@ impl<S: BuildHasher> PrefixCache<S> {
         extras: &[Extra],
     ) -> Result<()> {
         let size = pages.page_size();
-        let filled = tokens.chunks_exact(size).zip(table.pages());
-        for (tokens, &page) in filled.skip(cursor.token_count / size) {
-            let extras = extras_within(extras, cursor.token_count, size);
-            let key = Key { parent: cursor.label, tokens, extras: &extras };
-            cursor.label = match self.lookup(pages, &key) {
-                Some(equal) => pages.label(equal),
-                None => Some(self.list(pages, page, &key)?),
-            };
-            cursor.token_count += size;
+        let filled = &table.pages()[..table.pages().len().min(tokens.len() / size)];
+        for &page in filled.iter().skip(cursor.token_count / size) {
+            self.insert_next(pages, cursor, page, tokens, extras)?;
         }
         Ok(())
     }
 
-    fn lookup(&self, pages: &PageAllocator, key: &Key) -> Option<u32> {
-        let matches = |&page: &u32| {
-            let entry = &self.entries[page as usize];
-            entry.label == pages.label(page) && entry.key() == *key
+    /// The pages of the longest cached start of `tokens` that splits no extra.
+    pub(super) fn longest(
+        &self,
+        pages: &PageAllocator,
+        tokens: &[u32],
+        extras: &[Extra],
+    ) -> Vec<Cached> {
+        let (size, mut found) = (pages.page_size(), Vec::<Cached>::new());
+        for tokens in tokens.chunks_exact(size) {
+            let extras = extras_within(extras, found.len() * size, size);
+            let key = Key { parent: found.last().map(|last| last.label), tokens, extras: &extras };
+            let Some(page) = self.lookup(pages, &key) else { break };
+            found.push(page);
+        }
+        while extras.iter().any(|extra| extra.straddles(found.len() * size)) {
+            found.pop();
+        }
+        found
+    }
+
+    /// Lists `page` as the one at the cursor, and returns it, or the equal one that stays.
+    pub(super) fn insert_next(
+        &mut self,
+        pages: &mut PageAllocator,
+        cursor: &mut PrefixCursor,
+        page: u32,
+        tokens: &[u32],
+        extras: &[Extra],
+    ) -> Result<Cached> {
+        let (start, size) = (cursor.token_count, pages.page_size());
+        let extras = extras_within(extras, start, size);
+        let key = Key { parent: cursor.label, tokens: &tokens[start..][..size], extras: &extras };
+        let listed = match self.lookup(pages, &key) {
+            Some(equal) => equal,
+            None => self.list(pages, page, &key)?,
         };
-        self.index.find(self.hasher.hash_one(key), matches).copied()
+        *cursor = PrefixCursor::after(listed, start + size);
+        Ok(listed)
+    }
+
+    fn lookup(&self, pages: &PageAllocator, key: &Key) -> Option<Cached> {
+        let cached = |page: u32| Some(Cached { page, label: self.entries[page as usize].label? });
+        let matches = |&page: &u32| {
+            cached(page).is_some_and(|it| pages.holds(it))
+                && self.entries[page as usize].key() == *key
+        };
+        cached(*self.index.find(self.hasher.hash_one(key), matches)?)
     }
 
     /// Replaces the page's entry, so that the cache never outgrows the pool.
-    fn list(&mut self, pages: &mut PageAllocator, page: u32, key: &Key) -> Result<Label> {
-        let label = pages.give_label(page)?;
+    fn list(&mut self, pages: &mut PageAllocator, page: u32, key: &Key) -> Result<Cached> {
+        let cached = pages.cache(page)?;
         let Self { hasher, entries, index } = self;
         entries.resize_with(entries.len().max(page as usize + 1), Entry::default);
         let entry = &mut entries[page as usize];
@@ -178,11 +205,11 @@ impl<S: BuildHasher> PrefixCache<S> {
             stale.remove();
         }
         let hash = hasher.hash_one(key);
-        (entry.hash, entry.label, entry.parent) = (hash, Some(label), key.parent);
+        (entry.hash, entry.label, entry.parent) = (hash, Some(cached.label), key.parent);
         key.tokens.clone_into(&mut entry.tokens);
         key.extras.clone_into(&mut entry.extras);
         index.insert_unique(hash, page, |&page| entries[page as usize].hash);
-        Ok(label)
+        Ok(cached)
     }
 }
 

@@ -9,7 +9,7 @@ pub const MAX_PAGE_SIZE: usize = 256;
 pub enum KvElement {
     /// Brain floating point, 16 bits.
     Bf16,
-    /// E4M3 floating point, 8 bits, with no scale. Values saturate at ±448.
+    /// E4M3 floating point, 8 bits. A session scales each layer to fit it.
     Fp8,
 }
 

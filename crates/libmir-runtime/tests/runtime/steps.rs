@@ -23,6 +23,28 @@ fn limits_are_narrowed_by_the_model() {
 }
 
 #[test]
+fn a_pool_keeps_its_capacity_at_any_page_size_unless_its_pages_are_counted() {
+    let tokens = |options: SessionOptions| options.page_size * options.page_count;
+    let new = SessionOptions::new();
+    assert_eq!(tokens(new.with_capacity(1, 128).with_page_size(4)), 128);
+    assert_eq!(
+        new.with_capacity(3, 9).with_page_size(4),
+        new.with_page_size(4).with_capacity(3, 9)
+    );
+    assert_eq!(tokens(new.with_page_size(2).with_page_size(64)), 4096);
+    assert_eq!(new.with_page_count(256).with_page_size(4).page_count, 256);
+}
+
+#[test]
+fn two_rows_may_share_a_page_but_no_slot() {
+    let [three, four] = [3, 4].map(|tokens| BlockTable::from_pages(vec![2], tokens));
+    assert_eq!(check(&[sequence(&[1], &four), sequence(&[1, 2], &three)]), Ok(()));
+    let twice = Err(Error::SlotWrittenTwice { page: 2 });
+    assert_eq!(check(&[sequence(&[1, 2], &four), sequence(&[1], &three)]), twice);
+    assert_eq!(check(&[sequence(&[1; 5], &BlockTable::from_pages(vec![2, 2], 5))]), twice);
+}
+
+#[test]
 fn an_option_of_zero_is_refused_by_name() {
     for (options, name) in [
         (options().with_page_size(0), "page_size"),
@@ -40,7 +62,8 @@ fn an_option_of_zero_is_refused_by_name() {
 fn a_step_at_every_limit_passes() {
     let table = BlockTable::from_pages(vec![5, 0, 1], 12);
     let top = SamplingLogits::TopK { k: 256 };
-    let decode = SequenceStep::new(Uuid::new_v4(), Input::Sampled, &table, top);
+    let other = BlockTable::from_pages(vec![5, 0, 2], 12);
+    let decode = SequenceStep::new(Uuid::new_v4(), Input::Sampled, &other, top);
     assert_eq!(check(&[sequence(&[0, 99, 1, 2], &table), decode]), Ok(()));
     assert_eq!(decode.first_position(), 11);
 }

@@ -1,11 +1,12 @@
-use std::iter;
+use std::ops::Range;
 
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
-use super::KvLayout;
 use super::moment::Moment;
 use crate::{Error, Result, StagedBuffer, check, params};
 
+/// The shape, padded so that the sequences after it are aligned.
+const SHAPE_WORDS: usize = 4;
 const SEQUENCE_WORDS: usize = size_of::<params::Sequence>() / 4;
 
 /// One sequence of a [`Batch`].
@@ -15,7 +16,7 @@ pub struct BatchSequence<'a> {
     pub rows: usize,
     /// All its tokens, those of this step included.
     pub length: usize,
-    /// Its pages, in order.
+    /// Its pages in order, from the [first that the batch reaches](BatchReach::first_page) on.
     pub pages: &'a [u32],
 }
 
@@ -24,19 +25,71 @@ impl BatchSequence<'_> {
     pub const PADDING: Self = Self { rows: 0, length: 0, pages: &[] };
 }
 
+/// Which pages of its sequences a [`Batch`] lists. The default is all, in one column.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BatchReach {
+    /// With a window and the most rows of a step, pages that lie before the window of a sequence's
+    /// first row are left out.
+    pub window: Option<(usize, usize)>,
+    /// How many page numbers stand side by side for each page's worth of tokens. Each layer takes
+    /// [its own](super::KvPages::with_column).
+    pub columns: usize,
+}
+
+impl Default for BatchReach {
+    fn default() -> Self {
+        Self { window: None, columns: 1 }
+    }
+}
+
+impl BatchReach {
+    /// Sets [`window`](Self::window).
+    #[must_use]
+    pub fn with_window(self, window: usize, max_rows: usize) -> Self {
+        Self { window: Some((window, max_rows)), ..self }
+    }
+
+    /// Sets [`columns`](Self::columns).
+    #[must_use]
+    pub fn with_columns(self, columns: usize) -> Self {
+        Self { columns, ..self }
+    }
+
+    /// The first page that is listed for a sequence whose first row has this position.
+    pub fn first_page(&self, position: usize, page_size: usize) -> usize {
+        self.window.map_or(0, |(window, _)| (position + 1).saturating_sub(window) / page_size)
+    }
+
+    /// The device memory of a batch of up to `max_sequences`, of `max_pages` each.
+    pub fn bytes(&self, page_size: usize, max_sequences: usize, max_pages: usize) -> usize {
+        let all = max_sequences.saturating_mul(max_pages);
+        let pages = self.window.map_or(all, |(window, rows)| {
+            let each = window / page_size.max(1) + 3;
+            all.min(max_sequences.saturating_mul(each).saturating_add(rows / page_size.max(1)))
+        });
+        let entries = max_sequences.saturating_mul(SEQUENCE_WORDS).saturating_add(SHAPE_WORDS);
+        pages.saturating_mul(self.columns).saturating_add(entries).saturating_mul(size_of::<u32>())
+    }
+}
+
 /// Where the sequences of a step lie in the rows and in the KV pages. Every layer reads the same.
 ///
 /// The sequences' rows follow each other. If none has more than one, it is a decode batch, and a
-/// graph captured with it replays with any later decode batch of that size or less.
+/// graph captured with it replays with any later decode batch of that size or less. A replay with
+/// a batch that it cannot serve makes the next synchronization fail.
 #[derive(Debug)]
 pub struct Batch {
-    /// The sequences, the payload, and then the page numbers in use: one copy brings them all.
+    /// The shape, the sequences, the payload, and then the page numbers in use: one copy brings them all.
     words: StagedBuffer<u32>,
     page_size: usize,
     max_sequences: usize,
     max_pages: usize,
     payload_len: usize,
+    reach: BatchReach,
     shape: Shape,
+    /// The row after each sequence's last.
+    row_ends: Vec<u32>,
     ends: Option<DeviceBuffer<u32>>,
     uploaded: Moment,
 }
@@ -61,18 +114,33 @@ impl Batch {
         max_pages: usize,
         payload_len: usize,
     ) -> Result<Self> {
+        let sizes = [page_size, max_sequences, max_pages];
+        Self::reaching(pool, stream, sizes, payload_len, BatchReach::default())
+    }
+
+    /// Like [`new`](Self::new), for some of the pages or several columns of them.
+    pub fn reaching(
+        pool: &MemoryPool,
+        stream: &Stream,
+        [page_size, max_sequences, max_pages]: [usize; 3],
+        payload_len: usize,
+        reach: BatchReach,
+    ) -> Result<Self> {
         check::count("the longest sequence", max_pages.saturating_mul(page_size))?;
-        let per_sequence = max_sequences.saturating_mul(max_pages + SEQUENCE_WORDS);
         check::count("the size of a batch", max_sequences)?;
-        let len = check::count("the words of a batch", per_sequence.saturating_add(payload_len))?;
-        let words = StagedBuffer::new(pool, stream, len as usize)?;
+        check::count("the number of columns", reach.columns)?;
+        check::count("the window", reach.window.map_or(1, |(window, _)| window))?;
+        let words = reach.bytes(page_size, max_sequences, max_pages) / size_of::<u32>();
+        let len = check::count("the words of a batch", words.saturating_add(payload_len))?;
         Ok(Self {
-            words,
+            words: StagedBuffer::new(pool, stream, len as usize)?,
             page_size,
             max_sequences,
             max_pages,
             payload_len,
+            reach,
             shape: Shape::default(),
+            row_ends: Vec::new(),
             ends: None,
             uploaded: Moment::default(),
         })
@@ -87,40 +155,66 @@ impl Batch {
     ) -> Result<()> {
         let shape = self.check(sequences)?;
         check::at_most("the length of the payload", payload.len(), self.payload_len)?;
-        let (page_size, payload_start, pages_start) =
-            (self.page_size, self.payload_start(), self.pages_start());
-        let used_pages = |sequence: &BatchSequence| sequence.length.div_ceil(page_size);
-        let len = pages_start + sequences.iter().map(used_pages).sum::<usize>();
+        let (payload_start, pages_start) = (self.payload_start(), self.pages_start());
+        let listed: Vec<_> = sequences.iter().map(|sequence| self.listed(sequence)).collect();
+        let len = pages_start + listed.iter().map(Range::len).sum::<usize>();
+        let mut row_ends = Vec::with_capacity(sequences.len());
 
         self.words.upload(stream, len, |words| {
-            words[payload_start..pages_start].fill(0);
-            words[payload_start..][..payload.len()].copy_from_slice(payload);
-            let (mut first_row, mut first_page) = (0, 0);
             // Unused entries are padding, in case a graph of a larger batch replays.
-            let padded = sequences.iter().chain(iter::repeat(&BatchSequence::PADDING));
-            for (index, sequence) in padded.take(payload_start / SEQUENCE_WORDS).enumerate() {
+            words[..pages_start].fill(0);
+            words[..3].copy_from_slice(&[shape.sequences, shape.rows, shape.decoding]);
+            words[payload_start..][..payload.len()].copy_from_slice(payload);
+            let (entries, pages) = words.split_at_mut(pages_start);
+            let mut entries = entries[SHAPE_WORDS..payload_start].chunks_mut(SEQUENCE_WORDS);
+            let (mut first_row, mut used) = (0, 0);
+            for ((sequence, listed), entry) in sequences.iter().zip(listed).zip(&mut entries) {
                 let (rows, length) = (sequence.rows as u32, sequence.length as u32);
-                let entry = params::Sequence { first_row, rows, length, first_page };
-                words[index * SEQUENCE_WORDS..][..SEQUENCE_WORDS]
-                    .copy_from_slice(bytemuck::cast_slice(&[entry]));
-                let pages = &sequence.pages[..used_pages(sequence)];
-                words[pages_start + first_page as usize..][..pages.len()].copy_from_slice(pages);
+                let first_page = (used as u32).wrapping_sub(listed.start as u32);
+                let described = params::Sequence { first_row, rows, length, first_page };
+                entry.copy_from_slice(bytemuck::cast_slice(&[described]));
+                pages[used..][..listed.len()].copy_from_slice(&sequence.pages[..listed.len()]);
                 first_row += if shape.is_decode { 1 } else { rows };
-                first_page += pages.len() as u32;
+                used += listed.len();
+                row_ends.push(first_row);
             }
+            entries.for_each(|padding| padding[0] = first_row);
             Ok::<_, Error>(())
         })?;
-        (self.shape, self.ends, self.uploaded) = (shape, None, Moment::now());
+        (self.shape, self.row_ends, self.ends, self.uploaded) =
+            (shape, row_ends, None, Moment::now());
         Ok(())
     }
 
     /// Until the next upload, lets each row see the keys before its position in `ends`, where
-    /// attention [looks ahead](super::AttentionSettings::looks_ahead). Ends must not fall within a
-    /// sequence. A row always sees its own key, and none past its sequence.
-    pub fn set_ends(&mut self, ends: DeviceBuffer<u32>) -> Result<()> {
-        check::Operand("ends", &ends).has_shape(self.shape.rows, 1)?;
-        self.ends = Some(ends);
+    /// attention [looks ahead](super::AttentionSettings::looks_ahead). They are uploaded through `room`.
+    ///
+    /// A row always sees its own key, and none past its sequence. Refuses ends that fall from one
+    /// row of a sequence to the next.
+    pub fn set_ends(
+        &mut self,
+        stream: &Stream,
+        ends: &[u32],
+        room: &mut StagedBuffer<u32>,
+    ) -> Result<()> {
+        let (expected, actual) = (self.rows(), ends.len());
+        if actual != expected {
+            return Err(Error::Length { operand: "ends", expected, actual });
+        }
+        let falls = |&row: &usize| {
+            ends[row] < ends[row - 1] && self.row_ends.binary_search(&(row as u32)).is_err()
+        };
+        if let Some(row) = (1..actual).find(falls) {
+            let expected = format_args!("at least the {} of the row before", ends[row - 1]);
+            check::require(false, "the end of a row's keys", ends[row], expected)?;
+        }
+        self.ends = Some(room.write(stream, ends)?);
         Ok(())
+    }
+
+    /// Which of its sequences' pages it lists.
+    pub fn reach(&self) -> BatchReach {
+        self.reach
     }
 
     pub(super) fn ends(&self) -> Option<&DeviceBuffer<u32>> {
@@ -166,19 +260,25 @@ impl Batch {
     }
 
     fn payload_start(&self) -> usize {
-        self.max_sequences * SEQUENCE_WORDS
+        SHAPE_WORDS + self.max_sequences * SEQUENCE_WORDS
     }
 
     fn pages_start(&self) -> usize {
         self.payload_start() + self.payload_len
     }
 
+    /// The entries that it takes of the list that a sequence would have without a window.
+    fn listed(&self, &BatchSequence { rows, length, .. }: &BatchSequence) -> Range<usize> {
+        let first = self.reach.first_page(length - rows, self.page_size);
+        first * self.reach.columns..length.div_ceil(self.page_size) * self.reach.columns
+    }
+
     fn check(&self, sequences: &[BatchSequence]) -> Result<Shape> {
         check::at_most("the number of sequences", sequences.len(), self.max_sequences)?;
-        for &BatchSequence { rows, length, pages } in sequences {
+        for sequence @ &BatchSequence { rows, length, pages } in sequences {
             check::at_most("a sequence's length", length, self.max_pages * self.page_size)?;
             check::at_most("a sequence's number of new tokens", rows, length)?;
-            let needed = length.div_ceil(self.page_size);
+            let needed = self.listed(sequence).len();
             let expected = format_args!("at least {needed}, for {length} tokens");
             check::require(
                 pages.len() >= needed,
@@ -201,27 +301,28 @@ impl Batch {
         })
     }
 
-    pub(super) fn params(&self, stream: &Stream, layout: KvLayout) -> Result<params::Batch> {
-        let page_size = layout.page_size as usize;
-        check::require(
-            self.page_size == page_size,
-            "the batch's page size",
-            self.page_size,
-            page_size,
-        )?;
-        self.lists(stream)
-    }
-
-    /// The sequences and their pages, for a kernel that takes the batch's own page size.
-    pub(crate) fn lists(&self, stream: &Stream) -> Result<params::Batch> {
+    /// The sequences and one `column` of their pages, for a kernel that takes the batch's own page
+    /// size, and whose rows look back over a `window`.
+    pub(crate) fn lists(
+        &self,
+        stream: &Stream,
+        window: Option<usize>,
+        column: usize,
+    ) -> Result<params::Batch> {
         check::count("the number of sequences in the batch", self.shape.sequences as usize)?;
+        check::at_most("the column of the pages", column, self.reach.columns - 1)?;
+        let reached = self.reach.window.map_or(usize::MAX, |(window, _)| window);
+        check::at_most("the window over this batch", window.unwrap_or(usize::MAX), reached)?;
         let words = stream.pointer(self.words.device())?;
         Ok(params::Batch {
-            sequences: words.cast(),
-            pages: words.wrapping_add(self.pages_start()),
+            sequences: words.wrapping_add(SHAPE_WORDS).cast(),
+            pages: words.wrapping_add(self.pages_start() + column),
+            uploaded: words.cast(),
             fault: stream.context().fault_flag(),
             count: self.shape.sequences,
             rows: self.shape.rows,
+            decoding: self.shape.decoding,
+            columns: self.reach.columns as u32,
         })
     }
 }

@@ -42,6 +42,19 @@ impl HeadTransform {
         })
     }
 
+    /// Describes rows that hold `query_heads` queries alone.
+    pub(super) fn queries(
+        &self,
+        stream: &Stream,
+        rows: *mut bf16,
+        query_heads: u32,
+        layout: KvLayout,
+    ) -> Result<params::Heads> {
+        let (query_stride, transform) =
+            (query_heads * layout.key_size, self.without_rows(stream, layout)?);
+        Ok(params::Heads { queries: rows, query_heads, query_stride, ..transform })
+    }
+
     /// Describes the transform alone, with no queries, keys or values.
     pub(super) fn without_rows(&self, stream: &Stream, layout: KvLayout) -> Result<params::Heads> {
         Ok(params::Heads {
@@ -55,6 +68,9 @@ impl HeadTransform {
             query_norm: NormWeight::params(self.query_norm.as_ref(), stream, layout.key_size)?,
             key_norm: NormWeight::params(self.key_norm.as_ref(), stream, layout.key_size)?,
             spreads: 0,
+            key_factor: 1.0,
+            value_factor: 1.0,
+            overflow: ptr::null_mut(),
             value_epsilon: self.value_norm_epsilon.map_or(-1.0, f32::abs),
             rotation: RopeTable::params(self.rope.as_ref(), stream, layout.key_size)?,
         })

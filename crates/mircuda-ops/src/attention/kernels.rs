@@ -1,6 +1,6 @@
 //! Launches the attention kernels.
 
-use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, cuda_export};
+use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, TypedKernel, cuda_export};
 
 use super::plan::{Decode, Plan};
 use crate::{Result, images, params};
@@ -15,6 +15,7 @@ pub(super) struct DecodeKernel {
     plan: Plan,
     partials: DeviceBuffer<f32>,
     arrivals: DeviceBuffer<u32>,
+    turns: Turns,
 }
 
 impl DecodeKernel {
@@ -30,6 +31,7 @@ impl DecodeKernel {
             plan,
             partials: pool.allocate(stream, plan.partials_len())?,
             arrivals: pool.allocate(stream, plan.max_shares())?,
+            turns: Turns::new(),
         })
     }
 
@@ -63,7 +65,7 @@ impl DecodeKernel {
         };
         // SAFETY: the plan sized the scratch for any budget. A batch lists a page for each of its
         // positions, and the kernel bounds the page numbers.
-        Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
+        Ok(self.turns.take(stream, || unsafe { self.kernel.launch(stream, config, (params,)) })?)
     }
 }
 

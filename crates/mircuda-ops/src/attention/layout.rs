@@ -10,7 +10,7 @@ pub(crate) const MAX_HEAD_SIZE: usize = 512;
 pub enum KvElement {
     /// Two bytes, as they are computed.
     Bf16,
-    /// One byte of E4M3, with no scale. It saturates at ±448.
+    /// One byte of E4M3, in the pages' [`Fp8Coding`](super::Fp8Coding).
     Fp8,
 }
 
@@ -89,8 +89,13 @@ impl KvLayout {
         format!("{family}_{}_{}", self.element.name(), self.kernel_size())
     }
 
-    pub(super) fn can_spread_keys(&self) -> bool {
-        self.element == KvElement::Fp8 && self.key_size == self.kernel_size()
+    /// Whether its keys can be [spread](super::Fp8Coding::spreads_keys), if `turning_pairs` of each
+    /// are rotated: they are FP8, have 64, 128, 256 or 512 elements and no fewer than their values,
+    /// and turn in whole chunks of 8.
+    pub fn can_spread_keys(&self, turning_pairs: usize) -> bool {
+        self.element == KvElement::Fp8
+            && self.key_size == self.kernel_size()
+            && turning_pairs.is_multiple_of(8)
     }
 
     /// The head size of the kernels that serve it.

@@ -1,4 +1,5 @@
 mod batch;
+mod coding;
 mod grid;
 mod heads;
 mod kernels;
@@ -10,7 +11,8 @@ mod write;
 
 use std::ptr;
 
-pub use batch::{Batch, BatchSequence};
+pub use batch::{Batch, BatchReach, BatchSequence};
+pub use coding::Fp8Coding;
 pub use grid::GridRotation;
 pub use heads::HeadTransform;
 use kernels::{DecodeKernel, PrefillKernel};
@@ -63,7 +65,8 @@ pub struct AttentionOperands<'a> {
 /// The operands of [`Attention::execute_fused`].
 #[derive(Debug)]
 pub struct FusedAttentionOperands<'a> {
-    /// Each row's queries, then its keys, then its values. The queries may be overwritten.
+    /// Each row's queries, then its keys, then its values: for [`Attention::execute_shared`], its
+    /// queries alone. The queries may be overwritten.
     pub projections: &'a mut DeviceBuffer<bf16>,
     /// The norms and rotation of queries and keys.
     pub transform: &'a HeadTransform,
@@ -87,7 +90,6 @@ pub struct Attention {
     decode: DecodeKernel,
     prefill: PrefillKernel,
     is_deterministic: bool,
-    spreads_keys: bool,
 }
 
 impl Attention {
@@ -116,7 +118,6 @@ impl Attention {
             decode: DecodeKernel::prepare(compiler, pool, stream, plan)?,
             prefill: PrefillKernel::load(compiler, plan)?,
             is_deterministic: false,
-            spreads_keys: false,
         })
     }
 
@@ -127,30 +128,14 @@ impl Attention {
         Self { is_deterministic, ..self }
     }
 
-    /// Sets whether [`execute_fused`](Self::execute_fused) passes queries and keys through a
-    /// Walsh-Hadamard transform, which makes rounding a key to FP8 cost less accuracy. Every key of a
-    /// sequence must then be written that way.
-    ///
-    /// It applies to FP8 keys of 64, 128, 256 or 512 elements that are no shorter than their values.
-    #[must_use]
-    pub fn with_spread_keys(self, spreads_keys: bool) -> Self {
-        Self { spreads_keys: spreads_keys && self.plan.layout.can_spread_keys(), ..self }
-    }
-
     /// Enqueues attention for queries that are ready, over a cache that is complete.
     pub fn execute(&mut self, stream: &Stream, operands: &mut AttentionOperands) -> Result<()> {
         let AttentionOperands { queries, cache, batch, settings, output } = operands;
         let Plan { layout, query_heads, .. } = self.plan;
-        let (rows, stride) = (stream.pointer(queries)?.cast_mut(), query_heads * layout.key_size);
-        let heads = self.ready_queries(stream, rows, stride)?;
-        let params = self.params(
-            stream,
-            (Operand("queries", queries), heads),
-            cache,
-            batch,
-            settings,
-            output,
-        )?;
+        let rows = stream.pointer(queries)?.cast_mut();
+        let heads = HeadTransform::default().queries(stream, rows, query_heads, layout)?;
+        let rows = (Operand("queries", queries), cache.encode(stream, heads)?);
+        let params = self.params(stream, rows, cache, batch, settings, output)?;
         // SAFETY: `params` was built for this batch. Without keys, only the output is written.
         unsafe { self.attend(stream, batch, settings, params, cache.is_settled_for(batch)) }
     }
@@ -162,12 +147,34 @@ impl Attention {
         stream: &Stream,
         operands: &mut FusedAttentionOperands,
     ) -> Result<()> {
-        let FusedAttentionOperands { projections, transform, cache, batch, settings, output } =
-            operands;
         let Plan { layout, query_heads, .. } = self.plan;
-        let heads =
-            transform.fused(stream, stream.pointer_mut(projections)?, query_heads, layout)?;
-        let heads = params::Heads { spreads: self.spreads_keys.into(), ..heads };
+        let rows = stream.pointer_mut(operands.projections)?;
+        let heads = operands.transform.fused(stream, rows, query_heads, layout)?;
+        self.transform_and_attend(stream, operands, heads)
+    }
+
+    /// Like [`execute_fused`](Self::execute_fused), for a layer that has only queries. Another has
+    /// written this step's keys and values to the cache.
+    pub fn execute_shared(
+        &mut self,
+        stream: &Stream,
+        operands: &mut FusedAttentionOperands,
+    ) -> Result<()> {
+        let Plan { layout, query_heads, .. } = self.plan;
+        let rows = stream.pointer_mut(operands.projections)?;
+        let heads = operands.transform.queries(stream, rows, query_heads, layout)?;
+        self.transform_and_attend(stream, operands, heads)
+    }
+
+    /// `heads` describes the projections of `operands`.
+    fn transform_and_attend(
+        &mut self,
+        stream: &Stream,
+        operands: &mut FusedAttentionOperands,
+        heads: params::Heads,
+    ) -> Result<()> {
+        let FusedAttentionOperands { projections, cache, batch, settings, output, .. } = operands;
+        let heads = cache.encode(stream, heads)?;
         let rows = (Operand("projections", projections), heads);
         let params = self.params(stream, rows, cache, batch, settings, output)?;
         let is_settled = cache.is_settled_for(batch);
@@ -182,7 +189,9 @@ impl Attention {
         // SAFETY: `params` checked the cache and the projections, and both are borrowed mutably.
         // The two kernels get parts of the same heads.
         unsafe {
-            self.write.launch(stream, append)?;
+            if ahead.query_heads > 0 || !ahead.keys.is_null() {
+                self.write.launch(stream, append)?;
+            }
             self.attend(stream, batch, settings, params::AttentionParams { heads, ..params }, false)
         }
     }
@@ -197,19 +206,9 @@ impl Attention {
             let keys_and_values = params::Heads { query_heads: 0, ..heads };
             return Ok((keys_and_values, params::Heads { keys: ptr::null(), ..heads }));
         }
-        Ok((heads, self.ready_queries(stream, heads.queries, heads.query_stride)?))
-    }
-
-    /// Describes queries that need no transform, and no keys or values.
-    fn ready_queries(
-        &self,
-        stream: &Stream,
-        queries: *mut bf16,
-        query_stride: u32,
-    ) -> Result<params::Heads> {
         let Plan { layout, query_heads, .. } = self.plan;
-        let untransformed = HeadTransform::default().without_rows(stream, layout)?;
-        Ok(params::Heads { queries, query_heads, query_stride, ..untransformed })
+        let ready = HeadTransform::default().queries(stream, heads.queries, query_heads, layout)?;
+        Ok((heads, params::Heads { query_stride: heads.query_stride, ..ready }))
     }
 
     /// Checks every operand. `heads` points into `rows`.
@@ -223,11 +222,12 @@ impl Attention {
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<params::AttentionParams> {
         let Plan { layout, query_heads, .. } = self.plan;
-        let batch = batch.params(stream, layout)?;
+        check::require(*window != Some(0), "the window", 0, "at least 1")?;
+        let (pages, batch) = cache.params(stream, layout, batch, *window)?;
+        let [key_scale, value_scale] = cache.coding().scales.unwrap_or([1.0; 2]);
         let rows_or_sequences = batch.rows.max(batch.count) as usize;
         check::count("rows times query heads", rows_or_sequences * query_heads as usize)?;
         check::positive("the attention scale", *scale)?;
-        check::require(*window != Some(0), "the window", 0, "at least 1")?;
         rows.has_shape(batch.rows, heads.query_stride)?.is_aligned()?;
         Operand("output", output)
             .has_shape(batch.rows, query_heads * layout.value_size)?
@@ -238,12 +238,13 @@ impl Attention {
         }
         Ok(params::AttentionParams {
             heads,
-            cache: cache.params(stream, layout)?,
+            cache: pages,
             batch,
             output: stream.pointer_mut(output)?,
-            sinks: params::optional(stream, sinks.as_ref())?,
+            sinks: params::early(stream, sinks.as_ref())?,
             group: self.plan.group(),
-            scale: *scale,
+            scale: scale * key_scale,
+            value_scale,
             window: window.and_then(|window| u32::try_from(window).ok()).unwrap_or(0),
         })
     }

@@ -2,19 +2,23 @@ use bytemuck::Pod;
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
 use super::moment::Moment;
-use super::{Batch, KvLayout};
+use super::{Batch, Fp8Coding, KvElement, KvLayout};
 use crate::check::{self, Operand};
 use crate::{Result, params};
 
 /// One layer's keys and values.
 ///
 /// An exported page is its keys `[heads, page_size, key_size]`, and then its values likewise,
-/// in the layout's format. Its buffer may have any element type.
+/// in the layout's format and the pages' [`coding`](Self::coding). Its buffer may have any element type.
 #[derive(Debug)]
 pub struct KvPages {
     layout: KvLayout,
     keys: DeviceBuffer<u8>,
     values: DeviceBuffer<u8>,
+    /// The heads from one page to the next.
+    page_heads: u32,
+    column: usize,
+    coding: Fp8Coding,
     written: Moment,
 }
 
@@ -24,7 +28,44 @@ impl KvPages {
         let [keys, values] = layout
             .half_page_bytes()
             .map(|bytes| pool.allocate(stream, bytes * layout.page_count as usize));
-        Ok(Self { layout, keys: keys?, values: values?, written: Moment::default() })
+        Self::within(layout, [keys?, values?], layout.heads as usize)
+    }
+
+    /// Pages in the memory of `keys` and of `values`, each `page_heads` heads after the one before.
+    /// Other layers may have the heads between them, or have the same memory for other pages.
+    pub fn within(
+        layout: KvLayout,
+        [keys, values]: [DeviceBuffer<u8>; 2],
+        page_heads: usize,
+    ) -> Result<Self> {
+        let (heads, pages) = (layout.heads as usize, layout.page_count as usize);
+        check::at_most("the number of heads", heads, page_heads)?;
+        let slots = page_heads.saturating_mul(pages * layout.page_size as usize);
+        check::count("the KV pool's tokens times its heads", slots)?;
+        for (half, page_bytes) in [Operand("keys", &keys), Operand("values", &values)]
+            .iter()
+            .zip(layout.half_page_bytes())
+        {
+            let needed = page_bytes / heads * (page_heads * (pages - 1) + heads);
+            check::at_most("the number of bytes that the pages need", needed, half.1.len())?;
+            half.is_aligned()?;
+        }
+        Operand("values", &values).is_apart_from(&Operand("keys", &keys))?;
+        let (page_heads, coding, written) =
+            (page_heads as u32, Fp8Coding::new(), Moment::default());
+        Ok(Self { layout, keys, values, page_heads, column: 0, coding, written })
+    }
+
+    /// Takes its page numbers from this one of a batch's [columns](super::BatchReach::columns).
+    #[must_use]
+    pub fn with_column(self, column: usize) -> Self {
+        Self { column, ..self }
+    }
+
+    /// Sets how FP8 pages hold their keys and values. Every operation on them follows it.
+    pub fn with_coding(self, coding: Fp8Coding) -> Result<Self> {
+        coding.check(self.layout)?;
+        Ok(Self { coding, ..self })
     }
 
     /// Their geometry.
@@ -32,10 +73,18 @@ impl KvPages {
         self.layout
     }
 
+    /// How they hold their keys and values, if they are FP8.
+    pub fn coding(&self) -> Fp8Coding {
+        self.coding
+    }
+
     /// The keys and the values as plain words, page after page, for a [`PageCopier`](crate::PageCopier).
+    /// Fails if other heads lie between its pages.
     pub fn pools(&mut self) -> Result<[DeviceBuffer<u32>; 2]> {
-        self.note_write();
-        Ok([self.keys.cast()?, self.values.cast()?])
+        let KvLayout { heads, page_count, .. } = self.layout;
+        check::require(self.page_heads == heads, "the heads of a page", self.page_heads, heads)?;
+        let [keys, values] = self.layout.half_page_bytes().map(|len| ..len * page_count as usize);
+        Ok([self.keys.view(keys)?.cast()?, self.values.view(values)?.cast()?])
     }
 
     /// Enqueues a copy of page `from` over page `to`.
@@ -66,8 +115,10 @@ impl KvPages {
 
     fn page(&self, page: u32) -> Result<Halves> {
         check::at_most("the page", page as usize, self.layout.page_count as usize - 1)?;
-        let [keys, values] =
-            self.layout.half_page_bytes().map(|len| page as usize * len..(page as usize + 1) * len);
+        let [keys, values] = self.layout.half_page_bytes().map(|len| {
+            let start = len / self.layout.heads as usize * self.page_heads as usize * page as usize;
+            start..start + len
+        });
         Ok([self.keys.view(keys)?, self.values.view(values)?])
     }
 
@@ -91,20 +142,40 @@ impl KvPages {
         self.written < batch.uploaded()
     }
 
+    /// Makes `heads` follow the pages' coding.
+    pub(super) fn encode(&self, stream: &Stream, heads: params::Heads) -> Result<params::Heads> {
+        if self.layout.element != KvElement::Fp8 {
+            return Ok(heads);
+        }
+        self.coding.apply(stream, self.layout, heads)
+    }
+
+    /// Describes the pages, and the batch's lists of them for queries that see a `window`.
+    ///
     /// Kernels write through these pointers only in operations that borrow the pages mutably.
-    pub(super) fn params(&self, stream: &Stream, expected: KvLayout) -> Result<params::KvPages> {
-        let layout = self.layout;
+    pub(super) fn params(
+        &self,
+        stream: &Stream,
+        expected: KvLayout,
+        batch: &Batch,
+        window: Option<usize>,
+    ) -> Result<(params::KvPages, params::Batch)> {
+        let (layout, page_size) = (self.layout, batch.page_size());
         check::require(layout == expected, "the cache", layout, expected)?;
-        Ok(params::KvPages {
-            keys: stream.pointer(&self.keys)?.cast_mut(),
-            values: stream.pointer(&self.values)?.cast_mut(),
+        let fits = page_size == layout.page_size as usize;
+        check::require(fits, "the batch's page size", page_size, layout.page_size)?;
+        let pages = params::KvPages {
+            keys: stream.early_pointer(&self.keys)?.cast_mut(),
+            values: stream.early_pointer(&self.values)?.cast_mut(),
             element_bytes: layout.element.bytes(),
             page_count: layout.page_count,
             page_shift: layout.page_size.ilog2(),
             heads: layout.heads,
+            page_heads: self.page_heads,
             key_size: layout.key_size,
             value_size: layout.value_size,
-        })
+        };
+        Ok((pages, batch.lists(stream, window, self.column)?))
     }
 }
 

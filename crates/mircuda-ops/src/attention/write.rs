@@ -33,7 +33,8 @@ impl KvWrite {
     ) -> Result<()> {
         let layout = self.layout;
         cache.note_write();
-        let (cache, batch) = (cache.params(stream, layout)?, batch.params(stream, layout)?);
+        // Only the pages of the new rows are touched, which is what a window of 1 reaches.
+        let (pages, batch) = cache.params(stream, layout, batch, Some(1))?;
         let (key_stride, value_stride) =
             (layout.heads * layout.key_size, layout.heads * layout.value_size);
         Operand("keys", keys).has_shape(batch.rows, key_stride)?.is_aligned()?;
@@ -45,8 +46,9 @@ impl KvWrite {
             value_stride,
             ..HeadTransform::default().without_rows(stream, layout)?
         };
+        let heads = cache.encode(stream, heads)?;
         // SAFETY: there are no queries, and the keys and values were just checked.
-        unsafe { self.launch(stream, params::AppendParams { heads, cache, batch }) }
+        unsafe { self.launch(stream, params::AppendParams { heads, cache: pages, batch }) }
     }
 
     /// # Safety

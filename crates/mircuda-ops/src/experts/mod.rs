@@ -7,7 +7,7 @@ mod sorted;
 
 pub use bank::ExpertBank;
 pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
-use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
+use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, bf16};
 use operands::check_routing;
 pub use operands::{ExpertChoice, ExpertMlpOperands, ExpertsSpec, Routing};
 pub use route::{Router, RouterOperands, RouterSettings, Weighting};
@@ -43,6 +43,7 @@ pub struct Experts {
     spec: ExpertsSpec,
     router: Router,
     sorter: Sorter,
+    turns: Turns,
     norm: RmsNorm,
     is_deterministic: bool,
 }
@@ -57,7 +58,7 @@ impl Experts {
     ) -> Result<Self> {
         let sorter = Sorter::prepare(compiler, pool, stream, spec)?;
         let (router, norm) = (Router::compile(compiler)?, RmsNorm::compile(compiler)?);
-        Ok(Self { spec, router, sorter, norm, is_deterministic: false })
+        Ok(Self { spec, router, sorter, turns: Turns::new(), norm, is_deterministic: false })
     }
 
     /// Makes a token's result the same bits whatever other tokens are beside it. Even one token is
@@ -106,12 +107,12 @@ impl Experts {
             };
         }
         // SAFETY: the operands were just checked against the bank and the spec.
-        unsafe {
+        self.turns.take(stream, || unsafe {
             let rows = (input, params::ROW_OF_TOKEN, None);
             let mut sorted = self.sorter.sort(stream, routed, rows, &[(bank, epilogue)])?;
             sorted.multiply(bank, epilogue)?;
             sorted.scatter(width, output)
-        }
+        })
     }
 
     /// Enqueues each assignment's row times its expert, and the weighted sum of each token's results
@@ -144,12 +145,12 @@ impl Experts {
             };
         }
         // SAFETY: the operands were just checked against the bank and the spec.
-        unsafe {
+        self.turns.take(stream, || unsafe {
             let rows = (input, params::ROW_OF_ASSIGNMENT, None);
             let mut sorted = self.sorter.sort(stream, routed, rows, &[(bank, Epilogue::new())])?;
             sorted.multiply(bank, Epilogue::new())?;
             sorted.combine(bank.layout(), epilogue, output, NormedOutput::NONE)
-        }
+        })
     }
 
     /// Enqueues a norm, [`project`](Self::project) and [`reduce`](Self::reduce), with one sort or none.
@@ -208,21 +209,21 @@ impl Experts {
             (second.route, second.is_routed_early) = (route, true);
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
             // the routing before it lets the second start. Any logits give experts in range.
-            unsafe {
+            self.turns.take(stream, || unsafe {
                 gate_up.stream_project(
                     stream,
                     first,
                     routed.tokens,
                     routed.assignments.selections,
                 )?;
-                down.stream_reduce(stream, second, routed.tokens, routed.assignments.selections)?;
-            }
+                down.stream_reduce(stream, second, routed.tokens, routed.assignments.selections)
+            })?;
             return normed.as_mut().map_or(Ok(()), |normed| {
                 self.norm.execute(stream, output, normed.norm, normed.values)
             });
         }
         // SAFETY: the operands were just checked against both banks and the spec.
-        unsafe {
+        self.turns.take(stream, || unsafe {
             let rows = (input, params::ROW_OF_TOKEN, norm);
             let products = [(gate_up, gating), (down, Epilogue::new())];
             let mut sorted = self.sorter.sort(stream, routed, rows, &products)?;
@@ -230,7 +231,7 @@ impl Experts {
             sorted.reorder_columns(down)?;
             sorted.multiply(down, Epilogue::new())?;
             sorted.combine(down.layout(), epilogue, output, normed_params)
-        }
+        })
     }
 
     /// Enqueues the router if there is one, or else returns it for the streaming kernels to run.

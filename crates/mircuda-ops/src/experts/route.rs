@@ -65,7 +65,7 @@ impl RouterOperands<'_> {
         }
         let params = params::RouteParams {
             logits: stream.pointer(logits)?,
-            expert_scales: params::optional(stream, settings.expert_scales.as_ref())?,
+            expert_scales: params::early(stream, settings.expert_scales.as_ref())?,
             selected: stream.pointer_mut(selected)?,
             weights: stream.pointer_mut(weights)?,
             experts,

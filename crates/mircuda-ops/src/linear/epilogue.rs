@@ -96,7 +96,8 @@ impl Epilogue {
         Self { window: Some(Window { first_column, row_width }), ..self }
     }
 
-    pub(crate) fn check(&self, layout: WeightLayout) -> Result<()> {
+    /// Refuses an epilogue that cannot follow a weight of `layout`.
+    pub fn check(&self, layout: WeightLayout) -> Result<()> {
         let reads_output_twice = self.accumulates && self.gating(layout) == params::GATING_OUTPUT;
         check::require(
             !reads_output_twice,

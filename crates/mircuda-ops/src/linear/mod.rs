@@ -115,7 +115,10 @@ impl Linear {
         weight: &Weight,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
-        self.prepare_and_launch(stream, input, weight, output, None).map(drop)
+        let turns = input.scratch.turns.clone();
+        turns
+            .take(stream, || self.prepare_and_launch(stream, input, weight, output, None))
+            .map(drop)
     }
 
     /// Like [`execute_with`](Self::execute_with), and then norms the output into a second one. For
@@ -132,7 +135,8 @@ impl Linear {
         let params = NormedOutput::params(Some(&mut normed), stream, output, row_width as u32)?;
         let can_fuse =
             row_width == self.layout.output_features() && normed.values.is_aligned_to(16);
-        if self.prepare_and_launch(stream, input, weight, output, can_fuse.then_some(params))? {
+        let (turns, params) = (input.scratch.turns.clone(), can_fuse.then_some(params));
+        if turns.take(stream, || self.prepare_and_launch(stream, input, weight, output, params))? {
             return Ok(());
         }
         self.norm.execute(stream, output, normed.norm, normed.values)

@@ -52,12 +52,12 @@ impl RowMajorWeight<'_> {
         Ok(params::Product {
             input: stream.pointer(input)?,
             weight: params::Matrix {
-                values: stream.pointer(self.codes)?.cast(),
-                records: stream.pointer(self.scales)?,
+                values: stream.early_pointer(self.codes)?.cast(),
+                records: stream.early_pointer(self.scales)?,
                 ..Packing::ROW_MAJOR_MXFP8.matrix(layout)
             },
             epilogue: params::Epilogue {
-                bias: params::optional(stream, self.bias)?,
+                bias: params::early(stream, self.bias)?,
                 ..Epilogue::new().params(stream.pointer_mut(output)?, rows, layout)
             },
             groups: ptr::null(),

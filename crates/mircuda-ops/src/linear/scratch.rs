@@ -1,4 +1,4 @@
-use mircuda::{DeviceBuffer, MemoryPool, Stream, bf16};
+use mircuda::{DeviceBuffer, MemoryPool, Stream, Turns, bf16};
 
 use super::plan::Warpgroup;
 use crate::Result;
@@ -8,11 +8,13 @@ use crate::Result;
 const PARTS: usize = 256;
 
 /// The memory in which a [`Linear`](crate::Linear) prepares its input, and collects sums that
-/// several blocks share. Any number of layers can use one in turn.
+/// several blocks share. Any number of layers can use one: they take turns, also across streams
+/// and graphs.
 #[derive(Debug)]
 pub struct LinearScratch {
     pub(super) input: DeviceBuffer<bf16>,
     pub(super) partials: DeviceBuffer<f32>,
+    pub(super) turns: Turns,
     pub(super) is_deterministic: bool,
 }
 
@@ -28,6 +30,7 @@ impl LinearScratch {
         Ok(Self {
             input: pool.allocate(stream, rows.saturating_mul(input_features))?,
             partials: pool.allocate(stream, partials_len(rows))?,
+            turns: Turns::new(),
             is_deterministic: false,
         })
     }

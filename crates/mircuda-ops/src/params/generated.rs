@@ -380,6 +380,8 @@ pub struct KvPages {
     pub(crate) page_count: u32,
     pub(crate) page_shift: u32,
     pub(crate) heads: u32,
+    /// The heads from one page to the next. Those past `heads` belong to other layers.
+    pub(crate) page_heads: u32,
     pub(crate) key_size: u32,
     pub(crate) value_size: u32,
 }
@@ -391,8 +393,17 @@ pub struct Sequence {
     pub(crate) first_row: u32,
     pub(crate) rows: u32,
     pub(crate) length: u32,
-    /// Where its page numbers begin in the batch's list.
+    /// Where its page numbers would begin in the batch's list, if it left none out. It may wrap.
     pub(crate) first_page: u32,
+}
+/// What a launch is sized for. A decode batch has three equal counts.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct BatchShape {
+    pub(crate) sequences: u32,
+    pub(crate) rows: u32,
+    /// The sequences of one row.
+    pub(crate) decoding: u32,
 }
 /// Only copies from the host write a batch, so kernels may read it before their input is ready.
 #[repr(C)]
@@ -400,9 +411,14 @@ pub struct Sequence {
 pub struct Batch {
     pub(crate) sequences: *const Sequence,
     pub(crate) pages: *const u32,
+    /// That of the latest upload, which differs from the counts below when a graph replays.
+    pub(crate) uploaded: *const BatchShape,
     pub(crate) fault: *mut u64,
     pub(crate) count: u32,
     pub(crate) rows: u32,
+    pub(crate) decoding: u32,
+    /// The entries of `pages` from one page of a sequence to its next.
+    pub(crate) columns: u32,
 }
 /// The projections of a step's tokens, and what happens to them on the way to attention.
 #[repr(C)]
@@ -422,6 +438,11 @@ pub struct Heads {
     pub(crate) value_epsilon: f32,
     /// For an FP8 cache whose keys fill its kernels' head size: whether queries and keys are spread.
     pub(crate) spreads: u32,
+    /// For an FP8 cache: they multiply keys and values on their way into it.
+    pub(crate) key_factor: f32,
+    pub(crate) value_factor: f32,
+    /// If not null, the fault flag, which is raised for an element that FP8 cannot hold.
+    pub(crate) overflow: *mut u64,
     pub(crate) rotation: Rotation,
 }
 #[repr(C)]
@@ -442,7 +463,9 @@ pub struct AttentionParams {
     pub(crate) sinks: *const f32,
     /// The query heads of a KV head.
     pub(crate) group: u32,
+    /// They multiply the scores, and the output.
     pub(crate) scale: f32,
+    pub(crate) value_scale: f32,
     /// 0 means unlimited.
     pub(crate) window: u32,
 }
@@ -561,15 +584,32 @@ pub struct ScoreParams {
     /// `[row][256]` pairs of a token and its log-probability's F32 bits.
     pub(crate) best: *mut u32,
 }
-/// The penalties and the mask of one row.
+/// Adds `value`, and then `growth` times the logit's magnitude. Infinite values ban and force.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct TokenBias {
+    pub(crate) token: u32,
+    pub(crate) value: f32,
+    pub(crate) growth: f32,
+    /// It applies only where the sequence ends in this run of the list of prefixes.
+    pub(crate) prefix_start: u32,
+    pub(crate) prefix_length: u32,
+}
+/// The biases, the penalties and the mask of one row.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct AdjustmentRow {
     pub(crate) repetition: f32,
     pub(crate) presence: f32,
     pub(crate) frequency: f32,
+    pub(crate) prompt_boost: f32,
     /// Presence and frequency count the tokens from this position on.
     pub(crate) prompt_length: u32,
+    /// The lengths of the runs that may not recur: any of the sequence, and any of its prompt. 0 means none.
+    pub(crate) no_repeat_ngram: u32,
+    pub(crate) no_prompt_ngram: u32,
+    pub(crate) first_bias: u32,
+    pub(crate) bias_count: u32,
     /// 0 means none. Otherwise it is one more than the mask's index.
     pub(crate) mask: u32,
 }
@@ -583,10 +623,14 @@ pub struct AdjustParams {
     pub(crate) token_ids: *const u32,
     /// `[mask][word]`, with a bit for each token.
     pub(crate) masks: *const u32,
+    pub(crate) biases: *const TokenBias,
+    pub(crate) prefixes: *const u32,
     pub(crate) output: *mut bf16,
     pub(crate) page_count: u32,
     pub(crate) page_shift: u32,
     pub(crate) mask_count: u32,
+    pub(crate) bias_count: u32,
+    pub(crate) prefix_count: u32,
 }
 /// One page's copy in one pool.
 #[repr(C)]

@@ -54,7 +54,7 @@ macro_rules! plain_words {
     )*};
 }
 
-plain_words!(AdjustmentRow, SamplerRow, Sequence);
+plain_words!(AdjustmentRow, BatchShape, SamplerRow, Sequence, TokenBias);
 
 /// The device address of a buffer, or null.
 pub(crate) fn optional<T: Pod>(
@@ -62,4 +62,9 @@ pub(crate) fn optional<T: Pod>(
     buffer: Option<&DeviceBuffer<T>>,
 ) -> Result<*const T> {
     Ok(buffer.map_or(Ok(ptr::null()), |buffer| stream.pointer(buffer))?)
+}
+
+/// The same, for a buffer that a kernel reads while the one before it may still run.
+pub(crate) fn early<T: Pod>(stream: &Stream, buffer: Option<&DeviceBuffer<T>>) -> Result<*const T> {
+    Ok(buffer.map_or(Ok(ptr::null()), |buffer| stream.early_pointer(buffer))?)
 }

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use mircuda::{Compiler, DeviceBuffer, LaunchConfig, Stream, TypedKernel, bf16, cuda_export};
 
@@ -7,7 +9,36 @@ use crate::{Batch, Result, images, params};
 
 cuda_export!(AdjustKernel = "adjust"(params: params::AdjustParams));
 
-/// The penalties and the mask of one row. It lives in device memory.
+/// The most biases of a row. The kernel has a thread for each.
+pub const MAX_BIASES: usize = THREADS as usize;
+
+/// A change to one token's logit. It lives in device memory.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct TokenBias(params::TokenBias);
+
+impl TokenBias {
+    /// Adds `value` before the penalties. Negative infinity bans the token instead, and infinity gives
+    /// it the largest logit, even if it is banned.
+    pub fn new(token: u32, value: f32) -> Self {
+        Self(params::TokenBias { token, value, ..Zeroable::zeroed() })
+    }
+
+    /// Also adds `growth` times the logit's magnitude, after the penalties.
+    #[must_use]
+    pub fn with_growth(self, growth: f32) -> Self {
+        Self(params::TokenBias { growth, ..self.0 })
+    }
+
+    /// Applies it only where the sequence ends in this run of [`AdjusterOperands::prefixes`].
+    #[must_use]
+    pub fn with_prefix(self, run: Range<usize>) -> Self {
+        let [prefix_start, prefix_length] = [run.start, run.len()].map(narrow);
+        Self(params::TokenBias { prefix_start, prefix_length, ..self.0 })
+    }
+}
+
+/// The biases, the penalties and the mask of one row. It lives in device memory.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(transparent)]
 pub struct AdjustmentRow(params::AdjustmentRow);
@@ -18,9 +49,36 @@ impl AdjustmentRow {
         repetition: 1.0,
         presence: 0.0,
         frequency: 0.0,
+        prompt_boost: 1.0,
         prompt_length: 0,
+        no_repeat_ngram: 0,
+        no_prompt_ngram: 0,
+        first_bias: 0,
+        bias_count: 0,
         mask: 0,
     });
+
+    /// Takes this run of [`AdjusterOperands::biases`], of up to [`MAX_BIASES`].
+    pub fn with_biases(self, run: Range<usize>) -> Result<Self> {
+        check::at_most("the number of a row's biases", run.len(), MAX_BIASES)?;
+        let [first_bias, bias_count] = [run.start, run.len()].map(narrow);
+        Ok(Self(params::AdjustmentRow { first_bias, bias_count, ..self.0 }))
+    }
+
+    /// Multiplies the logit of each token of the prompt by `boost` if it is positive, and divides it
+    /// otherwise. [`with_occurrences`](Self::with_occurrences) says where the prompt ends.
+    #[must_use]
+    pub fn with_prompt_boost(self, boost: f32) -> Self {
+        Self(params::AdjustmentRow { prompt_boost: boost, ..self.0 })
+    }
+
+    /// Bans a token that would repeat a run of `anywhere` tokens of the sequence, or one of
+    /// `in_prompt` tokens of its prompt. A size of 0 bans none.
+    #[must_use]
+    pub fn with_unique_ngrams(self, anywhere: usize, in_prompt: usize) -> Self {
+        let [no_repeat_ngram, no_prompt_ngram] = [anywhere, in_prompt].map(narrow);
+        Self(params::AdjustmentRow { no_repeat_ngram, no_prompt_ngram, ..self.0 })
+    }
 
     /// Divides the logit of each token of the sequence by `penalty` if it is positive, and
     /// multiplies it otherwise.
@@ -33,7 +91,7 @@ impl AdjustmentRow {
     /// from position `prompt_length` on.
     #[must_use]
     pub fn with_occurrences(self, presence: f32, frequency: f32, prompt_length: usize) -> Self {
-        let prompt_length = u32::try_from(prompt_length).unwrap_or(u32::MAX);
+        let prompt_length = narrow(prompt_length);
         Self(params::AdjustmentRow { presence, frequency, prompt_length, ..self.0 })
     }
 
@@ -43,6 +101,10 @@ impl AdjustmentRow {
     pub fn with_mask(self, index: u32) -> Self {
         Self(params::AdjustmentRow { mask: index.saturating_add(1), ..self.0 })
     }
+}
+
+fn narrow(count: usize) -> u32 {
+    u32::try_from(count).unwrap_or(u32::MAX)
 }
 
 /// The operands of [`Adjuster::execute`].
@@ -61,13 +123,18 @@ pub struct AdjusterOperands<'a> {
     pub token_ids: &'a DeviceBuffer<u32>,
     /// `[masks, vocabulary / 32]`, rounded up. Bit `t % 32` of word `t / 32` allows token `t`.
     pub masks: Option<&'a DeviceBuffer<u32>>,
+    /// Those of all rows.
+    pub biases: Option<&'a DeviceBuffer<TokenBias>>,
+    /// The tokens of their prefixes.
+    pub prefixes: Option<&'a DeviceBuffer<u32>>,
     /// Shaped like `logits`.
     pub output: &'a mut DeviceBuffer<bf16>,
 }
 
-/// Applies penalties and masks to a copy of the logits, for a [`Sampler`](super::Sampler).
+/// Applies biases, penalties and masks to a copy of the logits, for a [`Sampler`](super::Sampler).
 ///
-/// It computes in f32 and rounds once to BF16. NaN stays NaN, even where it is masked.
+/// It computes in f32 and rounds once to BF16, and a finite logit stays finite unless it is banned.
+/// NaN stays NaN, even where it is masked.
 #[derive(Clone, Debug)]
 pub struct Adjuster {
     kernel: TypedKernel<AdjustKernel>,
@@ -81,7 +148,8 @@ impl Adjuster {
 
     /// Enqueues the adjustment of every row.
     pub fn execute(&self, stream: &Stream, operands: &mut AdjusterOperands) -> Result<()> {
-        let (batch, page_size) = (operands.batch.lists(stream)?, operands.batch.page_size());
+        let (batch, page_size) =
+            (operands.batch.lists(stream, None, 0)?, operands.batch.page_size());
         check::require(page_size.is_power_of_two(), "the page size", page_size, "a power of two")?;
         check::count("the number of token ids", operands.token_ids.len())?;
         let logits = Operand("logits", operands.logits);
@@ -97,18 +165,22 @@ impl Adjuster {
             batch,
             token_ids: stream.pointer(operands.token_ids)?,
             masks: params::optional(stream, operands.masks)?,
+            biases: params::optional(stream, operands.biases)?.cast(),
+            prefixes: params::optional(stream, operands.prefixes)?,
             output: stream.pointer_mut(operands.output)?,
             page_count: Operand("token_ids", operands.token_ids).rows(page_size as u32)?,
             page_shift: page_size.ilog2(),
             mask_count: operands.masks.map_or(Ok(0), count_masks)?,
+            bias_count: narrow(operands.biases.map_or(0, DeviceBuffer::len)),
+            prefix_count: narrow(operands.prefixes.map_or(0, DeviceBuffer::len)),
         };
         let config = LaunchConfig {
             grid: (batch.count, logit_rows.vocabulary.div_ceil(SLICE_TOKENS), 1),
             ..images::blocks(batch.count, THREADS, 0)
         };
         // SAFETY: the blocks of row r touch row r of buffers that have a row for each sequence, and
-        // the batch lists the pages of a sequence's whole length. The kernel bounds each page, mask
-        // and token.
+        // the batch lists the pages of a sequence's whole length. The kernel bounds each page, mask,
+        // bias, prefix and token.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
     }
 }

@@ -4,7 +4,7 @@ mod adjuster;
 mod sampler;
 mod scorer;
 
-pub use adjuster::{Adjuster, AdjusterOperands, AdjustmentRow};
+pub use adjuster::{Adjuster, AdjusterOperands, AdjustmentRow, MAX_BIASES, TokenBias};
 use bytemuck::{Pod, Zeroable};
 use mircuda::{Stream, bf16};
 pub use sampler::{Sampler, SamplerOperands, SamplerRow};

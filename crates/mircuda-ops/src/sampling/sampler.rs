@@ -2,7 +2,7 @@ use std::ptr;
 
 use bytemuck::{Pod, Zeroable};
 use mircuda::{
-    Compiler, DeviceBuffer, LaunchConfig, MemoryPool, Stream, TypedKernel, bf16, cuda_export,
+    Compiler, DeviceBuffer, LaunchConfig, MemoryPool, Stream, Turns, TypedKernel, bf16, cuda_export,
 };
 
 use super::{Candidate, HISTOGRAM_BYTES, MAX_CANDIDATES, SLICE_TOKENS, THREADS, logit_rows};
@@ -62,14 +62,13 @@ pub struct SamplerOperands<'a> {
 
 /// Picks tokens on the device. The same logits and settings always give the same token, whatever
 /// the other rows are.
-///
-/// It owns a little scratch memory, so its launches must not run on two streams at once.
 #[derive(Debug)]
 pub struct Sampler {
     kernel: TypedKernel<SampleKernel>,
     multiprocessors: u32,
     best_keys: DeviceBuffer<u64>,
     arrivals: DeviceBuffer<u32>,
+    turns: Turns,
 }
 
 impl Sampler {
@@ -81,6 +80,7 @@ impl Sampler {
             multiprocessors: multiprocessors as u32,
             best_keys: pool.allocate(stream, multiprocessors)?,
             arrivals: pool.allocate(stream, multiprocessors)?,
+            turns: Turns::new(),
         })
     }
 
@@ -112,6 +112,6 @@ impl Sampler {
         // SAFETY: the blocks of row r touch row r of buffers that have `rows` rows. They use the
         // scratch only if a row has several, and then rows are fewer than multiprocessors. The
         // kernel caps the number of candidates, and no other setting enters an address.
-        Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
+        Ok(self.turns.take(stream, || unsafe { self.kernel.launch(stream, config, (params,)) })?)
     }
 }

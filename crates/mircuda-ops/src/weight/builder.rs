@@ -162,8 +162,7 @@ impl WeightBuilder {
     }
 
     /// Ends the weight while its copies may still run, so that a loader can go on to the next.
-    /// Synchronize the stream before the first use: a product starts to read its weight before the
-    /// kernel ahead of it has ended. A weight with a column order waits even here, to upload it.
+    /// A weight with a column order waits even here, to upload it.
     pub fn finish_without_waiting(mut self) -> Result<Weight> {
         if !self.column_orders.is_empty() {
             self.weight.column_order = Some(self.pool.upload(&self.stream, &self.column_orders)?);

@@ -19,9 +19,6 @@ use crate::check::{self, Operand};
 use crate::{Epilogue, LinearOutput, Result, params};
 
 /// The matrix of a linear layer or an embedding, or those of experts, in any encoding, with any bias.
-///
-/// Kernels start to read a weight before earlier kernels have ended, so it must not be written
-/// through another view once it is made.
 #[derive(Debug)]
 pub struct Weight {
     layout: WeightLayout,
@@ -102,8 +99,8 @@ impl Weight {
             input: stream.pointer(input)?,
             weight: self.params(stream)?,
             epilogue: params::Epilogue {
-                bias: params::optional(stream, self.bias.as_ref())?,
-                row_scales: params::optional(stream, self.row_scales.as_ref())?,
+                bias: params::early(stream, self.bias.as_ref())?,
+                row_scales: params::early(stream, self.row_scales.as_ref())?,
                 ..epilogue.params(stream.pointer_mut(output)?, rows, self.layout)
             },
             groups: ptr::null(),
@@ -114,8 +111,8 @@ impl Weight {
 
     pub(crate) fn params(&self, stream: &Stream) -> Result<params::Matrix> {
         Ok(params::Matrix {
-            values: stream.pointer(&self.values)?.cast(),
-            records: params::optional(stream, self.records.as_ref())?,
+            values: stream.early_pointer(&self.values)?.cast(),
+            records: params::early(stream, self.records.as_ref())?,
             ..self.layout.packing().matrix(self.layout)
         })
     }

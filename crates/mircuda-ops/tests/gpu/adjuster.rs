@@ -60,6 +60,8 @@ impl Case {
             batch: &batch,
             token_ids: &gpu.upload(&token_ids),
             masks: Some(&gpu.upload(&self.masks)),
+            biases: None,
+            prefixes: None,
             output: &mut output.buffer,
         };
         Adjuster::compile(&gpu.compiler)?.execute(&gpu.stream, &mut operands)?;

@@ -47,6 +47,8 @@ function_table!(struct Api in DRIVER {
     fn cuEventElapsedTime_v2(*mut f32, CUevent, CUevent) -> Code;
 
     fn cuMemGetInfo_v2(*mut usize, *mut usize) -> Code;
+    fn cuMemAlloc_v2(*mut CUdeviceptr, usize) -> Code;
+    fn cuMemFree_v2(CUdeviceptr) -> Code;
     fn cuMemPoolCreate(*mut CUmemoryPool, *const CUmemPoolProps) -> Code;
     fn cuMemPoolDestroy(CUmemoryPool) -> Code;
     fn cuMemPoolSetAttribute(CUmemoryPool, CUmemPool_attribute, *mut c_void) -> Code;

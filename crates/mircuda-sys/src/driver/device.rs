@@ -22,6 +22,10 @@ pub struct DeviceProperties {
     pub shared_memory_per_block: usize,
     /// Device memory in bytes.
     pub total_memory: usize,
+    /// Whether that memory is the host's.
+    pub is_integrated: bool,
+    /// Whether a [`MemoryPool`](super::MemoryPool) can be made.
+    pub has_memory_pools: bool,
 }
 
 /// The newest CUDA release that the installed driver runs. It works with a driver of any age.
@@ -72,6 +76,8 @@ pub fn device_properties(ordinal: usize) -> Result<DeviceProperties> {
         multiprocessors: attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize,
         shared_memory_per_block: shared_memory as usize,
         total_memory,
+        is_integrated: attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0,
+        has_memory_pools: attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
     })
 }
 

@@ -74,6 +74,25 @@ impl Drop for MemoryPool {
     }
 }
 
+impl Context {
+    /// Allocates uninitialized memory outside any pool. Every stream may use it at once.
+    pub fn allocate(&self, bytes: usize) -> Result<DeviceAddress> {
+        let mut address = 0;
+        // SAFETY: the output is live.
+        unsafe { call!(self, cuMemAlloc_v2(&mut address, bytes)) }?;
+        Ok(address)
+    }
+
+    /// Frees such memory.
+    ///
+    /// # Safety
+    /// `address` came from [`allocate`](Self::allocate), and every use of it has ended.
+    pub unsafe fn free(&self, address: DeviceAddress) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, cuMemFree_v2(address)) }
+    }
+}
+
 /// Zeroed, page-locked host memory that the device can address.
 #[derive(Debug)]
 pub struct HostMemory {

@@ -52,9 +52,11 @@ impl Module {
 
     /// Opts in to all that the device offers. A launch still takes only what it asks for.
     fn raise_limits(&self, function: &sys::Function) -> Result<Limits> {
-        let available = self.context.device().shared_memory_per_block as u32;
-        let shared_memory_bytes = available.saturating_sub(function.static_shared_memory()?);
-        function.allow_shared_memory(shared_memory_bytes)?;
+        let (device, fixed) = (self.context.device(), function.static_shared_memory()?);
+        // The driver's setting holds for all contexts, so one that imitates a lesser card must not
+        // lower it.
+        function.allow_shared_memory(self.context.real_shared_memory().saturating_sub(fixed))?;
+        let shared_memory_bytes = (device.shared_memory_per_block as u32).saturating_sub(fixed);
         if self.path == KernelPath::Tuned {
             function.allow_large_clusters()?;
         }

@@ -25,7 +25,8 @@ impl<S: KernelSignature> TypedKernel<S> {
     }
 
     /// Lets the kernel start before the one ahead of it has ended (programmatic dependent launch).
-    /// Until its `griddepcontrol.wait`, it must touch only constant data.
+    /// Until its `griddepcontrol.wait`, it may write nothing, and read only what copies wrote or
+    /// what came from [`Stream::early_pointer`].
     ///
     /// Portable code has no such wait, so there this has no effect.
     #[must_use]
@@ -66,9 +67,12 @@ impl<S: KernelSignature> TypedKernel<S> {
         stream.context().check_owns("kernel", &kernel.context)?;
         let launch = self.describe(config)?;
         arguments.with_pointers(stream, |parameters| {
-            // SAFETY: the caller's promise.
-            let launched =
-                stream.enqueue(|raw| unsafe { kernel.raw.launch(raw, &launch, parameters) });
+            let launched = stream.enqueue_kernel(|raw, may_start_early| {
+                let launch =
+                    sys::Launch { dependent: launch.dependent && may_start_early, ..launch };
+                // SAFETY: the caller's promise.
+                unsafe { kernel.raw.launch(raw, &launch, parameters) }
+            });
             launched.map_err(|error| kernel.blame(error))
         })?;
         trace::count_launch();

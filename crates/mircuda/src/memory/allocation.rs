@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use mircuda_sys as sys;
 
 use super::MemoryPool;
-use crate::stream::Queue;
+use crate::stream::{Queue, Written};
 use crate::{Context, Result, lock};
 
 /// The memory that a buffer, its views and the graphs that recorded it share.
@@ -32,7 +32,7 @@ enum Owner {
 #[derive(Debug)]
 struct Uses {
     /// The queue that allocated the memory, or zeroed it last.
-    origin: Arc<Queue>,
+    origin: User,
     others: Vec<User>,
 }
 
@@ -40,6 +40,13 @@ struct Uses {
 struct User {
     queue: Arc<Queue>,
     follows_origin: bool,
+    written: Written,
+}
+
+impl User {
+    fn new(queue: &Arc<Queue>) -> Self {
+        Self { queue: queue.clone(), follows_origin: true, written: Written::default() }
+    }
 }
 
 impl Allocation {
@@ -66,7 +73,7 @@ impl Allocation {
         address: sys::DeviceAddress,
         bytes: usize,
     ) -> Self {
-        let uses = Mutex::new(Uses { origin: queue.clone(), others: Vec::new() });
+        let uses = Mutex::new(Uses { origin: User::new(queue), others: Vec::new() });
         Self { address, bytes, owner, uses }
     }
 
@@ -92,12 +99,28 @@ impl Allocation {
         uses.add(queue)?;
         let Uses { origin, others } = &mut *uses;
         for user in others {
-            user.follows_origin = false;
             if Arc::ptr_eq(&user.queue, queue) {
-                std::mem::swap(&mut user.queue, origin);
+                std::mem::swap(user, origin);
             }
+            user.follows_origin = false;
         }
         Ok(())
+    }
+
+    /// Shows `visit` what the kernels of `queue`, which has used the memory, may still be writing.
+    pub(crate) fn with_written(&self, queue: &Arc<Queue>, visit: impl FnOnce(&mut Written)) {
+        let Uses { origin, others } = &mut *lock(&self.uses);
+        let mut users = std::iter::once(origin).chain(others);
+        if let Some(user) = users.find(|user| Arc::ptr_eq(&user.queue, queue)) {
+            visit(&mut user.written);
+        }
+    }
+
+    /// Orders `queue` after the work so far of every other queue that has used the memory.
+    pub(crate) fn precede(&self, queue: &Queue) -> Result<()> {
+        let uses = lock(&self.uses);
+        let mut others = uses.streams().filter(|&other| !std::ptr::eq(other, queue.raw()));
+        Ok(others.try_for_each(|other| queue.raw().follow(other))?)
     }
 
     fn free(&self) -> Result<()> {
@@ -106,7 +129,7 @@ impl Allocation {
             // Another library knows nothing of these queues, so the host waits for them.
             return Ok(uses.streams().try_for_each(sys::Stream::synchronize)?);
         };
-        let mut stream = uses.origin.raw();
+        let mut stream = uses.origin.queue.raw();
         if !uses.others.is_empty() {
             // Joining on a stream of the pool's keeps the users from waiting for each other.
             stream = pool.reclaimer();
@@ -119,25 +142,24 @@ impl Allocation {
 
 impl Uses {
     fn streams(&self) -> impl Iterator<Item = &sys::Stream> {
-        let others = self.others.iter().map(|user| &user.queue);
-        [&self.origin].into_iter().chain(others).map(|queue| queue.raw())
+        std::iter::once(&self.origin).chain(&self.others).map(|user| user.queue.raw())
     }
 
     fn add(&mut self, queue: &Arc<Queue>) -> Result<()> {
-        if Arc::ptr_eq(&self.origin, queue) {
+        if Arc::ptr_eq(&self.origin.queue, queue) {
             return Ok(());
         }
         match self.others.iter_mut().find(|user| Arc::ptr_eq(&user.queue, queue)) {
             Some(user) if user.follows_origin => {}
             Some(user) => {
-                queue.raw().follow(self.origin.raw())?;
+                queue.raw().follow(self.origin.queue.raw())?;
                 user.follows_origin = true;
             }
             None => {
-                queue.raw().follow(self.origin.raw())?;
+                queue.raw().follow(self.origin.queue.raw())?;
                 // Long-lived weights must not collect every stream that ever read them.
                 self.others.retain(|user| !user.queue.is_retired());
-                self.others.push(User { queue: queue.clone(), follows_origin: true });
+                self.others.push(User::new(queue));
             }
         }
         Ok(())

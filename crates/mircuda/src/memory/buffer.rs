@@ -91,6 +91,10 @@ impl<T: Pod> DeviceBuffer<T> {
         self.address
     }
 
+    pub(crate) fn addresses(&self) -> Range<sys::DeviceAddress> {
+        self.address..self.end()
+    }
+
     fn end(&self) -> sys::DeviceAddress {
         self.address + self.bytes() as u64
     }

@@ -1,6 +1,7 @@
 //! Device memory and pinned host memory.
 
 mod allocation;
+mod budget;
 mod buffer;
 mod pinned;
 mod pool;

@@ -10,12 +10,15 @@ use crate::{Context, Error, Result, Stream};
 
 /// An allocator of device memory that keeps what is freed for reuse, until it is trimmed or
 /// dropped. Clones share the pool, and its buffers keep it alive.
+///
+/// On a GPU [without pools](crate::DeviceInfo::has_memory_pools) it keeps nothing, and dropping a
+/// buffer waits for its last use.
 #[derive(Clone, Debug)]
 pub struct MemoryPool(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    raw: sys::MemoryPool,
+    raw: Option<sys::MemoryPool>,
     /// Frees the memory that several streams have used.
     reclaimer: sys::Stream,
     context: Context,
@@ -26,8 +29,9 @@ struct Inner {
 impl MemoryPool {
     /// Creates an empty pool.
     pub fn new(context: &Context) -> Result<Self> {
+        let raw = context.device().has_memory_pools.then(|| sys::MemoryPool::new(context.raw()));
         Ok(Self(Arc::new(Inner {
-            raw: sys::MemoryPool::new(context.raw())?,
+            raw: raw.transpose()?,
             reclaimer: sys::Stream::new(context.raw())?,
             context: context.clone(),
             used: AtomicUsize::new(0),
@@ -60,7 +64,7 @@ impl MemoryPool {
     pub fn trim_to(&self, bytes: usize) -> Result<()> {
         refuse_in_capture("trimming a pool")?;
         self.0.reclaimer.synchronize()?;
-        Ok(self.0.raw.trim_to(bytes)?)
+        self.trim(bytes)
     }
 
     /// The bytes of the buffers that are alive.
@@ -75,7 +79,7 @@ impl MemoryPool {
 
     /// The bytes taken from the device, with those kept for reuse.
     pub fn reserved_bytes(&self) -> Result<usize> {
-        Ok(self.0.raw.reserved_bytes()?)
+        Ok(self.0.raw.as_ref().map_or(Ok(self.used_bytes()), sys::MemoryPool::reserved_bytes)?)
     }
 
     fn uninitialized<T: Pod>(&self, stream: &Stream, len: usize) -> Result<DeviceBuffer<T>> {
@@ -93,7 +97,11 @@ impl MemoryPool {
         if bytes > self.context().device().total_memory {
             return self.out_of_memory(bytes);
         }
-        let address = match self.0.raw.allocate(stream, bytes) {
+        let allocated = match &self.0.raw {
+            Some(pool) => pool.allocate(stream, bytes),
+            None => self.context().raw().allocate(bytes),
+        };
+        let address = match allocated {
             Err(sys::Error::OutOfMemory { .. }) => return self.out_of_memory(bytes),
             address => address?,
         };
@@ -111,17 +119,26 @@ impl MemoryPool {
         bytes: usize,
     ) -> Result<()> {
         self.0.used.fetch_sub(bytes, Ordering::Relaxed);
-        // SAFETY: the caller's promise.
-        Ok(unsafe { stream.free(address) }?)
+        if self.0.raw.is_some() {
+            // SAFETY: the caller's promise.
+            return Ok(unsafe { stream.free(address) }?);
+        }
+        stream.synchronize()?;
+        // SAFETY: the memory came from the context, and its uses have just ended.
+        Ok(unsafe { self.context().raw().free(address) }?)
     }
 
     pub(super) fn reclaimer(&self) -> &sys::Stream {
         &self.0.reclaimer
     }
 
+    fn trim(&self, bytes: usize) -> Result<()> {
+        Ok(self.0.raw.as_ref().map_or(Ok(()), |pool| pool.trim_to(bytes))?)
+    }
+
     /// Trims first, so that a failed attempt holds nothing and the free bytes are the true ones.
     fn out_of_memory<T>(&self, needed: usize) -> Result<T> {
-        self.0.raw.trim_to(0)?;
+        self.trim(0)?;
         Err(Error::OutOfMemory { needed, free: self.context().free_memory()? })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use mircuda_sys as sys;
 
 use super::fence::Turn;
-use super::{Fenced, Stream};
+use super::{Fenced, Stream, Turns, Written};
 use crate::memory::Allocation;
 use crate::{Context, Result, lock};
 
@@ -33,6 +33,8 @@ impl Graph {
         for allocation in self.resources.allocations.values() {
             allocation.use_on(queue)?;
         }
+        let scratch = self.resources.turns.values().map(|turns| turns.begin(queue));
+        let _scratch = scratch.collect::<Result<Vec<_>>>()?;
         let turns = self.resources.fenced.values().map(|fenced| fenced.take_turn(queue));
         let turns = turns.collect::<Result<Vec<_>>>()?;
         // SAFETY: all the memory that the capture used is alive, and now ordered around this launch.
@@ -54,11 +56,24 @@ impl fmt::Debug for Graph {
 pub(super) struct Resources {
     allocations: BTreeMap<usize, Arc<Allocation>>,
     fenced: BTreeMap<usize, Arc<Fenced<dyn Send + Sync>>>,
+    turns: BTreeMap<usize, Turns>,
+    written: BTreeMap<usize, Written>,
+    /// Whether the next kernel that is recorded starts only once all earlier ones have ended.
+    pub(super) holds_next: bool,
 }
 
 impl Resources {
     pub(super) fn keep_allocation(&mut self, allocation: &Arc<Allocation>) {
         self.allocations.insert(Arc::as_ptr(allocation).addr(), allocation.clone());
+    }
+
+    pub(super) fn keep_turns(&mut self, turns: &Turns) {
+        self.turns.insert(turns.address(), turns.clone());
+    }
+
+    /// What the kernels recorded so far may still be writing.
+    pub(super) fn written(&mut self, allocation: &Arc<Allocation>) -> &mut Written {
+        self.written.entry(Arc::as_ptr(allocation).addr()).or_default()
     }
 
     pub(super) fn keep_fenced<T: Send + Sync + 'static>(&mut self, fenced: &Arc<Fenced<T>>) {

@@ -4,8 +4,10 @@ mod capture;
 mod event;
 mod fence;
 mod graph;
+mod overlap;
 mod queue;
 mod transfer;
+mod turns;
 
 use std::ffi::c_void;
 use std::sync::Arc;
@@ -17,7 +19,9 @@ pub(crate) use self::capture::refuse_in_capture;
 pub use self::event::Event;
 pub(crate) use self::fence::Fenced;
 pub use self::graph::Graph;
+pub(crate) use self::overlap::Written;
 pub(crate) use self::queue::Queue;
+pub use self::turns::Turns;
 use crate::{Context, DeviceBuffer, Result};
 
 /// A queue of device work that runs in order. Clones share the queue.
@@ -63,6 +67,13 @@ impl Stream {
         Ok(self.uncaptured("waiting for an event")?.raw().wait(event.raw())?)
     }
 
+    /// Holds later work back until all that is now enqueued has ended, on every other stream that
+    /// has used `buffer`. The host does not wait.
+    pub fn wait_for_uses<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> Result<()> {
+        self.context().check_owns("buffer", buffer.allocation().context())?;
+        buffer.allocation().precede(self.uncaptured("waiting for other streams")?)
+    }
+
     /// The device address of `buffer`, for a kernel's parameter struct.
     ///
     /// This counts as a use on this stream: the memory is freed only after the work that is enqueued
@@ -72,17 +83,12 @@ impl Stream {
         Ok(self.address(buffer)? as *const T)
     }
 
-    /// As [`pointer`](Self::pointer), for a buffer that the kernel writes.
-    pub fn pointer_mut<T: Pod>(&self, buffer: &mut DeviceBuffer<T>) -> Result<*mut T> {
-        Ok(self.address(buffer)? as *mut T)
-    }
-
     /// The driver's `CUstream`, on which another CUDA library may enqueue work. It is valid as long
     /// as this stream or a clone, and belongs to the GPU's primary context.
     ///
     /// [`capture`](Self::capture) does not record such work, so it refuses this call.
     pub fn raw_handle(&self) -> Result<*mut c_void> {
-        Ok(self.uncaptured("lending the driver's stream")?.raw().as_ptr())
+        Ok(self.uncaptured("lending the driver's stream")?.lend().as_ptr())
     }
 
     /// The one way to a buffer's address, so that no use goes unrecorded.

@@ -1,9 +1,9 @@
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use mircuda_sys as sys;
 
-use crate::{Context, Result};
+use crate::{Context, Result, lock};
 
 /// The driver's stream behind a [`Stream`](crate::Stream). It is never in capture mode, so any
 /// thread may order other work after it.
@@ -13,6 +13,8 @@ pub(crate) struct Queue {
     context: Context,
     id: u64,
     open: Weak<()>,
+    is_lent: AtomicBool,
+    holds_next: Mutex<bool>,
 }
 
 impl Queue {
@@ -24,6 +26,8 @@ impl Queue {
             context: context.clone(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             open: Arc::downgrade(open),
+            is_lent: AtomicBool::new(false),
+            holds_next: Mutex::new(false),
         })
     }
 
@@ -38,6 +42,21 @@ impl Queue {
     /// A number that no other queue of the process has or will have.
     pub(crate) fn id(&self) -> u64 {
         self.id
+    }
+
+    /// Notes that another library may enqueue on it from now on.
+    pub(super) fn lend(&self) -> &sys::Stream {
+        self.is_lent.store(true, Ordering::Relaxed);
+        &self.raw
+    }
+
+    pub(super) fn is_lent(&self) -> bool {
+        self.is_lent.load(Ordering::Relaxed)
+    }
+
+    /// Whether its next kernel starts only once all earlier ones have ended.
+    pub(super) fn holds_next(&self) -> MutexGuard<'_, bool> {
+        lock(&self.holds_next)
     }
 
     /// Whether its work has ended and no more can come.

@@ -68,6 +68,7 @@ impl Layer<'_> {
             kv_heads,
             head_size,
             query: input("self_attn.q_proj", query_heads)?,
+            shares: None,
             key: input("self_attn.k_proj", kv_heads)?,
             value: input(value, kv_heads)?,
             output: self.projection("self_attn.o_proj", output_shape, family.output_bias)?,

@@ -1,79 +1,126 @@
 //! Moves waiting requests into a step.
 
-use super::{Batch, Scheduler, Slot};
+use super::plan::PlannedStep;
+use super::{Scheduler, Slot};
 use crate::engine::sequence::Sequence;
 use crate::error::{Error, Result};
-use crate::kv::{BlockTable, PageCopy, PrefixCursor};
+use crate::kv::{Lease, PageCopy};
 
 /// A request waits a step or two for another's pages if they spare it this share of a step's rows.
 const WORTH_WAITING_DIVISOR: usize = 8;
 
-/// The pages that a request starts with.
-struct Start {
-    table: BlockTable,
-    cursor: PrefixCursor,
-    copy: Option<PageCopy>,
+/// A chat's next turn may differ in this many of the prompt's last tokens, which open the answer.
+const REWRITTEN_TOKENS: usize = 16;
+
+/// The waiting requests among which short ones are looked for.
+const SEARCHED_REQUESTS: usize = 1024;
+
+#[derive(PartialEq)]
+enum Admission {
+    Started,
+    LacksBlocks,
+    Waits,
 }
 
 impl Scheduler {
-    /// Admits requests while the step and the pool have room.
-    pub(super) fn admit(&mut self, batch: &mut Batch) -> Result<()> {
-        let has_room = |batch: &Batch, max| batch.spare_rows > 0 && batch.parts.len() < max;
-        if self.is_full || self.waiting.is_empty() || !has_room(batch, self.limits.max_sequences) {
+    /// Admits requests in their order, while the step and the pool have room.
+    pub(super) fn admit(&mut self, step: &mut PlannedStep) -> Result<()> {
+        let has_room = |step: &PlannedStep, max| step.spare_rows > 0 && step.parts.len() < max;
+        let is_full = self.too_few_blocks.is_some_and(|blocks| step.spare_blocks <= blocks);
+        if is_full || self.waiting.is_empty() || !has_room(step, self.limits.max_sequences) {
             return Ok(());
         }
-        // A free page for each sequence that may grow keeps a newcomer from being preempted at once.
-        let may_grow = |sequence: &Sequence, size| usize::from(sequence.may_need_page(size));
-        let size = self.limits.page_size;
-        let mut headroom: usize =
-            self.running.iter().map(|&slot| may_grow(&self.sequences[slot], size)).sum();
-
-        while has_room(batch, self.limits.max_sequences)
+        let (mut headroom, mut admission) = (self.headroom(), Admission::Started);
+        while admission == Admission::Started
+            && has_room(step, self.limits.max_sequences)
             && let Some((_, &slot)) = self.waiting.first_key_value()
-            && let Some(start) = self.start(slot, headroom, batch.spare_rows)?
         {
-            batch.copies.extend(start.copy);
-            self.run(slot, start)?;
-            headroom += may_grow(&self.sequences[slot], size);
-            self.add(slot, batch)?;
+            admission = self.start(slot, &mut headroom, step)?;
+        }
+        self.too_few_blocks = (admission == Admission::LacksBlocks).then_some(step.spare_blocks);
+        Ok(())
+    }
+
+    /// While the prompt in `slot` has steps to go, lets short ones take up to half of each.
+    pub(super) fn admit_beside(&mut self, slot: Slot, step: &mut PlannedStep) -> Result<()> {
+        let (long, kept_rows) = (&self.sequences[slot], self.limits.max_rows.div_ceil(2));
+        if long.pending_rows() <= self.limits.max_rows || long.least_rows() > 1 {
+            return Ok(());
+        }
+        let mut headroom = self.headroom() + self.cache.blocks_to_grow(&long.lease, kept_rows);
+        let waiting: Vec<_> = self.waiting.values().take(SEARCHED_REQUESTS).copied().collect();
+        for slot in waiting {
+            let fits = self.sequences[slot].tokens.len() + kept_rows <= step.spare_rows
+                && step.parts.len() + 1 < self.limits.max_sequences;
+            if fits && self.start(slot, &mut headroom, step)? == Admission::LacksBlocks {
+                break;
+            }
         }
         Ok(())
     }
 
-    /// What the request can share, if it should start now.
-    fn start(&mut self, slot: Slot, headroom: usize, spare_rows: usize) -> Result<Option<Start>> {
-        let Some(mut start) = self.share(slot)? else { return Ok(None) };
-        let sequence = &self.sequences[slot];
-        let needed = sequence.tokens.len().div_ceil(self.limits.page_size);
-        self.is_full = needed - start.table.pages().len() + headroom > self.pages.free_pages();
-        let shared = start.table.token_count();
-        let has_rows = sequence.whole_length(shared + spare_rows) > shared;
-        if self.is_full || !has_rows || self.will_be_cached(sequence, shared) {
-            self.pages.release(&mut start.table)?;
-            return Ok(None);
-        }
-        Ok(Some(start))
+    /// A free page for each sequence that may grow keeps a newcomer from being preempted at once.
+    fn headroom(&self) -> usize {
+        self.running.iter().map(|&slot| self.next_page(slot)).sum()
     }
 
-    /// Takes pages from the request's source if that still runs, and else from the cache.
-    fn share(&mut self, slot: Slot) -> Result<Option<Start>> {
-        let sequence @ Sequence { tokens, extras, source, .. } = &self.sequences[slot];
-        // The last token always runs, to give logits.
-        let shareable = &tokens[..sequence.whole_length(tokens.len() - 1)];
-        if let Some(&source) = source.and_then(|source| self.slots.get(&source)) {
-            let source = &self.sequences[source].table;
-            if source.token_count() < shareable.len() {
+    fn next_page(&self, slot: Slot) -> usize {
+        let may_grow = self.sequences[slot].may_need_page(self.limits.page_size);
+        usize::from(may_grow) * self.limits.groups.page_blocks()
+    }
+
+    /// Starts the request and adds it to the step, if it should start now.
+    fn start(
+        &mut self,
+        slot: Slot,
+        headroom: &mut usize,
+        step: &mut PlannedStep,
+    ) -> Result<Admission> {
+        let claimed = self.cache.free_blocks() - step.spare_blocks;
+        let Some((mut lease, copies)) = self.share(slot)? else { return Ok(Admission::Waits) };
+        let (sequence, shared) = (&self.sequences[slot], lease.token_count());
+        let needed = self.blocks_to_run(sequence, &lease) + claimed.max(*headroom);
+        let is_full = needed > self.cache.free_blocks();
+        let has_rows = sequence.whole_length(shared + step.spare_rows) > shared;
+        if is_full || !has_rows || self.will_be_cached(sequence, shared) {
+            self.cache.release(&mut lease)?;
+            return Ok(if is_full { Admission::LacksBlocks } else { Admission::Waits });
+        }
+        self.run(slot, lease)?;
+        *headroom += self.next_page(slot);
+        step.copies.extend(copies);
+        step.spare_blocks = self.cache.free_blocks() - claimed;
+        self.add(slot, step);
+        Ok(Admission::Started)
+    }
+
+    /// Takes pages from the request's source if that still has them, and else from the cache.
+    fn share(&mut self, slot: Slot) -> Result<Option<(Lease, Vec<PageCopy>)>> {
+        let sequence = &self.sequences[slot];
+        let content = sequence.shareable();
+        if let Some(&source) = sequence.source.and_then(|source| self.slots.get(&source)) {
+            let (source, tokens) = (&self.sequences[source].lease, content.tokens.len());
+            if source.token_count() < tokens {
                 return Ok(None);
             }
-            return match self.pages.fork(source, shareable.len()) {
-                Ok((table, copy)) => Ok(Some(Start { table, cursor: Default::default(), copy })),
-                Err(Error::OutOfPages { .. }) => Ok(None),
-                Err(error) => Err(error),
-            };
+            if self.cache.can_fork(source, tokens) {
+                return match self.cache.fork(source, tokens) {
+                    Err(Error::OutOfPages { .. }) => Ok(None),
+                    forked => forked.map(Some),
+                };
+            }
         }
-        let found = self.cache.as_ref().map(|cache| cache.find(&mut self.pages, shareable, extras));
-        let (table, cursor) = found.unwrap_or_default();
-        Ok(Some(Start { table, cursor, copy: None }))
+        self.cache.find(content).map(Some)
+    }
+
+    /// The blocks that a request lacks for its known tokens, in full chunks. If nothing else runs,
+    /// nothing will free more, so shorter chunks must do.
+    fn blocks_to_run(&self, sequence: &Sequence, lease: &Lease) -> usize {
+        let (tokens, limits) = (sequence.tokens.len(), &self.limits);
+        let rows = if self.running.is_empty() { 1 } else { limits.max_rows };
+        let peak = limits.groups.peak_blocks(tokens, rows, limits.page_size);
+        let all = self.cache.blocks_to_grow(lease, tokens - lease.token_count());
+        all.min(peak.saturating_sub(lease.table().blocks().count()))
     }
 
     /// Whether a running request is computing much of what follows the `shared` tokens. Requests
@@ -81,22 +128,26 @@ impl Scheduler {
     fn will_be_cached(&self, sequence: &Sequence, shared: usize) -> bool {
         let saving = (self.limits.max_rows / WORTH_WAITING_DIVISOR).max(1);
         let end = (shared + saving).next_multiple_of(self.limits.page_size);
-        if self.cache.is_none() || end >= sequence.tokens.len() {
+        if !self.cache.has_prefix_cache() || end > sequence.shareable().tokens.len() {
             return false;
         }
         self.running.iter().map(|&slot| &self.sequences[slot]).any(|other| {
-            other.cursor.token_count() < end
+            other.lease.cached_tokens() < end
                 && other.tokens.starts_with(&sequence.tokens[..end])
                 && other.extras == sequence.extras
         })
     }
 
-    /// Reserves pages for all known tokens, so that a prompt never runs out of them halfway.
-    fn run(&mut self, slot: Slot, start: Start) -> Result<()> {
-        let sequence = &mut self.sequences[slot];
-        let shared = start.table.token_count();
-        (sequence.table, sequence.cursor, sequence.source) = (start.table, start.cursor, None);
-        self.pages.reserve(&mut sequence.table, sequence.tokens.len() - shared)?;
+    fn run(&mut self, slot: Slot, mut lease: Lease) -> Result<()> {
+        let (sequence, shared) = (&mut self.sequences[slot], lease.token_count());
+        self.cache.reserve(&mut lease, sequence.tokens.len() - shared)?;
+        // A prompt that is sent again, and a chat's next turn, go on from near its end.
+        let last = sequence.prompt_length - 1;
+        let ends = [last, last.saturating_sub(REWRITTEN_TOKENS)];
+        for &tokens in sequence.branch_points.iter().chain(&ends) {
+            self.cache.mark(&mut lease, sequence.shareable(), tokens.min(last));
+        }
+        (sequence.lease, sequence.source) = (lease, None);
         if sequence.cached_tokens.is_none() {
             sequence.cached_tokens = Some(shared);
             self.totals.prompt_tokens += sequence.prompt_length as u64;
@@ -104,7 +155,9 @@ impl Scheduler {
             self.totals.prefix_hits += u64::from(shared > 0);
         }
         self.waiting.remove(&sequence.id);
-        self.running.push(slot);
+        let id = sequence.id;
+        let place = self.running.partition_point(|&other| self.sequences[other].id < id);
+        self.running.insert(place, slot);
         Ok(())
     }
 }

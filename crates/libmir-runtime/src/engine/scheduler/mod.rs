@@ -1,23 +1,26 @@
 //! Decides what each step runs, and keeps the books. It never touches an executor.
 //!
-//! Requests are served strictly in the order of their ids: the oldest waiting one is admitted
-//! next, and the newest running one is preempted first. Since any request fits in the pool alone,
-//! the oldest always goes on.
+//! Requests are served in the order of their ids: the oldest waiting one is admitted next, and the
+//! newest running one is preempted first. Since any request fits in the pool alone, the oldest always
+//! goes on. Only short prompts overtake others, and only while a long one runs.
 
 mod admission;
 mod plan;
+mod results;
 
 use std::collections::BTreeMap;
 
-pub(super) use plan::Batch;
+pub(super) use plan::PlannedStep;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+use super::event::{Event, FinishReason};
+use super::options::{EngineOptions, Statistics};
+use super::request::{Prompt, RequestId, RequestOptions};
 use super::sequence::Sequence;
-use super::{EngineOptions, Event, FinishReason, Prompt, RequestId, RequestOptions, Statistics};
-use crate::backend::{Limits, LogProbabilities, NO_TOKEN, StepOutput};
+use crate::backend::Limits;
 use crate::error::{Error, Result};
-use crate::kv::{PageAllocator, PrefixCache};
+use crate::kv::CacheManager;
 
 /// A sequence's key in the slab.
 type Slot = usize;
@@ -27,17 +30,16 @@ pub(super) struct Scheduler {
     max_waiting: usize,
     /// Answers have no id from here on.
     vocabulary: usize,
-    pages: PageAllocator,
-    cache: Option<PrefixCache>,
+    cache: CacheManager,
     /// An ended sequence stays here, with its pages, until its last step has been read.
     sequences: Slab<Sequence>,
     /// The requests that have not ended.
     slots: FxHashMap<RequestId, Slot>,
-    /// Oldest first. Only the last can be in the middle of its prompt.
+    /// Oldest first.
     running: Vec<Slot>,
     waiting: BTreeMap<RequestId, Slot>,
-    /// The next waiting request did not fit, and nothing has left since.
-    is_full: bool,
+    /// The free blocks that the next waiting request did not fit in, unless a request has left since.
+    too_few_blocks: Option<usize>,
     next_id: u64,
     totals: Statistics,
     events: Vec<Event>,
@@ -49,13 +51,12 @@ impl Scheduler {
             limits,
             max_waiting: options.max_waiting.unwrap_or(usize::MAX),
             vocabulary: limits.sampled_vocabulary,
-            pages: PageAllocator::new(limits.page_size, limits.page_count)?,
-            cache: options.prefix_cache.then(PrefixCache::new),
+            cache: limits.cache_manager()?.with_prefix_cache(options.prefix_cache),
             sequences: Slab::new(),
             slots: FxHashMap::default(),
             running: Vec::new(),
             waiting: BTreeMap::new(),
-            is_full: false,
+            too_few_blocks: None,
             next_id: 0,
             totals: Statistics::default(),
             events: Vec::new(),
@@ -97,41 +98,6 @@ impl Scheduler {
         self.retire(slot)
     }
 
-    /// Takes the results of the oldest step in flight.
-    pub fn complete(&mut self, batch: &Batch, mut output: StepOutput) -> Result<()> {
-        self.events.reserve(batch.parts.len());
-        for (index, part) in batch.parts.iter().enumerate() {
-            let sequence = &mut self.sequences[part.slot];
-            sequence.unread -= 1;
-            if !sequence.has_ended {
-                let token = output.tokens.get(index).copied().unwrap_or(NO_TOKEN);
-                let mut figures = output.log_probabilities.get_mut(index).and_then(Option::take);
-                if let Some(figures) = &mut figures {
-                    figures.top.retain(|best| (best.token as usize) < self.vocabulary);
-                }
-                match self.advance(part.slot, part.length, token, figures).transpose() {
-                    Some(outcome) => self.end(part.slot, outcome),
-                    None => continue,
-                }
-            }
-            self.retire(part.slot)?;
-        }
-        Ok(())
-    }
-
-    /// Fails the requests of a step that is no longer in flight, and whose results are lost.
-    pub fn abandon(&mut self, batch: &Batch, error: &Error) -> Result<()> {
-        for part in &batch.parts {
-            let sequence = &mut self.sequences[part.slot];
-            sequence.unread -= 1;
-            if !sequence.has_ended {
-                self.end(part.slot, Err(error.clone()));
-            }
-            self.retire(part.slot)?;
-        }
-        Ok(())
-    }
-
     pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.events)
     }
@@ -141,42 +107,19 @@ impl Scheduler {
     }
 
     pub fn statistics(&self) -> Statistics {
+        let page = self.limits.groups.page_blocks();
+        let free_pages = self.cache.free_blocks() / page;
         Statistics {
             running: self.running.len(),
             waiting: self.waiting.len(),
-            free_pages: self.pages.free_pages(),
-            cached_pages: self.pages.cached_pages(),
+            free_pages,
+            cached_pages: self.cache.cached_blocks().div_ceil(page).min(free_pages),
             ..self.totals
         }
     }
 
     fn slot(&self, request: RequestId) -> Result<Slot> {
         self.slots.get(&request).copied().ok_or(Error::UnknownRequest { request })
-    }
-
-    /// Takes what the model sampled after a sequence's first `length` tokens.
-    fn advance(
-        &mut self,
-        slot: Slot,
-        length: usize,
-        token: u32,
-        log_probabilities: Option<LogProbabilities>,
-    ) -> Result<Option<FinishReason>> {
-        // Pages enter the cache only behind this check, so NaN never reaches another request.
-        if token == NO_TOKEN {
-            return Err(Error::InvalidLogits { tokens: length });
-        }
-        let sequence = &mut self.sequences[slot];
-        if let Some(cache) = &mut self.cache
-            && length >= sequence.cursor.token_count() + self.limits.page_size
-        {
-            let Sequence { cursor, table, tokens, extras, .. } = sequence;
-            cache.insert(&mut self.pages, cursor, table, &tokens[..length], extras)?;
-        }
-        if length < sequence.tokens.len() {
-            return Ok(None);
-        }
-        sequence.accept(token, log_probabilities, &self.limits, &mut self.events)
     }
 
     fn end(&mut self, slot: Slot, outcome: Result<FinishReason>) {
@@ -193,7 +136,7 @@ impl Scheduler {
         if self.sequences[slot].unread > 0 {
             return Ok(());
         }
-        self.is_full = false;
-        self.pages.release(&mut self.sequences.remove(slot).table)
+        self.too_few_blocks = None;
+        self.cache.release(&mut self.sequences.remove(slot).lease)
     }
 }

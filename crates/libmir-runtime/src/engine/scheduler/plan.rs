@@ -2,30 +2,35 @@
 
 use super::{Scheduler, Slot};
 use crate::backend::SequenceStep;
+use crate::engine::reports::Asked;
 use crate::error::Result;
 use crate::kv::PageCopy;
 
 /// One sequence's share of a step.
 pub(super) struct Part {
     pub slot: Slot,
+    /// Its rows, and the sequence's length with them. Neither counts the drafts.
     pub rows: usize,
-    /// The sequence's length with those rows.
     pub length: usize,
+    pub drafts: Vec<u32>,
+    pub asked: Asked,
 }
 
-/// A planned step.
-pub(crate) struct Batch {
-    /// To be enqueued before the step.
+/// A step that has been planned.
+pub(crate) struct PlannedStep {
+    /// They run before it.
     pub copies: Vec<PageCopy>,
     pub(super) parts: Vec<Part>,
     /// The rows that the step could still take.
     pub(super) spare_rows: usize,
+    /// The free blocks that its parts have not claimed.
+    pub(super) spare_blocks: usize,
 }
 
 impl Scheduler {
     /// The next step, if one can be enqueued now. At most one may be unread, so a token that is
     /// not known yet is always one that the previous step samples.
-    pub fn plan(&mut self, has_unread: bool) -> Result<Option<Batch>> {
+    pub fn plan(&mut self, has_unread: bool) -> Result<Option<PlannedStep>> {
         while !self.can_continue() {
             // The unread step may bring the token or free the pages. Preempting only after it
             // also means that a victim's pages are free at once.
@@ -34,34 +39,50 @@ impl Scheduler {
             }
             self.preempt_newest()?;
         }
-        let parts = Vec::with_capacity(self.running.len());
-        let mut batch = Batch { copies: Vec::new(), parts, spare_rows: self.limits.max_rows };
-        for index in 0..self.running.len() {
-            self.add(self.running[index], &mut batch)?;
+        let mut step = PlannedStep {
+            copies: Vec::new(),
+            parts: Vec::with_capacity(self.running.len()),
+            spare_rows: self.limits.max_rows,
+            spare_blocks: self.cache.free_blocks(),
+        };
+        let pending = |&slot: &Slot| self.sequences[slot].pending_rows();
+        let (mut prompts, decoding): (Vec<_>, Vec<_>) =
+            self.running.iter().partition(|slot| pending(slot) > 1);
+        prompts.sort_by_key(pending);
+        let longest = prompts.pop();
+        decoding.into_iter().chain(prompts).for_each(|slot| self.add(slot, &mut step));
+        if let Some(slot) = longest {
+            self.admit_beside(slot, &mut step)?;
+            self.add(slot, &mut step);
         }
-        self.admit(&mut batch)?;
-        if batch.parts.is_empty() {
+        self.admit(&mut step)?;
+        if step.parts.is_empty() {
             return Ok(None);
         }
-        self.commit(&mut batch);
-        Ok(Some(batch))
+        self.add_drafts(&mut step);
+        self.grow(&mut step)?;
+        self.totals.steps += 1;
+        Ok(Some(step))
     }
 
-    /// The batch's sequences, as an executor takes them.
-    pub fn sequences(&self, batch: &Batch) -> Vec<SequenceStep<'_>> {
-        batch.parts.iter().map(|part| self.sequences[part.slot].step(part.rows)).collect()
+    /// The step's sequences, as an executor takes them.
+    pub fn sequences<'a>(&'a self, step: &'a PlannedStep) -> Vec<SequenceStep<'a>> {
+        let parts = step.parts.iter();
+        parts
+            .map(|part| self.sequences[part.slot].step(part.rows, &part.drafts, &part.asked))
+            .collect()
     }
 
     /// Whether every running sequence has what its next row needs.
     fn can_continue(&self) -> bool {
         let mut needed = 0;
         for sequence in self.running.iter().map(|&slot| &self.sequences[slot]) {
-            if sequence.awaits_mask() {
+            if sequence.awaits_token() {
                 return false;
             }
-            needed += usize::from(sequence.needs_page(self.limits.page_size));
+            needed += self.cache.blocks_to_grow(&sequence.lease, sequence.least_rows());
         }
-        needed <= self.pages.free_pages()
+        needed <= self.cache.free_blocks()
     }
 
     /// The victim keeps its tokens, and later runs those that the prefix cache has lost.
@@ -70,39 +91,67 @@ impl Scheduler {
         let sequence = &mut self.sequences[slot];
         self.waiting.insert(sequence.id, slot);
         self.totals.preemptions += 1;
-        self.is_full = false;
-        self.pages.release(&mut sequence.table)
+        self.too_few_blocks = None;
+        self.cache.release(&mut sequence.lease)
     }
 
-    /// Gives a running sequence as many rows as it has, or as are left, in whole spans.
-    pub(super) fn add(&mut self, slot: Slot, batch: &mut Batch) -> Result<()> {
-        let sequence = &mut self.sequences[slot];
-        let (enqueued, pending) = (sequence.table.token_count(), sequence.pending_rows());
-        let length = sequence.whole_length(enqueued + pending.min(batch.spare_rows));
-        let rows = length - enqueued;
-        // Nobody overtakes a span that waits for room, or it might never get any.
-        batch.spare_rows = batch.spare_rows.saturating_sub(pending);
-        if rows == 0 {
-            return Ok(());
+    /// Gives a running sequence as many rows as it has, or as there is room for, in whole spans.
+    pub(super) fn add(&self, slot: Slot, step: &mut PlannedStep) {
+        // A sequence whose drafts could have ended its answer comes back to find its place taken.
+        if step.parts.len() == self.limits.max_sequences {
+            return;
         }
-        if sequence.needs_page(self.limits.page_size) {
-            self.pages.reserve(&mut sequence.table, rows)?;
+        let (sequence, cache) = (&self.sequences[slot], &self.cache);
+        let (lease, pending) = (&sequence.lease, sequence.pending_rows());
+        let rows =
+            pending.min(step.spare_rows).min(cache.tokens_to_snapshot(lease).unwrap_or(pending));
+        let rows = cache.fitting_tokens(lease, rows, step.spare_blocks);
+        let length = sequence.whole_length(lease.token_count() + rows);
+        let rows = length - lease.token_count();
+        // Nobody overtakes a prompt that waits for room, or it might never get any.
+        step.spare_rows = if rows < pending { 0 } else { step.spare_rows - rows };
+        if rows > 0 {
+            step.spare_blocks -= cache.blocks_to_grow(lease, rows);
+            step.parts.push(Part {
+                slot,
+                rows,
+                length,
+                drafts: Vec::new(),
+                asked: Asked::default(),
+            });
         }
-        batch.parts.push(Part { slot, rows, length });
-        Ok(())
     }
 
-    /// Tables grow last, so that a fork shares only tokens that earlier steps have written.
-    fn commit(&mut self, batch: &mut Batch) {
-        for part in &batch.parts {
+    /// Drafts take only the rows and the blocks that nothing else wants.
+    fn add_drafts(&mut self, step: &mut PlannedStep) {
+        for part in step.parts.iter_mut().filter(|_| self.limits.max_drafts > 0) {
             let sequence = &mut self.sequences[part.slot];
-            sequence.table.set_token_count(part.length);
+            if part.length != sequence.tokens.len() {
+                continue;
+            }
+            let blocks = step.spare_blocks + self.cache.blocks_to_grow(&sequence.lease, part.rows);
+            let wanted = part.rows + step.spare_rows.min(self.limits.max_drafts);
+            let most = self.cache.fitting_tokens(&sequence.lease, wanted, blocks) - part.rows;
+            part.drafts = sequence.draft(most, &self.limits);
+            let rows = part.rows + part.drafts.len();
+            step.spare_blocks = blocks - self.cache.blocks_to_grow(&sequence.lease, rows);
+            step.spare_rows -= part.drafts.len();
+        }
+    }
+
+    /// Leases grow last, so that a fork shares only tokens that earlier steps have written. Snapshots
+    /// take what is left after that.
+    fn grow(&mut self, step: &mut PlannedStep) -> Result<()> {
+        for part in &mut step.parts {
+            let sequence = &mut self.sequences[part.slot];
+            self.cache.grow(&mut sequence.lease, part.rows + part.drafts.len())?;
+            part.asked = sequence.reports.ask(part.length - part.rows..part.length);
             sequence.unread += 1;
         }
-        // A back end can give the leading one-row sequences to its decode kernels.
-        if self.limits.max_rows - batch.spare_rows > batch.parts.len() {
-            batch.parts.sort_by_key(|part| part.rows > 1);
+        for part in step.parts.iter().filter(|_| self.limits.groups.has_state()) {
+            let lease = &mut self.sequences[part.slot].lease;
+            step.copies.extend(self.cache.snapshot(lease, part.length - part.rows)?);
         }
-        self.totals.steps += 1;
+        Ok(())
     }
 }

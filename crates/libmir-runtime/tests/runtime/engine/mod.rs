@@ -1,3 +1,4 @@
+mod groups;
 mod properties;
 mod requests;
 mod scheduling;

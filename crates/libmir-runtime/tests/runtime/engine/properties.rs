@@ -1,10 +1,11 @@
-//! Random arrivals, cancellations and forks on a tiny pool, against a plain loop.
+//! Random arrivals, cancellations, forks and drafts on a tiny pool of any groups, against a plain loop.
 
 use std::collections::BTreeMap;
 
 use libmir_runtime::backend::{
     EmbeddingSpan, Executor, NO_TOKEN, Penalties, Sampling, SamplingLogits, TokenMask,
 };
+use libmir_runtime::kv::{CacheGroups, Retention};
 use libmir_runtime::{
     Answer, AnswerCollector, CallbackError, Constraint, Engine, EngineOptions, Error, Event,
     FinishReason, Prompt, RequestId, RequestOptions,
@@ -43,6 +44,8 @@ struct Settings {
     penalties: Option<Penalties>,
     stop_token: Option<u32>,
     alternates: bool,
+    /// How often its drafts are right, and how many it makes.
+    drafts: Option<(u32, usize)>,
 }
 
 impl Settings {
@@ -52,6 +55,16 @@ impl Settings {
             .with_penalties(self.penalties.unwrap_or_default())
             .with_stop_tokens(self.stop_token.as_slice());
         (options.max_tokens, options.sampling) = (self.max_tokens, self.sampling);
+        if let Some((right, count)) = self.drafts {
+            options = options.with_drafter(move |tokens: &[u32], _| {
+                let mut history = tokens.to_vec();
+                for _ in 0..count {
+                    let guess = Choice::default().after(&history) % POISON;
+                    history.push((guess + u32::from(history.len() as u32 % 4 >= right)) % POISON);
+                }
+                history.split_off(tokens.len())
+            });
+        }
         let mask = Alternating::after(prompt[prompt.len() - 1]);
         if self.alternates { options.with_constraint(Alternating(mask)) } else { options }
     }
@@ -102,10 +115,11 @@ prop_compose! {
         is_penalized: bool,
         stop_token in option::weighted(0.3, 0..POISON),
         alternates in prop::bool::weighted(0.1),
+        drafts in option::weighted(0.3, (0..5u32, 0..8usize)),
     ) -> Settings {
         let sampling = seed.map(|seed| Sampling::new(1.0, 0, 1.0, seed).unwrap());
         let penalties = is_penalized.then(|| Penalties::new(2.0, 0.0, 0.0).unwrap());
-        Settings { max_tokens, sampling, penalties, stop_token, alternates }
+        Settings { max_tokens, sampling, penalties, stop_token, alternates, drafts }
     }
 }
 
@@ -114,8 +128,10 @@ prop_compose! {
     fn prompt()(
         tokens in collection::vec(prop_oneof![80 => Just(0), 19 => 0..POISON, 1 => Just(POISON)], 1..20),
         spans in collection::vec((0..2usize, 0..3usize, 0..2u32, prop::bool::weighted(0.9)), 0..3),
+        branch_point in option::of(0..24usize),
     ) -> Prompt {
         let (mut prompt, mut end) = (Prompt::from(tokens), 0);
+        prompt.branch_points.extend(branch_point);
         for (gap, size, picture, is_two_way) in spans {
             let start = end + 3 * gap;
             end = start + [1, 4, 6][size];
@@ -127,6 +143,15 @@ prop_compose! {
     }
 }
 
+/// Windows are shorter than a page, or longer than a chunk.
+fn groups() -> impl Strategy<Value = CacheGroups> {
+    let retention =
+        prop_oneof![3 => (1..30usize).prop_map(Retention::Window), 1 => Just(Retention::State)];
+    let add = |all: CacheGroups, (retention, width)| all.with(retention, width).unwrap();
+    collection::vec((retention, 1..4usize), 0..3)
+        .prop_map(move |groups| groups.into_iter().fold(CacheGroups::new(), add))
+}
+
 fn action() -> impl Strategy<Value = Action> {
     prop_oneof![
         4 => (prompt(), settings()).prop_map(|(p, s)| Action::Submit(p, s)),
@@ -134,6 +159,10 @@ fn action() -> impl Strategy<Value = Action> {
         1 => any::<Index>().prop_map(Action::Cancel),
         10 => Just(Action::Step),
     ]
+}
+
+fn longest_span(spans: &[EmbeddingSpan]) -> usize {
+    spans.iter().map(|span| span.positions().len()).fold(1, usize::max)
 }
 
 struct Live {
@@ -176,18 +205,26 @@ impl Client {
             _ => self.step(),
         }
         let held = self.page_count - self.engine.statistics().free_pages;
-        assert!(held >= self.engine.executor().busy_pages().len());
+        let toy = self.engine.executor();
+        assert!(held * toy.limits().groups.page_blocks() >= toy.busy_pages().len());
     }
 
     fn track(&mut self, id: Result<RequestId, Error>, prompt: Prompt, settings: Settings) {
         let Prompt { tokens, spans, .. } = prompt;
-        let max_rows = self.engine.executor().limits().max_rows;
-        let spans_fit = spans.iter().all(|span| span.positions().len() <= max_rows);
+        let spans_fit = longest_span(&spans) <= self.engine.executor().limits().max_rows;
         let longest = (tokens.len() + settings.max_tokens.unwrap_or(1) - 1).min(CONTEXT);
-        assert_eq!(id.is_ok(), spans_fit && longest <= self.page_count * PAGE_SIZE, "{id:?}");
+        assert_eq!(id.is_ok(), spans_fit && longest <= self.room(&spans), "{id:?}");
         let live =
             Live { prompt_length: tokens.len(), tokens, spans, settings, is_cancelled: false };
         self.live.extend(id.ok().map(|id| (id, live)));
+    }
+
+    /// The longest sequence with these spans that fits.
+    fn room(&self, spans: &[EmbeddingSpan]) -> usize {
+        let limits = self.engine.executor().limits();
+        let room = limits.longest_sequence(longest_span(spans));
+        assert!(limits.groups.has_state() || room >= CONTEXT.min(self.page_count * PAGE_SIZE));
+        room
     }
 
     fn step(&mut self) {
@@ -206,8 +243,7 @@ impl Client {
     fn check(&mut self, answer: &Answer) {
         let live = self.live.remove(&answer.request).unwrap();
         let prompt = &live.tokens[..live.prompt_length];
-        let (tokens, reason) =
-            live.settings.alone(prompt, &live.spans, CONTEXT.min(self.page_count * PAGE_SIZE));
+        let (tokens, reason) = live.settings.alone(prompt, &live.spans, self.room(&live.spans));
         match answer.outcome {
             Ok(FinishReason::Cancelled) => assert!(tokens.starts_with(&answer.tokens)),
             Ok(actual) => assert_eq!((&answer.tokens, Some(actual)), (&tokens, reason)),
@@ -228,7 +264,7 @@ impl Client {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 1000,
+        cases: 2000,
         rng_seed: RngSeed::Fixed(5),
         ..ProptestConfig::default()
     })]
@@ -239,10 +275,11 @@ proptest! {
         max_sequences in 1..7usize,
         max_rows in 1..24usize,
         prefix_cache in prop::bool::weighted(0.7),
+        groups in groups(),
         actions in collection::vec(action(), 1..60),
     ) {
         let options = EngineOptions::new().with_prefix_cache(prefix_cache);
-        let engine = Engine::new(Toy::new(page_count, max_sequences, max_rows), options)?;
+        let engine = Engine::new(Toy::new(page_count, max_sequences, max_rows).with_groups(groups), options)?;
         let (live, collector) = Default::default();
         let mut client = Client { engine, page_count, live, collector };
         actions.into_iter().for_each(|action| client.act(action));

@@ -1,7 +1,7 @@
-use libmir_runtime::backend::TokenMask;
-use libmir_runtime::{CallbackError, Constraint, Error, FinishReason};
+use libmir_runtime::backend::{Bias, TokenMask};
+use libmir_runtime::{CallbackError, Constraint, Engine, EngineOptions, Error, FinishReason};
 
-use super::toy::POISON;
+use super::toy::{POISON, Toy};
 use super::{answer, engine, greedy, up_to};
 
 const VOCABULARY: usize = POISON as usize;
@@ -30,6 +30,10 @@ fn a_request_that_can_never_run_is_refused_with_its_numbers() {
     assert_eq!(refuse(&[1], up_to(1).with_stop_strings(["a"])), "stop strings need a text decoder");
     assert!(refuse(&[1], up_to(1).with_stop_strings([""])).contains("length is 0"));
     assert!(refuse(&[1], up_to(1).with_stop_strings(["a"; 65])).contains("at most 64"));
+    assert!(refuse(&[1], up_to(1).with_biases([Bias::ban(13)])).contains("token 13 is outside"));
+    assert!(refuse(&[1], up_to(1).with_biases([Bias::new(1, f32::NAN)])).contains("a number"));
+    assert!(refuse(&[1], up_to(1).with_biases(vec![Bias::new(1, 1.0); 1025])).contains("1024"));
+    assert!(refuse(&[1; 3], up_to(1).with_max_length(3)).contains("more than the prompt"));
     assert!(engine.is_idle());
     assert_eq!(answer(&mut engine, [1; 3], up_to(6)).outcome, Ok(FinishReason::Length));
 }
@@ -68,5 +72,72 @@ fn a_faulty_constraint_fails_its_request_alone() {
         let answers = engine.run().unwrap();
         assert_eq!((&answers[0].tokens, &answers[0].outcome), (&greedy(&[1], 1), &Err(error)));
         assert_eq!(answers[1].tokens, greedy(&[2], 5));
+    }
+}
+
+/// Panics in its call number `.1`.
+struct Panicking(TokenMask, std::cell::Cell<usize>);
+
+impl Panicking {
+    fn count(&self) {
+        assert!(self.1.replace(self.1.get().wrapping_sub(1)) > 0, "a bug");
+    }
+}
+
+impl Constraint for Panicking {
+    fn allowed(&self) -> &TokenMask {
+        self.count();
+        &self.0
+    }
+
+    fn advance(&mut self, _: u32) -> Result<(), CallbackError> {
+        self.count();
+        Ok(())
+    }
+}
+
+#[test]
+fn a_constraint_that_panics_fails_its_request_alone() {
+    let error = Error::Callback { name: "constraint", message: "it panicked: a bug".into() };
+    for call in 0..4 {
+        let mut engine = engine(8, 2, 8);
+        let constraint = Panicking(TokenMask::all(VOCABULARY), call.into());
+        let submitted = engine.submit([1], up_to(5).with_constraint(constraint));
+        engine.submit([2], up_to(5)).unwrap();
+        let mut answers = engine.run().unwrap();
+        assert_eq!(answers.pop().unwrap().tokens, greedy(&[2], 5));
+        assert_eq!(submitted.and_then(|_| answers.remove(0).outcome), Err(error.clone()));
+    }
+}
+
+#[test]
+fn a_full_queue_refuses_until_a_request_has_started() {
+    let mut engine =
+        Engine::new(Toy::new(8, 1, 8), EngineOptions::new().with_max_waiting(2)).unwrap();
+    let first = engine.submit([1], up_to(5)).unwrap();
+    engine.submit([2], up_to(5)).unwrap();
+    let full = Err(Error::QueueFull { max_waiting: 2 });
+    assert_eq!((engine.submit([3], up_to(5)), engine.fork(first, up_to(5))), (full.clone(), full));
+    engine.step().unwrap();
+    engine.submit([3], up_to(5)).unwrap();
+}
+
+#[test]
+fn any_number_of_bans_and_a_narrower_vocabulary_hold() {
+    let mut engine = engine(16, 1, 8);
+    engine.limit_vocabulary(4);
+    let bans = (0..2000).map(|index| Bias::ban(index % 3));
+    assert_eq!(answer(&mut engine, [1], up_to(9).with_biases(bans)).tokens, [3; 9]);
+}
+
+#[test]
+fn the_shortest_limit_ends_an_answer() {
+    let mut engine = engine(16, 1, 8);
+    let timed = up_to(9).with_max_time(std::time::Duration::ZERO);
+    for (options, tokens) in
+        [(up_to(9).with_max_length(7), 4), (up_to(2).with_max_length(7), 2), (timed, 1)]
+    {
+        let answer = answer(&mut engine, [1; 3], options);
+        assert_eq!((answer.tokens.len(), answer.outcome), (tokens, Ok(FinishReason::Length)));
     }
 }

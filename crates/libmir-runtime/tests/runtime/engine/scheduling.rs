@@ -144,3 +144,25 @@ fn an_engine_dropped_on_another_thread_leaves_nothing_in_flight() {
     });
     assert_eq!(toy.unread(), 0);
 }
+
+#[test]
+fn pages_are_shared_only_within_a_scope_and_a_fork_keeps_its_sources() {
+    let mut engine = engine(40, 2, 100);
+    let source = engine.submit([1; 9], up_to(1).with_cache_scope("ann")).unwrap();
+    engine.fork(source, up_to(5)).unwrap();
+    let turn = [vec![1; 9], engine.run().unwrap().remove(1).tokens].concat();
+    let mut cached = |options| answer(&mut engine, turn.clone(), options).usage.cached_tokens;
+    assert_eq!([up_to(1), up_to(1).with_cache_scope("bob")].map(&mut cached), [0, 0]);
+    assert_eq!(cached(up_to(1).with_cache_scope("ann")), 12);
+}
+
+#[test]
+fn a_short_request_runs_beside_a_long_prompt_and_ahead_of_the_next() {
+    let mut engine = engine(40, 4, 8);
+    engine.submit([1; 36], up_to(1)).unwrap();
+    engine.submit([2; 36], up_to(1)).unwrap();
+    let short = engine.submit([3; 3], up_to(1)).unwrap();
+    assert_eq!(engine.step().unwrap(), []);
+    assert_eq!(engine.step().unwrap().last().map(|event| event.request()), Some(short));
+    assert_eq!(engine.executor().steps, [vec![8], vec![3, 5], vec![8]]);
+}

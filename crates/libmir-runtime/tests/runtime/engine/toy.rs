@@ -1,14 +1,14 @@
-//! A back end that keeps tokens in real pages, and runs its queue as late as a device could.
+//! A back end that keeps tokens and states in real blocks, and runs its queue as late as a device could.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
 use libmir_runtime::backend::{
-    EmbeddingSpan, Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT, NO_TOKEN,
-    Penalties, SamplingLogits, SequenceStep, Step, StepOutput, TokenMask,
+    AcceptedDraft, EmbeddingSpan, Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT,
+    NO_TOKEN, Penalties, SamplingLogits, SequenceStep, Step, StepOutput, TokenMask,
 };
-use libmir_runtime::kv::BlockTable;
+use libmir_runtime::kv::{BlockTable, CacheGroups, Retention};
 use libmir_runtime::{Error, Result, SessionOptions, Uuid};
 
 /// Tokens below this one are sampled. A sequence that holds it has NaN logits.
@@ -64,15 +64,29 @@ struct Row {
     id: Uuid,
     /// Absent for `Input::Sampled`.
     tokens: Option<Vec<u32>>,
+    drafts: Vec<u32>,
+    first: usize,
     table: BlockTable,
+    /// The blocks that it reads or writes, and those that it writes.
+    used: Vec<u32>,
     written: Vec<u32>,
     choice: Choice,
     wants_figures: bool,
 }
 
 impl Row {
-    fn new(sequence: &SequenceStep) -> Self {
+    fn new(sequence: &SequenceStep, limits: &Limits) -> Self {
         let (table, first) = (sequence.table, sequence.first_position());
+        let (mut used, mut written) = (Vec::new(), Vec::new());
+        for (index, group) in limits.groups.iter().enumerate() {
+            let start = group.retention.first_page(first, PAGE_SIZE);
+            let end = group.retention.page_end(table.token_count(), PAGE_SIZE);
+            let blocks = &limits.blocks(table, index, first)[..(end - start) * group.width];
+            let closed =
+                if group.retention == Retention::State { 0 } else { first / PAGE_SIZE - start };
+            used.extend(blocks);
+            written.extend(&blocks[closed * group.width..]);
+        }
         Self {
             id: sequence.id,
             tokens: match sequence.input {
@@ -83,9 +97,11 @@ impl Row {
                 }
                 Input::Sampled => None,
             },
+            drafts: sequence.drafts.into(),
+            first,
             table: table.clone(),
-            written: table.pages()[first / PAGE_SIZE..table.token_count().div_ceil(PAGE_SIZE)]
-                .into(),
+            used,
+            written,
             choice: Choice {
                 sampling: sequence.sampling,
                 penalties: sequence.penalties.map(|penalties| (penalties, sequence.prompt_length)),
@@ -94,6 +110,13 @@ impl Row {
             wants_figures: sequence.log_probabilities.is_some(),
         }
     }
+}
+
+/// What a column of a later group holds after `history`. Like a real key, it depends on all of that.
+fn digest(history: &[u32], group: usize, column: usize) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    (history, group, column).hash(&mut hasher);
+    hasher.finish() as u32
 }
 
 enum Work {
@@ -135,13 +158,19 @@ impl Toy {
         }
     }
 
+    /// Gives its layers these groups, and lets it take drafts.
+    pub fn with_groups(self, groups: CacheGroups) -> Self {
+        let limits = self.limits.with_groups(groups).unwrap().with_max_drafts(5);
+        Self { limits, pages: vec![[NO_TOKEN; PAGE_SIZE]; limits.block_count()], ..self }
+    }
+
     pub fn unread(&self) -> usize {
         self.queue.iter().filter(|work| matches!(work, Work::Step(_))).count()
     }
 
-    /// The pages that unread steps read or write.
+    /// The blocks that unread steps read or write.
     pub fn busy_pages(&self) -> HashSet<u32> {
-        self.unread_rows().flat_map(|row| row.table.pages()).copied().collect()
+        self.unread_rows().flat_map(|row| &row.used).copied().collect()
     }
 
     fn unread_rows(&self) -> impl Iterator<Item = &Row> {
@@ -162,22 +191,76 @@ impl Toy {
             rows.iter().flat_map(|row| row.written.iter().map(move |page| (row, page)))
         {
             let mut others = self.unread_rows().chain(rows).filter(|other| other.id != row.id);
-            assert!(others.all(|other| !other.table.pages().contains(page)), "page {page}");
+            assert!(others.all(|other| !other.used.contains(page)), "page {page}");
+        }
+    }
+
+    fn slot(&mut self, row: &Row, group: usize, column: usize, position: usize) -> &mut u32 {
+        let kept = self.limits.groups[group];
+        let page = position / PAGE_SIZE - kept.retention.first_page(row.first, PAGE_SIZE);
+        let block = self.limits.blocks(&row.table, group, row.first)[page * kept.width + column];
+        &mut self.pages[block as usize][position % PAGE_SIZE]
+    }
+
+    fn columns(&self) -> Vec<(usize, Retention, usize)> {
+        let groups = self.limits.groups.iter().enumerate().skip(1);
+        groups
+            .flat_map(|(index, it)| (0..it.width).map(move |column| (index, it.retention, column)))
+            .collect()
+    }
+
+    /// Every later group must hold what a fresh run of the `history` before the row would have left.
+    fn check_memory(&mut self, row: &Row, history: &[u32]) {
+        for (group, retention, column) in self.columns().into_iter().filter(|_| row.first > 0) {
+            let Retention::Window(window) = retention else {
+                assert_eq!(*self.slot(row, group, column, 0), digest(history, group, column));
+                continue;
+            };
+            for at in (row.first + 1).saturating_sub(window)..row.first {
+                assert_eq!(
+                    *self.slot(row, group, column, at),
+                    digest(&history[..=at], group, column)
+                );
+            }
+        }
+    }
+
+    /// The `rejected` drafts are written too, but stay out of states.
+    fn store(&mut self, row: &Row, history: &[u32], rejected: &[u32]) {
+        let all = [history, rejected].concat();
+        (row.first..all.len()).for_each(|at| *self.slot(row, 0, 0, at) = all[at]);
+        for (group, retention, column) in self.columns() {
+            if retention == Retention::State {
+                *self.slot(row, group, column, 0) = digest(history, group, column);
+                continue;
+            }
+            for at in row.first..all.len() {
+                *self.slot(row, group, column, at) = digest(&all[..=at], group, column);
+            }
         }
     }
 
     fn run(&mut self, rows: &[Row]) -> StepOutput {
         let mut output = StepOutput::default();
         for row in rows {
-            let new = row.tokens.clone().unwrap_or_else(|| vec![self.sampled[&row.id]]);
-            let (pages, length) = (row.table.pages(), row.table.token_count());
-            for (position, &token) in (length - new.len()..).zip(&new) {
-                self.pages[pages[position / PAGE_SIZE] as usize][position % PAGE_SIZE] = token;
-            }
-            let stored = pages.iter().flat_map(|&page| self.pages[page as usize]);
-            output.tokens.push(row.choice.after(&stored.take(length).collect::<Vec<_>>()));
-            let figures = || LogProbabilities::new(-(length as f32), Vec::new());
-            output.log_probabilities.push(row.wants_figures.then(figures));
+            let mut history: Vec<_> = (0..row.first).map(|at| *self.slot(row, 0, 0, at)).collect();
+            self.check_memory(row, &history);
+            history.extend(row.tokens.clone().unwrap_or_else(|| vec![self.sampled[&row.id]]));
+            let (mut accepted, mut drafts) = (Vec::new(), row.drafts.iter());
+            let (token, log_probabilities) = loop {
+                let token = row.choice.after(&history);
+                let figures = || LogProbabilities::new(-(history.len() as f32), Vec::new());
+                let log_probabilities = row.wants_figures.then(figures);
+                if drafts.next() != Some(&token) {
+                    break (token, log_probabilities);
+                }
+                accepted.push(AcceptedDraft { token, log_probabilities });
+                history.push(token);
+            };
+            self.store(row, &history, &row.drafts[accepted.len()..]);
+            output.tokens.push(token);
+            output.log_probabilities.push(log_probabilities);
+            output.accepted.push(accepted);
         }
         self.sampled = rows.iter().map(|row| row.id).zip(output.tokens.clone()).collect();
         output
@@ -194,9 +277,9 @@ impl Executor for Toy {
     fn enqueue(&mut self, step: &Step) -> Result<()> {
         self.limits.check_step(step).unwrap();
         assert!(self.unread() < MAX_STEPS_IN_FLIGHT);
-        assert!(step.sequences.is_sorted_by_key(|sequence| sequence.rows() > 1));
         self.count_call()?;
-        let rows: Vec<_> = step.sequences.iter().map(Row::new).collect();
+        let rows: Vec<_> = step.sequences.iter().map(|it| Row::new(it, &self.limits)).collect();
+        step.copies.iter().try_for_each(|copy| self.copy_page(copy.from, copy.to))?;
         self.check_ownership(&rows);
         self.overlapped += self.unread();
         self.steps.push(step.sequences.iter().map(SequenceStep::rows).collect());

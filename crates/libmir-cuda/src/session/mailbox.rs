@@ -1,9 +1,11 @@
 use libmir_runtime::backend::{self, LogProbabilities, NO_TOKEN, SequenceStep, StepOutput};
-use mircuda::{Context, DeviceBuffer, PinnedBuffer, Stream, bf16};
+use mircuda::{Context, PinnedBuffer, Stream};
 use mircuda_ops::{Candidate, MAX_CANDIDATES};
 
 use super::choice::Choices;
-use crate::{Result, sampling};
+use super::reports::Reports;
+use crate::error::Result;
+use crate::sampling;
 
 /// The lengths of the lists that a sequence wants beside its token.
 #[derive(Clone, Copy, Debug)]
@@ -29,9 +31,7 @@ pub(super) struct Mailbox {
     candidates: PinnedBuffer<Candidate>,
     chosen_scores: PinnedBuffer<f32>,
     best_scores: PinnedBuffer<Candidate>,
-    values: Vec<PinnedBuffer<bf16>>,
-    /// Kept from the last step, because pinning memory is slow.
-    spare: Option<PinnedBuffer<bf16>>,
+    pub reports: Reports,
 }
 
 impl Mailbox {
@@ -42,8 +42,7 @@ impl Mailbox {
             candidates: PinnedBuffer::new(context, max_sequences * MAX_CANDIDATES)?,
             chosen_scores: PinnedBuffer::new(context, max_sequences)?,
             best_scores: PinnedBuffer::new(context, max_sequences * MAX_CANDIDATES)?,
-            values: Vec::new(),
-            spare: None,
+            reports: Reports::default(),
         })
     }
 
@@ -67,31 +66,13 @@ impl Mailbox {
         Ok(())
     }
 
-    /// Enqueues the copy of more rows of logits or hidden states.
-    pub fn post_values(&mut self, stream: &Stream, values: &DeviceBuffer<bf16>) -> Result<()> {
-        let mut pinned = match self.spare.take_if(|spare| spare.len() == values.len()) {
-            Some(spare) => spare,
-            None => PinnedBuffer::new(stream.context(), values.len())?,
-        };
-        stream.copy_to_host(values, &mut pinned)?;
-        self.values.push(pinned);
-        Ok(())
-    }
-
-    /// Waits for the copies, and empties the mailbox.
-    pub fn collect(&mut self) -> Result<StepOutput> {
-        let mut chunks = std::mem::take(&mut self.values);
+    /// Waits for the copies.
+    pub fn collect(&self) -> Result<StepOutput> {
         let mut output = StepOutput::default();
         output.tokens = self.tokens.as_slice()?[..self.wanted.len()].to_vec();
         output.candidates = self.candidates(&output.tokens)?;
         output.log_probabilities = self.log_probabilities()?;
-
-        output.values.reserve(chunks.iter().map(PinnedBuffer::len).sum());
-        for chunk in &chunks {
-            output.values.extend(chunk.as_slice()?.iter().map(|value| value.to_f32()));
-        }
-        self.spare = chunks.pop().or(self.spare.take());
-        Ok(output)
+        self.reports.collect(&mut output).map(|()| output)
     }
 
     fn has_candidates(&self) -> bool {

@@ -1,0 +1,142 @@
+//! Decides which matrices are fused into one weight.
+
+use libmir_models::{Checkpoint, Matrix, MatrixSpec, ProjectionSpec, VectorSpec};
+use mircuda_ops::{Epilogue, GatedActivation, WeightLayout};
+
+use crate::error::{Error, Result};
+use crate::weight::{self, Source};
+
+/// One of the projections that a weight stacks.
+#[derive(Clone, Copy)]
+pub(crate) struct Part<'a> {
+    pub source: Source<'a>,
+    pub bias: Option<&'a VectorSpec>,
+}
+
+/// A weight on the device, and the matrices that fill it.
+pub(crate) struct WeightPlan<'a> {
+    pub layout: WeightLayout,
+    pub parts: Vec<Part<'a>>,
+}
+
+/// The projections of one input. They are one product, unless their encodings differ.
+pub(crate) struct ProjectionPlan<'a> {
+    pub products: Vec<(WeightPlan<'a>, Epilogue)>,
+    pub input_features: usize,
+    pub output_features: usize,
+}
+
+type Stored<'a> = (Matrix<'a>, Option<&'a VectorSpec>);
+
+fn find<'a>(checkpoint: &'a Checkpoint, specs: &[&'a ProjectionSpec]) -> Result<Vec<Stored<'a>>> {
+    specs.iter().map(|spec| Ok((checkpoint.matrix(&spec.weight)?, spec.bias.as_ref()))).collect()
+}
+
+fn can_fuse((left, _): &Stored, (right, _): &Stored) -> bool {
+    left.encoding() == right.encoding() && left.column_order() == right.column_order()
+}
+
+fn rows(stack: &[Stored]) -> usize {
+    stack.iter().map(|(matrix, _)| matrix.rows()).sum()
+}
+
+impl<'a> WeightPlan<'a> {
+    /// One matrix alone.
+    pub fn table(checkpoint: &'a Checkpoint, spec: &MatrixSpec) -> Result<Self> {
+        Self::new(
+            WeightLayout::new(spec.rows, spec.columns)?,
+            &[[(checkpoint.matrix(spec)?, None)]],
+        )
+    }
+
+    /// One projection of each expert, or its gate and up projections.
+    pub fn bank<const N: usize>(
+        checkpoint: &'a Checkpoint,
+        experts: impl Iterator<Item = [&'a ProjectionSpec; N]>,
+    ) -> Result<Self> {
+        let experts = experts.map(|specs| find(checkpoint, &specs)).collect::<Result<Vec<_>>>()?;
+        let first = experts[0][0].0;
+        let differs = |stack: &&Vec<Stored>| {
+            stack[0].0.encoding() != first.encoding() || !can_fuse(&stack[0], &stack[N - 1])
+        };
+        if let Some(stack) = experts.iter().find(differs) {
+            let (name, other) = (stack[N - 1].0.name(), first.name());
+            return Err(Error::Unsupported(format!(
+                "experts of one layer that are quantized differently: `{name}` and `{other}`"
+            )));
+        }
+        let shape = if N == 2 { WeightLayout::gated } else { WeightLayout::new };
+        Self::new(shape(first.rows(), first.columns())?.with_matrices(experts.len())?, &experts)
+    }
+
+    /// A weight of that `shape`, each of whose matrices is a stack of one encoding.
+    fn new(shape: WeightLayout, stacks: &[impl AsRef<[Stored<'a>]>]) -> Result<Self> {
+        let mut parts = Vec::new();
+        for (index, stack) in stacks.iter().enumerate() {
+            let mut first_row = 0;
+            for &(matrix, bias) in stack.as_ref() {
+                parts.push(Part { source: Source { matrix, index, first_row }, bias });
+                first_row += matrix.rows();
+            }
+        }
+        let first = parts[0].source.matrix;
+        let layout = shape.with_encoding(weight::encoding(&first)?);
+        Ok(Self {
+            layout: layout.map_err(|error| Error::from(error).in_tensor(first.name()))?,
+            parts,
+        })
+    }
+
+    fn has_column_order(&self) -> bool {
+        self.parts.iter().any(|part| part.source.matrix.column_order().is_some())
+    }
+}
+
+impl<'a> ProjectionPlan<'a> {
+    /// Puts the outputs of `specs` side by side.
+    pub fn stacked(
+        checkpoint: &'a Checkpoint,
+        specs: &[&'a ProjectionSpec],
+        epilogue: Epilogue,
+    ) -> Result<Self> {
+        let (stack, input_features) = (find(checkpoint, specs)?, specs[0].weight.columns);
+        let (mut products, mut first_column, output_features) = (Vec::new(), 0, rows(&stack));
+        for run in stack.chunk_by(can_fuse) {
+            let weight = WeightPlan::new(WeightLayout::new(rows(run), input_features)?, &[run])?;
+            let epilogue = epilogue.with_output_columns(first_column, output_features);
+            epilogue.check(weight.layout)?;
+            products.push((weight, epilogue));
+            first_column += rows(run);
+        }
+        Ok(Self { products, input_features, output_features })
+    }
+
+    pub fn gated(
+        checkpoint: &'a Checkpoint,
+        [gate, up]: [&'a ProjectionSpec; 2],
+        activation: GatedActivation,
+    ) -> Result<Self> {
+        let (stack, epilogue) =
+            (find(checkpoint, &[gate, up])?, Epilogue::new().with_activation(activation));
+        let MatrixSpec { rows, columns, .. } = gate.weight;
+        if can_fuse(&stack[0], &stack[1]) {
+            let weight = WeightPlan::new(WeightLayout::gated(rows, columns)?, &[stack])?;
+            epilogue.check(weight.layout)?;
+            let products = vec![(weight, epilogue)];
+            return Ok(Self { products, input_features: columns, output_features: rows });
+        }
+        // The up values wait in the output for the gate's product.
+        let mut projection = Self::stacked(checkpoint, &[up], Epilogue::new())?;
+        projection.products.extend(Self::stacked(checkpoint, &[gate], epilogue)?.products);
+        Ok(projection)
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = &WeightPlan<'a>> {
+        self.products.iter().map(|(weight, _)| weight)
+    }
+
+    /// The width of the scratch that it needs even without a norm.
+    pub fn scratch_features(&self) -> usize {
+        if self.weights().any(WeightPlan::has_column_order) { self.input_features } else { 0 }
+    }
+}

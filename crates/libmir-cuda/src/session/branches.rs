@@ -1,0 +1,122 @@
+//! Leads out of the residual stream through a branch's products, and back.
+
+use mircuda::{DeviceBuffer, Stream, bf16};
+use mircuda_ops::{
+    BranchOutput, JoinOperands, LinearInput, LinearOutput, LinearScratch, NormWeight, ResidualJoin,
+};
+
+use super::activations::{Activations, Residual, first_rows};
+use crate::backend::CudaBackend;
+use crate::error::Result;
+use crate::model::{Branch, Entrance, OutputNorm, Projection};
+use crate::plan::sizes::Widths;
+
+#[derive(Debug)]
+pub(super) struct Branches {
+    pub activations: Activations,
+    stream: Stream,
+    scratch: LinearScratch,
+    join: ResidualJoin,
+    is_deterministic: bool,
+}
+
+impl Branches {
+    pub fn new(
+        backend: &CudaBackend,
+        widths: &Widths,
+        rows: usize,
+        is_deterministic: bool,
+    ) -> Result<Self> {
+        let scratch = LinearScratch::new(backend.pool(), backend.stream(), rows, widths.prepared)?;
+        Ok(Self {
+            activations: Activations::new(backend, widths, rows)?,
+            stream: backend.stream().clone(),
+            scratch: scratch.with_deterministic(is_deterministic),
+            join: ResidualJoin::compile(backend.compiler())?,
+            is_deterministic,
+        })
+    }
+
+    /// Runs a projection, after any norm.
+    pub fn project<Out: LinearOutput>(
+        &mut self,
+        (values, norm): (&DeviceBuffer<bf16>, Option<&NormWeight>),
+        projection: &Projection,
+        output: &mut DeviceBuffer<Out>,
+    ) -> Result<()> {
+        let input = LinearInput::new(values, &mut self.scratch).with_norm(norm);
+        projection.execute(&self.stream, input, output)
+    }
+
+    /// Runs the branch's norm and first projection.
+    pub fn enter(&mut self, residual: &Residual, branch: &Branch) -> Result<DeviceBuffer<bf16>> {
+        let width = branch.input.output_features;
+        let mut projected = first_rows(&self.activations.projected, residual.rows, width)?;
+        self.project(residual.input(&branch.input_norm), &branch.input, &mut projected)?;
+        Ok(projected)
+    }
+
+    /// Where the attention of `branch` writes.
+    pub fn attended(&self, branch: &Branch, rows: usize) -> Result<DeviceBuffer<bf16>> {
+        first_rows(&self.activations.attended, rows, branch.output.input_features)
+    }
+
+    /// Runs the branch's last projection and adds it to the residual stream, which goes on to `next`.
+    pub fn leave<'a>(
+        &mut self,
+        residual: Residual,
+        branch: &Branch,
+        values: &DeviceBuffer<bf16>,
+        next: Option<Entrance<'a>>,
+    ) -> Result<Residual<'a>> {
+        if let Some(norm) = &branch.output_norm {
+            let mut output = self.activations.unnormed(residual.rows)?;
+            self.project((values, None), &branch.output, &mut output)?;
+            return self.join(residual, BranchOutput::Single(&output), norm, next);
+        }
+        let mut residual = self.successor(&residual, next)?;
+        let ((output, normed), input) =
+            (residual.outputs(), LinearInput::new(values, &mut self.scratch));
+        branch.output.execute_then_norm(&self.stream, input, output, normed)?;
+        Ok(residual)
+    }
+
+    /// Runs the last projection of an MLP whose output waits for that of the experts beside it.
+    pub fn set_aside(
+        &mut self,
+        residual: &Residual,
+        mlp: &Branch,
+        values: &DeviceBuffer<bf16>,
+    ) -> Result<DeviceBuffer<bf16>> {
+        let mut output = self.activations.attended.view(..residual.values.len())?;
+        self.project((values, None), &mlp.output, &mut output)?;
+        Ok(output)
+    }
+
+    /// Adds a branch to the residual stream through its norm.
+    pub fn join<'a>(
+        &self,
+        residual: Residual,
+        branch: BranchOutput,
+        &OutputNorm { weight: ref norm, residual_scale: scale }: &OutputNorm,
+        next: Option<Entrance<'a>>,
+    ) -> Result<Residual<'a>> {
+        let mut joined = self.successor(&residual, next)?;
+        let (residual, normed) = joined.outputs();
+        self.join
+            .execute(&self.stream, &mut JoinOperands { branch, norm, scale, residual, normed })?;
+        Ok(joined)
+    }
+
+    /// What `residual` becomes with its next write. That also applies the norm of `next`, unless its
+    /// product does so for nothing.
+    pub fn successor<'a>(
+        &self,
+        residual: &Residual,
+        next: Option<Entrance<'a>>,
+    ) -> Result<Residual<'a>> {
+        let next =
+            next.filter(|next| self.is_deterministic || !next.projection.fuses_norm(residual.rows));
+        self.activations.residual(residual.rows, next.map(|next| next.norm))
+    }
+}

@@ -1,0 +1,54 @@
+//! Notes what each launch of a step is for.
+
+use mircuda::kernel_launches;
+
+/// A part of a step. Some have the number of their layer.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Operation {
+    Embedding,
+    Heads(usize),
+    Attention(usize),
+    AttentionOutput(usize),
+    GateUp(usize),
+    Down(usize),
+    Router(usize),
+    Experts(usize),
+    Logits,
+    Sampling,
+}
+
+impl Operation {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Embedding => "embedding",
+            Self::Heads(_) => "qkv",
+            Self::Attention(_) => "attention",
+            Self::AttentionOutput(_) => "output",
+            Self::GateUp(_) => "gate/up",
+            Self::Down(_) => "down",
+            Self::Router(_) => "router",
+            Self::Experts(_) => "experts",
+            Self::Logits => "logits",
+            Self::Sampling => "sampling",
+        }
+    }
+}
+
+/// The operation of each launch of the last step that was captured, or run without a graph.
+#[derive(Debug, Default)]
+pub(super) struct Launches {
+    first: usize,
+    /// Each operation, with its number of launches and those of all before it.
+    pub ends: Vec<(Operation, usize)>,
+}
+
+impl Launches {
+    pub fn begin_step(&mut self) {
+        self.first = kernel_launches();
+        self.ends.clear();
+    }
+
+    pub fn end(&mut self, operation: Operation) {
+        self.ends.push((operation, kernel_launches() - self.first));
+    }
+}

@@ -1,0 +1,198 @@
+//! A session, and the step that all its ways of running share.
+
+use std::collections::{BTreeSet, VecDeque};
+
+use libmir_runtime::SessionOptions;
+use libmir_runtime::backend::{
+    Candidate, LastStep, Limits, SamplingLogits, SequenceStep, Step, StepOutput,
+};
+use mircuda::{DeviceBuffer, Stream, bf16};
+use mircuda_ops::{SamplerRow, StagedBuffer};
+
+use super::choice::Chooser;
+use super::decoder::Decoder;
+use super::inputs::Inputs;
+use super::lane::Lanes;
+use super::launches::Operation;
+use super::mailbox::{Mailbox, Wanted};
+use super::reports::Reporter;
+use super::shape::{Shape, bucket};
+use crate::error::{Error, Result};
+use crate::model::CudaModel;
+use crate::plan::sizes::LANES;
+use crate::sampling;
+
+/// A model with a KV pool of its own. The caller hands out the page numbers.
+///
+/// Its own methods run one sequence and leave the results on the device. As an
+/// [`Executor`](libmir_runtime::backend::Executor) it runs batches and reads them back. Either way a
+/// decode step without spans is one CUDA graph, and nothing waits for the device unless it says so.
+///
+/// The content of an [`EmbeddingSpan`](libmir_runtime::backend::EmbeddingSpan) is one of:
+///
+/// - values on the host, which are rounded to BF16;
+/// - a `DeviceBuffer<bf16>`, as the work enqueued before the step leaves it, on any stream;
+/// - an [`Image`](libmir_models::Image), if the model has a vision tower.
+#[derive(Debug)]
+pub struct CudaModelSession {
+    pub(super) model: CudaModel,
+    pub(super) stream: Stream,
+    pub(super) limits: Limits,
+    pub(super) lanes: Lanes,
+    pub(super) decoder: Decoder,
+    chooser: Chooser,
+    pub(super) reporter: Reporter,
+    /// The last step's sequences, their lengths, what is read back for them, and views of their results.
+    last_step: LastStep,
+    lengths: Vec<usize>,
+    pub(super) wanted: Vec<Wanted>,
+    logits: DeviceBuffer<bf16>,
+    sampled: DeviceBuffer<u32>,
+    resampling: StagedBuffer<SamplerRow>,
+    pub(super) unread: VecDeque<Mailbox>,
+    spare_mailboxes: Vec<Mailbox>,
+}
+
+/// The session of a mixture-of-experts model is the same type.
+pub type CudaMoeModelSession = CudaModelSession;
+
+impl CudaModelSession {
+    /// Allocates the KV pool and all scratch memory. Steps allocate no device memory, but for one
+    /// buffer when the first span of values on the host arrives.
+    pub fn new(model: &CudaModel, options: SessionOptions) -> Result<Self> {
+        let backend = model.backend();
+        let (pool, stream) = (backend.pool(), backend.stream());
+        let plan = model.footprint().session(&options)?;
+        let limits = *plan.limits();
+        backend.check_room(
+            plan.pool_bytes().saturating_add(model.footprint().scratch_bytes(&limits)?),
+        )?;
+        let (decoder, lanes) = (Decoder::new(model, &plan)?, Lanes::new(backend, &limits)?);
+        let chooser = Chooser::new(backend, &limits)?;
+        Ok(Self {
+            model: model.clone(),
+            stream: stream.clone(),
+            limits,
+            reporter: Reporter::new(model, limits, chooser.spare_logits.view(..)?)?,
+            chooser,
+            last_step: LastStep::new(),
+            lengths: Vec::new(),
+            wanted: Vec::new(),
+            logits: decoder.logits(0)?,
+            sampled: lanes.last().choices.tokens.view(..0)?,
+            lanes,
+            decoder,
+            resampling: StagedBuffer::new(pool, stream, limits.max_sequences)?,
+            unread: VecDeque::new(),
+            spare_mailboxes: Vec::new(),
+        })
+    }
+
+    /// Captures and runs the graphs of every batch size, so that no later step pauses or takes memory
+    /// for that.
+    ///
+    /// It touches no KV page, but the last step's logits and tokens are lost.
+    pub fn warm_up(&mut self) -> Result<()> {
+        self.remember(&[])?;
+        let most = self.limits.max_sequences;
+        for bucket in (1..=most).map(|size| bucket(size, most)).collect::<BTreeSet<_>>() {
+            for is_adjusted in [[true; LANES], [false; LANES]].concat() {
+                self.launch(&Step::new(&[]), Shape::uniform(bucket, is_adjusted))?;
+            }
+        }
+        self.model.backend().synchronize()
+    }
+
+    /// The last step's logits, `[sequences, vocabulary]`, softcapped where the model says so.
+    pub fn logits(&self) -> &DeviceBuffer<bf16> {
+        &self.logits
+    }
+
+    /// The token sampled last for each of the last step's sequences. It is
+    /// [`NO_TOKEN`](libmir_runtime::backend::NO_TOKEN) where the logits held NaN.
+    pub fn sampled(&self) -> &DeviceBuffer<u32> {
+        &self.sampled
+    }
+
+    /// Samples the last logits anew, with no penalty or mask, and returns [`sampled`](Self::sampled).
+    pub fn sample(&mut self, policy: SamplingLogits) -> Result<&DeviceBuffer<u32>> {
+        if self.lengths.is_empty() {
+            return Err(Error::NoLogits);
+        }
+        let rows = self.lengths.iter().map(|&length| sampling::sampler_row(policy, length));
+        let rows = self.resampling.write(&self.stream, &rows.collect::<Result<Vec<_>>>()?)?;
+        self.lanes.last_mut().work(&self.stream, |lane| {
+            self.chooser.sample(&self.stream, &self.logits, &rows, &mut lane.choices)
+        })?;
+        let candidates = sampling::candidate_count(policy, self.limits.sampled_vocabulary);
+        self.wanted.fill(Wanted { candidates, log_probabilities: None });
+        Ok(&self.sampled)
+    }
+
+    /// Waits for the candidates that [`SamplingLogits::TopK`] last asked for: a list for each
+    /// sequence, best first.
+    pub fn read_candidates(&mut self) -> Result<Vec<Vec<Candidate>>> {
+        let mut mailbox = self.take_mailbox()?;
+        self.lanes.last().post(&mut mailbox, &self.wanted)?;
+        Ok(self.collect(mailbox)?.candidates)
+    }
+
+    /// Waits for the experts that the last step's rows chose: `[rows, selections]` for each routed
+    /// layer. Unless a prompt's step read back all positions, the model's last layer has only each
+    /// sequence's last row. It is a diagnostic; running a model never needs it.
+    pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
+        let (shape, layers) = (self.lanes.last().inputs.shape, &self.model.weights().layers);
+        let rows = |layer| match layer + 1 == layers.len() {
+            _ if shape.is_uniform() => self.lengths.len(),
+            true => shape.final_rows,
+            false => shape.rows,
+        };
+        self.decoder.dispatcher.as_ref().map_or(Ok(Vec::new()), |it| it.read(layers, rows))
+    }
+
+    pub(super) fn run(&mut self, step: &Step) -> Result<()> {
+        self.limits.check_step(step)?;
+        step.spans().try_for_each(|span| self.decoder.spans.check(&self.stream, span))?;
+        self.launch(step, Inputs::shape_of(step, &self.limits))?;
+        self.remember(step.sequences)
+    }
+
+    /// Uploads a checked step, padded to `shape`, and enqueues its kernels.
+    fn launch(&mut self, step: &Step, shape: Shape) -> Result<()> {
+        let Self { stream, lanes, decoder, chooser, last_step, .. } = self;
+        lanes.upload(|inputs, transfers| {
+            inputs.upload(transfers, step.sequences, shape, last_step)
+        })?;
+        decoder.kv.copy(step.copies.iter().copied())?;
+        lanes.run(stream, |inputs, previous, choices| {
+            let logits = decoder.forward(inputs, &previous.tokens)?;
+            chooser.choose(stream, &logits, inputs, &decoder.kv.token_ids()?, choices)?;
+            decoder.launches.end(Operation::Sampling);
+            Ok(())
+        })
+    }
+
+    pub(super) fn remember(&mut self, sequences: &[SequenceStep]) -> Result<()> {
+        let vocabulary = self.limits.sampled_vocabulary;
+        self.last_step.record(sequences, |_| 0);
+        self.lengths.clear();
+        self.lengths.extend(sequences.iter().map(|sequence| sequence.table.token_count()));
+        self.wanted.clear();
+        self.wanted.extend(sequences.iter().map(|sequence| Wanted::by(sequence, vocabulary)));
+        self.logits = self.decoder.logits(sequences.len())?;
+        self.sampled = self.lanes.last().choices.tokens.view(..sequences.len())?;
+        Ok(())
+    }
+
+    pub(super) fn take_mailbox(&mut self) -> Result<Mailbox> {
+        let spare = self.spare_mailboxes.pop();
+        spare.map_or_else(|| Mailbox::new(self.stream.context(), self.limits.max_sequences), Ok)
+    }
+
+    pub(super) fn collect(&mut self, mut mailbox: Mailbox) -> Result<StepOutput> {
+        let output = mailbox.collect();
+        mailbox.reports.clear();
+        self.spare_mailboxes.push(mailbox);
+        output
+    }
+}

@@ -1,0 +1,138 @@
+//! What a session of a model takes, on any back end.
+
+mod bounds;
+mod shelves;
+
+use libmir_runtime::backend::Limits;
+use libmir_runtime::kv::{CacheGroups, KvStorageSpec, Retention};
+use libmir_runtime::{Error, SessionOptions};
+
+pub use self::bounds::KvBounds;
+pub use self::shelves::LayerPlace;
+use self::shelves::Shelves;
+use crate::checkpoint::Checkpoint;
+use crate::spec::DecoderSpec;
+
+/// The first group holds the tokens' ids, so it must keep all of them. If no layer does, this share of
+/// the layers joins it, which keeps a page to as many blocks.
+const KEEPING_DIVISOR: usize = 8;
+
+/// A session's limits, and where its layers keep their keys and values. Making one needs no device.
+///
+/// The pool is a row of equal *shelves*, and a block is one place on every shelf. The layers of a
+/// column of a [group](CacheGroups) divide a block's shelves among them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct SessionPlan {
+    limits: Limits,
+    shelves: Shelves,
+    places: Vec<LayerPlace>,
+    block_bytes: usize,
+}
+
+impl Checkpoint {
+    /// The plan of a session with these options.
+    pub fn plan(&self, options: &SessionOptions) -> Result<SessionPlan, Error> {
+        SessionPlan::new(self.spec(), self.tokenizer_vocabulary(), options)
+    }
+}
+
+impl SessionPlan {
+    /// Checks `options` against a decoder, whose tokenizer may have a smaller `vocabulary`.
+    pub fn new(
+        spec: &DecoderSpec,
+        vocabulary: Option<usize>,
+        options: &SessionOptions,
+    ) -> Result<Self, Error> {
+        let mut options = *options;
+        options.sampled_vocabulary = options.sampled_vocabulary.or(vocabulary);
+        let limits = Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
+
+        let members = group_layers(spec);
+        let shelves = Shelves::new(spec, &members[0].1);
+        let (mut groups, mut places) =
+            (CacheGroups::new(), vec![LayerPlace::default(); spec.layers.len()]);
+        for (group, (retention, layers)) in members.iter().enumerate() {
+            let columns = shelves.place(spec, group, layers, &mut places);
+            if group > 0 {
+                groups = groups.with(*retention, columns)?;
+            }
+        }
+        for (index, layer) in spec.layers.iter().enumerate() {
+            places[index] = places[layer.attention.shares.unwrap_or(index)];
+        }
+
+        let Limits { page_size, page_count, kv_element, .. } = limits;
+        let Shelves { count, width } = shelves;
+        let block = KvStorageSpec::new(page_size, 1, kv_element, count, width, width)?;
+        let block_bytes = block.bytes() + page_size * size_of::<u32>();
+        let limits = limits.with_groups(groups)?;
+        block_bytes
+            .checked_mul(limits.block_count())
+            .ok_or(Error::StorageTooLarge { page_size, page_count })?;
+        Ok(Self { limits, shelves, places, block_bytes })
+    }
+
+    /// What the session can run.
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// Where each layer's keys and values lie. A layer that shares another's has that one's place.
+    pub fn places(&self) -> &[LayerPlace] {
+        &self.places
+    }
+
+    /// The number of shelves.
+    pub fn shelves(&self) -> usize {
+        self.shelves.count
+    }
+
+    /// The elements that a shelf holds of a token's keys, and again of its values.
+    pub fn shelf_width(&self) -> usize {
+        self.shelves.width
+    }
+
+    /// The memory of a block, with its tokens' ids.
+    pub fn block_bytes(&self) -> usize {
+        self.block_bytes
+    }
+
+    /// The memory of a whole page.
+    pub fn page_bytes(&self) -> usize {
+        self.block_bytes * self.limits.groups.page_blocks()
+    }
+
+    /// The memory of the KV pool.
+    pub fn pool_bytes(&self) -> usize {
+        self.block_bytes * self.limits.block_count()
+    }
+
+    /// The memory that the engine holds for a sequence of `tokens` while it decodes. It can run the
+    /// sequence in no more than that.
+    pub fn sequence_bytes(&self, tokens: usize) -> usize {
+        let blocks = self.limits.groups.peak_blocks(tokens, 1, self.limits.page_size);
+        blocks.saturating_mul(self.block_bytes)
+    }
+}
+
+/// The layers that have keys of their own, by what they keep. The first group keeps all.
+fn group_layers(spec: &DecoderSpec) -> Vec<(Retention, Vec<usize>)> {
+    let owners =
+        spec.layers.iter().enumerate().filter(|(_, layer)| layer.attention.shares.is_none());
+    let window = |window: Option<usize>| window.filter(|&window| window < spec.max_context);
+    let mut windows: Vec<_> =
+        owners.map(|(index, layer)| (index, window(layer.attention.window))).collect();
+    if windows.iter().all(|(_, window)| window.is_some()) {
+        let keeping = windows.len().div_ceil(KEEPING_DIVISOR);
+        windows[..keeping].iter_mut().for_each(|(_, window)| *window = None);
+    }
+    let mut groups = vec![(Retention::All, Vec::new())];
+    for (layer, window) in windows {
+        let retention = window.map_or(Retention::All, Retention::Window);
+        match groups.iter_mut().find(|(known, _)| *known == retention) {
+            Some((_, layers)) => layers.push(layer),
+            None => groups.push((retention, vec![layer])),
+        }
+    }
+    groups
+}

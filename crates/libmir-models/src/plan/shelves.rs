@@ -1,0 +1,80 @@
+//! Packs layers of different sizes into blocks of one size.
+
+use crate::spec::{AttentionSpec, DecoderSpec};
+
+/// Where one layer's keys and values lie.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct LayerPlace {
+    /// Its group.
+    pub group: usize,
+    /// Which of the group's blocks of a page is its own.
+    pub column: usize,
+    /// Its shelf in that block.
+    pub shelf: usize,
+    /// How many heads of its size come before its own on the shelf.
+    pub first_head: usize,
+}
+
+/// Each shelf is memory of its own, so a layer's pages stay close together, which spares the device's
+/// address translation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Shelves {
+    pub count: usize,
+    /// It holds the widest layer, in whole heads of every size.
+    pub width: usize,
+}
+
+impl Shelves {
+    /// As few as hold the `layers` of the first group in one block.
+    pub fn new(spec: &DecoderSpec, layers: &[usize]) -> Self {
+        let all = || spec.layers.iter().map(|layer| &layer.attention);
+        let grain = all().map(|attention| attention.head_size).fold(1, least_common_multiple);
+        let width = all().map(elements).fold(1, usize::max).next_multiple_of(grain);
+        Self { count: pack(spec, layers, width).last().map_or(1, |(shelf, _)| shelf + 1), width }
+    }
+
+    /// Sets the places of a group's `layers`, and returns the columns that they fill.
+    pub fn place(
+        &self,
+        spec: &DecoderSpec,
+        group: usize,
+        layers: &[usize],
+        places: &mut [LayerPlace],
+    ) -> usize {
+        let mut column = 0;
+        for (&layer, (shelf, first_head)) in layers.iter().zip(pack(spec, layers, self.width)) {
+            column = shelf / self.count;
+            places[layer] = LayerPlace { group, column, shelf: shelf % self.count, first_head };
+        }
+        column + 1
+    }
+}
+
+/// Each layer's shelf and first head, if they fill shelves of `width` in their order.
+fn pack(
+    spec: &DecoderSpec,
+    layers: &[usize],
+    width: usize,
+) -> impl Iterator<Item = (usize, usize)> {
+    layers.iter().scan((0, 0_usize), move |(shelf, used), &layer| {
+        let attention = &spec.layers[layer].attention;
+        let mut start = used.next_multiple_of(attention.head_size);
+        if start + elements(attention) > width {
+            (*shelf, start) = (*shelf + 1, 0);
+        }
+        *used = start + elements(attention);
+        Some((*shelf, start / attention.head_size))
+    })
+}
+
+fn elements(attention: &AttentionSpec) -> usize {
+    attention.kv_heads * attention.head_size
+}
+
+fn least_common_multiple(multiple: usize, size: usize) -> usize {
+    (1..size)
+        .map(|times| multiple * times)
+        .find(|it| it.is_multiple_of(size))
+        .unwrap_or(multiple * size)
+}

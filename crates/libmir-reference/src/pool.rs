@@ -1,0 +1,89 @@
+//! The KV pool, whose blocks take memory only as they are written.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use libmir_models::LayerPlace;
+use libmir_runtime::backend::{Limits, NO_TOKEN};
+use libmir_runtime::kv::{BlockTable, PageCopy};
+
+/// Where a token sits in its sequence.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub(crate) table: &'a BlockTable,
+    pub(crate) position: usize,
+}
+
+pub(crate) struct Pool {
+    limits: Limits,
+    blocks: HashMap<u32, Block>,
+}
+
+/// Layers of all groups use the same places, as on a GPU, so a block that is handed out twice shows.
+#[derive(Clone, Default)]
+struct Block {
+    /// By offset.
+    ids: HashMap<usize, u32>,
+    /// A token's keys and then its values, by shelf, first head and offset.
+    slots: HashMap<[usize; 3], Arc<[f32]>>,
+}
+
+impl Pool {
+    pub(crate) fn new(limits: Limits) -> Self {
+        Self { limits, blocks: HashMap::new() }
+    }
+
+    pub(crate) fn set_id(&mut self, Place { table, position }: Place, token: u32) {
+        let size = self.limits.page_size;
+        self.blocks
+            .entry(table.pages()[position / size])
+            .or_default()
+            .ids
+            .insert(position % size, token);
+    }
+
+    /// The first `length` tokens of a table.
+    pub(crate) fn ids(&self, table: &BlockTable, length: usize) -> Vec<u32> {
+        let size = self.limits.page_size;
+        let id = |at: usize| self.blocks.get(&table.pages()[at / size])?.ids.get(&(at % size));
+        (0..length).map(|position| id(position).copied().unwrap_or(NO_TOKEN)).collect()
+    }
+
+    pub(crate) fn set_slot(&mut self, layer: LayerPlace, place: Place, slot: Vec<f32>) {
+        let (block, key) = self.locator(layer, place)(place.position);
+        self.blocks.entry(block).or_default().slots.insert(key, slot.into());
+    }
+
+    /// Finds what a layer has stored at the positions that the row at `place` sees.
+    pub(crate) fn slots<'a>(
+        &'a self,
+        layer: LayerPlace,
+        place: Place<'a>,
+    ) -> impl Fn(usize) -> Option<&'a [f32]> {
+        let locate = self.locator(layer, place);
+        move |position| {
+            let (block, key) = locate(position);
+            Some(self.blocks.get(&block)?.slots.get(&key)?)
+        }
+    }
+
+    pub(crate) fn copy(&mut self, PageCopy { from, to }: PageCopy) {
+        self.blocks.insert(to, self.blocks.get(&from).cloned().unwrap_or_default());
+    }
+
+    fn locator<'a>(
+        &self,
+        LayerPlace { group, column, shelf, first_head, .. }: LayerPlace,
+        place: Place<'a>,
+    ) -> impl Fn(usize) -> (u32, [usize; 3]) + use<'a> {
+        let (size, kept) = (self.limits.page_size, self.limits.groups[group]);
+        let first = kept.retention.first_page(place.position, size);
+        let blocks = self.limits.blocks(place.table, group, place.position);
+        move |position| {
+            (
+                blocks[(position / size - first) * kept.width + column],
+                [shelf, first_head, position % size],
+            )
+        }
+    }
+}

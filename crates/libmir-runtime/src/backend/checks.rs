@@ -1,0 +1,177 @@
+//! What every back end checks of a step, before any work.
+
+use std::ops::Range;
+
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use uuid::Uuid;
+
+use super::bias::check_biases;
+use super::limits::Limits;
+use super::mask::TokenMask;
+use super::sampling::MAX_CANDIDATES;
+use super::span::EmbeddingSpan;
+use super::step::{Input, SequenceStep, Step};
+use crate::error::{Error, Result, check_setting};
+
+impl Limits {
+    /// All the checks of a step that need no state. [`LastStep`] has the others.
+    pub fn check_step(&self, step: &Step) -> Result<()> {
+        let (sequences, rows) = (step.sequences.len(), step.rows());
+        if sequences == 0 {
+            return Err(Error::EmptyStep);
+        }
+        if sequences > self.max_sequences {
+            return Err(Error::TooManySequences { sequences, max_sequences: self.max_sequences });
+        }
+        let mut seen = FxHashSet::with_capacity_and_hasher(sequences, FxBuildHasher);
+        for sequence in step.sequences {
+            if !seen.insert(sequence.id.as_u128()) {
+                return Err(Error::DuplicateSequence { id: sequence.id });
+            }
+            self.check_sequence(sequence)?;
+        }
+        if rows > self.max_rows {
+            return Err(Error::TooManyRows { rows, max_rows: self.max_rows });
+        }
+        let mut copied = step.copies.iter().flat_map(|copy| [copy.from, copy.to]);
+        copied.try_for_each(|block| self.check_block(block))?;
+        self.check_slots(step.sequences)
+    }
+
+    /// Checks that there are tokens, that they fit in the context, and that the model has each.
+    pub fn check_tokens(&self, tokens: &[u32]) -> Result<()> {
+        if tokens.is_empty() {
+            return Err(Error::EmptyInput);
+        }
+        self.check_context(tokens.len())?;
+        self.check_ids(tokens)
+    }
+
+    /// Checks that a sequence of this many tokens fits in the context.
+    pub fn check_context(&self, tokens: usize) -> Result<()> {
+        if tokens > self.max_context {
+            return Err(Error::ContextExceeded { tokens, max_context: self.max_context });
+        }
+        Ok(())
+    }
+
+    /// Checks that `spans` lie in order among the given `positions`, and that each fits in a step.
+    pub(crate) fn check_spans(
+        &self,
+        spans: &[EmbeddingSpan],
+        positions: Range<usize>,
+    ) -> Result<()> {
+        let mut free = positions;
+        for span in spans {
+            let (Range { start, end }, max_rows) = (span.positions(), self.max_rows);
+            if start >= end || start < free.start || end > free.end {
+                return Err(span.refusal(format_args!("it must be a run within tokens {free:?}")));
+            }
+            if end - start > max_rows {
+                return Err(Error::SpanTooLong { rows: end - start, max_rows });
+            }
+            free.start = end;
+        }
+        Ok(())
+    }
+
+    /// Checks that the mask covers the sampled vocabulary exactly.
+    pub(crate) fn check_mask(&self, mask: &TokenMask) -> Result<()> {
+        let (covered, vocabulary) = (mask.vocabulary(), self.sampled_vocabulary);
+        if covered != vocabulary {
+            return Err(Error::MaskVocabulary { covered, vocabulary });
+        }
+        Ok(())
+    }
+
+    pub(crate) fn check_ids(&self, tokens: &[u32]) -> Result<()> {
+        match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            Some(&token) => Err(Error::TokenOutOfRange { token, vocabulary: self.vocabulary }),
+            None => Ok(()),
+        }
+    }
+
+    fn check_sequence(&self, sequence: &SequenceStep) -> Result<()> {
+        let (tokens, rows) = (sequence.table.token_count(), sequence.rows());
+        self.check_context(tokens)?;
+        if let Input::Tokens(tokens) = sequence.input {
+            self.check_tokens(tokens)?;
+        }
+        let (drafts, max_drafts) = (sequence.drafts.len(), self.max_drafts);
+        if drafts > max_drafts {
+            return Err(Error::TooManyDrafts { drafts, max_drafts });
+        }
+        self.check_ids(sequence.drafts)?;
+        if tokens < rows {
+            return Err(Error::TokensNotCounted { tokens, rows });
+        }
+        self.check_spans(sequence.spans, tokens - rows..tokens - drafts)?;
+        self.check_table(sequence.table, tokens - rows)?;
+        check_biases(sequence.biases, self.vocabulary)?;
+        sequence.allowed.map_or(Ok(()), |mask| self.check_mask(mask))?;
+        sequence.log_probabilities.map_or(Ok(()), check_log_probabilities)?;
+        if let Some((scored, best)) = sequence.scored {
+            let fit = scored.len() <= rows;
+            check_setting("the number of scored tokens", scored.len(), fit, "at most the rows")?;
+            self.check_ids(scored).and(check_log_probabilities(best))?;
+        }
+        sequence.sampling.check()
+    }
+
+    /// Refuses two rows that would be stored in one place.
+    fn check_slots(&self, sequences: &[SequenceStep]) -> Result<()> {
+        let (size, is_whole) = (self.page_size, sequences[0].table.is_whole());
+        let mut runs = Vec::with_capacity(sequences.len());
+        for sequence @ SequenceStep { table, .. } in sequences {
+            if table.is_whole() != is_whole {
+                return Err(Error::WrongGroups);
+            }
+            let (first, end) = (sequence.first_position(), table.token_count());
+            runs.extend((first / size..end.div_ceil(size)).map(|index| {
+                let (start, slot) = (index * size, table.pages()[index] as usize * size);
+                (slot + first.saturating_sub(start), slot + size.min(end - start))
+            }));
+        }
+        runs.sort_unstable();
+        match runs.windows(2).find(|pair| pair[1].0 < pair[0].1) {
+            Some(pair) => Err(Error::SlotWrittenTwice { page: (pair[1].0 / size) as u32 }),
+            None => Ok(()),
+        }
+    }
+}
+
+pub(crate) fn check_log_probabilities(count: usize) -> Result<()> {
+    check_setting("log_probabilities", count, count <= MAX_CANDIDATES, "from 0 to 256")
+}
+
+/// The sequences of an executor's last step, from whose tokens the next one may go on.
+#[derive(Clone, Debug, Default)]
+pub struct LastStep {
+    /// Each one's index, and the position of its sampled token.
+    sequences: FxHashMap<u128, (usize, usize)>,
+}
+
+impl LastStep {
+    /// There has been no step.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Replaces the last step with one of these sequences. `accepted` counts the drafts that the one at
+    /// an index gained.
+    pub fn record(&mut self, sequences: &[SequenceStep], accepted: impl Fn(usize) -> usize) {
+        self.sequences.clear();
+        self.sequences.extend(sequences.iter().enumerate().map(|(index, sequence)| {
+            let length = sequence.table.token_count();
+            (sequence.id.as_u128(), (index, length - sequence.drafts.len() + accepted(index)))
+        }));
+    }
+
+    /// The index in the last step of the sequence `id`, whose [sampled](Input::Sampled) token is to
+    /// run at `position`. Refuses a token that was sampled for another position, or not at all.
+    pub fn sampled(&self, id: Uuid, position: usize) -> Result<usize> {
+        let found = self.sequences.get(&id.as_u128());
+        let found = found.filter(|&&(_, sampled_at)| sampled_at == position);
+        found.map(|&(index, _)| index).ok_or(Error::NotSampled { id, position })
+    }
+}

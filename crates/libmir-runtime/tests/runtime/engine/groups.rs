@@ -1,0 +1,57 @@
+//! Layers with a window or a state, and steps of several tokens.
+
+use libmir_runtime::kv::{CacheGroups, Retention};
+use libmir_runtime::{Engine, EngineOptions, Prompt};
+
+use super::toy::{Choice, Toy};
+use super::{answer, greedy, up_to};
+
+fn engine(retention: Retention, page_count: usize) -> Engine<Toy> {
+    let groups = CacheGroups::new().with(retention, 3).unwrap();
+    Engine::new(Toy::new(page_count, 2, 16).with_groups(groups), EngineOptions::new()).unwrap()
+}
+
+fn text(length: u32, seed: u32) -> Vec<u32> {
+    (0..length).map(|index| (index / 2 + seed) % 11).collect()
+}
+
+#[test]
+fn a_window_lets_four_whole_pages_hold_a_sequence_of_ten() {
+    let answer = answer(&mut engine(Retention::Window(5), 4), text(30, 0), up_to(11));
+    assert_eq!(answer.tokens, greedy(&text(30, 0), 11));
+}
+
+#[test]
+fn the_end_of_the_last_turn_outlasts_what_lies_behind_other_windows() {
+    let mut engine = engine(Retention::Window(3), 13);
+    let first = answer(&mut engine, text(22, 0), up_to(12));
+    // This one passes through as many blocks as the pool has left beside the first's.
+    answer(&mut engine, text(36, 1), up_to(1));
+    let mut cached = |prompt| answer(&mut engine, prompt, up_to(1)).usage.cached_tokens;
+    assert_eq!(cached([text(22, 0), first.tokens, vec![1]].concat()), 32);
+    assert_eq!(cached(text(22, 0)), 20);
+}
+
+#[test]
+fn a_state_is_cached_at_the_end_of_a_prompt_at_a_branch_point_and_where_prompts_have_parted() {
+    let mut engine = engine(Retention::State, 200);
+    let mut cached = |prompt: Prompt| answer(&mut engine, prompt, up_to(2)).usage.cached_tokens;
+    let parting = |at, last| Prompt::from([text(at, 0), vec![last; 20]].concat());
+    assert_eq!(cached(Prompt::from(text(38, 0)).with_branch_point(5)), 0);
+    assert_eq!(cached(text(38, 0).into()), 36);
+    assert_eq!(cached([text(30, 0), vec![11; 3]].concat().into()), 20);
+    assert_eq!(cached(parting(6, 11)), 4);
+    assert_eq!([cached(parting(14, 11)), cached(parting(14, 10))], [4, 12]);
+}
+
+#[test]
+fn right_drafts_spare_steps_and_a_drafter_that_panics_is_dropped() {
+    let oracle = |tokens: &[u32], most| greedy(tokens, most);
+    let mut engine = engine(Retention::Window(6), 20);
+    let drafted = answer(&mut engine, [1, 2], up_to(14).with_drafter(oracle));
+    assert_eq!((drafted.tokens, drafted.usage.accepted_drafts), (greedy(&[1, 2], 14), 11));
+    assert_eq!(engine.executor().steps, [[7], [6], [2]]);
+
+    let broken = |tokens: &[u32], _| vec![Choice::default().after(&tokens[40..])];
+    assert_eq!(answer(&mut engine, [3], up_to(4).with_drafter(broken)).tokens, greedy(&[3], 4));
+}
