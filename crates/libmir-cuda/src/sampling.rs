@@ -1,16 +1,9 @@
 //! Translates the runtime's sampling policies to the sampler kernel, and its results back.
 
-use libmir_runtime::backend::{
-    Candidate, LogProbabilities, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN, SamplingLogits,
-    TokenLogProbability,
-};
+use libmir_runtime::backend::{Candidate, LogProbabilities, SamplingLogits, TokenLogProbability};
 use mircuda_ops::SamplerRow;
 
 use crate::{Error, Result};
-
-const _: () = assert!(MAX_BIASES == mircuda_ops::MAX_BIASES);
-const _: () = assert!(NO_TOKEN == mircuda_ops::NO_TOKEN);
-const _: () = assert!(MAX_CANDIDATES == mircuda_ops::MAX_CANDIDATES);
 
 /// The settings that sample the token after `position` tokens.
 pub(crate) fn sampler_row(policy: SamplingLogits, position: usize) -> Result<SamplerRow> {
@@ -35,18 +28,12 @@ pub(crate) fn candidate_count(policy: SamplingLogits, vocabulary: usize) -> usiz
 }
 
 /// Leaves out the tokens that are masked with negative infinity.
-pub(crate) fn unmasked(listed: &[mircuda_ops::Candidate]) -> Vec<Candidate> {
-    let unmasked = listed.iter().filter(|candidate| candidate.score > f32::NEG_INFINITY);
-    unmasked
-        .map(|&mircuda_ops::Candidate { token, score }| Candidate { token, logit: score })
-        .collect()
+pub(crate) fn unmasked(listed: &[Candidate]) -> Vec<Candidate> {
+    listed.iter().copied().filter(|candidate| candidate.logit > f32::NEG_INFINITY).collect()
 }
 
 /// A scorer's results for one row, unless the row failed.
-pub(crate) fn log_probabilities(
-    chosen: f32,
-    best: &[mircuda_ops::Candidate],
-) -> Option<LogProbabilities> {
+pub(crate) fn log_probabilities(chosen: f32, best: &[Candidate]) -> Option<LogProbabilities> {
     let entry = |Candidate { token, logit }| TokenLogProbability { token, log_probability: logit };
     let top = || unmasked(best).into_iter().map(entry).collect();
     (!chosen.is_nan()).then(|| LogProbabilities::new(chosen, top()))

@@ -24,6 +24,7 @@ mod file;
 mod image;
 #[cfg(feature = "images")]
 pub mod images;
+mod matrix;
 mod plan;
 mod quantized;
 mod rope;
@@ -36,6 +37,7 @@ pub use self::image::Image;
 pub use checkpoint::Checkpoint;
 pub use error::{Error, Result};
 pub use half::bf16;
+pub use matrix::{Matrix, StoredType};
 pub use plan::{KvBounds, LayerPlace, SessionPlan};
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{RopeScaling, RopeSpec};
@@ -44,4 +46,3 @@ pub use spec::{
     LayerSpec, MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, RoutedSpec, RouterSpec,
     StandardizationSpec, VectorSpec, VisionSpec, Weighting,
 };
-pub use weights::{Matrix, StoredType};

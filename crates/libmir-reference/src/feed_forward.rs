@@ -59,7 +59,7 @@ impl ReferenceModel {
         };
         let mut groups = vec![Group::new(); count];
         for (row, logits) in logits.chunks(count).enumerate() {
-            for (expert, weight) in router::select(logits, spec.selected, spec.weighting)? {
+            for (expert, weight) in router::select(logits, spec.selected, spec.weighting) {
                 groups[expert].push((row, weight * scales[expert]));
             }
         }
@@ -76,7 +76,6 @@ impl ReferenceModel {
                 .map(|(gate, up)| (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit)))
                 .map(|(gate, up)| math::swish(gate, alpha) * (up + 1.0))
                 .collect(),
-            other => return Err(Error::Unsupported(format!("the activation {other:?}"))),
         };
         self.project(&gated, &spec.down)
     }

@@ -2,14 +2,10 @@
 
 use libmir_models::Weighting;
 
-use crate::{Error, Result, math::softmax};
+use crate::math::softmax;
 
 /// The `count` experts with the highest of one token's `logits`, each with its weight.
-pub(crate) fn select(
-    logits: &[f32],
-    count: usize,
-    weighting: Weighting,
-) -> Result<Vec<(usize, f32)>> {
+pub(crate) fn select(logits: &[f32], count: usize, weighting: Weighting) -> Vec<(usize, f32)> {
     let mut experts: Vec<_> = (0..logits.len()).collect();
     // The sort is stable, so ties go to the lowest id.
     experts.sort_by(|&left, &right| {
@@ -19,10 +15,9 @@ pub(crate) fn select(
     let weighed = match weighting {
         Weighting::AmongSelected => &experts[..count],
         Weighting::AmongAll => &experts,
-        other => return Err(Error::Unsupported(format!("the weighting {other:?}"))),
     };
     let weights = softmax(weighed.iter().map(|&expert| logits[expert]).collect(), None);
-    Ok(experts.into_iter().zip(weights).take(count).collect())
+    experts.into_iter().zip(weights).take(count).collect()
 }
 
 #[cfg(test)]
@@ -30,7 +25,7 @@ mod tests {
     use super::*;
 
     fn experts(logits: &[f32], count: usize) -> Vec<usize> {
-        let selected = select(logits, count, Weighting::AmongSelected).unwrap();
+        let selected = select(logits, count, Weighting::AmongSelected);
         selected.into_iter().map(|(expert, _)| expert).collect()
     }
 
@@ -43,7 +38,7 @@ mod tests {
 
     #[test]
     fn the_softmax_runs_over_the_selected_or_over_all() {
-        let weigh = |weighting| select(&[3.0; 4], 2, weighting).unwrap();
+        let weigh = |weighting| select(&[3.0; 4], 2, weighting);
         assert_eq!(weigh(Weighting::AmongSelected), [(0, 0.5), (1, 0.5)]);
         assert_eq!(weigh(Weighting::AmongAll), [(0, 0.25), (1, 0.25)]);
     }

@@ -1,7 +1,6 @@
 use uuid::Uuid;
 
 use crate::RequestId;
-use crate::backend::MAX_STEPS_IN_FLIGHT;
 
 /// The result of this crate's functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -201,7 +200,7 @@ pub enum Error {
         vocabulary: usize,
     },
     /// A step was enqueued while the queue was full.
-    #[error("{MAX_STEPS_IN_FLIGHT} steps are already in flight: read one before enqueueing more")]
+    #[error("too many steps are in flight: read one before enqueueing more")]
     TooManySteps,
     /// A result was asked for while no step was in flight.
     #[error("there is nothing to read: no step is in flight")]

@@ -12,9 +12,11 @@ mod engine;
 mod error;
 mod handle;
 pub mod kv;
+mod request_id;
 
 pub use backend::SessionOptions;
 pub use engine::*;
 pub use error::*;
 pub use handle::*;
+pub use request_id::RequestId;
 pub use uuid::Uuid;

@@ -37,7 +37,7 @@ fn encodings() -> Vec<(String, Encoding)> {
         ("mxfp4", Encoding::MxFp4),
         ("mxfp8", Encoding::MxFp8),
         ("fp8", Encoding::Fp8 { group_size: None }),
-        ("bf16", Encoding::Bf16),
+        ("bf16", Encoding::Dense),
     ];
     affine.into_iter().chain(floats.map(|(name, encoding)| (name.into(), encoding))).collect()
 }
@@ -70,8 +70,9 @@ impl Bench {
         } else {
             !0
         };
-        let codes =
-            random(RANDOM_ROWS * COLUMNS * encoding.bits() / 32, || fastrand::u32(..) & mask);
+        let codes = random(RANDOM_ROWS * COLUMNS * encoding.device_bits() / 32, || {
+            fastrand::u32(..) & mask
+        });
         let (floats, scale_codes) =
             (random(groups, || fastrand::f32() - 0.5), random(groups, || fastrand::u8(118..126)));
         let (dense, mut rows) =
@@ -89,7 +90,7 @@ impl Bench {
             let mut builder = WeightBuilder::new(&self.compiler, &self.pool, &self.stream, layout)?;
             for first in (0..FEATURES).step_by(RANDOM_ROWS) {
                 match encoding {
-                    Encoding::Bf16 => builder.write_rows(first, &dense)?,
+                    Encoding::Dense => builder.write_rows(first, &dense)?,
                     _ => builder.write_quantized(first, &rows)?,
                 }
             }

@@ -7,6 +7,9 @@ use mircuda::DeviceBuffer;
 
 use crate::{Error, Result};
 
+/// The widest head that attention and RoPE take.
+pub(crate) const MAX_HEAD_SIZE: usize = 512;
+
 /// Kernels count rows and features in 32 bits, and this leaves them room to round up.
 const MAX_COUNT: usize = 1 << 30;
 

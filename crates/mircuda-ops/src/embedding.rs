@@ -3,7 +3,7 @@ use std::ptr;
 use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
 use crate::check::{self, Operand};
-use crate::{Result, Weight, WeightLayout, images, params};
+use crate::{Result, Weight, WeightLayout, embedded, params};
 
 cuda_export!(EmbedKernel = "embed"(params: params::EmbeddingParams));
 
@@ -47,7 +47,7 @@ pub struct Embedding {
 impl Embedding {
     /// Loads the kernel, which serves every shape.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::EMBEDDING, "embed")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::EMBEDDING, "embed")? })
     }
 
     /// The token that stands for element `index` of [`EmbeddingOperands::sampled`]. It lets the
@@ -95,7 +95,7 @@ impl Embedding {
         )?;
         let table = params::Matrix {
             values: stream.pointer(source)?.cast(),
-            ..layout.packing().matrix(layout)
+            ..layout.matrix(layout.packing())
         };
         let lookup = Lookup {
             indices,
@@ -140,7 +140,7 @@ impl Embedding {
         }
         // SAFETY: block r reads token r and slot r, and writes output row r. The kernel bounds each
         // index by `sampled_count`, `slot_count` or the table's rows.
-        Ok(unsafe { self.kernel.launch(stream, images::blocks(rows, 256, 0), (params,)) }?)
+        Ok(unsafe { self.kernel.launch(stream, embedded::blocks(rows, 256, 0), (params,)) }?)
     }
 }
 

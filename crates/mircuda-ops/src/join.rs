@@ -4,7 +4,7 @@ use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
 use crate::check::Operand;
 use crate::norm::row_blocks;
-use crate::{NormWeight, NormedOutput, Result, images, params};
+use crate::{NormWeight, NormedOutput, Result, embedded, params};
 
 cuda_export!(JoinKernel = "join_residual"(params: params::JoinParams));
 
@@ -42,7 +42,7 @@ pub struct ResidualJoin {
 impl ResidualJoin {
     /// Loads the kernel, which serves every width.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::NORM, "join_residual")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::NORM, "join_residual")? })
     }
 
     /// Enqueues `residual = (residual + norm(branch)) * scale`.

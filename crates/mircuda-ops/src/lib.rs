@@ -25,10 +25,10 @@
 
 mod attention;
 mod check;
+mod embedded;
 mod embedding;
 mod error;
 mod experts;
-mod images;
 mod join;
 mod linear;
 mod norm;

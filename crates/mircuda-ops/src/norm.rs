@@ -3,7 +3,7 @@ use std::ptr;
 use mircuda::{Compiler, DeviceBuffer, LaunchConfig, Stream, TypedKernel, bf16, cuda_export};
 
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(NormKernel = "rms_norm"(params: params::NormParams));
 
@@ -91,7 +91,7 @@ pub struct RmsNorm {
 impl RmsNorm {
     /// Loads the kernel, which serves every width.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::NORM, "rms_norm")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::NORM, "rms_norm")? })
     }
 
     /// Enqueues `output = norm(input)`.
@@ -134,5 +134,5 @@ impl RmsNorm {
 /// A launch of a kernel that uses `kernels/rows/norm.cuh`: if it can be, a thread for 8 features.
 pub(crate) fn row_blocks(rows: u32, features: u32) -> LaunchConfig {
     const MAX_THREADS: u32 = 512;
-    images::blocks(rows, features.div_ceil(8).next_multiple_of(32).min(MAX_THREADS), 0)
+    embedded::blocks(rows, features.div_ceil(8).next_multiple_of(32).min(MAX_THREADS), 0)
 }

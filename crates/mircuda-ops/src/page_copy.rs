@@ -3,7 +3,7 @@ use std::ptr;
 use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, cuda_export};
 
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(CopyKernel = "copy_pages"(params: params::PageCopyParams));
 
@@ -19,7 +19,7 @@ pub struct PageCopier {
 impl PageCopier {
     /// Loads the kernel, which serves every size of page.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: compiler.load(&images::PAGE_COPY)?.kernel::<CopyKernel>()? })
+        Ok(Self { kernel: compiler.load(&embedded::PAGE_COPY)?.kernel::<CopyKernel>()? })
     }
 
     /// Enqueues a copy of page `from` over page `to` in each of `pools`, with a launch for every
@@ -49,7 +49,7 @@ impl PageCopier {
         for moves in moves.chunks(POOLS_A_LAUNCH) {
             let mut params = params::PageCopyParams { moves: [unused; POOLS_A_LAUNCH] };
             params.moves[..moves.len()].copy_from_slice(moves);
-            let config = images::blocks(moves.len() as u32, 1024, 0);
+            let config = embedded::blocks(moves.len() as u32, 1024, 0);
             // SAFETY: block i makes move i, between two different pages of one pool.
             unsafe { self.kernel.launch(stream, config, (params,)) }?;
         }

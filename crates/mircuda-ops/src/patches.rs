@@ -1,7 +1,7 @@
 use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(CutKernel = "cut_patches"(params: params::CutParams));
 cuda_export!(PoolKernel = "pool_patches"(params: params::PoolParams));
@@ -66,8 +66,8 @@ impl Patches {
     /// Loads the kernels, which serve every shape.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
         Ok(Self {
-            cut: images::load_dependent(compiler, &images::VISION, "cut_patches")?,
-            pool: images::load_dependent(compiler, &images::VISION, "pool_patches")?,
+            cut: embedded::load_dependent(compiler, &embedded::VISION, "cut_patches")?,
+            pool: embedded::load_dependent(compiler, &embedded::VISION, "pool_patches")?,
         })
     }
 
@@ -101,7 +101,7 @@ impl Patches {
         };
         // SAFETY: block p reads patch p of the pixels, and the embeddings of its column and row. It
         // writes row p of both outputs.
-        Ok(unsafe { self.cut.launch(stream, images::blocks(count, 256, 0), (params,)) }?)
+        Ok(unsafe { self.cut.launch(stream, embedded::blocks(count, 256, 0), (params,)) }?)
     }
 
     /// Enqueues the averaging of squares of patches, in `f32`.
@@ -133,6 +133,6 @@ impl Patches {
             factor: *scale / (size * size) as f32,
         };
         // SAFETY: block s reads the rows of square s, which lies in the grid, and writes row s.
-        Ok(unsafe { self.pool.launch(stream, images::blocks(squares, 256, 0), (params,)) }?)
+        Ok(unsafe { self.pool.launch(stream, embedded::blocks(squares, 256, 0), (params,)) }?)
     }
 }

@@ -2,7 +2,7 @@ use std::time::Duration;
 
 use mircuda::{Compiler, DeviceBuffer, Event, MemoryPool, Stream, cuda_export};
 
-use crate::{Result, check, images};
+use crate::{Result, check, embedded};
 
 cuda_export!(SumWords = "sum_words"(words: &DeviceBuffer<u32>, groups: u64, total: &mut DeviceBuffer<u32>));
 
@@ -20,14 +20,14 @@ pub fn read_bandwidth(
     bytes: usize,
 ) -> Result<f64> {
     check::require(bytes >= 16, "the size of a read", bytes, "at least 16 bytes")?;
-    let kernel = compiler.load(&images::PROBE)?.kernel::<SumWords>()?;
+    let kernel = compiler.load(&embedded::PROBE)?.kernel::<SumWords>()?;
     let groups = bytes / 16;
     let words = pool.allocate(stream, groups * 4)?;
     stream.write(&MARK, &mut words.view(words.len() - 4..words.len())?)?;
     let mut total = pool.allocate(stream, 1)?;
 
     let context = stream.context();
-    let config = images::blocks(context.device().multiprocessors as u32 * 16, 512, 0);
+    let config = embedded::blocks(context.device().multiprocessors as u32 * 16, 512, 0);
     let (start, end) = (Event::timed(context)?, Event::timed(context)?);
     let mut best = Duration::MAX;
     for _ in 0..RUNS {

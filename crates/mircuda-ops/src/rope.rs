@@ -2,9 +2,9 @@ use std::ptr;
 
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cuda_export};
 
-use crate::attention::MAX_HEAD_SIZE;
+use crate::check::MAX_HEAD_SIZE;
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(RopeKernel = "rope"(params: params::RopeParams));
 
@@ -96,7 +96,7 @@ impl Rope {
         spec: &RopeSpec,
     ) -> Result<Self> {
         Ok(Self {
-            kernel: images::load_dependent(compiler, &images::APPEND, "rope")?,
+            kernel: embedded::load_dependent(compiler, &embedded::APPEND, "rope")?,
             table: RopeTable::new(pool, stream, &spec.frequencies, spec.amplitude)?,
             heads: spec.heads,
             head_size: spec.head_size,
@@ -125,6 +125,6 @@ impl Rope {
         };
         // SAFETY: block r touches row r of three buffers that have `rows` rows, and every pair of
         // the table lies inside a head.
-        Ok(unsafe { self.kernel.launch(stream, images::blocks(rows, 256, 0), (params,)) }?)
+        Ok(unsafe { self.kernel.launch(stream, embedded::blocks(rows, 256, 0), (params,)) }?)
     }
 }

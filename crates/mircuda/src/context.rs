@@ -86,6 +86,16 @@ impl Context {
         Self::open(device, KernelPath::Portable)
     }
 
+    /// Opens GPU `ordinal` in each way that a kernel should be tested: on each [`KernelPath`], and as
+    /// a desktop card with 99 KiB of shared memory and 34 multiprocessors.
+    pub fn variants(ordinal: usize) -> impl Iterator<Item = Result<Self>> {
+        let desktop = |card: &mut DeviceInfo| {
+            (card.shared_memory_per_block, card.multiprocessors) = (99 << 10, 34);
+        };
+        let paths = KernelPath::ALL.into_iter().map(move |path| Self::with_kernels(ordinal, path));
+        paths.chain(std::iter::once_with(move || Self::imitating(ordinal, desktop)))
+    }
+
     fn open(device: DeviceInfo, path: KernelPath) -> Result<Self> {
         let ordinal = device.ordinal;
         let raw = sys::Context::primary(ordinal)?;

@@ -2,12 +2,8 @@
 
 use mircuda_sys as sys;
 
-use crate::{Error, Result, Version};
+use crate::{Error, REQUIRED_CUDA, Result, Version};
 
-/// The CUDA release that the embedded kernels are compiled with, which the driver must support.
-pub const REQUIRED_CUDA: Version = Version::new(13, 0);
-/// The first driver that supports [`REQUIRED_CUDA`].
-pub(crate) const OLDEST_DRIVER: u32 = 580;
 const AMPERE: (u32, u32) = (8, 0);
 
 /// The fixed properties of a GPU.

@@ -1,7 +1,9 @@
+use std::fmt;
+
 use mircuda_sys as sys;
 
-use crate::device::{OLDEST_DRIVER, REQUIRED_CUDA};
-use crate::{FaultKind, Version};
+use crate::Version;
+use crate::requirements::{OLDEST_DRIVER, REQUIRED_CUDA};
 
 /// The result of this crate's functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -150,6 +152,37 @@ impl From<sys::Error> for Error {
             sys::Error::Missing { library, reason } => Self::MissingLibrary { library, reason },
             sys::Error::Poisoned { code, description } => Self::Poisoned { code, description },
             error => Self::Driver(error),
+        }
+    }
+}
+
+/// What the index of an [`Error::Fault`] counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum FaultKind {
+    /// Kind 1: a token of the vocabulary.
+    Token,
+    /// Kind 2: a page of a KV cache.
+    Page,
+    /// Kind 3: an expert.
+    Expert,
+    /// Kind 2^32 - 2: the position of a key or a value that is too large for its FP8 pages.
+    Overflow,
+    /// Kind 2^32 - 1: the rows of a batch that a graph was not captured for.
+    Replay,
+    /// Any other kind, from a kernel of your own.
+    Other(u32),
+}
+
+impl fmt::Display for FaultKind {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Token => formatter.write_str("token"),
+            Self::Page => formatter.write_str("page"),
+            Self::Expert => formatter.write_str("expert"),
+            Self::Overflow => formatter.write_str("a key or value for unscaled FP8 at position"),
+            Self::Replay => formatter.write_str("a graph's batch with a row count of"),
+            Self::Other(kind) => write!(formatter, "(kind {kind}) index"),
         }
     }
 }

@@ -1,42 +1,10 @@
 //! The word through which kernels report an index out of range.
 
-use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use mircuda_sys as sys;
 
-use crate::{Error, Result};
-
-/// What the index of an [`Error::Fault`] counts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum FaultKind {
-    /// Kind 1: a token of the vocabulary.
-    Token,
-    /// Kind 2: a page of a KV cache.
-    Page,
-    /// Kind 3: an expert.
-    Expert,
-    /// Kind 2^32 - 2: the position of a key or a value that is too large for its FP8 pages.
-    Overflow,
-    /// Kind 2^32 - 1: the rows of a batch that a graph was not captured for.
-    Replay,
-    /// Any other kind, from a kernel of your own.
-    Other(u32),
-}
-
-impl fmt::Display for FaultKind {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Token => formatter.write_str("token"),
-            Self::Page => formatter.write_str("page"),
-            Self::Expert => formatter.write_str("expert"),
-            Self::Overflow => formatter.write_str("a key or value for unscaled FP8 at position"),
-            Self::Replay => formatter.write_str("a graph's batch with a row count of"),
-            Self::Other(kind) => write!(formatter, "(kind {kind}) index"),
-        }
-    }
-}
+use crate::{Error, FaultKind, Result};
 
 /// It lives in mapped host memory, so the host checks it with a plain load.
 #[derive(Debug)]

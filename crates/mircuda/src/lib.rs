@@ -47,6 +47,9 @@ mod fault;
 mod kernel;
 mod matmul;
 mod memory;
+mod order;
+mod pool;
+mod requirements;
 mod stream;
 mod trace;
 
@@ -54,20 +57,21 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use context::{Context, KernelPath};
 pub use device::{
-    DeviceInfo, REQUIRED_CUDA, cublaslt_version, cupti_version, devices, driver_version,
-    nvrtc_version,
+    DeviceInfo, cublaslt_version, cupti_version, devices, driver_version, nvrtc_version,
 };
-pub use error::{Error, Result};
-pub use fault::FaultKind;
+pub use error::{Error, FaultKind, Result};
 pub use half::{bf16, f16};
 pub use kernel::{
     CompileOptions, Compiler, KernelArgument, KernelArguments, KernelImage, KernelSignature,
     KernelSource, KernelValue, LaunchConfig, Module, TensorMap, TensorMapElement, TypedKernel,
 };
 pub use matmul::{DenseMatmulPlan, DenseMatmulSpec, MatmulOutput};
-pub use memory::{DeviceBuffer, MemoryPool, PinnedBuffer};
+pub use memory::{DeviceBuffer, PinnedBuffer};
 pub use mircuda_sys::{Swizzle, Version};
-pub use stream::{Event, Graph, Stream, Turns};
+pub use order::Event;
+pub use pool::MemoryPool;
+pub use requirements::REQUIRED_CUDA;
+pub use stream::{Graph, Stream, Turns};
 pub use trace::{KernelSpan, kernel_launches, trace_kernels};
 
 /// Locks without panicking, as `Drop` must. No lock here guards a change of more than one step.

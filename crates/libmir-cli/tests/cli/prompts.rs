@@ -105,7 +105,7 @@ fn answers_keep_their_order_and_tokens_in_any_batch_and_pool() {
         assert!(alone.contains(&format!(r#""finish_reason":"{reason}""#)), "{alone}");
     }
     assert_eq!(generate(&model, sampled).succeeds().0, alone);
-    let (crowded, report) = generate(&model, &format!("{sampled} --kv-budget 10KiB")).succeeds();
+    let (crowded, report) = generate(&model, &format!("{sampled} --kv-budget 11KiB")).succeeds();
     assert_eq!(crowded, alone);
     assert!(report.contains("preemptions") && !report.contains(" 0 preemptions"), "{report}");
 

@@ -1,8 +1,6 @@
 //! Decides which of a layer's steps share a kernel, and refuses what none can run.
 
-use libmir_models::{
-    self as models, Activation, AttentionSpec, Checkpoint, LayerSpec, MlpSpec, NormSpec, RoutedSpec,
-};
+use libmir_models::{AttentionSpec, Checkpoint, LayerSpec, MlpSpec, NormSpec, RoutedSpec};
 use mircuda_ops::{Epilogue, ExpertsSpec, GatedActivation, KvLayout, Weighting};
 
 use super::weights::{ProjectionPlan, WeightPlan};
@@ -75,7 +73,7 @@ impl<'a> LayerPlan<'a> {
 impl<'a> BranchPlan<'a> {
     fn mlp(checkpoint: &'a Checkpoint, spec: &'a MlpSpec, exit: Epilogue) -> Result<Self> {
         Ok(Self {
-            input: ProjectionPlan::gated(checkpoint, [&spec.gate, &spec.up], activation(spec)?)?,
+            input: ProjectionPlan::gated(checkpoint, [&spec.gate, &spec.up], spec.activation)?,
             output: ProjectionPlan::stacked(checkpoint, &[&spec.down], exit)?,
         })
     }
@@ -90,9 +88,9 @@ impl<'a> RoutedPlan<'a> {
         Ok(Self {
             spec,
             router: ProjectionPlan::stacked(checkpoint, &[&router.projection], scaling)?,
-            weighting: weighting(router.weighting)?,
+            weighting: router.weighting,
             gate_up: WeightPlan::bank(checkpoint, experts.iter().map(|it| [&it.gate, &it.up]))?,
-            activation: activation(&experts[0])?,
+            activation: experts[0].activation,
             down: WeightPlan::bank(checkpoint, experts.iter().map(|expert| [&expert.down]))?,
             epilogue,
         })
@@ -108,22 +106,5 @@ fn exit_of(spec: &LayerSpec, norm: Option<&NormSpec>, scales_residual: bool) -> 
             Ok(Epilogue::new().with_scale(spec.branch_scale).with_residual())
         }
         _ => Err(Error::Unsupported("this combination of a layer's norms and scales".into())),
-    }
-}
-
-fn activation(spec: &MlpSpec) -> Result<GatedActivation> {
-    match spec.activation {
-        Activation::Silu => Ok(GatedActivation::Silu),
-        Activation::GeluTanh => Ok(GatedActivation::GeluTanh),
-        Activation::Clamped { alpha, limit } => Ok(GatedActivation::Clamped { alpha, limit }),
-        other => Err(Error::unsupported(other)),
-    }
-}
-
-fn weighting(weighting: models::Weighting) -> Result<Weighting> {
-    match weighting {
-        models::Weighting::AmongSelected => Ok(Weighting::AmongSelected),
-        models::Weighting::AmongAll => Ok(Weighting::AmongAll),
-        other => Err(Error::unsupported(other)),
     }
 }

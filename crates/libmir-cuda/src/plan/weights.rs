@@ -4,7 +4,7 @@ use libmir_models::{Checkpoint, Matrix, MatrixSpec, ProjectionSpec, VectorSpec};
 use mircuda_ops::{Epilogue, GatedActivation, WeightLayout};
 
 use crate::error::{Error, Result};
-use crate::weight::{self, Source};
+use crate::weight::Source;
 
 /// One of the projections that a weight stacks.
 #[derive(Clone, Copy)]
@@ -80,7 +80,7 @@ impl<'a> WeightPlan<'a> {
             }
         }
         let first = parts[0].source.matrix;
-        let layout = shape.with_encoding(weight::encoding(&first)?);
+        let layout = shape.with_encoding(first.encoding());
         Ok(Self {
             layout: layout.map_err(|error| Error::from(error).in_tensor(first.name()))?,
             parts,

@@ -1,45 +1,8 @@
 use mircuda::{DeviceBuffer, bf16};
-use mircuda_ops::{AffineOffset, Encoding, WeightLayout};
+use mircuda_ops::WeightLayout;
 
-use super::{AffineQuantizedWeight, Bf16Linear};
+use super::{AffineQuantizedConfig, AffineQuantizedWeight, Bf16Linear};
 use crate::{CudaBackend, Result};
-
-/// The shape and format of one affine matrix, whose values are `code * scale + bias`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct AffineQuantizedConfig(pub(super) WeightLayout);
-
-impl AffineQuantizedConfig {
-    /// Codes of 2 to 6, or 8, bits. A group is a power of two from 32 up, or a whole row.
-    pub fn new(
-        input_features: usize,
-        output_features: usize,
-        group_size: usize,
-        bits: usize,
-    ) -> Result<Self> {
-        let encoding = Encoding::Affine { bits, group_size, offset: AffineOffset::Bias };
-        Ok(Self(WeightLayout::new(output_features, input_features)?.with_encoding(encoding)?))
-    }
-
-    /// The width of a row of input.
-    pub fn input_features(&self) -> usize {
-        self.0.input_features()
-    }
-
-    /// The width of a row of output.
-    pub fn output_features(&self) -> usize {
-        self.0.output_features()
-    }
-
-    /// The columns that share a scale and a bias.
-    pub fn group_size(&self) -> usize {
-        self.0.encoding().group_size().unwrap_or(self.input_features())
-    }
-
-    /// The width of a code.
-    pub fn bits(&self) -> usize {
-        self.0.encoding().bits()
-    }
-}
 
 /// Multiplies rows by one matrix of an [`AffineQuantizedWeight`].
 #[derive(Clone, Debug)]

@@ -5,8 +5,44 @@ use mircuda_ops::{
     AffineOffset, Encoding, ExpertBank, QuantizedRows, Weight, WeightBuilder, WeightLayout,
 };
 
-use super::AffineQuantizedConfig;
 use crate::{CudaBackend, CudaTensor, Error, Result, TensorType};
+
+/// The shape and format of one affine matrix, whose values are `code * scale + bias`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AffineQuantizedConfig(pub(super) WeightLayout);
+
+impl AffineQuantizedConfig {
+    /// Codes of 2 to 6, or 8, bits. A group is a power of two from 32 up, or a whole row.
+    pub fn new(
+        input_features: usize,
+        output_features: usize,
+        group_size: usize,
+        bits: usize,
+    ) -> Result<Self> {
+        let encoding = Encoding::Affine { bits, group_size, offset: AffineOffset::Bias };
+        Ok(Self(WeightLayout::new(output_features, input_features)?.with_encoding(encoding)?))
+    }
+
+    /// The width of a row of input.
+    pub fn input_features(&self) -> usize {
+        self.0.input_features()
+    }
+
+    /// The width of a row of output.
+    pub fn output_features(&self) -> usize {
+        self.0.output_features()
+    }
+
+    /// The columns that share a scale and a bias.
+    pub fn group_size(&self) -> usize {
+        self.0.encoding().group_size().unwrap_or(self.input_features())
+    }
+
+    /// The width of a code.
+    pub fn bits(&self) -> usize {
+        self.0.encoding().device_bits()
+    }
+}
 
 /// Affine matrices as MLX stores them. A stack of several has a leading axis on each tensor.
 #[derive(Clone, Copy, Debug)]

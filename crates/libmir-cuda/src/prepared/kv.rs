@@ -1,16 +1,11 @@
 use bytemuck::Pod;
-use libmir_runtime::kv::{KvElement, KvStorageSpec};
+use libmir_runtime::kv::KvStorageSpec;
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{Batch, Fp8Coding, KvLayout, KvPages, KvWrite};
 
-use crate::{CudaBackend, Error, Result};
+use crate::{CudaBackend, Result};
 
 pub(crate) fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
-    let element = match spec.element() {
-        KvElement::Bf16 => mircuda_ops::KvElement::Bf16,
-        KvElement::Fp8 => mircuda_ops::KvElement::Fp8,
-        element => return Err(Error::unsupported(element)),
-    };
     let layout = KvLayout::new(
         spec.page_size(),
         spec.page_count(),
@@ -18,7 +13,7 @@ pub(crate) fn kv_layout(spec: KvStorageSpec) -> Result<KvLayout> {
         spec.key_size(),
         spec.value_size(),
     )?;
-    Ok(layout.with_element(element)?)
+    Ok(layout.with_element(spec.element())?)
 }
 
 /// One layer's KV pages. The caller hands out their numbers.

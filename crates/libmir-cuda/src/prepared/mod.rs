@@ -12,8 +12,8 @@ mod rows;
 mod sampler;
 mod selected;
 
-pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm, AffineQuantizedConfig};
-pub use affine_weight::{AffineQuantizedTensors, AffineQuantizedWeight};
+pub use affine::{AffineQuantizedBf16Linear, AffineQuantizedBf16Qmm};
+pub use affine_weight::{AffineQuantizedConfig, AffineQuantizedTensors, AffineQuantizedWeight};
 pub use attention::{BatchedPagedAttentionBf16, PagedAttentionBf16};
 pub use batch::{PagedDecodeBatch, PagedPrefillBatch};
 pub use kv::PagedKvCache;

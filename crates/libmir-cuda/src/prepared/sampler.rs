@@ -13,7 +13,7 @@ pub struct DeviceSamplerBf16 {
     position: usize,
     settings: StagedBuffer<SamplerRow>,
     selected: DeviceBuffer<u32>,
-    candidates: DeviceBuffer<mircuda_ops::Candidate>,
+    candidates: DeviceBuffer<Candidate>,
     listed: usize,
 }
 

@@ -93,7 +93,7 @@ impl Dispatcher {
     fn multiply(
         &mut self,
         residual: &Residual,
-        Scored { layer, routed, logits, beside }: &Scored,
+        Scored { layer, routed, logits, .. }: &Scored,
         (output, normed): (&mut DeviceBuffer<bf16>, Option<NormedOutput>),
     ) -> Result<()> {
         let assignments = ..residual.rows * routed.settings.selections;
@@ -103,10 +103,7 @@ impl Dispatcher {
             selected: &mut self.selected[*layer].view(assignments)?,
             weights: &mut self.weights.view(assignments)?,
         };
-        let choice = match beside {
-            Some(_) => ExpertChoice::FromEarlierLogits(router),
-            None => ExpertChoice::FromLogits(router),
-        };
+        let choice = ExpertChoice::FromLogits(router);
         let (input, norm) = residual.input(&routed.input_norm);
         let Routed { gate_up, activation, down, epilogue, .. } = routed;
         let (activation, epilogue) = (*activation, *epilogue);

@@ -4,35 +4,15 @@ mod copier;
 mod piece;
 
 pub(crate) use copier::WeightCopier;
-use libmir_models::{self as models, Checkpoint, Matrix};
-use mircuda_ops::{AffineOffset, Encoding, Weight, WeightBuilder, WeightLayout};
+use libmir_models::{Checkpoint, Matrix};
+use mircuda_ops::{Weight, WeightBuilder, WeightLayout};
 pub(crate) use piece::Source;
 
-use crate::{CudaBackend, Error, Result};
-
-pub(crate) fn encoding(matrix: &Matrix) -> Result<Encoding> {
-    Ok(match matrix.encoding() {
-        models::Encoding::Dense => Encoding::Bf16,
-        models::Encoding::Affine { bits, group_size, offset } => {
-            let offset = match offset {
-                models::AffineOffset::Symmetric => AffineOffset::Symmetric,
-                models::AffineOffset::ZeroPoint => AffineOffset::ZeroPoint,
-                models::AffineOffset::Bias => AffineOffset::Bias,
-                other => return Err(Error::unsupported(other)),
-            };
-            Encoding::Affine { bits, group_size, offset }
-        }
-        models::Encoding::NvFp4 => Encoding::NvFp4,
-        models::Encoding::MxFp4 => Encoding::MxFp4,
-        models::Encoding::MxFp8 => Encoding::MxFp8,
-        models::Encoding::Fp8 { group_size } => Encoding::Fp8 { group_size },
-        other => return Err(Error::unsupported(other)),
-    })
-}
+use crate::{CudaBackend, Result};
 
 /// The layout of a weight that holds `matrix` alone.
 pub(crate) fn layout(matrix: &Matrix) -> Result<WeightLayout> {
-    Ok(WeightLayout::new(matrix.rows(), matrix.columns())?.with_encoding(encoding(matrix)?)?)
+    Ok(WeightLayout::new(matrix.rows(), matrix.columns())?.with_encoding(matrix.encoding())?)
 }
 
 impl CudaBackend {

@@ -35,7 +35,7 @@ impl<'a> Source<'a> {
     /// Reads it as loading would, if it is quantized. Dense values are never refused.
     pub fn check(self, layout: WeightLayout) -> Result<()> {
         let mut words = Vec::new();
-        for piece in self.pieces(layout).filter(|_| layout.encoding() != Encoding::Bf16) {
+        for piece in self.pieces(layout).filter(|_| layout.encoding() != Encoding::Dense) {
             let piece = piece?;
             words.resize(piece.words(), 0);
             piece.read(&mut words)?;
@@ -45,10 +45,10 @@ impl<'a> Source<'a> {
 
     pub(super) fn pieces(self, layout: WeightLayout) -> impl Iterator<Item = Result<Piece<'a>>> {
         let (encoding, total) = (layout.encoding(), self.matrix.rows());
-        let step = (PIECE_BITS / (self.matrix.columns() * encoding.bits())).max(1);
+        let step = (PIECE_BITS / (self.matrix.columns() * encoding.device_bits())).max(1);
         (0..total).step_by(step).map(move |start| {
             let rows = start..total.min(start + step);
-            let packet = (encoding != Encoding::Bf16).then(|| RowPacket::new(layout, rows.len()));
+            let packet = (encoding != Encoding::Dense).then(|| RowPacket::new(layout, rows.len()));
             Ok(Piece { source: self, rows, packet: packet.transpose()? })
         })
     }

@@ -1,12 +1,14 @@
 //! What a session takes of the device's memory.
 
+use libmir_cuda::libmir_models::Checkpoint;
 use libmir_cuda::libmir_runtime::backend::{NO_TOKEN, SamplingLogits};
 use libmir_cuda::libmir_runtime::kv::BlockTable;
 use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
-use libmir_cuda::{CudaModel, CudaModelSession};
+use libmir_cuda::mircuda::{Context, DeviceInfo};
+use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, CudaPlan};
 use serde_json::json;
 
-use crate::support::{Fixture, assert_refused, backends, options};
+use crate::support::{Fixture, assert_refused, backends, options, read};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -46,4 +48,47 @@ fn a_prompt_of_128k_tokens_needs_no_more_scratch_than_a_short_one() {
         // Only the page tables grow: two, of four bytes a page.
         assert_eq!(long - short, (LONG - 4096) / 16 * 2 * 4);
     }
+}
+
+/// Runs the fixture's tokens in the last pages of the largest pool that is said to fit.
+fn fill(fixture: &Fixture, backend: &CudaBackend) -> usize {
+    let (model, options) = (fixture.model(backend), options(8));
+    let pages = model.fitting_pages(&options).unwrap();
+    let mut session = CudaModelSession::new(&model, options.with_page_count(pages)).unwrap();
+    session.warm_up().unwrap();
+    let table = BlockTable::from_pages((0..pages as u32).rev().take(8).collect(), 30);
+    let logits = session.prefill(Uuid::nil(), &fixture.tokens[..30], &table, SamplingLogits::None);
+    fixture.assert_logits(29, &read(backend, logits.unwrap()));
+    session.kv_bytes()
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_pages_that_are_said_to_fit_are_allocated_and_take_nearly_all_memory() {
+    let backend = CudaBackend::new(0).unwrap();
+    let (free, options) = (backend.context().free_memory().unwrap(), SessionOptions::new());
+    let checkpoint = Checkpoint::random("../../bench/shapes/gemma-4-26b-a4b", 0).unwrap();
+    let checkpoint = checkpoint.quantize("affine4-g64".parse().unwrap()).unwrap();
+    let (plan, options) = (CudaPlan::new(&checkpoint).unwrap(), options.with_max_sequences(256));
+    let pages = plan.fitting_pages(&options, free - plan.weight_bytes()).unwrap();
+
+    let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
+    let mut session = CudaModelSession::new(&model, options.with_page_count(pages)).unwrap();
+    session.warm_up().unwrap();
+    let table = BlockTable::from_pages((0..pages as u32).rev().take(256).collect(), 4096);
+    session.prefill(Uuid::nil(), &[7; 4096], &table, SamplingLogits::None).unwrap();
+    assert_ne!(backend.stream().read(session.sampled()).unwrap()[0], NO_TOKEN);
+    assert!(backend.context().free_memory().unwrap() < 1 << 30);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_card_that_shares_the_hosts_memory_leaves_it_half_and_needs_no_pools() {
+    const MEMORY: usize = 4 << 30;
+    let describe = |card: &mut DeviceInfo| {
+        (card.total_memory, card.is_integrated, card.has_memory_pools) = (MEMORY, true, false);
+    };
+    let backend = CudaBackend::in_context(&Context::imitating(0, describe).unwrap()).unwrap();
+    let taken = fill(&Fixture::open("gemma4"), &backend);
+    assert!((MEMORY / 4..=MEMORY / 2).contains(&taken), "{taken}");
 }

@@ -2,7 +2,6 @@
 
 use std::path::Path;
 
-use libmir_cuda::libmir_models::Checkpoint;
 use libmir_cuda::libmir_runtime::backend::{
     Executor, Input, LogProbabilities, MAX_CANDIDATES, Penalties, Positions, Readback,
     SamplingLogits, SequenceStep, Step, TokenMask,
@@ -13,7 +12,6 @@ use libmir_cuda::libmir_runtime::{
 };
 use libmir_cuda::{CudaBackend, CudaModelSession};
 use libmir_reference::{ReferenceModel, ReferenceSession, adjust_logits, best_candidates};
-use safetensors::SafeTensors;
 
 use crate::support::{Fixture, backends, options, relative_error, table};
 
@@ -100,16 +98,13 @@ fn reference_answers(
 
 /// The fixture `llama`, with NaN in the embedding of `token`.
 fn poisoned(token: u32, folder: &Path) -> Fixture {
-    let mut fixture = Fixture::open("llama");
-    let mut bytes = std::fs::read(fixture.folder.join("model.safetensors")).unwrap();
-    let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();
-    let table = metadata.info("model.embed_tokens.weight").unwrap();
-    bytes[8 + header + table.data_offsets.0 + token as usize * table.shape[1] * 2..][..2]
-        .fill(0xff);
-    std::fs::write(folder.join("model.safetensors"), bytes).unwrap();
-    std::fs::copy(fixture.folder.join("config.json"), folder.join("config.json")).unwrap();
-    fixture.checkpoint = Checkpoint::open(folder).unwrap();
-    fixture
+    let fixture = Fixture::open("llama");
+    let row_bytes = fixture.checkpoint.spec().hidden_size * 2;
+    fixture.edited(folder, |name, bytes| {
+        if name == "model.embed_tokens.weight" {
+            bytes[token as usize * row_bytes..][..2].fill(0xff);
+        }
+    })
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod batches;
 mod capacity;
+mod contract;
 mod deterministic;
 mod engine;
 mod faults;
@@ -9,6 +10,7 @@ mod fixtures;
 mod fp8;
 mod loading;
 mod paged;
+mod plans;
 mod prepared;
 mod quantized;
 mod refusals;

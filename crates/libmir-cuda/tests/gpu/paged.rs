@@ -97,6 +97,15 @@ fn a_captured_decode_batch_follows_its_updates() {
         let expected =
             [attend(&queries[..2 * SIZE], 1, 6), attend(&queries[2 * SIZE..], 0, 13)].concat();
         assert!(relative_error(&read(&backend, &output), &expected) < TOLERANCE);
+
+        let (one, mut row) = (rows.view(..2 * SIZE).unwrap(), blank(&backend, 2 * SIZE));
+        batch.update(&[&table(0, 1)]).unwrap();
+        let stream = backend.stream();
+        let small =
+            stream.capture(|_| attention.execute(&one, &cache, &batch, &settings, &mut row));
+        batch.update(&[&table(1, 6), &table(0, 13)]).unwrap();
+        small.unwrap().launch(stream).unwrap();
+        assert_refused(backend.synchronize(), "a graph's batch with a row count of 2");
     }
 }
 

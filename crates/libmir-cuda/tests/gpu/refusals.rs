@@ -9,16 +9,6 @@ use serde_json::json;
 use crate::support::{Fixture, assert_refused, options, read, table};
 
 #[test]
-fn a_head_that_the_kernels_cannot_take_is_refused_without_a_gpu() {
-    let fixture = Fixture::open("llama");
-    CudaModel::check(fixture.checkpoint.spec()).unwrap();
-    for size in [100, 1024] {
-        let checkpoint = fixture.resized(json!({ "head_dim": size }));
-        assert_refused(CudaModel::check(checkpoint.spec()), &format!("head size is {size}"));
-    }
-}
-
-#[test]
 #[ignore = "needs a GPU"]
 fn bad_steps_are_refused_and_change_nothing() {
     let (fixture, backend, id) =

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use libmir_cuda::libmir_models::Checkpoint;
 use libmir_cuda::libmir_runtime::SessionOptions;
 use libmir_cuda::libmir_runtime::kv::BlockTable;
-use libmir_cuda::mircuda::{DeviceBuffer, KernelPath, bf16};
+use libmir_cuda::mircuda::{Context, DeviceBuffer, bf16};
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
 use safetensors::SafeTensors;
 use serde_json::Value;
@@ -14,11 +14,11 @@ pub const PAGE_SIZE: usize = 4;
 /// The pages that [`table`] sets aside for each sequence.
 const SEQUENCE_PAGES: usize = 32;
 
-/// One for each kernel path.
+/// One for each of the [`Context::variants`].
 pub fn backends() -> impl Iterator<Item = CudaBackend> {
-    KernelPath::ALL.into_iter().map(|path| {
-        println!("on the {path:?} path");
-        CudaBackend::with_kernels(0, path).unwrap()
+    Context::variants(0).map(Result::unwrap).map(|context| {
+        println!("with {:?} kernels on {:?}", context.kernel_path(), context.device());
+        CudaBackend::in_context(&context).unwrap()
     })
 }
 
@@ -68,6 +68,19 @@ impl Fixture {
         } else {
             checkpoint
         }
+    }
+
+    /// The same, from a copy in `folder` in which `edit` has changed the bytes of each tensor.
+    pub fn edited(mut self, folder: &Path, edit: impl Fn(&str, &mut [u8])) -> Self {
+        let mut bytes = std::fs::read(self.folder.join("model.safetensors")).unwrap();
+        let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();
+        for (name, info) in metadata.tensors() {
+            edit(&name, &mut bytes[8 + header..][info.data_offsets.0..info.data_offsets.1]);
+        }
+        std::fs::write(folder.join("model.safetensors"), bytes).unwrap();
+        std::fs::copy(self.folder.join("config.json"), folder.join("config.json")).unwrap();
+        self.checkpoint = Checkpoint::open(folder).unwrap();
+        self
     }
 
     pub fn model(&self, backend: &CudaBackend) -> CudaModel {

@@ -1,5 +1,7 @@
 //! The feed-forward branch: one MLP, or experts behind a router.
 
+pub use mircuda_types::{GatedActivation as Activation, Weighting};
+
 use super::{NormSpec, ProjectionSpec, VectorSpec};
 
 /// The feed-forward branch of a layer.
@@ -25,23 +27,6 @@ pub struct MlpSpec {
     pub down: ProjectionSpec,
     /// Joins the outputs of `gate` and `up`.
     pub activation: Activation,
-}
-
-/// How an MLP joins an output `g` of its gate with the output `u` of its up projection.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum Activation {
-    /// `g * sigmoid(g) * u`.
-    Silu,
-    /// `gelu(g) * u`, with GELU in its tanh approximation.
-    GeluTanh,
-    /// `g * sigmoid(alpha * g) * (u + 1)`, after both are clamped.
-    Clamped {
-        /// The slope inside the sigmoid.
-        alpha: f32,
-        /// `g` is at most this, and `u` at most this far from zero.
-        limit: f32,
-    },
 }
 
 /// A mixture of experts: the weighted sum of the experts that the router selects for a token.
@@ -74,16 +59,6 @@ pub struct RouterSpec {
     pub weighting: Weighting,
     /// For each expert, a factor on its weight.
     pub expert_scales: Option<VectorSpec>,
-}
-
-/// Which logits the router's softmax runs over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Weighting {
-    /// Those of the selected experts, whose weights then sum to 1.
-    AmongSelected,
-    /// Those of all experts, so that the selected weights sum to less.
-    AmongAll,
 }
 
 /// An MLP beside the experts. For the residual stream `x`, the branch is

@@ -1,13 +1,11 @@
 //! The tensors of a checkpoint: mapped from files, or generated on reading.
 
-mod matrix;
 mod noise;
 mod random;
 mod shards;
 mod tensor;
 mod views;
 
-pub use self::matrix::{Matrix, StoredType};
 use self::tensor::Data;
 pub(crate) use self::{
     noise::{Noise, split_mix},

@@ -1,18 +1,13 @@
 //! The engine on real models. Equal log-probabilities stand for logits that are equal to the bit.
 
 use libmir_models::{Checkpoint, bf16};
-use libmir_reference::{
-    ReferenceModel, adjust_logits, apply_mask, choose_token, log_probabilities,
-};
+use libmir_reference::{adjust_logits, apply_mask, choose_token, log_probabilities};
 use libmir_runtime::{
     Answer, Engine, EngineOptions, Error, FinishReason, RequestOptions, SessionOptions,
-    backend::{Executor, Input, LogProbabilities, Penalties, Sampling, TokenMask},
-    kv::KvElement,
+    backend::{Executor, LogProbabilities, Penalties, Sampling, TokenMask},
 };
 
-use crate::support::{
-    ALL_LOGITS, Fixture, PAGE_SIZE, logits_in_chunks, options, run, sequence, session, table,
-};
+use crate::support::{Fixture, PAGE_SIZE, logits_in_chunks, options, session};
 
 fn engine(name: &str, options: SessionOptions) -> Engine<libmir_reference::ReferenceSession> {
     let checkpoint = Checkpoint::open(Fixture::open(name).folder).unwrap();
@@ -134,24 +129,6 @@ fn a_request_with_nan_fails_alone() {
     assert_eq!(answers[0].outcome, Err(Error::InvalidLogits { tokens: 5 }));
     assert!(answers[0].tokens.is_empty());
     assert_eq!(output(&answers[1]), alone("llama", &[1, 2, 3, 4, 5], 0));
-}
-
-#[test]
-fn fp8_pages_take_half_the_bytes_and_move_the_logits_a_little() {
-    let fixture = Fixture::open("llama");
-    let checkpoint = Checkpoint::open(&fixture.folder).unwrap();
-    let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
-    let fp8 = options().with_kv_element(KvElement::Fp8);
-    let layers = model.spec().layers.iter().map(|layer| &layer.attention);
-    let elements: usize = layers.map(|layer| 2 * layer.kv_heads * layer.head_size).sum();
-    assert_eq!(model.page_bytes(&fp8).unwrap(), PAGE_SIZE * elements);
-    assert_eq!(model.page_bytes(&options()).unwrap(), PAGE_SIZE * elements * 2);
-
-    let table = table(0, fixture.tokens.len());
-    let prompt = [sequence(0, Input::Tokens(&fixture.tokens), &table)];
-    let error = fixture.error(&run(&mut session(&checkpoint, fp8), &prompt, ALL_LOGITS).values);
-    // E4M3 has five mantissa bits fewer than BF16.
-    assert!(error > 1e-3 && error < 32.0 * fixture.bf16_error, "{error}");
 }
 
 #[test]

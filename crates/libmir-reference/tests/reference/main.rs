@@ -1,12 +1,16 @@
 //! The reference against transformers, and its sessions and sampler against their contracts.
 
+mod contract;
 mod engine;
 mod fixtures;
+mod fp8;
+mod groups;
 mod knock_outs;
 mod logits;
 mod mutations;
 mod quantized;
 mod random_routing;
+mod requests;
 mod sampler;
 mod session;
 mod support;

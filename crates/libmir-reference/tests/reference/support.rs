@@ -13,6 +13,7 @@ use libmir_runtime::{
     kv::BlockTable,
 };
 use safetensors::SafeTensors;
+use serde_json::{Map, Value};
 use tempfile::TempDir;
 
 pub const MODELS: &str = "../../fixtures/models";
@@ -52,6 +53,16 @@ impl Fixture {
                 (error / expected.iter().map(|e| e * e).sum::<f32>()).sqrt()
             });
         errors.map(|error| if error.is_nan() { f32::INFINITY } else { error }).fold(0.0, f32::max)
+    }
+
+    /// Its architecture with other settings, and random weights.
+    pub fn resized(&self, settings: Value) -> Checkpoint {
+        let copy = self.copy();
+        let path = copy.path().join("config.json");
+        let mut config: Map<_, _> = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+        config.extend(settings.as_object().unwrap().clone());
+        fs::write(path, Value::from(config).to_string()).unwrap();
+        Checkpoint::random(copy.path(), 1).unwrap()
     }
 
     pub fn copy(&self) -> TempDir {

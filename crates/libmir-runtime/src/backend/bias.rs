@@ -1,9 +1,8 @@
 use std::ops::Range;
 
-use crate::error::{Error, Result, check_setting};
+pub use mircuda_types::MAX_BIASES;
 
-/// The most biases of a sequence in a step.
-pub const MAX_BIASES: usize = 1024;
+use crate::error::{Error, Result, check_setting};
 
 /// The most tokens in the prefixes of those biases together.
 pub const MAX_BIAS_PREFIX_TOKENS: usize = 4096;

@@ -1,11 +1,4 @@
-/// One of the best next tokens.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Candidate {
-    /// The token's id.
-    pub token: u32,
-    /// Its logit.
-    pub logit: f32,
-}
+pub use mircuda_types::Candidate;
 
 /// A token with the natural logarithm of its probability.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -1,10 +1,6 @@
+pub use mircuda_types::{MAX_CANDIDATES, NO_TOKEN};
+
 use crate::error::{Result, check_setting};
-
-/// Stands for the token of a row whose logits hold NaN or no finite value.
-pub const NO_TOKEN: u32 = u32::MAX;
-
-/// The largest `k` of [`SamplingLogits::TopK`].
-pub const MAX_CANDIDATES: usize = 256;
 
 /// What becomes of a sequence's last logits. Among equal logits the lowest id always comes first.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

@@ -1,6 +1,6 @@
 use rustc_hash::FxHashMap;
 
-use super::request::RequestId;
+use crate::RequestId;
 use crate::backend::LogProbabilities;
 use crate::error::Result;
 

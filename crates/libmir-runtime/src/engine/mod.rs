@@ -16,10 +16,11 @@ use std::fmt;
 
 pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Report, Usage};
 pub use options::{EngineOptions, Statistics};
-pub use request::{Constraint, Drafter, Prompt, RequestId, RequestOptions};
+pub use request::{Constraint, Drafter, Prompt, RequestOptions};
 use scheduler::{PlannedStep, Scheduler};
 pub use text::TextDecoder;
 
+use crate::RequestId;
 use crate::backend::{Executor, MAX_STEPS_IN_FLIGHT, Step};
 use crate::error::{Error, Result};
 

@@ -7,16 +7,6 @@ use crate::backend::{Bias, EmbeddingSpan, Penalties, Positions, Sampling, TokenM
 use crate::error::{CallbackError, Result};
 use crate::kv::Extra;
 
-/// Names a request within its engine. Later requests have greater ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct RequestId(pub(super) u64);
-
-impl fmt::Display for RequestId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(formatter)
-    }
-}
-
 /// What a request continues. Any vector or slice of tokens converts to one.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -7,9 +7,10 @@ use super::callback::guard;
 use super::event::{Event, FinishReason, Usage};
 use super::length::Length;
 use super::reports::{Asked, Reports};
-use super::request::{Drafter, Prompt, RequestId, RequestOptions};
+use super::request::{Drafter, Prompt, RequestOptions};
 use super::rules::Rules;
 use super::text::TextStream;
+use crate::RequestId;
 use crate::backend::{
     EmbeddingSpan, Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
     check_log_probabilities,

@@ -13,8 +13,9 @@ use super::options::{HandleOptions, StepReport};
 use super::status::SharedStatus;
 use super::submission::{Command, Pending, Submission};
 
+use crate::RequestId;
 use crate::backend::{Executor, MAX_STEPS_IN_FLIGHT};
-use crate::engine::{Engine, Event, FinishReason, RequestId, RequestOptions};
+use crate::engine::{Engine, Event, FinishReason, RequestOptions};
 use crate::error::Result;
 
 /// How often an engine that has failed is tried again.

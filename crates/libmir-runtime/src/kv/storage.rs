@@ -1,27 +1,9 @@
+pub use mircuda_types::KvElement;
+
 use crate::error::{Error, Result, check_positive, check_setting};
 
 /// The most tokens in a page.
 pub const MAX_PAGE_SIZE: usize = 256;
-
-/// The number type of stored keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum KvElement {
-    /// Brain floating point, 16 bits.
-    Bf16,
-    /// E4M3 floating point, 8 bits. A session scales each layer to fit it.
-    Fp8,
-}
-
-impl KvElement {
-    /// The size of one element.
-    pub const fn bytes(self) -> usize {
-        match self {
-            Self::Bf16 => 2,
-            Self::Fp8 => 1,
-        }
-    }
-}
 
 /// The checked geometry of one layer's KV pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

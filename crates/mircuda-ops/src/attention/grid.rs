@@ -1,8 +1,9 @@
 use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
-use super::{HeadTransform, KvLayout, MAX_HEAD_SIZE};
+use super::{HeadTransform, KvLayout};
+use crate::check::MAX_HEAD_SIZE;
 use crate::check::{self, Operand};
-use crate::{PatchGrid, Result, images, params};
+use crate::{PatchGrid, Result, embedded, params};
 
 cuda_export!(GridKernel = "rotate_grid"(params: params::GridRotationParams));
 
@@ -23,7 +24,7 @@ impl GridRotation {
         let KvLayout { key_size, value_size, .. } = layout;
         check::require(value_size == key_size, "the size of a value", value_size, key_size)?;
         check::count("the width of a row of heads", query_heads.saturating_mul(MAX_HEAD_SIZE))?;
-        let kernel = images::load_dependent(compiler, &images::VISION, "rotate_grid")?;
+        let kernel = embedded::load_dependent(compiler, &embedded::VISION, "rotate_grid")?;
         Ok(Self { kernel, layout, query_heads: query_heads as u32 })
     }
 
@@ -52,7 +53,7 @@ impl GridRotation {
         // SAFETY: block p touches row p, whose heads are whole chunks of at most 512 elements. The
         // norms and the table have the head's size.
         Ok(unsafe {
-            self.kernel.launch(stream, images::blocks(grid.patches(), 256, 0), (params,))
+            self.kernel.launch(stream, embedded::blocks(grid.patches(), 256, 0), (params,))
         }?)
     }
 }

@@ -3,7 +3,7 @@
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, TypedKernel, cuda_export};
 
 use super::plan::{Decode, Plan};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(DecodeSignature = "decode_bf16_64"(params: params::DecodeParams));
 cuda_export!(PrefillSignature = "prefill_bf16_64"(params: params::PrefillParams));
@@ -27,7 +27,7 @@ impl DecodeKernel {
     ) -> Result<Self> {
         let symbol = plan.layout.kernel_symbol("decode");
         Ok(Self {
-            kernel: images::load_dependent(compiler, &images::DECODE, &symbol)?,
+            kernel: embedded::load_dependent(compiler, &embedded::DECODE, &symbol)?,
             plan,
             partials: pool.allocate(stream, plan.partials_len())?,
             arrivals: pool.allocate(stream, plan.max_shares())?,
@@ -79,11 +79,11 @@ pub(super) struct PrefillKernel {
 impl PrefillKernel {
     pub fn load(compiler: &Compiler, plan: Plan) -> Result<Self> {
         let (image, name) = if plan.has_warpgroups() {
-            (&images::WARPGROUP_PREFILL, "warpgroup_prefill")
+            (&embedded::WARPGROUP_PREFILL, "warpgroup_prefill")
         } else {
-            (&images::PREFILL, "prefill")
+            (&embedded::PREFILL, "prefill")
         };
-        let kernel = images::load_dependent(compiler, image, &plan.layout.kernel_symbol(name))?;
+        let kernel = embedded::load_dependent(compiler, image, &plan.layout.kernel_symbol(name))?;
         Ok(Self { kernel, plan })
     }
 

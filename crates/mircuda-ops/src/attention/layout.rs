@@ -1,34 +1,9 @@
 use std::fmt;
 
+pub use mircuda_types::KvElement;
+
+use crate::check::MAX_HEAD_SIZE;
 use crate::{Result, check};
-
-pub(crate) const MAX_HEAD_SIZE: usize = 512;
-
-/// The number type of cached keys and values.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum KvElement {
-    /// Two bytes, as they are computed.
-    Bf16,
-    /// One byte of E4M3, in the pages' [`Fp8Coding`](super::Fp8Coding).
-    Fp8,
-}
-
-impl KvElement {
-    pub(super) fn bytes(self) -> u32 {
-        match self {
-            Self::Bf16 => 2,
-            Self::Fp8 => 1,
-        }
-    }
-
-    fn name(self) -> &'static str {
-        match self {
-            Self::Bf16 => "bf16",
-            Self::Fp8 => "fp8",
-        }
-    }
-}
 
 /// The checked geometry of one layer's [`KvPages`](super::KvPages).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +42,7 @@ impl KvLayout {
     /// The same pages with another element. FP8 needs head sizes that are multiples of 16.
     pub fn with_element(self, element: KvElement) -> Result<Self> {
         for size in [self.key_size, self.value_size] {
-            let is_valid = (size * element.bytes()).is_multiple_of(16);
+            let is_valid = (size * (element.bytes() as u32)).is_multiple_of(16);
             check::require(is_valid, "the head size", size, "a multiple of 16, for FP8")?;
         }
         Ok(Self { element, ..self })
@@ -81,12 +56,13 @@ impl KvLayout {
     /// The size of a page's keys, and of its values.
     pub(super) fn half_page_bytes(&self) -> [usize; 2] {
         let slots = (self.page_size * self.heads) as usize;
-        [self.key_size, self.value_size].map(|size| slots * (size * self.element.bytes()) as usize)
+        [self.key_size, self.value_size]
+            .map(|size| slots * (size * (self.element.bytes() as u32)) as usize)
     }
 
     /// The kernel of `family` for its element and head size.
     pub(super) fn kernel_symbol(&self, family: &str) -> String {
-        format!("{family}_{}_{}", self.element.name(), self.kernel_size())
+        format!("{family}_{}_{}", self.element, self.kernel_size())
     }
 
     /// Whether its keys can be [spread](super::Fp8Coding::spreads_keys), if `turning_pairs` of each
@@ -108,6 +84,6 @@ impl fmt::Display for KvLayout {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { page_size, page_count, heads, key_size, value_size, element } = self;
         write!(formatter, "{page_count} pages of {page_size} tokens")?;
-        write!(formatter, " with {heads} heads of {key_size} + {value_size} in {}", element.name())
+        write!(formatter, " with {heads} heads of {key_size} + {value_size} in {element}")
     }
 }

@@ -11,12 +11,12 @@ mod write;
 
 use std::ptr;
 
+use crate::check::MAX_HEAD_SIZE;
 pub use batch::{Batch, BatchReach, BatchSequence};
 pub use coding::Fp8Coding;
 pub use grid::GridRotation;
 pub use heads::HeadTransform;
 use kernels::{DecodeKernel, PrefillKernel};
-pub(crate) use layout::MAX_HEAD_SIZE;
 pub use layout::{KvElement, KvLayout};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
 pub use pages::KvPages;

@@ -167,7 +167,7 @@ impl KvPages {
         let pages = params::KvPages {
             keys: stream.early_pointer(&self.keys)?.cast_mut(),
             values: stream.early_pointer(&self.values)?.cast_mut(),
-            element_bytes: layout.element.bytes(),
+            element_bytes: layout.element.bytes() as u32,
             page_count: layout.page_count,
             page_shift: layout.page_size.ilog2(),
             heads: layout.heads,

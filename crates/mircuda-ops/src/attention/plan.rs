@@ -3,7 +3,7 @@
 use mircuda::{Context, KernelPath, LaunchConfig};
 
 use super::KvLayout;
-use crate::images;
+use crate::embedded;
 
 /// Query heads that one block of decode attention takes: the narrow side of an MMA.
 const TEAM: u32 = 8;
@@ -59,7 +59,7 @@ impl Plan {
         // One block reads the results of all splits, so wide ones should be fewer.
         let is_wide = self.group().min(TEAM) * self.layout.value_size > 512;
         Decode {
-            config: images::blocks(blocks, warps * 32, warps * self.ring_bytes()),
+            config: embedded::blocks(blocks, warps * 32, warps * self.ring_bytes()),
             budget,
             min_share: if is_wide { 64 * most } else { 32 * most },
             // Merging blocks costs about as much as reading this many keys in one.
@@ -83,7 +83,7 @@ impl Plan {
 
     /// One warp's three tiles.
     fn ring_bytes(&self) -> u32 {
-        3 * (16 * self.layout.kernel_size() * self.layout.element.bytes()).max(4096)
+        3 * (16 * self.layout.kernel_size() * (self.layout.element.bytes() as u32)).max(4096)
     }
 
     fn max_warps(&self) -> u32 {
@@ -115,7 +115,7 @@ impl Plan {
             };
             let shared_bytes = (query_tiles * queries + key_tiles * keys) * size * 2;
             let threads = (queries / 64 + 1) * 128;
-            return images::blocks(
+            return embedded::blocks(
                 blocks(queries).min(self.multiprocessors),
                 threads,
                 shared_bytes,

@@ -2,7 +2,7 @@ use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
 use super::{Batch, HeadTransform, KvLayout, KvPages};
 use crate::check::Operand;
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(AppendKernel = "append_64"(params: params::AppendParams));
 
@@ -19,7 +19,7 @@ impl KvWrite {
     /// Loads the kernel for caches of `layout`.
     pub fn compile(compiler: &Compiler, layout: KvLayout) -> Result<Self> {
         let symbol = format!("append_{}", layout.kernel_size());
-        Ok(Self { kernel: images::load_dependent(compiler, &images::APPEND, &symbol)?, layout })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::APPEND, &symbol)?, layout })
     }
 
     /// Enqueues the write of `keys` `[rows, heads, key_size]`, and of `values` likewise.
@@ -60,7 +60,7 @@ impl KvWrite {
         stream: &Stream,
         params: params::AppendParams,
     ) -> Result<()> {
-        let config = images::blocks(params.batch.rows, self.layout.kernel_size(), 0);
+        let config = embedded::blocks(params.batch.rows, self.layout.kernel_size(), 0);
         // SAFETY: block r touches row r. A batch lists a page for each of its positions, and the
         // kernel bounds the page numbers.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)

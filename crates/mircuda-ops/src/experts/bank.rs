@@ -4,7 +4,7 @@ use super::grouping::Grouping;
 use crate::linear::kernels::{StreamingKernel, StreamingWork, TileKernels};
 use crate::linear::maps::Buffers;
 use crate::linear::plan::{Device, Problem, Streaming, StreamingShape, Tiles};
-use crate::{Epilogue, Result, Weight, WeightLayout, images, params};
+use crate::{Epilogue, Result, Weight, WeightLayout, embedded, params};
 
 /// The groups of a sort, on the device.
 pub(super) struct Groups {
@@ -33,7 +33,7 @@ impl ExpertBank {
             StreamingKernel::load(
                 compiler,
                 name,
-                [&images::SELECTED, &images::SELECTED_QUANTIZED],
+                [&embedded::SELECTED, &embedded::SELECTED_QUANTIZED],
                 packing,
             )
         };

@@ -2,13 +2,13 @@
 
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
-use super::operands::{MAX_SELECTIONS, MAX_WIDTH};
+use super::spec::{MAX_SELECTIONS, MAX_WIDTH};
 use crate::check::{self, Operand};
 use crate::linear::kernels::{StreamingKernel, StreamingWork};
 use crate::linear::mxfp8::RowMajorWeight;
 use crate::linear::plan::{Device, Streaming, StreamingShape};
 use crate::weight::Packing;
-use crate::{NormWeight, Result, WeightLayout, images, params};
+use crate::{NormWeight, Result, WeightLayout, embedded, params};
 
 /// The checked geometry of an [`MxFp8Gathered`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,7 +85,11 @@ impl MxFp8Gathered {
         Ok(Self {
             spec,
             plan,
-            kernel: StreamingKernel::load_in_order(compiler, &images::SELECTED_QUANTIZED, &symbol)?,
+            kernel: StreamingKernel::load_in_order(
+                compiler,
+                &embedded::SELECTED_QUANTIZED,
+                &symbol,
+            )?,
         })
     }
 

@@ -4,14 +4,17 @@ mod grouping;
 mod operands;
 mod route;
 mod sorted;
+mod spec;
 
 pub use bank::ExpertBank;
 pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, bf16};
-use operands::check_routing;
-pub use operands::{ExpertChoice, ExpertMlpOperands, ExpertsSpec, Routing};
-pub use route::{Router, RouterOperands, RouterSettings, Weighting};
+pub use mircuda_types::Weighting;
+pub use operands::{ExpertChoice, ExpertMlpOperands, Routing};
+pub use route::{Router, RouterOperands, RouterSettings};
 use sorted::Sorter;
+pub use spec::ExpertsSpec;
+use spec::Routed;
 
 use crate::check::{self, Operand};
 use crate::linear::kernels::StreamingWork;
@@ -19,19 +22,6 @@ use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, RmsNorm
 
 /// A block of the streaming kernels has a thread for each of this many experts.
 const MAX_RANKED_EXPERTS: u32 = 256;
-
-/// Assignments whose buffers have been checked.
-#[derive(Clone, Copy)]
-struct Routed {
-    assignments: params::Assignments,
-    tokens: u32,
-}
-
-impl Routed {
-    fn count(&self) -> u32 {
-        self.tokens * self.assignments.selections
-    }
-}
 
 /// Products with the experts that each token selected, on banks of any encoding.
 ///
@@ -204,7 +194,9 @@ impl Experts {
                 (&activated, None),
                 (output, routed.tokens),
             )?;
-            let is_early = route.is_some() && matches!(choice, ExpertChoice::FromEarlierLogits(_));
+            // Logits from before another product let experts load while that one still runs.
+            let is_early = route.is_some()
+                && matches!(choice, ExpertChoice::FromLogits(it) if stream.is_settled(it.logits));
             (first.route, first.is_routed_early) = (route, is_early);
             (second.route, second.is_routed_early) = (route, true);
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
@@ -242,9 +234,7 @@ impl Experts {
         routed: Routed,
         streams: bool,
     ) -> Result<Option<params::RouteParams>> {
-        let (ExpertChoice::FromLogits(operands) | ExpertChoice::FromEarlierLogits(operands)) =
-            choice
-        else {
+        let ExpertChoice::FromLogits(operands) = choice else {
             return Ok(None);
         };
         Operand("logits", operands.logits).has_shape(routed.tokens, routed.assignments.experts)?;

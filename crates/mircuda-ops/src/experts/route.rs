@@ -1,20 +1,11 @@
 use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, cuda_export};
 
-use super::check_routing;
+use super::Weighting;
+use super::spec::check_routing;
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(RouteKernel = "route"(params: params::RouteParams));
-
-/// Which logits a router's softmax runs over.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Weighting {
-    /// Those of the selected experts, whose weights then sum to 1.
-    AmongSelected,
-    /// Those of all experts, so that the selected weights sum to less.
-    AmongAll,
-}
 
 /// How logits become experts and weights.
 #[derive(Debug)]
@@ -87,7 +78,7 @@ pub struct Router {
 impl Router {
     /// Loads the kernel, which serves every shape.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::ROUTE, "route")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::ROUTE, "route")? })
     }
 
     /// Enqueues the selection.
@@ -106,7 +97,7 @@ impl Router {
         params: params::RouteParams,
         tokens: u32,
     ) -> Result<()> {
-        let config = images::blocks(tokens, params.experts.next_multiple_of(32), 0);
+        let config = embedded::blocks(tokens, params.experts.next_multiple_of(32), 0);
         // SAFETY: a block touches one token's rows, and gives each expert a place of its own.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
     }

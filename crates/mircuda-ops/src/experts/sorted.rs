@@ -4,12 +4,13 @@ use std::mem;
 
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cuda_export};
 
+use super::ExpertBank;
 use super::bank::Groups;
 use super::grouping::Grouping;
-use super::{ExpertBank, ExpertsSpec, Routed};
+use super::spec::{ExpertsSpec, Routed};
 use crate::linear::plan::Device;
 use crate::norm::row_blocks;
-use crate::{Epilogue, NormWeight, Result, WeightLayout, images, params};
+use crate::{Epilogue, NormWeight, Result, WeightLayout, embedded, params};
 
 cuda_export!(SortKernel = "sort_assignments"(params: params::SortParams));
 cuda_export!(SortRowsKernel = "sort_rows"(params: params::SortRowsParams));
@@ -48,11 +49,13 @@ pub(super) struct Sorted<'a> {
     follows_sort: bool,
 }
 
-/// The bytes of a sorter's scratch.
-pub(super) fn scratch_bytes(spec: ExpertsSpec) -> usize {
-    let Grouping { rows, max_groups, .. } = Grouping::largest(spec.assignments(), spec.experts);
-    let words = spec.assignments() as usize + max_groups as usize * GROUP_WORDS;
-    2 * rows as usize * spec.width as usize * size_of::<bf16>() + words * size_of::<u32>()
+impl ExpertsSpec {
+    /// The device memory that [`Experts::prepare`](super::Experts::prepare) allocates.
+    pub fn scratch_bytes(&self) -> usize {
+        let Grouping { rows, max_groups, .. } = Grouping::largest(self.assignments(), self.experts);
+        let words = self.assignments() as usize + max_groups as usize * GROUP_WORDS;
+        2 * rows as usize * self.width as usize * size_of::<bf16>() + words * size_of::<u32>()
+    }
 }
 
 impl Sorter {
@@ -66,10 +69,10 @@ impl Sorter {
         let rows = || pool.allocate(stream, rows as usize * spec.width as usize);
         Ok(Self {
             device: Device::of(compiler.context()),
-            sort: images::load_dependent(compiler, &images::SORT, "sort_assignments")?,
-            sort_rows: images::load_dependent(compiler, &images::SORT_ROWS, "sort_rows")?,
-            shuffle: images::load_dependent(compiler, &images::SHUFFLE, "move_rows")?,
-            combine: images::load_dependent(compiler, &images::SHUFFLE, "combine_rows")?,
+            sort: embedded::load_dependent(compiler, &embedded::SORT, "sort_assignments")?,
+            sort_rows: embedded::load_dependent(compiler, &embedded::SORT_ROWS, "sort_rows")?,
+            shuffle: embedded::load_dependent(compiler, &embedded::SHUFFLE, "move_rows")?,
+            combine: embedded::load_dependent(compiler, &embedded::SHUFFLE, "combine_rows")?,
             positions: pool.allocate(stream, spec.assignments() as usize)?,
             groups: pool.allocate(stream, 1 + max_groups as usize * GROUP_WORDS)?,
             rows: [rows()?, rows()?],
@@ -124,7 +127,7 @@ impl Sorter {
                 let params = params::SortRowsParams { sort, move_: moving };
                 sorted.sorter.sort_rows.launch(stream, config, (params,))?;
             } else {
-                sorted.sorter.sort.launch(stream, images::blocks(1, 1024, 0), (sort,))?;
+                sorted.sorter.sort.launch(stream, embedded::blocks(1, 1024, 0), (sort,))?;
                 sorted.move_rows(moving)?;
             }
         }

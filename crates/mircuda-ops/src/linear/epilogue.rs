@@ -1,39 +1,21 @@
 use std::ptr;
 
-use mircuda::{TensorMapElement, bf16};
+use mircuda::{DeviceBuffer, Stream, TensorMapElement, bf16};
+pub use mircuda_types::GatedActivation;
 
-use crate::{Result, WeightLayout, check, params};
+use crate::{Result, Weight, WeightLayout, check, params};
 
-/// How a gate value `g` and an up value `u` combine.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-pub enum GatedActivation {
-    /// `g * sigmoid(g) * u`.
-    Silu,
-    /// `gelu(g) * u`, in the tanh approximation.
-    GeluTanh,
-    /// `g * sigmoid(alpha * g) * (u + 1)`, with `g` at most `limit` and `u` within `±limit`.
-    Clamped {
-        /// The sigmoid's slope: 1.702 in gpt-oss.
-        alpha: f32,
-        /// The bound: 7 in gpt-oss.
-        limit: f32,
-    },
-}
-
-impl GatedActivation {
-    /// All three are one formula, since `(1 + tanh(x)) / 2` is `sigmoid(2 * x)`.
-    fn params(self) -> params::Gate {
-        let silu = params::Gate { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0 };
-        match self {
-            Self::Silu => silu,
-            Self::GeluTanh => {
-                let linear = (8.0 / std::f32::consts::PI).sqrt();
-                params::Gate { linear, cubic: linear * 0.044715, ..silu }
-            }
-            Self::Clamped { alpha, limit } => {
-                params::Gate { linear: alpha, limit, up_offset: 1.0, ..silu }
-            }
+/// All three are one formula, since `(1 + tanh(x)) / 2` is `sigmoid(2 * x)`.
+fn gate(activation: GatedActivation) -> params::Gate {
+    let silu = params::Gate { linear: 1.0, cubic: 0.0, limit: f32::INFINITY, up_offset: 0.0 };
+    match activation {
+        GatedActivation::Silu => silu,
+        GatedActivation::GeluTanh => {
+            let linear = (8.0 / std::f32::consts::PI).sqrt();
+            params::Gate { linear, cubic: linear * 0.044715, ..silu }
+        }
+        GatedActivation::Clamped { alpha, limit } => {
+            params::Gate { linear: alpha, limit, up_offset: 1.0, ..silu }
         }
     }
 }
@@ -172,7 +154,7 @@ impl Epilogue {
             output_stride: self.window(layout).row_width as u32,
             is_f32: Out::IS_F32.into(),
             gating: self.gating(layout),
-            gate: self.activation.unwrap_or(GatedActivation::Silu).params(),
+            gate: gate(self.activation.unwrap_or(GatedActivation::Silu)),
             softcap: self.softcap.unwrap_or(0.0),
             scale: self.scale.unwrap_or(1.0),
             keep: self.accumulates.into(),
@@ -197,5 +179,30 @@ mod sealed {
 
     impl Sealed for f32 {
         const IS_F32: bool = true;
+    }
+}
+
+impl Weight {
+    /// Describes a product that writes `rows` rows. It checks nothing.
+    pub(crate) fn product<Out: LinearOutput>(
+        &self,
+        stream: &Stream,
+        epilogue: Epilogue,
+        input: &DeviceBuffer<bf16>,
+        output: &mut DeviceBuffer<Out>,
+        rows: u32,
+    ) -> Result<params::Product> {
+        Ok(params::Product {
+            input: stream.pointer(input)?,
+            weight: self.params(stream)?,
+            epilogue: params::Epilogue {
+                bias: params::early(stream, self.bias.as_ref())?,
+                row_scales: params::early(stream, self.row_scales.as_ref())?,
+                ..epilogue.params(stream.pointer_mut(output)?, rows, self.layout())
+            },
+            groups: ptr::null(),
+            group_count: ptr::null(),
+            follows_sort: 0,
+        })
     }
 }

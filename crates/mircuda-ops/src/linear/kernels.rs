@@ -8,7 +8,7 @@ use super::LinearOutput;
 use super::maps::{Buffers, warpgroup_params};
 use super::plan::{Device, Plan, Streaming, Tiles, Warpgroup};
 use crate::weight::Packing;
-use crate::{NormedOutput, Result, images, params};
+use crate::{NormedOutput, Result, embedded, params};
 
 cuda_export!(StreamingSignature = "streaming_bf16"(params: params::StreamingParams));
 cuda_export!(FinishSignature = "finish_product"(params: params::FinishParams));
@@ -49,7 +49,7 @@ impl StreamingKernel {
         packing: Packing,
     ) -> Result<Self> {
         let symbol = format!("{name}_{}", family_name(packing));
-        Ok(Self(images::load_dependent(compiler, by_kind(images, packing).0, &symbol)?))
+        Ok(Self(embedded::load_dependent(compiler, by_kind(images, packing).0, &symbol)?))
     }
 
     /// Loads a kernel that never starts early, for weights that any kernel may be writing.
@@ -95,7 +95,7 @@ impl StreamingKernel {
             panel_slices: plan.panel_slices,
             stages: plan.stages,
         };
-        let config = images::blocks(plan.blocks, plan.threads, plan.shared_bytes);
+        let config = embedded::blocks(plan.blocks, plan.threads, plan.shared_bytes);
         // SAFETY: the kernel stays inside the product's shape, bounds each expert, and has the
         // shared memory that the plan laid out.
         Ok(unsafe { self.0.launch(stream, config, (params,)) }?)
@@ -129,20 +129,20 @@ pub(crate) struct TileKernels {
 
 impl TileKernels {
     pub fn load(compiler: &Compiler, device: Device, packing: Packing) -> Result<Self> {
-        let (tiled, kind) = by_kind([&images::TILED, &images::TILED_QUANTIZED], packing);
+        let (tiled, kind) = by_kind([&embedded::TILED, &embedded::TILED_QUANTIZED], packing);
         let family = family_name(packing);
         let image = match family {
-            "bf16" => &images::WARPGROUP,
-            "biased4" | "fp4" => &images::WARPGROUP_4BIT,
-            _ => &images::WARPGROUP_QUANTIZED,
+            "bf16" => &embedded::WARPGROUP,
+            "biased4" | "fp4" => &embedded::WARPGROUP_4BIT,
+            _ => &embedded::WARPGROUP_QUANTIZED,
         };
-        let finish = || images::load_dependent(compiler, &images::FINISH, "finish_product");
+        let finish = || embedded::load_dependent(compiler, &embedded::FINISH, "finish_product");
         let tiles = Warpgroup::TOKEN_TILES.iter().filter(|_| device.has_warpgroups);
         let warpgroup = tiles.map(|tokens| {
-            images::load_dependent(compiler, image, &format!("warpgroup_{family}_{tokens}"))
+            embedded::load_dependent(compiler, image, &format!("warpgroup_{family}_{tokens}"))
         });
         Ok(Self {
-            tiled: images::load_dependent(compiler, tiled, &format!("tiled_{kind}"))?,
+            tiled: embedded::load_dependent(compiler, tiled, &format!("tiled_{kind}"))?,
             warpgroup: warpgroup.collect::<Result<_>>()?,
             finish: device.has_warpgroups.then(finish).transpose()?,
         })
@@ -177,7 +177,7 @@ impl TileKernels {
             }
         };
         let params = warpgroup_params(stream, plan, product, buffers)?;
-        let config = images::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
+        let config = embedded::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
         let kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone().with_cluster((
             plan.cluster,
             1,
@@ -193,7 +193,7 @@ impl TileKernels {
         let row_threads = product.epilogue.output_features / FINISHED_BY_THREAD;
         let threads = if normed.is_some() { row_threads.next_multiple_of(32) } else { 128 };
         let grid = (row_threads.div_ceil(threads), product.epilogue.rows, 1);
-        let config = LaunchConfig { grid, ..images::blocks(1, threads, 0) };
+        let config = LaunchConfig { grid, ..embedded::blocks(1, threads, 0) };
         let normed = normed.unwrap_or(NormedOutput::NONE);
         let params =
             params::FinishParams { product, split: params.split, normed, tile_tokens: plan.tokens };
@@ -212,7 +212,8 @@ impl TileKernels {
         blocks: u32,
         product: params::Product,
     ) -> Result<()> {
-        let config = images::blocks(blocks, Tiles::PORTABLE_THREADS, Tiles::PORTABLE_SHARED_BYTES);
+        let config =
+            embedded::blocks(blocks, Tiles::PORTABLE_THREADS, Tiles::PORTABLE_SHARED_BYTES);
         // SAFETY: the kernel stays inside the product's shape, at any alignment.
         Ok(unsafe { self.tiled.launch(stream, config, (product,)) }?)
     }

@@ -14,7 +14,7 @@ use plan::{Device, Plan, Problem, Streaming};
 pub use scratch::LinearScratch;
 
 use crate::check::{self, Operand};
-use crate::{NormWeight, NormedOutput, Result, RmsNorm, Weight, WeightLayout, images, params};
+use crate::{NormWeight, NormedOutput, Result, RmsNorm, Weight, WeightLayout, embedded, params};
 
 /// The input of a [`Linear`], and the scratch for its way through.
 #[derive(Debug)]
@@ -61,7 +61,7 @@ impl Linear {
         epilogue.check(layout)?;
         check::require(layout.matrices() == 1, "the weight", layout, "one matrix")?;
         let (device, packing) = (Device::of(compiler.context()), layout.packing());
-        let images = [&images::STREAMING, &images::STREAMING_QUANTIZED];
+        let images = [&embedded::STREAMING, &embedded::STREAMING_QUANTIZED];
         Ok(Self {
             layout,
             epilogue,
@@ -104,7 +104,8 @@ impl Linear {
             expected,
         )?;
         let plan = Plan::choose(self.device, self.problem(input, weight, output)?);
-        self.launch(stream, plan, Buffers { input, weight, output, partials: None }, None, None)
+        let buffers = Buffers { input, weight, output, partials: None };
+        as_barrier(stream, || self.launch(stream, plan, buffers, None, None))
     }
 
     /// Enqueues the layer at full speed, with any norm before it, for any weight.
@@ -116,9 +117,8 @@ impl Linear {
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
         let turns = input.scratch.turns.clone();
-        turns
-            .take(stream, || self.prepare_and_launch(stream, input, weight, output, None))
-            .map(drop)
+        let launch = || self.prepare_and_launch(stream, input, weight, output, None);
+        as_barrier(stream, || turns.take(stream, launch)).map(drop)
     }
 
     /// Like [`execute_with`](Self::execute_with), and then norms the output into a second one. For
@@ -132,11 +132,14 @@ impl Linear {
         mut normed: NormedOutput,
     ) -> Result<()> {
         let row_width = self.epilogue.window(self.layout).row_width;
-        let params = NormedOutput::params(Some(&mut normed), stream, output, row_width as u32)?;
         let can_fuse =
             row_width == self.layout.output_features() && normed.values.is_aligned_to(16);
-        let (turns, params) = (input.scratch.turns.clone(), can_fuse.then_some(params));
-        if turns.take(stream, || self.prepare_and_launch(stream, input, weight, output, params))? {
+        let turns = input.scratch.turns.clone();
+        let launch = || {
+            let params = NormedOutput::params(Some(&mut normed), stream, output, row_width as u32)?;
+            self.prepare_and_launch(stream, input, weight, output, can_fuse.then_some(params))
+        };
+        if as_barrier(stream, || turns.take(stream, launch))? {
             return Ok(());
         }
         self.norm.execute(stream, output, normed.norm, normed.values)
@@ -233,4 +236,10 @@ impl Linear {
             }
         }
     }
+}
+
+/// `product` takes all its addresses and launches a product kernel.
+fn as_barrier<T>(stream: &Stream, product: impl FnOnce() -> Result<T>) -> Result<T> {
+    // SAFETY: each product kernel waits for the one before it, and only then releases the next.
+    unsafe { stream.barrier(product) }
 }

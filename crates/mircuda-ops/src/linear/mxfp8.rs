@@ -8,7 +8,7 @@ use super::kernels::{StreamingKernel, StreamingWork, TileKernels};
 use super::plan::{Device, Plan, Problem, Tiles};
 use crate::check::{self, Operand};
 use crate::weight::Packing;
-use crate::{Epilogue, NormWeight, Result, WeightLayout, images, params};
+use crate::{Epilogue, NormWeight, Result, WeightLayout, embedded, params};
 
 const GROUP: u32 = 32;
 
@@ -54,7 +54,7 @@ impl RowMajorWeight<'_> {
             weight: params::Matrix {
                 values: stream.early_pointer(self.codes)?.cast(),
                 records: stream.early_pointer(self.scales)?,
-                ..Packing::ROW_MAJOR_MXFP8.matrix(layout)
+                ..layout.matrix(Packing::ROW_MAJOR_MXFP8)
             },
             epilogue: params::Epilogue {
                 bias: params::early(stream, self.bias)?,
@@ -113,7 +113,7 @@ impl MxFp8Matmul {
         let device = Device { has_warpgroups: false, ..Device::of(compiler.context()) };
         let streaming = StreamingKernel::load_in_order(
             compiler,
-            &images::STREAMING_QUANTIZED,
+            &embedded::STREAMING_QUANTIZED,
             "streaming_row_major_mxfp8",
         )?;
         Ok(Self {

@@ -2,15 +2,16 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use mircuda::{Compiler, DeviceBuffer, LaunchConfig, Stream, TypedKernel, bf16, cuda_export};
+pub use mircuda_types::MAX_BIASES;
 
 use super::{SLICE_TOKENS, THREADS, logit_rows};
 use crate::check::{self, Operand};
-use crate::{Batch, Result, images, params};
+use crate::{Batch, Result, embedded, params};
 
 cuda_export!(AdjustKernel = "adjust"(params: params::AdjustParams));
 
-/// The most biases of a row. The kernel has a thread for each.
-pub const MAX_BIASES: usize = THREADS as usize;
+// The kernel has a thread for each bias.
+const _: () = assert!(MAX_BIASES == THREADS as usize);
 
 /// A change to one token's logit. It lives in device memory.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -143,7 +144,7 @@ pub struct Adjuster {
 impl Adjuster {
     /// Loads the kernel, which serves every vocabulary.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::ADJUST, "adjust")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::ADJUST, "adjust")? })
     }
 
     /// Enqueues the adjustment of every row.
@@ -176,7 +177,7 @@ impl Adjuster {
         };
         let config = LaunchConfig {
             grid: (batch.count, logit_rows.vocabulary.div_ceil(SLICE_TOKENS), 1),
-            ..images::blocks(batch.count, THREADS, 0)
+            ..embedded::blocks(batch.count, THREADS, 0)
         };
         // SAFETY: the blocks of row r touch row r of buffers that have a row for each sequence, and
         // the batch lists the pages of a sequence's whole length. The kernel bounds each page, mask,

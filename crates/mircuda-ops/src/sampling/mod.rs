@@ -5,35 +5,19 @@ mod sampler;
 mod scorer;
 
 pub use adjuster::{Adjuster, AdjusterOperands, AdjustmentRow, MAX_BIASES, TokenBias};
-use bytemuck::{Pod, Zeroable};
 use mircuda::{Stream, bf16};
+pub use mircuda_types::{Candidate, MAX_CANDIDATES, NO_TOKEN};
 pub use sampler::{Sampler, SamplerOperands, SamplerRow};
 pub use scorer::{ScoreRow, Scorer, ScorerOperands};
 
 use crate::check::{self, Operand};
 use crate::{Result, params};
 
-/// The token of a row whose logits hold NaN, or nothing above negative infinity.
-pub const NO_TOKEN: u32 = u32::MAX;
-
-/// The most candidates that a row can list.
-pub const MAX_CANDIDATES: usize = 256;
-
 const THREADS: u32 = 1024;
 /// The tokens that a block reads with 16 bytes a thread.
 const SLICE_TOKENS: u32 = THREADS * 8;
 /// See `kernels/sampling/histogram.cuh`.
 const HISTOGRAM_BYTES: u32 = THREADS * 12 * 4;
-
-/// One of a row's best tokens.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
-#[repr(C)]
-pub struct Candidate {
-    /// The token's id.
-    pub token: u32,
-    /// Its logit from a [`Sampler`], or its log-probability from a [`Scorer`].
-    pub score: f32,
-}
 
 /// Checks that `logits` has `rows` rows, each of at least `vocabulary`.
 fn logit_rows(

@@ -7,7 +7,7 @@ use mircuda::{
 
 use super::{Candidate, HISTOGRAM_BYTES, MAX_CANDIDATES, SLICE_TOKENS, THREADS, logit_rows};
 use crate::check::Operand;
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(SampleKernel = "sample"(params: params::SamplerParams));
 
@@ -76,7 +76,7 @@ impl Sampler {
     pub fn prepare(compiler: &Compiler, pool: &MemoryPool, stream: &Stream) -> Result<Self> {
         let multiprocessors = stream.context().device().multiprocessors;
         Ok(Self {
-            kernel: images::load_dependent(compiler, &images::SAMPLER, "sample")?,
+            kernel: embedded::load_dependent(compiler, &embedded::SAMPLER, "sample")?,
             multiprocessors: multiprocessors as u32,
             best_keys: pool.allocate(stream, multiprocessors)?,
             arrivals: pool.allocate(stream, multiprocessors)?,
@@ -107,7 +107,7 @@ impl Sampler {
         let slices = logit_rows.vocabulary.div_ceil(SLICE_TOKENS);
         let config = LaunchConfig {
             grid: (rows, (self.multiprocessors / rows).clamp(1, slices), 1),
-            ..images::blocks(rows, THREADS, HISTOGRAM_BYTES)
+            ..embedded::blocks(rows, THREADS, HISTOGRAM_BYTES)
         };
         // SAFETY: the blocks of row r touch row r of buffers that have `rows` rows. They use the
         // scratch only if a row has several, and then rows are fewer than multiprocessors. The

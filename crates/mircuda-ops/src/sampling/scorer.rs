@@ -3,7 +3,7 @@ use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
 
 use super::{Candidate, HISTOGRAM_BYTES, MAX_CANDIDATES, THREADS, logit_rows};
 use crate::check::Operand;
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(ScoreKernel = "score"(params: params::ScoreParams));
 
@@ -49,7 +49,7 @@ pub struct Scorer {
 impl Scorer {
     /// Loads the kernel, which serves every vocabulary.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: images::load_dependent(compiler, &images::SCORE, "score")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::SCORE, "score")? })
     }
 
     /// Enqueues the scoring of every row.
@@ -67,7 +67,7 @@ impl Scorer {
             chosen: stream.pointer_mut(operands.chosen)?,
             best: stream.pointer_mut(operands.best)?.cast(),
         };
-        let config = images::blocks(rows, THREADS, HISTOGRAM_BYTES);
+        let config = embedded::blocks(rows, THREADS, HISTOGRAM_BYTES);
         // SAFETY: block r touches row r of buffers that have `rows` rows. The kernel bounds the
         // token by the vocabulary, and caps the length of the list.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)

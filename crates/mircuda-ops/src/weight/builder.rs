@@ -4,7 +4,7 @@ use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cud
 
 use super::{Encoding, QuantizedRows, RowPacket, Weight, WeightLayout};
 use crate::check::{self, Operand};
-use crate::{Result, images, params};
+use crate::{Result, embedded, params};
 
 cuda_export!(PlaceKernel = "place_rows"(params: params::PlaceParams));
 cuda_export!(RepackKernel = "repack_rows"(params: params::RepackParams));
@@ -51,7 +51,7 @@ impl WeightBuilder {
             bias: None,
             column_order: None,
         };
-        let module = compiler.load(&images::LOAD)?;
+        let module = compiler.load(&embedded::LOAD)?;
         Ok(Self {
             place: module.kernel()?,
             repack: module.kernel()?,
@@ -78,7 +78,7 @@ impl WeightBuilder {
     /// Enqueues a copy of whole rows of a BF16 weight, from `first_row` on.
     pub fn write_rows(&mut self, first_row: usize, rows: &DeviceBuffer<bf16>) -> Result<()> {
         let layout = self.weight.layout;
-        check::require(layout.encoding() == Encoding::Bf16, "the weight", layout, "BF16")?;
+        check::require(layout.encoding() == Encoding::Dense, "the weight", layout, "BF16")?;
         self.place(first_row, rows, &mut self.weight.values.cast()?, layout.columns())
     }
 
@@ -120,7 +120,7 @@ impl WeightBuilder {
             };
             // SAFETY: each list that the encoding uses has the run's rows, which lie inside the
             // weight. Nothing else can reach the weight before `finish`.
-            unsafe { self.repack.launch(stream, images::blocks(run.rows, 256, 0), (params,)) }?;
+            unsafe { self.repack.launch(stream, embedded::blocks(run.rows, 256, 0), (params,)) }?;
         }
         Ok(())
     }
@@ -208,7 +208,7 @@ impl WeightBuilder {
             let params = params::PlaceParams { source, target, placement, columns };
             // SAFETY: the run lies inside the source, and inside one half of the target, which has
             // the layout's padded number of rows.
-            unsafe { self.place.launch(&self.stream, images::blocks(rows, 256, 0), (params,)) }?;
+            unsafe { self.place.launch(&self.stream, embedded::blocks(rows, 256, 0), (params,)) }?;
         }
         Ok(())
     }

@@ -1,7 +1,9 @@
-use std::fmt;
+use std::{fmt, ptr};
+
+use mircuda_types::AFFINE_BITS;
 
 use super::{BLOCK_ROWS, Encoding, Packing};
-use crate::{Result, check};
+use crate::{Result, check, params};
 
 /// The checked shape and encoding of a [`Weight`](crate::Weight).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -20,7 +22,7 @@ impl WeightLayout {
             output_features: check::count("the number of output features", output_features)?,
             input_features: check::count("the number of input features", input_features)?,
             is_gated: false,
-            encoding: Encoding::Bf16,
+            encoding: Encoding::Dense,
             matrices: 1,
         })
     }
@@ -33,7 +35,7 @@ impl WeightLayout {
 
     /// The same shape in another encoding.
     pub fn with_encoding(self, encoding: Encoding) -> Result<Self> {
-        encoding.check(self.input_features())?;
+        check_encoding(encoding, self.input_features())?;
         Ok(Self { encoding, ..self })
     }
 
@@ -103,7 +105,7 @@ impl WeightLayout {
 
     /// The rows from one matrix to the next. Quantized matrices share no block.
     pub(crate) fn matrix_rows(&self) -> u32 {
-        if self.encoding == Encoding::Bf16 {
+        if self.encoding == Encoding::Dense {
             self.rows()
         } else {
             self.rows().next_multiple_of(BLOCK_ROWS)
@@ -121,6 +123,37 @@ impl WeightLayout {
     pub(crate) fn outputs(&self) -> u32 {
         self.output_features
     }
+
+    /// Describes a weight, without its addresses.
+    pub(crate) fn matrix(self, packing: Packing) -> params::Matrix {
+        let (features, columns) = (self.rows(), self.columns());
+        let Packing { format, bits, record, group_shift } = packing;
+        let groups = packing.groups(packing.padded(columns));
+        params::Matrix {
+            values: ptr::null(),
+            records: ptr::null(),
+            features,
+            columns,
+            matrix_rows: self.matrix_rows(),
+            rows: self.total_rows(),
+            format,
+            bits,
+            record,
+            group_shift,
+            groups,
+        }
+    }
+}
+
+fn check_encoding(encoding: Encoding, columns: usize) -> Result<()> {
+    if let Encoding::Affine { bits, .. } = encoding {
+        check::require(AFFINE_BITS.contains(&bits), "the width of a code", bits, "2 to 6, or 8")?;
+    }
+    let Some(size) = encoding.group_size().filter(|_| !encoding.has_scale_codes()) else {
+        return Ok(());
+    };
+    let is_valid = size == columns || (size >= 32 && size.is_power_of_two());
+    check::require(is_valid, "the group size", size, "a power of two from 32 up, or a whole row")
 }
 
 impl fmt::Display for WeightLayout {
@@ -130,7 +163,7 @@ impl fmt::Display for WeightLayout {
         if self.matrices > 1 {
             write!(formatter, "{} of ", self.matrices)?;
         }
-        write!(formatter, "{kind}{encoding:?} [{output_features}, {input_features}]")
+        write!(formatter, "{kind}{encoding} [{output_features}, {input_features}]")
     }
 }
 
@@ -159,7 +192,7 @@ mod tests {
         for (encoding, group_bits) in encodings {
             let layout = WeightLayout::new(256, 1024).unwrap().with_encoding(encoding).unwrap();
             let groups = 1024 / encoding.group_size().unwrap_or(1024);
-            let packed = 256 * (1024 * encoding.bits() + groups * group_bits) / 8;
+            let packed = 256 * (1024 * encoding.device_bits() + groups * group_bits) / 8;
             assert!(layout.bytes() * 100 <= packed * 105, "{layout}: {} bytes", layout.bytes());
         }
     }

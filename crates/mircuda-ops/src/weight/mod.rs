@@ -1,22 +1,19 @@
 mod builder;
-mod encoding;
 mod layout;
 mod packet;
 mod packing;
 mod quantized;
 
-use std::ptr;
-
 pub use builder::WeightBuilder;
-pub use encoding::{AffineOffset, Encoding};
 pub use layout::WeightLayout;
 use mircuda::{DeviceBuffer, Stream, bf16};
+pub use mircuda_types::{AffineOffset, Encoding};
 pub use packet::{PacketLists, RowPacket};
 pub(crate) use packing::{BLOCK_ROWS, Packing};
 pub use quantized::QuantizedRows;
 
 use crate::check::{self, Operand};
-use crate::{Epilogue, LinearOutput, Result, params};
+use crate::{Result, params};
 
 /// The matrix of a linear layer or an embedding, or those of experts, in any encoding, with any bias.
 #[derive(Debug)]
@@ -86,34 +83,11 @@ impl Weight {
         })
     }
 
-    /// Describes a product that writes `rows` rows. It checks nothing.
-    pub(crate) fn product<Out: LinearOutput>(
-        &self,
-        stream: &Stream,
-        epilogue: Epilogue,
-        input: &DeviceBuffer<bf16>,
-        output: &mut DeviceBuffer<Out>,
-        rows: u32,
-    ) -> Result<params::Product> {
-        Ok(params::Product {
-            input: stream.pointer(input)?,
-            weight: self.params(stream)?,
-            epilogue: params::Epilogue {
-                bias: params::early(stream, self.bias.as_ref())?,
-                row_scales: params::early(stream, self.row_scales.as_ref())?,
-                ..epilogue.params(stream.pointer_mut(output)?, rows, self.layout)
-            },
-            groups: ptr::null(),
-            group_count: ptr::null(),
-            follows_sort: 0,
-        })
-    }
-
     pub(crate) fn params(&self, stream: &Stream) -> Result<params::Matrix> {
         Ok(params::Matrix {
             values: stream.early_pointer(&self.values)?.cast(),
             records: params::early(stream, self.records.as_ref())?,
-            ..self.layout.packing().matrix(self.layout)
+            ..self.layout.matrix(self.layout.packing())
         })
     }
 }

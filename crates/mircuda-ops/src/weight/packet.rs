@@ -1,6 +1,7 @@
 use std::array;
 use std::ops::Range;
 
+use super::quantized::EachList;
 use super::{Encoding, QuantizedRows, WeightLayout};
 use crate::{Error, Result, check};
 
@@ -30,15 +31,12 @@ pub struct PacketLists<'a> {
     pub row_scales: &'a mut [f32],
 }
 
-/// Something for each list, in the order of the fields of [`QuantizedRows`].
-pub(super) type EachList<T> = [T; 5];
-
 const ELEMENT_BYTES: EachList<usize> = [4, 4, 1, 4, 4];
 
 impl RowPacket {
     /// Describes `rows` rows of a quantized weight.
     pub fn new(layout: WeightLayout, rows: usize) -> Result<Self> {
-        check::require(layout.encoding() != Encoding::Bf16, "the weight", layout, "quantized")?;
+        check::require(layout.encoding() != Encoding::Dense, "the weight", layout, "quantized")?;
         check::at_most("the end of the written rows", rows, layout.matrix_rows() as usize)?;
         Ok(Self { layout, rows })
     }
@@ -97,6 +95,35 @@ impl RowPacket {
             start..end
         })
     }
+}
+
+impl QuantizedRows<'_> {
+    /// Checks every list against `layout`, and joins them.
+    pub(super) fn pack(&self, layout: WeightLayout) -> Result<(RowPacket, Vec<u32>)> {
+        let Self { codes, scales, scale_codes, offsets, row_scales } = *self;
+        let [row, ..] = layout.list_widths();
+        let packet = RowPacket::new(layout, codes.len() / row)?;
+        if codes.is_empty() || !codes.len().is_multiple_of(row) {
+            return Err(Error::Rows { operand: "codes", row, actual: codes.len() });
+        }
+        let mut words = vec![0; packet.words()];
+        packet.fill(&mut words, |lists| {
+            copy("codes", codes, lists.codes)?;
+            copy("scales", scales, lists.scales)?;
+            copy("scale_codes", scale_codes, lists.scale_codes)?;
+            copy("offsets", offsets, lists.offsets)?;
+            copy("row_scales", row_scales, lists.row_scales)
+        })?;
+        Ok((packet, words))
+    }
+}
+
+fn copy<T: Copy>(operand: &'static str, from: &[T], to: &mut [T]) -> Result<()> {
+    if from.len() != to.len() {
+        return Err(Error::Length { operand, expected: to.len(), actual: from.len() });
+    }
+    to.copy_from_slice(from);
+    Ok(())
 }
 
 #[cfg(test)]

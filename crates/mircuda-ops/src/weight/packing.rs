@@ -1,6 +1,4 @@
-use std::ptr;
-
-use super::{Encoding, WeightLayout};
+use super::{AffineOffset, Encoding};
 use crate::params;
 
 /// Quantized weights lie in blocks of this many rows and columns: see `kernels/include/layout.h`.
@@ -27,15 +25,30 @@ impl Packing {
 
     pub fn new(encoding: Encoding, columns: u32) -> Self {
         // A whole row is one group whatever its length. One-byte scales keep their fixed groups.
-        let is_split =
-            |&size: &usize| size < columns as usize || encoding.record() == params::RECORD_CODES;
+        let is_split = |&size: &usize| size < columns as usize || encoding.has_scale_codes();
         let group_shift = encoding.group_size().filter(is_split).map_or(31, usize::ilog2);
-        let record = match (encoding.record(), encoding.bits(), group_shift) {
-            // A byte for each zero point would add 7% to this smallest of groups.
-            (params::RECORD_ZERO_POINTS, 2, 5) => params::RECORD_SMALL_ZERO_POINTS,
-            (record, ..) => record,
+        let bits = encoding.device_bits() as u32;
+        let (format, record) = match encoding {
+            Encoding::Dense => (params::FORMAT_BF16, params::RECORD_NONE),
+            Encoding::NvFp4 => (params::FORMAT_NVFP4, params::RECORD_CODES),
+            Encoding::MxFp4 => (params::FORMAT_MXFP4, params::RECORD_CODES),
+            Encoding::MxFp8 => (params::FORMAT_MXFP8, params::RECORD_CODES),
+            Encoding::Fp8 { group_size: None } => (params::FORMAT_FP8, params::RECORD_NONE),
+            Encoding::Fp8 { .. } => (params::FORMAT_FP8, params::RECORD_SCALES),
+            Encoding::Affine { offset, .. } => {
+                let record = match offset {
+                    AffineOffset::Symmetric => params::RECORD_SCALES,
+                    // A byte for each zero point would add 7% to this smallest of groups.
+                    AffineOffset::ZeroPoint if (bits, group_shift) == (2, 5) => {
+                        params::RECORD_SMALL_ZERO_POINTS
+                    }
+                    AffineOffset::ZeroPoint => params::RECORD_ZERO_POINTS,
+                    AffineOffset::Bias => params::RECORD_BIASES,
+                };
+                (params::FORMAT_AFFINE, record)
+            }
         };
-        Self { format: encoding.format(), bits: encoding.bits() as u32, record, group_shift }
+        Self { format, bits, record, group_shift }
     }
 
     pub fn is_bf16(self) -> bool {
@@ -56,32 +69,12 @@ impl Packing {
         self.groups(columns) as usize * self.record as usize
     }
 
-    fn groups(self, columns: u32) -> u32 {
+    pub(super) fn groups(self, columns: u32) -> u32 {
         columns.div_ceil(1 << self.group_shift)
     }
 
     /// The columns that a row is stored with.
     pub fn padded(self, columns: u32) -> u32 {
         if self.is_repacked() { columns.next_multiple_of(BLOCK_COLUMNS) } else { columns }
-    }
-
-    /// Describes a weight, without its addresses.
-    pub fn matrix(self, layout: WeightLayout) -> params::Matrix {
-        let (features, columns) = (layout.rows(), layout.columns());
-        let Self { format, bits, record, group_shift } = self;
-        let groups = self.groups(self.padded(columns));
-        params::Matrix {
-            values: ptr::null(),
-            records: ptr::null(),
-            features,
-            columns,
-            matrix_rows: layout.matrix_rows(),
-            rows: layout.total_rows(),
-            format,
-            bits,
-            record,
-            group_shift,
-            groups,
-        }
     }
 }

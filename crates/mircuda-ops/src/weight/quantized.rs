@@ -1,6 +1,5 @@
-use super::packet::EachList;
-use super::{AffineOffset, Encoding, RowPacket, WeightLayout};
-use crate::{Error, Result, check};
+use super::{AffineOffset, Encoding, WeightLayout};
+use crate::{Result, check};
 
 /// Kernels keep an affine scale times 2^101, in BF16.
 const MAX_AFFINE_SCALE: f32 = (1 << 26) as f32;
@@ -23,6 +22,9 @@ pub struct QuantizedRows<'a> {
     pub row_scales: &'a [f32],
 }
 
+/// Something for each list, in the order of the fields of [`QuantizedRows`].
+pub(super) type EachList<T> = [T; 5];
+
 impl WeightLayout {
     /// The groups of a row, as a checkpoint stores it.
     pub(super) fn source_groups(self) -> usize {
@@ -31,39 +33,11 @@ impl WeightLayout {
 
     /// The elements that a row has in each list.
     pub(super) fn list_widths(self) -> EachList<usize> {
-        let (encoding, groups) = (self.encoding(), self.source_groups());
-        let words = (self.input_features() * encoding.bits()).div_ceil(32);
-        let [scales, scale_codes, offsets] = match encoding {
-            Encoding::Bf16 | Encoding::NvFp4 | Encoding::MxFp4 | Encoding::MxFp8 => [0, groups, 0],
-            Encoding::Affine { offset: AffineOffset::Symmetric, .. } | Encoding::Fp8 { .. } => {
-                [groups, 0, 0]
-            }
-            Encoding::Affine { .. } => [groups, 0, groups],
-        };
-        [words, scales, scale_codes, offsets, encoding.has_row_scales().into()]
+        self.encoding().list_lengths(self.input_features())
     }
 }
 
 impl QuantizedRows<'_> {
-    /// Checks every list against `layout`, and joins them.
-    pub(super) fn pack(&self, layout: WeightLayout) -> Result<(RowPacket, Vec<u32>)> {
-        let Self { codes, scales, scale_codes, offsets, row_scales } = *self;
-        let [row, ..] = layout.list_widths();
-        let packet = RowPacket::new(layout, codes.len() / row)?;
-        if codes.is_empty() || !codes.len().is_multiple_of(row) {
-            return Err(Error::Rows { operand: "codes", row, actual: codes.len() });
-        }
-        let mut words = vec![0; packet.words()];
-        packet.fill(&mut words, |lists| {
-            copy("codes", codes, lists.codes)?;
-            copy("scales", scales, lists.scales)?;
-            copy("scale_codes", scale_codes, lists.scale_codes)?;
-            copy("offsets", offsets, lists.offsets)?;
-            copy("row_scales", row_scales, lists.row_scales)
-        })?;
-        Ok((packet, words))
-    }
-
     /// Kernels would read these as other numbers.
     pub(super) fn check_values(&self, encoding: Encoding) -> Result<()> {
         let e4m3 = match encoding {
@@ -92,12 +66,4 @@ impl QuantizedRows<'_> {
         }
         Ok(())
     }
-}
-
-fn copy<T: Copy>(operand: &'static str, from: &[T], to: &mut [T]) -> Result<()> {
-    if from.len() != to.len() {
-        return Err(Error::Length { operand, expected: to.len(), actual: from.len() });
-    }
-    to.copy_from_slice(from);
-    Ok(())
 }

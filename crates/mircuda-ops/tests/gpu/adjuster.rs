@@ -1,6 +1,7 @@
 use mircuda::bf16;
 use mircuda_ops::{
-    Adjuster, AdjusterOperands, AdjustmentRow, Batch, BatchSequence, NO_TOKEN, Result,
+    Adjuster, AdjusterOperands, AdjustmentRow, Batch, BatchSequence, MAX_BIASES, NO_TOKEN, Result,
+    TokenBias,
 };
 
 use crate::support::{Gpu, Guarded, assert_refused, gpus, random, rounded};
@@ -25,6 +26,8 @@ struct Case {
     history: Vec<u32>,
     pages: Vec<u32>,
     masks: Vec<u32>,
+    /// Every row takes them all.
+    biases: Vec<TokenBias>,
 }
 
 impl Case {
@@ -34,7 +37,7 @@ impl Case {
         let mut history: Vec<_> = (0..PAGES * PAGE_SIZE).map(|_| rng.u32(0..=800) * 50).collect();
         history[..4].copy_from_slice(&[8191, 8192, NO_TOKEN, VOCABULARY as u32]);
         let masks = (0..2 * MASK_WORDS).map(|_| rng.u32(..)).collect();
-        Self { history, pages: (0..PAGES as u32).rev().collect(), masks }
+        Self { history, pages: (0..PAGES as u32).rev().collect(), masks, biases: Vec::new() }
     }
 
     fn run(&self, gpu: &Gpu, logits: &[f32], rows: &[Row]) -> Result<Guarded<bf16>> {
@@ -47,7 +50,8 @@ impl Case {
         batch.upload(&gpu.stream, &rows.iter().map(sequence).collect::<Vec<_>>(), &[])?;
         let settings = rows.iter().map(|row| {
             let [repetition, presence, frequency] = row.penalties;
-            let setting = AdjustmentRow::NEUTRAL.with_repetition(repetition);
+            let setting = AdjustmentRow::NEUTRAL.with_biases(0..self.biases.len()).unwrap();
+            let setting = setting.with_repetition(repetition);
             let setting = setting.with_occurrences(presence, frequency, row.prompt_length);
             row.mask.map_or(setting, |index| setting.with_mask(index))
         });
@@ -60,8 +64,8 @@ impl Case {
             batch: &batch,
             token_ids: &gpu.upload(&token_ids),
             masks: Some(&gpu.upload(&self.masks)),
-            biases: None,
-            prefixes: None,
+            biases: Some(&gpu.upload(&self.biases)),
+            prefixes: Some(&gpu.upload(&self.history)),
             output: &mut output.buffer,
         };
         Adjuster::compile(&gpu.compiler)?.execute(&gpu.stream, &mut operands)?;
@@ -132,5 +136,24 @@ fn a_mask_keeps_nan_and_bad_operands_are_refused() {
         assert_refused(gpu.stream.synchronize(), "page 4321");
         assert_refused(case.run(&gpu, &logits[..100], &[PLAIN]), "the vocabulary is 40001");
         assert_refused(case.run(&gpu, &logits[1..], &[PLAIN]), "`output` has 40003 elements");
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn biases_reach_every_part_of_the_vocabulary_and_come_before_the_penalties() {
+    let (mut case, logits) = (Case::new(), random(4, STRIDE, 4.0));
+    let (mut biased, row) = (logits.clone(), Row { penalties: [2.0, 0.0, 0.0], ..PLAIN });
+    for token in (0..VOCABULARY).step_by(50).chain([8191, 8192]) {
+        // The row ends in the first of these runs, and not in the second.
+        let (applies, value) = (token % 3 > 0, (token % 7) as f32 - 3.0);
+        let run = if applies { 10..PLAIN.length } else { 9..PLAIN.length - 1 };
+        case.biases.push(TokenBias::new(token as u32, value).with_prefix(run));
+        biased[token] += if applies { value } else { 0.0 };
+    }
+    case.biases.resize(MAX_BIASES, TokenBias::new(VOCABULARY as u32, 9.0));
+    let expected = case.expected(&biased, row).into_iter().map(rounded).collect::<Vec<_>>();
+    for gpu in gpus() {
+        assert!(gpu.read(&case.run(&gpu, &logits, &[row]).unwrap()) == expected);
     }
 }

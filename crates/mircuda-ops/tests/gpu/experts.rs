@@ -167,24 +167,16 @@ fn an_mlp_chooses_from_logits_as_the_router_does() {
 
             let (mut selected, mut weights) =
                 (gpu.upload(&vec![u32::MAX; best.len()]), gpu.output(best.len()));
-            let mut run = |logits: &[f32], are_earlier: bool| {
-                let choice = if are_earlier {
-                    ExpertChoice::FromEarlierLogits
-                } else {
-                    ExpertChoice::FromLogits
-                };
-                layer.mlp_with(choice(RouterOperands {
+            let mut run = |logits: &[f32]| {
+                layer.mlp_with(ExpertChoice::FromLogits(RouterOperands {
                     logits: &gpu.guarded(logits).buffer,
                     settings: &settings,
                     selected: &mut selected,
                     weights: &mut weights.buffer,
                 }))
             };
-            assert_refused(run(&logits.repeat(2), false), "logits");
-            for are_earlier in [false, true] {
-                let actual = gpu.read(&run(&logits, are_earlier).unwrap());
-                assert_eq!(actual, expected, "{experts} experts");
-            }
+            assert_refused(run(&logits.repeat(2)), "logits");
+            assert_eq!(gpu.read(&run(&logits).unwrap()), expected, "{experts} experts");
             assert_eq!((gpu.stream.read(&selected).unwrap(), gpu.read(&weights)), (best, shares));
         }
     }

@@ -65,7 +65,7 @@ impl HostBank {
 
     fn upload(&self, gpu: &Gpu, layer: &Layer, shape: WeightLayout) -> ExpertBank {
         let layout = shape
-            .with_encoding(layer.encoding.unwrap_or(Encoding::Bf16))
+            .with_encoding(layer.encoding.unwrap_or(Encoding::Dense))
             .unwrap()
             .with_matrices(layer.experts)
             .unwrap();

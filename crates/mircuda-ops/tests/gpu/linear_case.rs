@@ -51,7 +51,6 @@ pub fn activate(activation: GatedActivation, gate: f32, up: f32) -> f32 {
             let gate = gate.min(limit);
             gate * sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1.0)
         }
-        _ => unreachable!("no case uses another"),
     }
 }
 
@@ -101,7 +100,7 @@ impl Case {
         let layout =
             if self.activation.is_some() { WeightLayout::gated } else { WeightLayout::new };
         let layout = layout(self.features, self.columns).unwrap();
-        let layout = layout.with_encoding(self.encoding.unwrap_or(Encoding::Bf16)).unwrap();
+        let layout = layout.with_encoding(self.encoding.unwrap_or(Encoding::Dense)).unwrap();
         let mut builder =
             WeightBuilder::new(&gpu.compiler, &gpu.pool, &gpu.stream, layout).unwrap();
         // Parts of this size end inside a block of gate rows, and one spans gate and up rows.

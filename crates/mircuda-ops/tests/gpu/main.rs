@@ -10,6 +10,7 @@ mod join;
 mod large;
 mod linear;
 mod linear_case;
+mod ordering;
 mod page_copy;
 mod pages;
 mod quantized;

@@ -1,7 +1,7 @@
 use mircuda::bf16;
 use mircuda_ops::{
-    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, KvElement, KvLayout,
-    KvPages, KvWrite,
+    Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, Fp8Coding, KvElement,
+    KvLayout, KvPages, KvWrite, StagedBuffer,
 };
 
 use crate::attention_host::{Shape, fp8_value};
@@ -60,6 +60,9 @@ fn fp8_pages_round_every_value_to_nearest_and_give_it_back_exactly() {
         let mut batch = Batch::new(pool, stream, 1, 1, 1, 0).unwrap();
         batch.upload(stream, &[BatchSequence { rows: 1, length: 1, pages: &[0] }], &[]).unwrap();
         let (rows, write) = (gpu.input(&values), KvWrite::compile(compiler, layout).unwrap());
+        write.execute(stream, &rows, &rows, &batch, &mut cache).unwrap();
+        assert_refused(stream.synchronize(), "a key or value for unscaled FP8 at position 0");
+        let mut cache = cache.with_coding(Fp8Coding::new().with_scales(1.0, 1.0)).unwrap();
         write.execute(stream, &rows, &rows, &batch, &mut cache).unwrap();
 
         let mut page = gpu.upload(&vec![0_u8; 2 << 16]);
@@ -124,4 +127,7 @@ fn bad_geometry_is_named() {
     assert_refused(upload(1, 17, &[0]), "at least 2, for 17 tokens");
     assert_refused(upload(1, 33, &[0, 1, 2]), "at most 32");
     assert_refused(upload(3, 2, &[0]), "new tokens");
+    upload(3, 3, &[0]).unwrap();
+    let room = &mut StagedBuffer::new(pool, stream, 3).unwrap();
+    assert_refused(batch.set_ends(stream, &[3, 2, 3], room), "at least the 3 of the row before");
 }

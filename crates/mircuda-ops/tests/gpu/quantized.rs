@@ -129,10 +129,10 @@ fn every_code(encoding: Encoding) -> HostMatrix {
     let mut host = HostMatrix::random(encoding, 256, 256);
     let is_nan = |code: usize, is_e4m3: bool| is_e4m3 && code & 0x7f == 0x7f;
     for (index, code) in host.codes.iter_mut().enumerate() {
-        *code = if is_nan(index, encoding.bits() == 8) {
+        *code = if is_nan(index, encoding.device_bits() == 8) {
             0
         } else {
-            (index % (1 << encoding.bits())) as u8
+            (index % (1 << encoding.device_bits())) as u8
         };
     }
     let groups = host.scale_codes.len() / 256;

@@ -45,7 +45,7 @@ impl HostMatrix {
     /// Its products with unit inputs are near 1.
     pub fn random(encoding: Encoding, rows: usize, columns: usize) -> Self {
         let mut rng = fastrand::Rng::with_seed(3);
-        let (levels, size) = (1 << encoding.bits(), (columns as f32).powf(-0.5));
+        let (levels, size) = (1 << encoding.device_bits(), (columns as f32).powf(-0.5));
         let groups = rows * columns.div_ceil(encoding.group_size().unwrap_or(columns));
         let (typical_code, is_fp8) = match encoding {
             Encoding::Affine { .. } => (levels as f32 / 3.0, false),
@@ -118,8 +118,10 @@ impl HostMatrix {
 
     /// The codes of `rows` as bit streams.
     pub fn packed(&self, rows: Range<usize>) -> Vec<u32> {
-        let (bits, words) =
-            (self.encoding.bits(), (self.columns * self.encoding.bits()).div_ceil(32));
+        let (bits, words) = (
+            self.encoding.device_bits(),
+            (self.columns * self.encoding.device_bits()).div_ceil(32),
+        );
         let mut packed = vec![0; rows.len() * words];
         for (target, codes) in
             packed.chunks_mut(words).zip(self.codes.chunks(self.columns).skip(rows.start))

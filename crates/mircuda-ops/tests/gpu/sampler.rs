@@ -154,7 +154,7 @@ fn candidates_are_the_best_tokens_in_order() {
                 sample(&gpu, &logits, vocabulary, &[SamplerRow::candidates(count)]);
             let best = best_first(&logits).into_iter().take(count);
             let expected: Vec<_> =
-                best.map(|token| Candidate { token, score: logits[token as usize] }).collect();
+                best.map(|token| Candidate { token, logit: logits[token as usize] }).collect();
             assert_eq!(listed[..expected.len()], expected);
             assert_eq!(tokens, [expected[0].token]);
         }

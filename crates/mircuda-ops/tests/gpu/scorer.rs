@@ -3,7 +3,7 @@ use mircuda_ops::{Candidate, MAX_CANDIDATES, NO_TOKEN, ScoreRow, Scorer, ScorerO
 use crate::sampler::best_first;
 use crate::support::{Gpu, gpus, random};
 
-const UNTOUCHED: Candidate = Candidate { token: 123_456, score: 7.0 };
+const UNTOUCHED: Candidate = Candidate { token: 123_456, logit: 7.0 };
 
 /// Each row's chosen log-probability, and the part of its list that was written.
 fn score(
@@ -13,7 +13,7 @@ fn score(
     rows: &[(ScoreRow, u32)],
 ) -> Vec<(f32, Vec<Candidate>)> {
     let (rows, tokens): (Vec<_>, Vec<_>) = rows.iter().copied().unzip();
-    let mut chosen = gpu.guarded::<f32>(&vec![UNTOUCHED.score; rows.len()]);
+    let mut chosen = gpu.guarded::<f32>(&vec![UNTOUCHED.logit; rows.len()]);
     let mut best = gpu.upload(&vec![UNTOUCHED; rows.len() * MAX_CANDIDATES]);
     let mut operands = ScorerOperands {
         logits: &gpu.input(logits),
@@ -47,7 +47,7 @@ fn log_probabilities_match_the_host_and_are_the_same_in_every_row() {
                 assert!(is_close(77, *chosen) && *chosen == scores[0].0, "{chosen}");
                 let expected = best_first(&logits).into_iter().take(count.min(MAX_CANDIDATES));
                 assert!(best.iter().map(|entry| entry.token).eq(expected));
-                assert!(best.iter().all(|entry| is_close(entry.token, entry.score)));
+                assert!(best.iter().all(|entry| is_close(entry.token, entry.logit)));
             }
         }
     }
@@ -62,8 +62,8 @@ fn skipped_and_invalid_rows_list_nothing() {
     let rows = [(ScoreRow::SKIP, 0), (best, 0), (best, 0), (best, NO_TOKEN), (best, 3), (best, 0)];
     for gpu in gpus() {
         let scores = score(&gpu, &logits.concat(), 3, &rows);
-        assert_eq!(scores[0], (UNTOUCHED.score, vec![]));
+        assert_eq!(scores[0], (UNTOUCHED.logit, vec![]));
         assert!(scores[1..5].iter().all(|(chosen, best)| chosen.is_nan() && best.is_empty()));
-        assert_eq!(scores[5], (-infinity, vec![Candidate { token: 1, score: 0.0 }]));
+        assert_eq!(scores[5], (-infinity, vec![Candidate { token: 1, logit: 0.0 }]));
     }
 }

@@ -1,7 +1,7 @@
 use std::fmt::{Debug, Display};
 
 use bytemuck::Pod;
-use mircuda::{Compiler, Context, DeviceBuffer, KernelPath, MemoryPool, Stream, bf16};
+use mircuda::{Compiler, Context, DeviceBuffer, MemoryPool, Stream, bf16};
 use mircuda_ops::NormWeight;
 
 /// Half a unit in the last place of a BF16 value, relative to it, at worst.
@@ -16,11 +16,10 @@ pub struct Gpu {
     pub compiler: Compiler,
 }
 
-/// One for each kernel path.
+/// One for each of the [`Context::variants`].
 pub fn gpus() -> impl Iterator<Item = Gpu> {
-    KernelPath::ALL.into_iter().map(|path| {
-        println!("on the {path:?} path");
-        let context = Context::with_kernels(0, path).unwrap();
+    Context::variants(0).map(Result::unwrap).map(|context| {
+        println!("with {:?} kernels on {:?}", context.kernel_path(), context.device());
         Gpu {
             stream: Stream::new(&context).unwrap(),
             pool: MemoryPool::new(&context).unwrap(),

@@ -8,14 +8,25 @@ use cudarc::cublaslt::sys::{
 };
 
 use super::api::{Api, Owned};
-use super::{ALIGNMENT, Output};
 use crate::Result;
 use crate::library::call;
 
+/// The bytes that every operand must be aligned to.
+pub const ALIGNMENT: usize = 16;
 /// What NVIDIA recommends for Hopper.
 const MAX_WORKSPACE_BYTES: u64 = 32 << 20;
 /// `CUBLAS_OP_T`.
 const TRANSPOSE: i32 = 1;
+
+/// The type of a product's output.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// `bf16`.
+    Bf16,
+    /// `f32`.
+    F32,
+}
 
 type Layout = Owned<cublasLtMatrixLayoutOpaque_t>;
 

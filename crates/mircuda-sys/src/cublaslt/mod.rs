@@ -12,27 +12,15 @@ use cudarc::cublaslt::sys::{
 };
 
 use self::api::{Api, NOT_SUPPORTED, Owned};
+pub use self::descriptors::{ALIGNMENT, Output};
 use self::descriptors::{Descriptors, preference};
 use crate::library::{Caller, call};
 use crate::{Context, DeviceAddress, Error, Result, Stream, Version};
-
-/// The bytes that every operand must be aligned to.
-pub const ALIGNMENT: usize = 16;
 
 /// The installed release.
 pub fn version() -> Result<Version> {
     // SAFETY: it has no preconditions.
     Ok(Version::of_library(unsafe { (Api::get()?.cublasLtGetVersion)() }))
-}
-
-/// The type of a product's output.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Output {
-    /// `bf16`.
-    Bf16,
-    /// `f32`.
-    F32,
 }
 
 /// The arguments of `output = alpha * input * weight^T + beta * output`. Matrices are row-major.

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use self::api::{
     Api, CONCURRENT_KERNEL, CUSTOM_TAG, DRIVER_CALL, EXTERNAL_CORRELATION, FORCED_FLUSH,
 };
+pub use self::records::KernelRecord;
 use self::records::{collect_buffer, lend_buffer};
 use crate::library::call;
 use crate::{Result, Version};
@@ -21,17 +22,6 @@ pub fn version() -> Result<Version> {
     // SAFETY: the output is a live integer.
     unsafe { call!(Api::get()?, cuptiGetVersion(&mut number)) }?;
     Ok(Version::of_library(number as usize))
-}
-
-/// One run of a kernel.
-#[derive(Clone, Debug)]
-pub struct KernelRecord {
-    /// Its symbol.
-    pub name: String,
-    /// When it began, in nanoseconds of CUPTI's clock.
-    pub start: u64,
-    /// When it ended.
-    pub end: u64,
 }
 
 /// Records the kernels that this thread launches, until it is finished or dropped.

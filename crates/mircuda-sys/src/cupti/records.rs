@@ -6,11 +6,21 @@ use std::{mem, ptr};
 
 use cudarc::driver::sys::CUcontext;
 
-use super::KernelRecord;
 use super::api::{
     Api, CONCURRENT_KERNEL, CUSTOM_TAG, EXTERNAL_CORRELATION, KernelActivity, TaggedCall,
 };
 use crate::library::{SUCCESS, description};
+
+/// One run of a kernel.
+#[derive(Clone, Debug)]
+pub struct KernelRecord {
+    /// Its symbol.
+    pub name: String,
+    /// When it began, in nanoseconds of CUPTI's clock.
+    pub start: u64,
+    /// When it ended.
+    pub end: u64,
+}
 
 /// A buffer is made of words, since records must be aligned to 8 bytes.
 const BUFFER_WORDS: usize = 1 << 17;

@@ -3,6 +3,7 @@
 mod arguments;
 mod compiler;
 mod export;
+mod function;
 mod image;
 mod launch;
 mod module;

@@ -3,6 +3,7 @@ use std::sync::Arc;
 
 use mircuda_sys as sys;
 
+use super::function::Kernel;
 use super::launch::Limits;
 use super::{KernelArguments, KernelSignature, TypedKernel};
 use crate::{Context, Error, KernelPath, Result};
@@ -61,46 +62,5 @@ impl Module {
             function.allow_large_clusters()?;
         }
         Ok(Limits { threads: function.max_threads_per_block()?, shared_memory_bytes })
-    }
-}
-
-/// A kernel, whatever its signature.
-#[derive(Debug)]
-pub(super) struct Kernel {
-    pub(super) raw: sys::Function,
-    pub(super) context: Context,
-    pub(super) symbol: String,
-    /// The path that its code was built for.
-    pub(super) path: KernelPath,
-    pub(super) limits: Limits,
-}
-
-impl Kernel {
-    pub(super) fn error(&self, reason: String) -> Error {
-        Error::Kernel { symbol: self.symbol.clone(), reason }
-    }
-
-    /// Adds the kernel's name to a call that the driver refused.
-    pub(super) fn blame(&self, error: Error) -> Error {
-        match error {
-            Error::Driver(error) => self.error(error.to_string()),
-            error => error,
-        }
-    }
-
-    /// An undeclared last parameter goes unnoticed: asking for one is a driver error in the good
-    /// case, which compute-sanitizer would report.
-    fn check_parameters(&self, declared: &[usize]) -> Result<()> {
-        for (index, &size) in declared.iter().enumerate() {
-            let reason = match self.raw.parameter_size(index)? {
-                Some(actual) if actual == size => continue,
-                Some(actual) => {
-                    format!("parameter {index} has {actual} bytes, but {size} are declared")
-                }
-                None => format!("it has {index} parameters, but {} are declared", declared.len()),
-            };
-            return Err(self.error(reason));
-        }
-        Ok(())
     }
 }

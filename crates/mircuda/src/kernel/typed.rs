@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use mircuda_sys as sys;
 
-use super::module::Kernel;
+use super::function::Kernel;
 use super::{KernelArguments, KernelSignature, LaunchConfig};
 use crate::{KernelPath, Result, Stream, trace};
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use mircuda_sys::{self as sys, cublaslt};
 
 use super::DenseMatmulSpec;
-use crate::stream::Fenced;
+use crate::order::Fenced;
 use crate::{DeviceBuffer, MemoryPool, Result, Stream};
 
 pub(super) struct LibraryProduct {

@@ -12,7 +12,7 @@ use mircuda_sys::cublaslt;
 use self::library::LibraryProduct;
 pub use self::spec::DenseMatmulSpec;
 use crate::error::check_length;
-use crate::stream::refuse_in_capture;
+use crate::order::refuse_in_capture;
 use crate::{
     Compiler, Context, DeviceBuffer, Error, KernelImage, KernelPath, LaunchConfig, Result, Stream,
     TypedKernel, bf16, cuda_export,

@@ -3,8 +3,8 @@ use std::sync::{Arc, Mutex};
 
 use mircuda_sys as sys;
 
-use super::MemoryPool;
-use crate::stream::{Queue, Written};
+use super::Heap;
+use crate::order::{Queue, Written};
 use crate::{Context, Result, lock};
 
 /// The memory that a buffer, its views and the graphs that recorded it share.
@@ -21,7 +21,7 @@ pub(crate) struct Allocation {
 
 #[derive(Debug)]
 enum Owner {
-    Pool(MemoryPool),
+    Pool(Arc<Heap>),
     /// Another library frees the memory when `_keeper` is dropped. The lock only makes it `Sync`.
     Foreign {
         context: Context,
@@ -51,13 +51,13 @@ impl User {
 
 impl Allocation {
     /// Allocates uninitialized memory on `queue`.
-    pub(super) fn new(pool: &MemoryPool, queue: &Arc<Queue>, bytes: usize) -> Result<Self> {
+    pub(crate) fn new(pool: &Arc<Heap>, queue: &Arc<Queue>, bytes: usize) -> Result<Self> {
         let address = if bytes == 0 { 0 } else { pool.acquire(queue.raw(), bytes)? };
         Ok(Self::owned_by(Owner::Pool(pool.clone()), queue, address, bytes))
     }
 
     /// Memory that stays valid as long as `keeper`, and is ready on `queue`.
-    pub(super) fn foreign(
+    pub(crate) fn foreign(
         keeper: Box<dyn Any + Send>,
         queue: &Arc<Queue>,
         address: sys::DeviceAddress,

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use mircuda_sys as sys;
 
-use super::{Allocation, byte_size};
-use crate::{Error, Result, Stream};
+use super::Allocation;
+use crate::{Error, Result};
 
 /// Elements in device memory: an allocation of a [`MemoryPool`](crate::MemoryPool), or a view of
 /// part of one.
@@ -22,29 +22,9 @@ pub struct DeviceBuffer<T> {
 }
 
 impl<T: Pod> DeviceBuffer<T> {
-    pub(super) fn whole(allocation: Allocation, len: usize) -> Self {
+    pub(crate) fn whole(allocation: Allocation, len: usize) -> Self {
         let address = allocation.address();
         Self { allocation: Arc::new(allocation), address, len, element: PhantomData }
-    }
-
-    /// Wraps device memory that another library allocated, and keeps its `owner` alive.
-    ///
-    /// Once every view and graph has let go of the memory, the host waits for the streams that used
-    /// it, and drops `owner`. [`Stream::pointer`] goes the other way.
-    ///
-    /// # Safety
-    ///
-    /// As long as `owner` lives, `pointer` must address `len` aligned elements on the stream's GPU.
-    /// The other library's work on them must be ordered with this one's, as it is on a
-    /// [shared stream](Stream::raw_handle).
-    pub unsafe fn from_raw_parts(
-        stream: &Stream,
-        pointer: *mut T,
-        len: usize,
-        owner: impl Send + 'static,
-    ) -> Result<Self> {
-        let (address, bytes) = (pointer as sys::DeviceAddress, byte_size::<T>(len)?);
-        Ok(Self::whole(Allocation::foreign(Box::new(owner), stream.queue(), address, bytes), len))
     }
 
     /// The number of elements.

@@ -3,17 +3,17 @@
 mod allocation;
 mod budget;
 mod buffer;
+mod heap;
 mod pinned;
-mod pool;
 
 pub(crate) use self::allocation::Allocation;
 pub use self::buffer::DeviceBuffer;
+pub(crate) use self::heap::Heap;
 pub use self::pinned::PinnedBuffer;
-pub use self::pool::MemoryPool;
 use crate::{Error, Result};
 
 /// The bytes of `len` elements.
-fn byte_size<T>(len: usize) -> Result<usize> {
+pub(crate) fn byte_size<T>(len: usize) -> Result<usize> {
     let size = size_of::<T>();
     len.checked_mul(size).filter(|&bytes| isize::try_from(bytes).is_ok()).ok_or_else(|| {
         Error::invalid("length", format!("{len} elements of {size} bytes overflow an address"))

@@ -7,7 +7,7 @@ use mircuda_sys as sys;
 
 use super::byte_size;
 use crate::error::check_length;
-use crate::stream::{Fenced, refuse_in_capture};
+use crate::order::{Fenced, refuse_in_capture};
 use crate::{Context, Error, Result};
 
 /// Page-locked host memory, which a stream copies to and from without blocking the host.

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use mircuda_sys as sys;
 
 use super::graph::Resources;
-use super::{Graph, Queue, Stream};
+use super::{Graph, Stream};
+use crate::order::{IS_CAPTURING, Queue, refuse_in_capture};
 use crate::{Error, Result};
 
 thread_local! {
@@ -34,10 +35,12 @@ impl Scope {
         private.begin_capture()?;
         let recording = Recording { queue: queue.id(), private, resources: Resources::default() };
         RECORDING.with(|slot| slot.replace(Some(recording)));
+        IS_CAPTURING.set(true);
         Ok(Self)
     }
 
     fn end(&self) -> Option<Result<(sys::Graph, Resources)>> {
+        IS_CAPTURING.set(false);
         let Recording { private, resources, .. } = RECORDING.with(|slot| slot.take())?;
         Some(private.end_capture().map(|graph| (graph, resources)).map_err(Error::from))
     }
@@ -47,12 +50,6 @@ impl Drop for Scope {
     fn drop(&mut self) {
         self.end();
     }
-}
-
-/// Refuses an operation that a graph could not replay, if this thread is capturing any stream.
-pub(crate) fn refuse_in_capture(operation: &'static str) -> Result<()> {
-    let capturing = RECORDING.with(|slot| slot.borrow().is_some());
-    if capturing { Err(Error::Capturing { operation }) } else { Ok(()) }
 }
 
 impl Stream {

@@ -1,12 +1,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use mircuda_sys as sys;
 
-use super::fence::Turn;
-use super::{Fenced, Stream, Turns, Written};
+use super::{Stream, Turns};
 use crate::memory::Allocation;
+use crate::order::{Fenced, Turn, Written};
 use crate::{Context, Result, lock};
 
 /// Work recorded by [`Stream::capture`], to be replayed with one call.
@@ -58,6 +59,11 @@ pub(super) struct Resources {
     fenced: BTreeMap<usize, Arc<Fenced<dyn Send + Sync>>>,
     turns: BTreeMap<usize, Turns>,
     written: BTreeMap<usize, Written>,
+    /// [Barriers](Stream::barrier) are numbered from 1: the last that began, and that was recorded whole.
+    pub(super) begun_barrier: usize,
+    pub(super) ended_barrier: usize,
+    /// For each allocation, the barrier that had begun when it was last given to be written.
+    last_writes: BTreeMap<usize, usize>,
     /// Whether the next kernel that is recorded starts only once all earlier ones have ended.
     pub(super) holds_next: bool,
 }
@@ -74,6 +80,20 @@ impl Resources {
     /// What the kernels recorded so far may still be writing.
     pub(super) fn written(&mut self, allocation: &Arc<Allocation>) -> &mut Written {
         self.written.entry(Arc::as_ptr(allocation).addr()).or_default()
+    }
+
+    pub(super) fn note_write(
+        &mut self,
+        allocation: &Arc<Allocation>,
+        range: Range<sys::DeviceAddress>,
+    ) {
+        self.last_writes.insert(Arc::as_ptr(allocation).addr(), self.begun_barrier);
+        self.written(allocation).add(range);
+    }
+
+    pub(super) fn is_settled(&self, allocation: &Arc<Allocation>) -> bool {
+        let last_write = self.last_writes.get(&Arc::as_ptr(allocation).addr());
+        last_write.is_some_and(|&begun| begun < self.ended_barrier)
     }
 
     pub(super) fn keep_fenced<T: Send + Sync + 'static>(&mut self, fenced: &Arc<Fenced<T>>) {

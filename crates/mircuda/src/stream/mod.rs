@@ -1,27 +1,20 @@
-//! Queues of device work, and what orders them.
+//! Queues of device work, and graphs of it.
 
 mod capture;
-mod event;
-mod fence;
+mod foreign;
 mod graph;
 mod overlap;
-mod queue;
 mod transfer;
 mod turns;
 
-use std::ffi::c_void;
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use mircuda_sys as sys;
 
-pub(crate) use self::capture::refuse_in_capture;
-pub use self::event::Event;
-pub(crate) use self::fence::Fenced;
 pub use self::graph::Graph;
-pub(crate) use self::overlap::Written;
-pub(crate) use self::queue::Queue;
 pub use self::turns::Turns;
+use crate::order::{Event, Fenced, Queue, refuse_in_capture};
 use crate::{Context, DeviceBuffer, Result};
 
 /// A queue of device work that runs in order. Clones share the queue.
@@ -81,14 +74,6 @@ impl Stream {
     /// address anew for each launch.
     pub fn pointer<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> Result<*const T> {
         Ok(self.address(buffer)? as *const T)
-    }
-
-    /// The driver's `CUstream`, on which another CUDA library may enqueue work. It is valid as long
-    /// as this stream or a clone, and belongs to the GPU's primary context.
-    ///
-    /// [`capture`](Self::capture) does not record such work, so it refuses this call.
-    pub fn raw_handle(&self) -> Result<*mut c_void> {
-        Ok(self.uncaptured("lending the driver's stream")?.lend().as_ptr())
     }
 
     /// The one way to a buffer's address, so that no use goes unrecorded.

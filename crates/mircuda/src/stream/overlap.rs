@@ -3,35 +3,17 @@
 //! Each queue and each capture notes the memory that its kernels were given to write. When a kernel
 //! is to read such memory early, the next launch is held back until all earlier kernels have ended.
 
-use std::ops::Range;
-
 use bytemuck::Pod;
 use mircuda_sys as sys;
 
 use super::Stream;
 use crate::{DeviceBuffer, Result};
 
-/// The addresses of one allocation that kernels may still be writing, with any between them.
-#[derive(Debug, Default)]
-pub(crate) struct Written(Option<Range<sys::DeviceAddress>>);
-
-impl Written {
-    pub(crate) fn add(&mut self, range: Range<sys::DeviceAddress>) {
-        let Range { start, end } = self.0.take().unwrap_or(range.clone());
-        self.0 = Some(start.min(range.start)..end.max(range.end));
-    }
-
-    /// Whether any lie in `range`. If so they are forgotten, since the caller then waits for all.
-    pub(crate) fn take(&mut self, range: &Range<sys::DeviceAddress>) -> bool {
-        self.0.take_if(|written| written.start < range.end && range.start < written.end).is_some()
-    }
-}
-
 impl Stream {
     /// As [`pointer`](Self::pointer), for a buffer that the kernel writes.
     pub fn pointer_mut<T: Pod>(&self, buffer: &mut DeviceBuffer<T>) -> Result<*mut T> {
         let (address, allocation) = (self.address(buffer)?, buffer.allocation());
-        if !self.record_in_graph(|graph| graph.written(allocation).add(buffer.addresses())) {
+        if !self.record_in_graph(|graph| graph.note_write(allocation, buffer.addresses())) {
             allocation.with_written(&self.queue, |written| written.add(buffer.addresses()));
         }
         Ok(address as *mut T)
@@ -56,6 +38,27 @@ impl Stream {
         Ok(pointer)
     }
 
+    /// Runs `enqueue`, and notes that what earlier kernels wrote is [settled](Self::is_settled) after it.
+    ///
+    /// # Safety
+    /// If it succeeds, `enqueue` has launched on this stream a kernel that lets the next one start only
+    /// after its own `griddepcontrol.wait`. No address that was taken to write before this call serves
+    /// a launch after it.
+    pub unsafe fn barrier<T, E>(&self, enqueue: impl FnOnce() -> Result<T, E>) -> Result<T, E> {
+        self.record_in_graph(|graph| graph.begun_barrier += 1);
+        let result = enqueue()?;
+        self.record_in_graph(|graph| graph.ended_barrier = graph.begun_barrier);
+        Ok(result)
+    }
+
+    /// Whether the kernel that wrote `buffer` is known to have ended before the next one starts, however
+    /// early that is. That is known only in a capture, after a [barrier](Self::barrier).
+    pub fn is_settled<T: Pod>(&self, buffer: &DeviceBuffer<T>) -> bool {
+        let mut is_settled = false;
+        self.record_in_graph(|graph| is_settled = graph.is_settled(buffer.allocation()));
+        is_settled
+    }
+
     /// Gives `launch` the driver's stream, and whether the kernel may start early.
     pub(crate) fn enqueue_kernel(
         &self,
@@ -72,21 +75,5 @@ impl Stream {
         launch(self.queue.raw(), !*holds_next)?;
         *holds_next = false;
         Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_a_read_of_written_memory_waits_and_only_once() {
-        let mut written = Written::default();
-        assert!(!written.take(&(0..100)));
-        written.add(40..50);
-        written.add(20..30);
-        assert!(!written.take(&(0..20)) && !written.take(&(50..60)));
-        assert!(written.take(&(49..60)));
-        assert!(!written.take(&(20..50)));
     }
 }

@@ -2,8 +2,9 @@
 
 use bytemuck::Pod;
 
-use super::{Event, Stream, refuse_in_capture};
+use super::Stream;
 use crate::error::check_length;
+use crate::order::{Event, refuse_in_capture};
 use crate::{DeviceBuffer, Error, PinnedBuffer, Result};
 
 impl Stream {

@@ -1,6 +1,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use super::{Queue, Stream};
+use super::Stream;
+use crate::order::Queue;
 use crate::{Error, Result, lock};
 
 /// Orders the work that shares some scratch memory, on whichever streams and in whichever graphs it

@@ -16,8 +16,9 @@ use slab::Slab;
 
 use super::event::{Event, FinishReason};
 use super::options::{EngineOptions, Statistics};
-use super::request::{Prompt, RequestId, RequestOptions};
+use super::request::{Prompt, RequestOptions};
 use super::sequence::Sequence;
+use crate::RequestId;
 use crate::backend::Limits;
 use crate::error::{Error, Result};
 use crate::kv::CacheManager;

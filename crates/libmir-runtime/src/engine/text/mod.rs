@@ -7,7 +7,7 @@ use self::stop_strings::StopStrings;
 pub(super) use self::stop_strings::check_stop_strings;
 use super::callback::guard;
 use super::event::{Delta, Event, FinishReason, Usage};
-use super::request::RequestId;
+use crate::RequestId;
 use crate::backend::LogProbabilities;
 use crate::error::{CallbackError, Error, Result};
 

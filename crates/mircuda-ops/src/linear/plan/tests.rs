@@ -13,7 +13,7 @@ fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
         rows,
         features,
         columns,
-        packing: Packing::new(Encoding::Bf16, columns),
+        packing: Packing::new(Encoding::Dense, columns),
         is_aligned: true,
         is_regular: true,
         partials_len: 1 << 23,
@@ -66,7 +66,7 @@ proptest! {
         is_regular: bool,
         has_norm: bool,
         encoding in prop_oneof![
-            prop::sample::select(&[Encoding::Bf16, Encoding::NvFp4, Encoding::MxFp8]),
+            prop::sample::select(&[Encoding::Dense, Encoding::NvFp4, Encoding::MxFp8]),
             (prop::sample::select(&[2, 3, 4, 5, 6, 8]), 5..9).prop_map(|(bits, shift)| {
                 Encoding::Affine { bits, group_size: 1_usize << shift, offset: AffineOffset::Bias }
             }),

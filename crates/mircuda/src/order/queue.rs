@@ -19,7 +19,7 @@ pub(crate) struct Queue {
 
 impl Queue {
     /// The queue counts as open while `open` lives.
-    pub(super) fn new(context: &Context, open: &Arc<()>) -> Result<Self> {
+    pub(crate) fn new(context: &Context, open: &Arc<()>) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Ok(Self {
             raw: sys::Stream::new(context.raw())?,
@@ -45,17 +45,17 @@ impl Queue {
     }
 
     /// Notes that another library may enqueue on it from now on.
-    pub(super) fn lend(&self) -> &sys::Stream {
+    pub(crate) fn lend(&self) -> &sys::Stream {
         self.is_lent.store(true, Ordering::Relaxed);
         &self.raw
     }
 
-    pub(super) fn is_lent(&self) -> bool {
+    pub(crate) fn is_lent(&self) -> bool {
         self.is_lent.load(Ordering::Relaxed)
     }
 
     /// Whether its next kernel starts only once all earlier ones have ended.
-    pub(super) fn holds_next(&self) -> MutexGuard<'_, bool> {
+    pub(crate) fn holds_next(&self) -> MutexGuard<'_, bool> {
         lock(&self.holds_next)
     }
 

@@ -37,7 +37,7 @@ impl<T: ?Sized> Fenced<T> {
     }
 
     /// Orders `queue` after the last use, and keeps other threads out until the turn ends.
-    pub(super) fn take_turn<'a>(&'a self, queue: &'a Queue) -> Result<Turn<'a>> {
+    pub(crate) fn take_turn<'a>(&'a self, queue: &'a Queue) -> Result<Turn<'a>> {
         let last_queue = lock(&self.last_queue);
         if last_queue.is_some_and(|last| last != queue.id()) {
             queue.raw().wait(self.last_use.raw())?;
@@ -54,7 +54,7 @@ impl<T: ?Sized> Drop for Fenced<T> {
 }
 
 /// The right to enqueue work on fenced memory.
-pub(super) struct Turn<'a> {
+pub(crate) struct Turn<'a> {
     last_use: &'a Event,
     last_queue: MutexGuard<'a, Option<u64>>,
     queue: &'a Queue,
@@ -62,7 +62,7 @@ pub(super) struct Turn<'a> {
 
 impl Turn<'_> {
     /// Makes the work enqueued during the turn the last use.
-    pub(super) fn finish(mut self) -> Result<()> {
+    pub(crate) fn finish(mut self) -> Result<()> {
         self.queue.raw().record(self.last_use.raw())?;
         *self.last_queue = Some(self.queue.id());
         Ok(())

@@ -6,8 +6,11 @@ use half::{bf16, slice::HalfFloatSliceExt};
 use rayon::prelude::*;
 use safetensors::Dtype;
 
-use super::{FLOAT_TYPES, Tensor};
-use crate::{Encoding, Error, QuantizedRows, QuantizedRowsMut, Result, quantized::Quantized};
+use crate::{
+    Encoding, Error, QuantizedRows, QuantizedRowsMut, Result,
+    quantized::Quantized,
+    weights::{FLOAT_TYPES, Tensor},
+};
 
 /// Elements for each parallel task. A smaller read stays on the calling thread.
 const TASK_ELEMENTS: usize = 1 << 17;

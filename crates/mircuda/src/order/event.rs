@@ -37,7 +37,7 @@ impl Event {
         Self::create(context, Purpose::Timing)
     }
 
-    pub(super) fn for_fence(context: &Context) -> Result<Self> {
+    pub(crate) fn for_fence(context: &Context) -> Result<Self> {
         Self::create(context, Purpose::Fence)
     }
 
@@ -83,11 +83,11 @@ impl Event {
         &self.0.context
     }
 
-    pub(super) fn raw(&self) -> &sys::Event {
+    pub(crate) fn raw(&self) -> &sys::Event {
         &self.0.raw
     }
 
-    pub(super) fn check_recordable(&self) -> Result<()> {
+    pub(crate) fn check_recordable(&self) -> Result<()> {
         if self.0.purpose == Purpose::Fence {
             return Err(Error::invalid("event", "that of a copy cannot be recorded again"));
         }

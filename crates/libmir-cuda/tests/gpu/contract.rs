@@ -1,0 +1,57 @@
+//! The promises of every executor, for each way in which layers remember.
+
+use libmir_cuda::CudaModelSession;
+use libmir_cuda::libmir_runtime::Uuid;
+use libmir_cuda::libmir_runtime::backend::{
+    Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step, check_contract,
+};
+use libmir_cuda::libmir_runtime::kv::{Content, Lease};
+
+use crate::support::{Fixture, backends, options, upload};
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sessions_keep_the_contract_and_deterministic_ones_to_the_bit() {
+    for fixture in ["llama", "mistral-sharded", "gemma4", "gpt-oss"].map(Fixture::open) {
+        println!("{:?}", fixture.folder);
+        for backend in backends() {
+            let model = fixture.model(&backend);
+            let open = |options| CudaModelSession::new(&model, options).unwrap();
+            check_contract(open, fixture.tolerance());
+            check_contract(|options| open(options.with_deterministic(true)), 0.0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_sequence_moves_to_another_session_with_the_blocks_that_it_still_holds() {
+    let fixture = Fixture::open("gemma4");
+    let run = |session: &mut CudaModelSession, tokens: &[u32], lease: &Lease| {
+        let input = Input::Tokens(tokens);
+        let sequences =
+            [SequenceStep::new(Uuid::nil(), input, lease.table(), SamplingLogits::None)];
+        let step = Step::new(&sequences).with_readback(Readback::Logits(Positions::All));
+        session.enqueue(&step).unwrap();
+        session.read().unwrap().values
+    };
+    for backend in backends() {
+        let [mut from, mut to] = [1, 2].map(|size| fixture.session(&backend, options(size)));
+        let [mut first, mut second] = [&from, &to].map(|it| it.limits().cache_manager().unwrap());
+        let mut lease = first.start();
+        first.grow(&mut lease, 26).unwrap();
+        run(&mut from, &fixture.tokens[..26], &lease);
+        let all = lease.table().blocks().count();
+        first.commit(&mut lease, Content::new(&fixture.tokens[..26], &[])).unwrap();
+        assert!(lease.table().blocks().count() < all);
+
+        let mut moved = second.adopt(lease.table()).unwrap();
+        let mut block = upload(&backend, &vec![0_u8; from.block_bytes()]);
+        for (source, target) in lease.table().blocks().zip(moved.table().blocks()) {
+            from.export_block(source, &mut block).unwrap();
+            to.import_block(target, &block).unwrap();
+        }
+        second.grow(&mut moved, 4).unwrap();
+        fixture.assert_logits(26, &run(&mut to, &fixture.tokens[26..30], &moved));
+    }
+}

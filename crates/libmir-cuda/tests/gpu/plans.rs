@@ -1,0 +1,50 @@
+//! What is known of a model before there is a GPU.
+
+use libmir_cuda::CudaPlan;
+use libmir_cuda::libmir_models::Checkpoint;
+use libmir_cuda::libmir_runtime::SessionOptions;
+use serde_json::json;
+
+use crate::support::{Fixture, assert_refused};
+
+#[test]
+fn every_fixture_has_a_plan() {
+    for fixture in Fixture::all() {
+        let plan = CudaPlan::new(&fixture.checkpoint).unwrap();
+        plan.check_values().unwrap();
+        assert!(plan.fitting_pages(&SessionOptions::new(), 1 << 30).unwrap() > 1000);
+    }
+}
+
+#[test]
+fn what_the_kernels_cannot_take_is_refused() {
+    for size in [100, 1024] {
+        let checkpoint = Fixture::open("llama").resized(json!({ "head_dim": size }));
+        assert_refused(CudaPlan::new(&checkpoint), &format!("head size is {size}"));
+    }
+    let mixed = Fixture::open("qwen3-moe").resized(json!({
+        "hidden_size": 128,
+        "moe_intermediate_size": 128,
+        "quantization_config": {
+            "quant_method": "fp8",
+            "weight_block_size": [128, 128],
+            "modules_to_not_convert": ["model.layers.0.mlp.experts.1.down_proj"],
+        },
+    }));
+    assert_refused(CudaPlan::new(&mixed), "quantized differently: `model.layers.0.mlp.experts.1");
+}
+
+#[test]
+fn sliding_layers_spare_most_of_a_long_sequences_memory() {
+    let bytes = |shape: &str| {
+        let checkpoint = Checkpoint::random(format!("../../bench/shapes/{shape}"), 0).unwrap();
+        let layers = checkpoint.spec().layers.iter().map(|layer| &layer.attention);
+        let token_bytes: usize = layers.map(|layer| 4 * layer.kv_heads * layer.head_size).sum();
+        let plan = checkpoint.plan(&SessionOptions::new().with_capacity(1, 32_768)).unwrap();
+        (plan.sequence_bytes(32_768), token_bytes * 32_768)
+    };
+    let (held, all) = bytes("gemma-4-31b");
+    assert!(held <= 4_000_000_000 && all > 29_000_000_000, "{held} of {all}");
+    let (held, all) = bytes("gpt-oss-20b");
+    assert!(held * 100 <= all * 55, "{held} of {all}");
+}

@@ -1,0 +1,12 @@
+//! The plain types that kernels, checkpoints and engines have in common.
+//!
+//! Each crate that takes one also exports it. The enums are exhaustive, so a new variant compiles
+//! only once every back end handles it.
+
+mod encoding;
+mod layer;
+mod sampling;
+
+pub use encoding::{AFFINE_BITS, AffineOffset, Encoding};
+pub use layer::{GatedActivation, KvElement, Weighting};
+pub use sampling::{Candidate, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN};
