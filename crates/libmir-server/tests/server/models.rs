@@ -1,12 +1,14 @@
 //! What a model's files and its session mean for a server.
 
 use libmir_models::Checkpoint;
+use libmir_models::text::TextModel;
 use libmir_reference::{ReferenceModel, ReferenceSession};
-use libmir_runtime::SessionOptions;
-use libmir_server::ServerOptions;
+use libmir_runtime::{Engine, EngineOptions, SessionOptions};
+use libmir_server::{Server, ServerOptions};
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, MODEL, Running, TEXT, content, expected, hello, model_with};
+use crate::script::Script;
+use crate::support::{CHAT, MODEL, Running, TEXT, content, encode, expected, hello, model_with};
 
 #[test]
 fn a_session_that_is_wider_than_the_tokenizer_gives_only_tokens_with_text() {
@@ -45,4 +47,21 @@ fn a_template_that_does_not_parse_keeps_the_server_from_starting() {
     let folder = model_with("chat_template.jinja", "{% for message in messages %}");
     let error = Running::in_folder(folder.path()).finish().unwrap_err().to_string();
     assert!(error.contains("chat template"), "{error}");
+}
+
+#[test]
+fn a_template_that_reads_only_parts_gets_the_message() {
+    let template = "{% for m in messages %}{% for part in m.content %}\
+                    {% if part.type == 'text' %}[{{ part.text }}]{% endif %}{% endfor %}{% endfor %}";
+    let (folder, script) = (model_with("chat_template.jinja", template), Script::new(encode("a")));
+    let (text, control) = (TextModel::open(folder.path()).unwrap(), script.control.clone());
+    let engine = Engine::new(script, EngineOptions::new()).unwrap();
+    let server = Running::serve(Server::new("tiny", text, engine, ServerOptions::new()));
+    for content in [json!("Hi"), json!([{"type": "text", "text": "Hi"}])] {
+        server.answer(
+            CHAT,
+            &hello(CHAT, json!({"messages": [{"role": "user", "content": content}]})),
+        );
+        assert_eq!(std::mem::take(&mut control.lock().unwrap().last_prompt), encode("[Hi]"));
+    }
 }
