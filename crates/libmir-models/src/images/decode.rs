@@ -4,14 +4,8 @@ use image::{
     DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage, metadata::Orientation,
 };
 
-use super::{Error, Result};
-
-/// The longest image file: 64 MiB.
-pub const MAX_FILE_BYTES: usize = 64 << 20;
-/// The most pixels of an image file: those of 8,192 x 8,192.
-pub const MAX_PIXELS: usize = 1 << 26;
-/// The most pixels along one side of an image file.
-pub const MAX_SIDE: usize = 65_535;
+use super::error::{Error, Result};
+use super::limits::{MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE};
 
 /// What a PNG decoder may take for rows and metadata, beside copies of the file's own bytes. A
 /// colour profile could inflate to a thousand times its size, and is skipped if it does not fit.

@@ -1,4 +1,4 @@
-use super::{MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE};
+use super::limits::{MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE};
 
 /// The result of working with images.
 pub type Result<T, E = Error> = std::result::Result<T, E>;

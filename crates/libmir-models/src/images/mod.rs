@@ -19,13 +19,14 @@
 
 mod decode;
 mod error;
+mod limits;
 mod resize;
 
 use std::{iter, sync::Arc};
 
-pub use decode::{MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE};
 pub use error::{Error, Result};
 use libmir_runtime::{Prompt, backend::EmbeddingSpan};
+pub use limits::{MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE};
 
 use crate::{Checkpoint, Image, ImageTokens, VisionSpec};
 
