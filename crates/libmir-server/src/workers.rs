@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 /// Each lane takes work that is this many times larger than that of the lane before.
 const LANE_RATIO: u32 = 16;
 
-/// Small work takes about as long as handing a turn on, so its lane has this many times the threads.
+/// Small work is as quick as handing a turn on, so its lane has this many times the threads.
 const SMALL_THREADS: u32 = 4;
 
 /// The workers for each kind of work. Kinds differ too much in speed to share a queue.

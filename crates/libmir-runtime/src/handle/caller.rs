@@ -23,10 +23,12 @@ use crate::error::check_positive;
 /// the requests of all threads and tasks are batched together. No method waits for a step.
 ///
 /// ```
+/// use std::error::Error;
+///
 /// use libmir_runtime::backend::Executor;
 /// use libmir_runtime::{Engine, EngineHandle, Event, HandleOptions, RequestOptions};
 ///
-/// fn stream(engine: Engine<impl Executor + Send + 'static>) -> Result<(), Box<dyn std::error::Error>> {
+/// fn stream(engine: Engine<impl Executor + Send + 'static>) -> Result<(), Box<dyn Error>> {
 ///     let (handle, _) = EngineHandle::spawn(engine, HandleOptions::new())?;
 ///     for update in handle.submit([1, 2, 3], RequestOptions::new().with_max_tokens(64))? {
 ///         if let Event::Token { token, .. } = update?.event {

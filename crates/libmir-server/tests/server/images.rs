@@ -80,7 +80,8 @@ fn pixels_get_their_memory_before_any_is_decoded() {
 
 #[test]
 fn a_crowd_of_tiny_images_is_turned_away_and_leaves_room_for_text() {
-    const PIXEL: &str = "data:;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGNgZGIGAAAOAAfXb+R4AAAAAElFTkSuQmCC";
+    const PIXEL: &str = "data:;base64,iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1P\
+                         eAAAADElEQVR4nGNgZGIGAAAOAAfXb+R4AAAAAElFTkSuQmCC";
     let script = Script::new(vec![7]);
     let control = script.control.clone();
     control.lock().unwrap().stalls = true;

@@ -18,7 +18,9 @@ fn a_session_that_is_wider_than_the_tokenizer_gives_only_tokens_with_text() {
         Running::start(ReferenceSession::new(&model, sizes).unwrap(), ServerOptions::new());
     assert_eq!(content(&server.answer(CHAT, &hello(CHAT, json!({}))), 0), expected("chat")["text"]);
 
-    let fields = json!({"temperature": 100, "seed": 1, "max_tokens": 40, "logprobs": 20, "ignore_eos": true});
+    let fields = json!({
+        "temperature": 100, "seed": 1, "max_tokens": 40, "logprobs": 20, "ignore_eos": true,
+    });
     let scores = &server.answer(TEXT, &hello(TEXT, fields))["choices"][0]["logprobs"];
     for position in 0..40 {
         assert_ne!(scores["tokens"][position].as_str().unwrap(), "");
@@ -52,7 +54,8 @@ fn a_template_that_does_not_parse_keeps_the_server_from_starting() {
 #[test]
 fn a_template_that_reads_only_parts_gets_the_message() {
     let template = "{% for m in messages %}{% for part in m.content %}\
-                    {% if part.type == 'text' %}[{{ part.text }}]{% endif %}{% endfor %}{% endfor %}";
+                    {% if part.type == 'text' %}[{{ part.text }}]{% endif %}\
+                    {% endfor %}{% endfor %}";
     let (folder, script) = (model_with("chat_template.jinja", template), Script::new(encode("a")));
     let (text, control) = (TextModel::open(folder.path()).unwrap(), script.control.clone());
     let engine = Engine::new(script, EngineOptions::new()).unwrap();
