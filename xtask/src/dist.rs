@@ -9,7 +9,7 @@ use cargo_metadata::Metadata;
 use crate::archive::Archive;
 use crate::gpu::build_mir;
 
-const DOCUMENTS: [&str; 3] = ["LICENSE", "README.md", "docs"];
+const DOCUMENTS: [&str; 4] = ["CHANGELOG.md", "LICENSE", "README.md", "docs"];
 
 /// Packs `mir`, or else a release build of it.
 pub fn pack(workspace: &Metadata, mir: Option<PathBuf>, out: Option<PathBuf>) -> Result<()> {

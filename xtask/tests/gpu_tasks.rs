@@ -20,8 +20,9 @@ const FAILS_UNDER_A_RUNNER: &str = r#"
         assert!(std::process::Command::new(mir).status().unwrap().success());
     }
 "#;
-const FILES: [(&str, &str); 13] = [
+const FILES: [(&str, &str); 14] = [
     ("Cargo.toml", "[workspace]\nmembers = ['crates/*']\nresolver = '3'"),
+    ("CHANGELOG.md", ""),
     ("LICENSE", ""),
     ("README.md", ""),
     ("bench/run", ""),

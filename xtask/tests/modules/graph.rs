@@ -6,7 +6,7 @@ use std::path::Path;
 
 use itertools::Itertools;
 use syn::visit::{self, Visit};
-use syn::{ItemMod, ItemUse, UseTree, Visibility};
+use syn::{Item, ItemMod, ItemUse, UseTree, Visibility};
 use walkdir::WalkDir;
 
 type Name = Vec<String>;
@@ -15,11 +15,28 @@ type Name = Vec<String>;
 #[derive(Default)]
 struct Module {
     imports: BTreeMap<String, Name>,
+    /// The modules of which it takes every name.
+    globs: Vec<Name>,
+    defined: BTreeSet<String>,
     /// All but re-exports, which lend a name and use nothing.
     uses: Vec<Name>,
 }
 
 impl Visit<'_> for Module {
+    fn visit_item(&mut self, item: &Item) {
+        let name = match item {
+            Item::Const(it) => Some(&it.ident),
+            Item::Enum(it) => Some(&it.ident),
+            Item::Fn(it) => Some(&it.sig.ident),
+            Item::Struct(it) => Some(&it.ident),
+            Item::Trait(it) => Some(&it.ident),
+            Item::Type(it) => Some(&it.ident),
+            _ => None,
+        };
+        self.defined.extend(name.map(ToString::to_string));
+        visit::visit_item(self, item);
+    }
+
     fn visit_item_mod(&mut self, _: &ItemMod) {}
 
     fn visit_visibility(&mut self, _: &Visibility) {}
@@ -27,7 +44,10 @@ impl Visit<'_> for Module {
     fn visit_item_use(&mut self, item: &ItemUse) {
         for (name, path) in leaves(&item.tree, &[]) {
             self.uses.extend(matches!(item.vis, Visibility::Inherited).then(|| path.clone()));
-            self.imports.insert(name, path);
+            match name.as_str() {
+                "*" => self.globs.push(path),
+                _ => drop(self.imports.insert(name, path)),
+            }
         }
     }
 
@@ -96,11 +116,20 @@ fn resolve(modules: &BTreeMap<Name, Module>, from: &Name, path: &[String]) -> Op
             "self" => {}
             _ if modules.contains_key(&child) => at = child,
             _ if index == 0 => return None,
-            _ => {
-                let import = modules[&at].imports.get(part);
-                return import.map_or(Some(at.clone()), |path| resolve(modules, &at, path));
-            }
+            _ => return find(modules, &at, part).unwrap_or(Some(at)),
         }
     }
     Some(at)
+}
+
+/// Where a name that the module `at` offers is defined, if it is known to offer it.
+fn find(modules: &BTreeMap<Name, Module>, at: &Name, name: &str) -> Option<Option<Name>> {
+    let Module { imports, globs, defined, .. } = &modules[at];
+    if defined.contains(name) {
+        return Some(Some(at.clone()));
+    }
+    let globbed = globs.iter().filter_map(|path| resolve(modules, at, path));
+    let mut inner = globbed.filter(|module| module.len() > at.len());
+    (imports.get(name).map(|path| resolve(modules, at, path)))
+        .or_else(|| inner.find_map(|module| find(modules, &module, name)))
 }

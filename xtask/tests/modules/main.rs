@@ -3,17 +3,14 @@
 mod graph;
 
 use std::fs;
-use std::path::Path;
 
 use tempfile::TempDir;
-
-/// The crates that are held to this.
-const CRATES: [&str; 3] = ["crates/libmir", "crates/libmir-cli", "xtask"];
 
 #[test]
 fn no_crate_has_a_circle() {
     let mut circles = Vec::new();
-    for folder in CRATES.map(|name| Path::new("..").join(name)) {
+    let crates = fs::read_dir("../crates").unwrap().map(|entry| entry.unwrap().path());
+    for folder in crates.chain(["../xtask".into()]) {
         let found = graph::circles(&folder.join("src")).into_iter();
         circles.extend(found.map(|circle| format!("{}: {circle}", folder.display())));
     }
@@ -25,7 +22,7 @@ fn a_circle_is_found_through_exports_and_folders() {
     let folder = TempDir::new().unwrap();
     fs::create_dir(folder.path().join("b")).unwrap();
     let write = |file, text| fs::write(folder.path().join(file), text).unwrap();
-    write("lib.rs", "mod a; mod b; mod c; pub use a::A as First; pub use b::B;");
+    write("lib.rs", "mod a; mod b; mod c; pub use a::A as First; pub use b::*;");
     write("a.rs", "use crate::{B, c};");
     write("b/mod.rs", "mod inner; pub use inner::B;");
     write("c.rs", "#[cfg(test)] mod tests { use crate::First; }");
