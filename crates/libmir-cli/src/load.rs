@@ -2,12 +2,9 @@
 
 use std::fmt;
 
-use anyhow::Result;
 use indicatif::DecimalBytes;
 use libmir::Weights;
 use libmir_models::Checkpoint;
-
-use crate::footprint::Footprint;
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -17,13 +14,10 @@ pub struct Load {
 }
 
 impl Load {
-    pub fn of(checkpoint: &Checkpoint, weights: &Weights) -> Result<Self> {
+    pub fn of(checkpoint: &Checkpoint, weights: &Weights) -> Self {
+        let copied = weights.gpu().map(|model| model.device_bytes() as u64);
         let seconds = weights.copy_time().map(|time| time.as_secs_f64());
-        let bytes = match seconds {
-            Some(_) => Footprint::new(checkpoint)?.weight_bytes,
-            None => checkpoint.stored_bytes(),
-        };
-        Ok(Self { bytes, seconds })
+        Self { bytes: copied.unwrap_or_else(|| checkpoint.stored_bytes()), seconds }
     }
 
     pub fn bytes_per_second(&self) -> Option<f64> {

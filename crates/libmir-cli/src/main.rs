@@ -4,7 +4,6 @@ mod bench;
 mod doctor;
 mod file;
 mod flags;
-mod footprint;
 mod generate;
 mod gpu;
 mod inspect;

@@ -59,6 +59,9 @@ impl Default for Capacity {
 }
 
 impl Capacity {
+    /// The highest [`max_batch`](Self::max_batch).
+    pub const MAX_BATCH: usize = 4096;
+
     /// The default capacity.
     pub fn new() -> Self {
         Self::default()
@@ -112,69 +115,68 @@ impl Capacity {
         if asked > longest {
             return Err(Error::ContextTooLong { asked, longest });
         }
-        let least = checkpoint.vision().map_or(1, |tower| tower.max_tokens);
+        let least = least_step(checkpoint);
         if self.max_step_tokens < least {
             return Err(Error::StepTooShort { least });
         }
-        let options = SessionOptions::new().with_max_sequences(self.max_batch);
-        Ok(options.with_max_context(asked).check()?)
+        if !(1..=Self::MAX_BATCH).contains(&self.max_batch) {
+            return Err(Error::BatchSize { asked: self.max_batch, most: Self::MAX_BATCH });
+        }
+        Ok(SessionOptions::new().with_max_context(asked).check()?)
     }
 
     pub(crate) fn fit(&self, checkpoint: &Checkpoint, weights: &Weights) -> Result<SessionOptions> {
         self.check(checkpoint)?;
-        let context = self.context(checkpoint);
-        let options = SessionOptions::new().with_kv_element(self.kv_element);
-        let options = options.with_deterministic(self.deterministic);
-        let pages = |tokens: usize| tokens.div_ceil(options.page_size);
-        let Some(demands) = &self.demands else {
-            let options = self.shape(options, self.max_batch, usize::MAX).with_max_context(context);
-            let options =
-                self.limit(options, pages(context).saturating_mul(self.max_batch), weights)?;
-            // With no context longer than the pool, a large `max_tokens` is cut off and not refused.
-            return Ok(
-                options.with_max_context(context.min(options.page_count * options.page_size))
-            );
-        };
+        let (lengths, prompt_tokens) = self.batch(self.context(checkpoint));
+        let longest = lengths.first().copied().unwrap_or(1);
+        let sequences = lengths.len().max(1);
+        let options = (SessionOptions::new().with_kv_element(self.kv_element))
+            .with_deterministic(self.deterministic)
+            .with_max_sequences(sequences)
+            .with_max_rows(prompt_tokens.min(self.max_step_tokens).max(sequences))
+            .with_max_context(longest);
 
-        let length =
-            |demand: &Demand| demand.prompt.saturating_add(demand.answer).clamp(1, context);
-        let mut lengths: Vec<_> = demands.iter().map(length).collect();
-        lengths.sort_unstable_by_key(|&length| Reverse(length));
-        lengths.truncate(self.max_batch);
-        let prompts = demands.iter().map(|demand| demand.prompt).fold(0, usize::saturating_add);
-        let options = self.shape(options, lengths.len().max(1), prompts);
-        let options = options.with_max_context(lengths.first().copied().unwrap_or(1));
-        self.limit(options, lengths.into_iter().map(pages).sum::<usize>().max(1), weights)
+        let plan = checkpoint.plan(&options)?;
+        let pages = |tokens| plan.limits().pages_for(tokens, options.max_rows);
+        let wanted = lengths.into_iter().map(pages).fold(0, usize::saturating_add).max(1);
+        let fitting = weights.gpu().map(|model| model.fitting_pages(&options)).transpose()?;
+        let allowed = match (self.kv_budget, plan.page_bytes()) {
+            (Some(budget), page_bytes) if budget < page_bytes as u64 => {
+                return Err(Error::BudgetTooSmall { budget, page_bytes });
+            }
+            (Some(budget), page_bytes) => {
+                (budget as usize / page_bytes).min(fitting.unwrap_or(wanted))
+            }
+            (None, page_bytes) => fitting.unwrap_or(pages(longest).max(CPU_KV_BYTES / page_bytes)),
+        };
+        let options = options.with_page_count(wanted.min(allowed));
+        if self.demands.is_some() {
+            return Ok(options);
+        }
+        // With no context longer than the pool holds, a large `max_tokens` is cut off and not refused.
+        let held = checkpoint.plan(&options)?.limits().longest_sequence(least_step(checkpoint));
+        Ok(options.with_max_context(held.max(1)))
     }
 
     fn context(&self, checkpoint: &Checkpoint) -> usize {
         self.max_context.unwrap_or(checkpoint.spec().max_context)
     }
 
-    fn shape(&self, options: SessionOptions, sequences: usize, prompts: usize) -> SessionOptions {
-        let rows = prompts.min(self.max_step_tokens).max(sequences);
-        options.with_max_sequences(sequences).with_max_rows(rows)
-    }
-
-    /// Gives `options` the pages that are wanted, as far as the budget and memory allow.
-    fn limit(
-        &self,
-        options: SessionOptions,
-        wanted: usize,
-        weights: &Weights,
-    ) -> Result<SessionOptions> {
-        let page_bytes = weights.page_bytes(&options)?;
-        let fitting = weights.gpu().map(|model| model.fitting_pages(&options)).transpose()?;
-        let allowed = match self.kv_budget {
-            Some(budget) if budget < page_bytes as u64 => {
-                return Err(Error::BudgetTooSmall { budget, page_bytes });
-            }
-            Some(budget) => (budget as usize / page_bytes).min(fitting.unwrap_or(usize::MAX)),
-            None => {
-                let longest = options.max_context.div_ceil(options.page_size);
-                fitting.unwrap_or(longest.max(CPU_KV_BYTES / page_bytes))
-            }
+    /// The lengths of the largest batch, longest first, and the tokens of all prompts.
+    fn batch(&self, context: usize) -> (Vec<usize>, usize) {
+        let Some(demands) = &self.demands else {
+            return (vec![context; self.max_batch], usize::MAX);
         };
-        Ok(options.with_page_count(wanted.min(allowed)))
+        let length =
+            |demand: &Demand| demand.prompt.saturating_add(demand.answer).clamp(1, context);
+        let mut lengths: Vec<_> = demands.iter().map(length).collect();
+        lengths.sort_unstable_by_key(|&length| Reverse(length));
+        lengths.truncate(self.max_batch);
+        (lengths, demands.iter().map(|demand| demand.prompt).fold(0, usize::saturating_add))
     }
+}
+
+/// An image runs in one step.
+fn least_step(checkpoint: &Checkpoint) -> usize {
+    checkpoint.vision().map_or(1, |tower| tower.max_tokens)
 }

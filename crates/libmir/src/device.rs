@@ -1,7 +1,7 @@
 use std::str::FromStr;
 
 use libmir_cuda::CudaBackend;
-use libmir_cuda::mircuda::KernelPath;
+use libmir_cuda::mircuda::{self, KernelPath};
 
 use crate::error::{Error, Result};
 
@@ -14,6 +14,17 @@ pub enum DeviceChoice {
     Cuda(usize),
     /// The CPU reference.
     Cpu,
+}
+
+impl DeviceChoice {
+    /// Whether it asks for a GPU, or leaves the choice open where there is one.
+    pub fn is_gpu(self) -> bool {
+        match self {
+            Self::Auto => mircuda::devices().is_ok_and(|gpus| !gpus.is_empty()),
+            Self::Cuda(_) => true,
+            Self::Cpu => false,
+        }
+    }
 }
 
 impl FromStr for DeviceChoice {

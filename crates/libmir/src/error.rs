@@ -42,6 +42,15 @@ pub enum Error {
         longest: usize,
     },
 
+    /// A capacity asks for no requests at once, or too many.
+    #[error("max_batch is {asked}, but must be from 1 to {most}")]
+    BatchSize {
+        /// The capacity's.
+        asked: usize,
+        /// The limit.
+        most: usize,
+    },
+
     /// A step could not hold an image, which runs whole.
     #[error("max_step_tokens must be at least {least}")]
     StepTooShort {

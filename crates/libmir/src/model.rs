@@ -65,6 +65,7 @@ impl Model {
     /// What an engine runs on, for other [`EngineOptions`] or a scheduler of your own.
     pub fn session(&self, capacity: Capacity) -> Result<Session> {
         let options = capacity.fit(&self.checkpoint, &self.weights)?;
+        // The tokenizer may be another folder's.
         self.weights.session(options.with_sampled_vocabulary(self.text.tokenizer().vocabulary()))
     }
 

@@ -2,7 +2,7 @@ use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result};
 #[cfg(feature = "hub")]
-use crate::hub::{self, Hub, HubError, ModelId};
+use crate::hub::{self, Hub, HubError, ModelId, Order};
 use crate::needs::Needs;
 use crate::options::LoadOptions;
 
@@ -24,12 +24,25 @@ pub fn locate(source: impl AsRef<Path>, needs: Needs, options: &LoadOptions) -> 
     if let Some(id) = source.to_str().and_then(ModelId::parse) {
         let hub = options.hub.clone().unwrap_or_else(Hub::from_env);
         let revision = options.revision.as_deref().unwrap_or(hub::MAIN);
-        return hub::fetch(&hub, id, revision, needs, &options.observer).map_err(
-            |cause| match cause {
-                HubError::Unsupported(error) => Error::Checkpoint(error),
-                cause => Error::Hub { id: id.to_string(), cause },
-            },
-        );
+        let admit = |folder: &Path| admit(folder, options);
+        let order = Order { revision, needs, admit: &admit };
+        return hub::fetch(&hub, id, order, &options.observer).map_err(|cause| match cause {
+            HubError::Unsupported(error) => error.into(),
+            cause => Error::Hub { id: id.to_string(), cause },
+        });
     }
     Err(Error::NoFolder(source))
+}
+
+/// Refuses a model by its config alone, as its device would.
+#[cfg(feature = "hub")]
+fn admit(folder: &Path, options: &LoadOptions) -> libmir_cuda::Result<()> {
+    let mut checkpoint = libmir_models::Checkpoint::random(folder, 0)?;
+    if let Some(format) = options.quantization {
+        checkpoint = checkpoint.quantize(format)?;
+    }
+    if options.device.is_gpu() {
+        libmir_cuda::CudaPlan::new(&checkpoint)?;
+    }
+    Ok(())
 }

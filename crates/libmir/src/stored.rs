@@ -45,8 +45,7 @@ impl StoredModel {
 
     /// The limits that a session with these options will have.
     pub fn limits(&self, options: &SessionOptions) -> Result<Limits> {
-        let spec = self.checkpoint.spec();
-        Ok(Limits::new(options, spec.vocabulary, spec.hidden_size, spec.max_context)?)
+        Ok(*self.checkpoint.plan(options)?.limits())
     }
 
     /// Reads the tokenizer, the chat template and the generation settings.

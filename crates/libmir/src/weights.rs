@@ -64,11 +64,4 @@ impl Weights {
             Loaded::Cpu(model) => Session::Cpu(ReferenceSession::new(model, options)?.into()),
         })
     }
-
-    pub(crate) fn page_bytes(&self, options: &SessionOptions) -> Result<usize> {
-        Ok(match &self.model {
-            Loaded::Gpu(model) => model.page_bytes(options)?,
-            Loaded::Cpu(model) => model.page_bytes(options)?,
-        })
-    }
 }

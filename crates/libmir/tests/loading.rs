@@ -54,12 +54,23 @@ fn a_budget_shortens_the_context_to_what_the_pool_holds() {
 }
 
 #[test]
+fn sliding_layers_take_pages_for_their_windows_alone() {
+    let options = on_cpu().with_random_weights(true).with_text_folder(CHAT_MODEL);
+    let model = Model::load("../../bench/shapes/gemma-4-31b", options).unwrap();
+    let one = Capacity::new().with_max_batch(1).with_max_context(32_768);
+    let limits = |capacity| *model.session(capacity).unwrap().limits();
+    assert!(limits(one.clone()).page_count < 32_768 / 16 / 4);
+    assert_eq!(limits(one.with_kv_budget(4_000_000_000)).max_context, 32_768);
+}
+
+#[test]
 fn a_capacity_that_cannot_be_had_is_refused() {
     let model = Model::load(CHAT_MODEL, on_cpu()).unwrap();
     for (capacity, cause) in [
         (Capacity::new().with_max_context(129), "is 129, but the model's context is 128"),
         (Capacity::new().with_max_context(0), "max_context"),
-        (Capacity::new().with_max_batch(0), "max_sequences"),
+        (Capacity::new().with_max_batch(0), "max_batch is 0"),
+        (Capacity::new().with_max_batch(usize::MAX), "from 1 to 4096"),
         (Capacity::new().with_max_step_tokens(0), "at least 1"),
         (Capacity::new().with_kv_budget(100), "100 bytes, but one KV page takes"),
     ] {

@@ -6,7 +6,8 @@ use std::str::FromStr;
 use anyhow::{Context, Result, ensure};
 
 use super::workload::{Phase, SUFFIX_TOKENS, Workload};
-use crate::flags::MAX_BATCH;
+
+const MAX_BATCH: usize = libmir::Capacity::MAX_BATCH;
 
 const DEFAULT_PREFILL: [usize; 2] = [2048, 8192];
 

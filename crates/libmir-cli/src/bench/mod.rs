@@ -2,6 +2,7 @@
 
 mod cells;
 mod choice;
+mod footprint;
 mod profile;
 mod report;
 mod routing;
@@ -18,11 +19,11 @@ use libmir_runtime::SessionOptions;
 
 use self::cells::CellArgs;
 use self::choice::Choice;
+use self::footprint::Footprint;
 use self::report::{Cell, GpuFigures, Report, Setup};
 use self::timing::Timer;
 use self::workload::Workload;
 use crate::flags::{ModelArgs, SamplingArgs, SessionArgs};
-use crate::footprint::Footprint;
 use crate::gpu::{read_bandwidth, used_memory};
 use crate::load::Load;
 use crate::terminal::{note, progress_bar};
@@ -81,7 +82,7 @@ pub fn run(args: &Args) -> Result<()> {
 
     let on_gpu = weights.gpu().zip(session.gpu_mut());
     let gpu = on_gpu.map(|(model, session)| gpu_figures(model, session)).transpose()?;
-    let load = Load::of(checkpoint, &weights)?;
+    let load = Load::of(checkpoint, &weights);
     let setup = Setup::new(device.name(), &args.session, choice, load);
     let footprint = Footprint::new(checkpoint)?.with_kv_element(options.kv_element);
     let report = Report { footprint, setup, gpu, cells };

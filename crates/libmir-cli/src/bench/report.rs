@@ -3,12 +3,12 @@ use indicatif::DecimalBytes;
 use serde::Serialize;
 
 use super::choice::Choice;
+use super::footprint::Footprint;
 use super::profile::{KernelRun, Profile, microseconds, percent};
 use super::routing::Routing;
 use super::timing::Timing;
 use super::workload::{Phase, Workload};
 use crate::flags::{KvType, SessionArgs};
-use crate::footprint::Footprint;
 use crate::load::Load;
 use crate::terminal::{print, print_field};
 

@@ -8,7 +8,7 @@ mod session;
 
 pub use images::ImageArgs;
 pub use model::{DeviceArgs, ModelArgs};
-pub use pool::{MAX_BATCH, PoolArgs};
+pub use pool::PoolArgs;
 pub use sampling::SamplingArgs;
 pub use session::{KvType, SessionArgs};
 

@@ -5,14 +5,11 @@ use libmir::Capacity;
 
 use super::session::SessionArgs;
 
-/// The most sequences that a command runs at once.
-pub const MAX_BATCH: usize = 4096;
-
 #[derive(clap::Args)]
 pub struct PoolArgs {
     /// The most requests that run at once
     #[arg(long, value_name = "N", default_value_t = Capacity::new().max_batch)]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_BATCH as u64))]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=Capacity::MAX_BATCH as u64))]
     max_batch: usize,
     /// The most memory for KV pages, as in 512MiB or 8GB [default: what is needed and free]
     #[arg(long, value_name = "SIZE", value_parser = |size: &str| parse_size::parse_size(size))]

@@ -30,7 +30,8 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     let started = Instant::now();
     serve(&service, &mut engine, prompts, &mut output)?;
     let generated = output.finish()?;
-    service.report(&speed(engine.statistics(), generated, started.elapsed()))
+    service.report(&speed(engine.statistics(), generated, started.elapsed()));
+    Ok(())
 }
 
 fn encode(encoder: &Encoder, contents: Vec<Result<Content>>) -> Vec<Result<Prompt>> {

@@ -46,10 +46,9 @@ impl<'a> Service<'a> {
     }
 
     /// Ends a run with its figures.
-    pub fn report(&self, speed: &str) -> Result<()> {
+    pub fn report(&self, speed: &str) {
         let weights = self.model.weights();
-        note(Load::of(self.model.checkpoint(), weights)?);
+        note(Load::of(self.model.checkpoint(), weights));
         note(format_args!("{}: {speed}", weights.device().name()));
-        Ok(())
     }
 }

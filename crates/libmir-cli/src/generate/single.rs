@@ -26,7 +26,8 @@ pub fn run(args: &Args, text: &str) -> Result<()> {
         _ => {}
     }
     ended?;
-    service.report(&speed(started, prompt_tokens, &arrivals))
+    service.report(&speed(started, prompt_tokens, &arrivals));
+    Ok(())
 }
 
 fn stream(

@@ -125,7 +125,7 @@ fn start_engine(args: &Args, model: &Model, capacity: Capacity) -> Result<Engine
     let mut session = model.session(capacity)?;
     session.warm_up()?;
     let Limits { page_count, page_size, max_context, max_sequences, .. } = session.limits();
-    note(Load::of(model.checkpoint(), model.weights())?);
+    note(Load::of(model.checkpoint(), model.weights()));
     note(format_args!(
         "{}: {page_count} KV pages of {page_size} tokens, a context of {max_context}, \
          {max_sequences} requests at once",

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::folder::Folder;
-use crate::support::{LLAMA, MIXTRAL, Run, logits_error, mir};
+use crate::support::{CHAT_MODEL, LLAMA, MIXTRAL, Run, logits_error, mir};
 
 #[test]
 fn logits_match_transformers_wherever_prefill_ends() {
@@ -94,6 +94,38 @@ fn inspect_describes_architecture_formats_and_memory() {
     }
     let (report, _) = Folder::copy(LLAMA).without("model.safetensors").mir("inspect").succeeds();
     assert!(report.contains("78,144") && report.contains("no weight files"), "{report}");
+}
+
+#[test]
+fn inspect_shows_that_sliding_layers_hold_only_their_windows() {
+    let gigabytes_at_32k = |shape: &str| -> f64 {
+        let (report, _) = mir(&format!("inspect --model ../../bench/shapes/{shape}")).succeeds();
+        let (before, _) = report.split_once(" for 32,768 tokens").expect(&report);
+        let (number, unit) = before.rsplit(", ").next().unwrap().split_once(' ').unwrap();
+        number.parse::<f64>().unwrap() / if unit == "MB" { 1e3 } else { 1.0 }
+    };
+    // The full layers alone hold the lower figures.
+    assert!((2.68..=4.0).contains(&gigabytes_at_32k("gemma-4-31b")));
+    let all_layers = 24.0 * 2048.0 * 32_768.0 / 1e9;
+    assert!((0.5..=0.55).contains(&(gigabytes_at_32k("gpt-oss-20b") / all_layers)));
+}
+
+#[test]
+fn inspect_shows_what_loading_would_refuse() {
+    let refusal = |model: &Folder, flags: &str| {
+        let (report, _) = model.mir(&format!("inspect {flags}")).succeeds();
+        report.split_once("unsupported").unwrap().1.trim().to_owned()
+    };
+    let with_heads = |size: usize| {
+        let model = Folder::copy(LLAMA).without("model.safetensors");
+        model.edit("config.json", |config| config["head_dim"] = size.into())
+    };
+    assert!(refusal(&with_heads(6), "").starts_with("on a GPU: "));
+    assert_eq!(refusal(&with_heads(72), ""), "nothing");
+    assert!(refusal(&with_heads(72), "--kv-dtype fp8").starts_with("on a GPU: "));
+    assert_eq!(refusal(&Folder::copy(CHAT_MODEL), ""), "nothing");
+    let unparsable = Folder::copy(CHAT_MODEL).with("chat_template.jinja", "{% if");
+    assert!(refusal(&unparsable, "").starts_with("text: "));
 }
 
 #[test]

@@ -70,17 +70,6 @@ impl CudaModel {
         Ok(Self { backend: backend.clone(), weights: weights.into(), tower: tower.map(Arc::new) })
     }
 
-    /// Refuses a decoder that the kernels cannot run. It needs no GPU.
-    pub fn check(spec: &DecoderSpec) -> Result<()> {
-        let heads = spec.layers.iter().map(|it| (it.attention.kv_heads, it.attention.head_size));
-        for (heads, size) in heads {
-            mircuda_ops::KvLayout::new(1, 1, heads, size, size).map_err(|cause| {
-                crate::error::Error::Unsupported(format!("this attention: {cause}"))
-            })?;
-        }
-        Ok(())
-    }
-
     /// The GPU that holds it.
     pub fn backend(&self) -> &CudaBackend {
         &self.backend

@@ -56,7 +56,7 @@ pub enum HubError {
 
     /// The model's settings are refused, so its weights were not fetched.
     #[error(transparent)]
-    Unsupported(#[from] libmir_models::Error),
+    Unsupported(libmir_cuda::Error),
 
     /// A setting of the client cannot be used.
     #[error("{name} is invalid: {cause}")]

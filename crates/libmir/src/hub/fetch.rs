@@ -5,29 +5,23 @@ use std::path::PathBuf;
 use super::cache::Cache;
 use super::client::{Client, Listing};
 use super::error::{HubError, Result};
-use super::files::{CONFIG, gather};
+use super::files::{CONFIG, Order, gather};
 use super::names::{MAIN, ModelId, is_commit, stays_inside};
 use super::retry::{Errand, Failure};
 use super::settings::Hub;
 use super::supply::{Offline, Online, Snapshot};
-use crate::needs::Needs;
 use crate::progress::Observer;
 
 /// The folder of a snapshot whose needed files are all there and sound.
 ///
 /// A cached model costs one request, which asks for the revision's commit. If that fails, or the
 /// newer commit cannot be had, the cached one is used.
-pub(crate) fn fetch(
-    hub: &Hub,
-    id: ModelId,
-    revision: &str,
-    needs: Needs,
-    observer: &Observer,
-) -> Result<PathBuf> {
+pub(crate) fn fetch(hub: &Hub, id: ModelId, order: Order, observer: &Observer) -> Result<PathBuf> {
+    let revision = order.revision;
     if !stays_inside(revision) {
         return Err(HubError::NoRevision(revision.into()));
     }
-    let fetch = Fetch { hub, cache: Cache::new(hub, id), revision, needs, observer };
+    let fetch = Fetch { hub, cache: Cache::new(hub, id), order, observer };
     if hub.offline {
         return Ok(fetch.cached()?.folder);
     }
@@ -65,8 +59,7 @@ pub(crate) fn fetch(
 struct Fetch<'a> {
     hub: &'a Hub,
     cache: Cache,
-    revision: &'a str,
-    needs: Needs,
+    order: Order<'a>,
     observer: &'a Observer,
 }
 
@@ -78,25 +71,26 @@ struct Cached {
 
 impl Fetch<'_> {
     fn cached_commit(&self) -> Option<String> {
-        let pinned = is_commit(self.revision).then(|| self.revision.into());
-        pinned.or_else(|| self.cache.commit_of(self.revision))
+        let pinned = is_commit(self.order.revision).then(|| self.order.revision.into());
+        pinned.or_else(|| self.cache.commit_of(self.order.revision))
     }
 
     fn cached(&self) -> Result<Cached> {
-        let unknown = || HubError::NotCached(format!("revision `{}`", self.revision));
+        let unknown = || HubError::NotCached(format!("revision `{}`", self.order.revision));
         let commit = self.cached_commit().ok_or_else(unknown)?;
         let folder = self.cache.snapshot(&commit);
         let supply = Offline { snapshot: self.snapshot(&commit), has_guessed: false.into() };
-        gather(&supply, &folder, self.needs)?;
+        gather(&supply, &folder, self.order)?;
         Ok(Cached { folder, is_certain: !supply.has_guessed.into_inner() })
     }
 
     fn latest_commit(&self, client: &Client) -> Result<String, Failure> {
-        match client.list(self.revision, CONFIG)? {
+        match client.list(self.order.revision, CONFIG)? {
             Listing::Present(remote) => Ok(remote.commit),
-            Listing::Absent { .. } if self.revision == MAIN => Err(HubError::NoModel.into()),
+            Listing::Absent { .. } if self.order.revision == MAIN => Err(HubError::NoModel.into()),
             Listing::Absent { .. } => {
-                Err(HubError::NoFile(format!("{CONFIG} at revision `{}`", self.revision)).into())
+                Err(HubError::NoFile(format!("{CONFIG} at revision `{}`", self.order.revision))
+                    .into())
             }
         }
     }
@@ -104,8 +98,8 @@ impl Fetch<'_> {
     /// The revision moves to the commit only once all of that is there.
     fn update(&self, client: &Client, commit: &str) -> Result<PathBuf> {
         let folder = self.cache.snapshot(commit);
-        gather(&Online { snapshot: self.snapshot(commit), client }, &folder, self.needs)?;
-        self.cache.set_commit(self.revision, commit);
+        gather(&Online { snapshot: self.snapshot(commit), client }, &folder, self.order)?;
+        self.cache.set_commit(self.order.revision, commit);
         Ok(folder)
     }
 

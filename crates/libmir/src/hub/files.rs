@@ -18,6 +18,15 @@ const INDEX: &str = "model.safetensors.index.json";
 /// Shards that are downloaded or hashed at once.
 const PARALLEL_SHARDS: usize = 4;
 
+/// What is wanted of a model.
+#[derive(Clone, Copy)]
+pub(crate) struct Order<'a> {
+    pub revision: &'a str,
+    pub needs: Needs,
+    /// Judges a folder that has the config, before anything large is fetched.
+    pub admit: &'a dyn Fn(&Path) -> libmir_cuda::Result<()>,
+}
+
 /// How surely a model has a file.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Odds {
@@ -40,13 +49,13 @@ pub trait Supply: Sync {
 ///
 /// Optional files come before those that they go with, so that a snapshot which was interrupted
 /// lacks one that is required.
-pub fn gather(supply: &impl Supply, folder: &Path, needs: Needs) -> Result<()> {
+pub fn gather(supply: &impl Supply, folder: &Path, order: Order) -> Result<()> {
+    let Order { needs, admit, .. } = order;
     let optional = |file: &&str| supply.obtain(file, Odds::Possible).map(drop);
     Checkpoint::OPTIONAL_FILES.iter().try_for_each(optional)?;
     require(supply, CONFIG)?;
-    if needs != Needs::CONFIG {
-        // An unsupported model is refused before anything large is fetched.
-        Checkpoint::random(folder, 0)?;
+    if needs.weights && ![WEIGHTS, INDEX].iter().any(|file| folder.join(file).exists()) {
+        admit(folder).map_err(HubError::Unsupported)?;
     }
     if needs.text {
         text::OPTIONAL_FILES.iter().try_for_each(optional)?;

@@ -18,5 +18,6 @@ mod supply;
 
 pub use error::HubError;
 pub(crate) use fetch::fetch;
+pub(crate) use files::Order;
 pub(crate) use names::{MAIN, ModelId};
 pub use settings::Hub;

@@ -1,6 +1,6 @@
 //! Which files are fetched.
 
-use libmir::{Needs, StoredModel, locate};
+use libmir::{DeviceChoice, Error, Needs, StoredModel, locate};
 
 use crate::mock::files_of;
 use crate::support::{CONFIG, FILES, ID, Scene, WEIGHTS, assert_fails, chat_model, with};
@@ -66,6 +66,18 @@ fn a_model_that_cannot_be_run_is_refused_before_its_weights() {
     assert_fails(scene.fetch(), "mamba");
     assert_eq!(scene.mock.take_downloads(), CONFIG);
     assert_fails(locate("tiny/typo", Needs::ALL, &scene.options()), "there is no folder tiny/typo");
+}
+
+#[test]
+fn what_no_gpu_can_run_is_fetched_only_for_the_cpu() {
+    let config = String::from_utf8(chat_model()[CONFIG].clone()).unwrap();
+    let odd_heads = config.replace(r#""head_dim": 16"#, r#""head_dim": 6"#);
+    let scene = Scene::new(with(chat_model(), CONFIG, odd_heads));
+    let on = |device| locate(ID, ONLY_WEIGHTS, &scene.options().with_device(device));
+    assert!(matches!(on(DeviceChoice::Cuda(0)), Err(Error::Gpu(_))));
+    assert_eq!(scene.mock.take_downloads(), CONFIG);
+    on(DeviceChoice::Cpu).unwrap();
+    assert_eq!(scene.mock.take_downloads(), WEIGHTS);
 }
 
 #[test]

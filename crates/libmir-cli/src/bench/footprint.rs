@@ -1,4 +1,4 @@
-//! The device memory that a decoder holds and reads. Quantized weights count at their packed size,
+//! The device memory that a decode step reads. Quantized weights count at their packed size,
 //! and all else as BF16.
 
 use anyhow::Result;
@@ -11,7 +11,7 @@ const DENSE_BYTES: u64 = size_of::<libmir_models::bf16>() as u64;
 
 pub struct Footprint<'a> {
     spec: &'a DecoderSpec,
-    pub weight_bytes: u64,
+    weight_bytes: u64,
     embedding_bytes: u64,
     banks: Vec<Bank>,
     kv_element: KvElement,
@@ -65,11 +65,6 @@ impl<'a> Footprint<'a> {
 
     pub fn with_kv_element(self, kv_element: KvElement) -> Self {
         Self { kv_element, ..self }
-    }
-
-    /// The KV pages of one token. A sliding layer keeps its older pages too.
-    pub fn kv_bytes_per_token(&self) -> u64 {
-        self.spec.layers.iter().map(|layer| self.key_and_value_bytes(&layer.attention)).sum()
     }
 
     /// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of

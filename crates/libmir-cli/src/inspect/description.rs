@@ -1,63 +1,14 @@
-//! `mir inspect`
+//! What a model is, in words.
 
 use std::cmp::Reverse;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
-use libmir::{Needs, StoredModel};
-use libmir_cuda::CudaModel;
 use libmir_models::{Activation, Checkpoint, DecoderSpec, Error, LayerSpec, MlpSpec, StoredType};
 
-use crate::flags::ModelArgs;
-use crate::footprint::Footprint;
-use crate::terminal::{note, print_field};
+use crate::terminal::print_field;
 
-// The device's flags are taken so that every command accepts the same. No device is started.
-#[derive(clap::Args)]
-#[command(after_help = "Of a model on Hugging Face, only the settings are downloaded.")]
-#[command(mut_arg("device", |arg| arg.hide(true)), mut_arg("portable_kernels", |arg| arg.hide(true)))]
-pub struct Args {
-    #[command(flatten)]
-    model: ModelArgs,
-}
-
-pub fn run(args: &Args) -> Result<()> {
-    let (stored, label) = open(&args.model)?;
-    let quantized = args.model.quantize.map(|format| stored.clone().quantize(format));
-    let checkpoint = quantized.transpose()?.unwrap_or_else(|| stored.clone());
-    checkpoint.quantization_notes().iter().for_each(note);
-    let spec = checkpoint.spec();
-    print_architecture(spec)?;
-    print_vision(stored.clone())?;
-    print_field("stored as", format_args!("{label}{}", formats(&stored)))?;
-    if args.model.quantize.is_some() {
-        print_field("quantized to", formats(&checkpoint))?;
-    }
-    print_memory(&checkpoint)?;
-    match CudaModel::check(spec) {
-        Ok(()) => print_field("unsupported", "nothing"),
-        Err(error) => print_field("unsupported", format_args!("on a GPU: {error:#}")),
-    }
-}
-
-/// The checkpoint as it is stored, and words for the case that only its config could be read.
-fn open(model: &ModelArgs) -> Result<(Checkpoint, &'static str)> {
-    let mut options = model.options();
-    let folder = libmir::locate(&model.source, Needs::CONFIG, &options)?;
-    (options.quantization, options.revision) = (None, None);
-    let implied = || Ok((Checkpoint::random(&folder, 0)?, "no weight files; the config implies "));
-    match StoredModel::open_without_text(&folder, options) {
-        Ok(stored) => Ok((stored.checkpoint().clone(), "")),
-        Err(libmir::Error::Checkpoint(Error::NoWeights { .. })) => implied(),
-        // The cache may hold a part of the weights, which the next load completes.
-        Err(libmir::Error::Checkpoint(
-            Error::Io { .. } | Error::Truncated { .. } | Error::Malformed { .. },
-        )) if folder != model.source => implied(),
-        Err(error) => Err(error.into()),
-    }
-}
-
-fn print_architecture(spec: &DecoderSpec) -> Result<()> {
+pub fn print_architecture(spec: &DecoderSpec) -> Result<()> {
     print_field("architecture", &spec.family)?;
     print_field("parameters", HumanCount(spec.parameter_count()))?;
     let active = spec.active_parameter_count();
@@ -83,7 +34,7 @@ fn print_architecture(spec: &DecoderSpec) -> Result<()> {
 }
 
 /// A tower that cannot be used does not keep the decoder from running.
-fn print_vision(checkpoint: Checkpoint) -> Result<()> {
+pub fn print_vision(checkpoint: Checkpoint) -> Result<()> {
     let checkpoint = match checkpoint.with_vision() {
         Ok(checkpoint) => checkpoint,
         Err(Error::NoVision { .. }) => return Ok(()),
@@ -121,7 +72,7 @@ fn describe_mlp(mlp: &MlpSpec) -> String {
 }
 
 /// The size, and each format with its share of the parameters, the commonest first.
-fn formats(checkpoint: &Checkpoint) -> String {
+pub fn formats(checkpoint: &Checkpoint) -> String {
     let mut types: Vec<_> = checkpoint.stored_types().into_iter().collect();
     types.sort_by_key(|&(_, count)| Reverse(count));
     let percent = checkpoint.spec().parameter_count() as f64 / 100.0;
@@ -132,13 +83,4 @@ fn formats(checkpoint: &Checkpoint) -> String {
     };
     let shares: Vec<_> = types.iter().map(describe).collect();
     format!("{} of {}", DecimalBytes(checkpoint.stored_bytes()), shares.join(", "))
-}
-
-fn print_memory(checkpoint: &Checkpoint) -> Result<()> {
-    let footprint = Footprint::new(checkpoint)?;
-    print_field("GPU weights", DecimalBytes(footprint.weight_bytes))?;
-    let token = footprint.kv_bytes_per_token();
-    let context = DecimalBytes(token.saturating_mul(checkpoint.spec().max_context as u64));
-    let token = DecimalBytes(token);
-    print_field("GPU KV pages", format_args!("{token} a token, {context} for the whole context"))
 }
