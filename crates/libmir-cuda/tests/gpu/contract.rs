@@ -12,7 +12,9 @@ use crate::support::{Fixture, backends, options, upload};
 #[test]
 #[ignore = "needs a GPU"]
 fn sessions_keep_the_contract_and_deterministic_ones_to_the_bit() {
-    for fixture in ["llama", "mistral-sharded", "gemma4", "gpt-oss"].map(Fixture::open) {
+    for fixture in
+        ["llama", "mistral-sharded", "gemma4", "gemma4-shared-kv", "gpt-oss"].map(Fixture::open)
+    {
         println!("{:?}", fixture.folder);
         for backend in backends() {
             let model = fixture.model(&backend);

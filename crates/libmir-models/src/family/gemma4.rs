@@ -2,7 +2,7 @@ use serde_json::json;
 
 use super::{
     Beside, ExpertLayout, Experts, Factor, Family, FullLayers, Fusion, Norms, PROJECTIONS, Scales,
-    Softcap, Switch, Tower, gemma3::GEMMA3, mixtral::MIXTRAL_EXPERTS,
+    Sharing, Softcap, Switch, Tower, gemma3::GEMMA3, mixtral::MIXTRAL_EXPERTS,
 };
 
 pub(super) const GEMMA4: Family = Family {
@@ -35,10 +35,7 @@ pub(super) const GEMMA4: Family = Family {
             "tie_word_embeddings": true,
         })
     },
-    refused: &[
-        ("hidden_size_per_layer_input", "layers cannot have embeddings of their own"),
-        ("num_kv_shared_layers", "layers cannot share their keys and values"),
-    ],
+    refused: &[("hidden_size_per_layer_input", "layers cannot have embeddings of their own")],
     norms: Norms { value: true, offset: 0.0, ..GEMMA3.norms },
     scales: Scales { scores: Factor::Fixed(1.0), residual: Some("layer_scalar"), ..GEMMA3.scales },
     full_layers: Some(FullLayers {
@@ -46,6 +43,10 @@ pub(super) const GEMMA4: Family = Family {
         kv_heads: "num_global_key_value_heads",
         keys_are_values: Switch::Setting("attention_k_eq_v"),
         two_way_spans: false,
+    }),
+    sharing: Some(Sharing {
+        layers: "num_kv_shared_layers",
+        double_mlp: Switch::Setting("use_double_wide_mlp"),
     }),
     local_theta: None,
     logit_softcap: Some(Softcap::Always("final_logit_softcapping")),

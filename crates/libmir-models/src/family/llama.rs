@@ -42,6 +42,7 @@ pub(super) const LLAMA: Family = Family {
     },
     sliding: None,
     full_layers: None,
+    sharing: None,
     local_theta: None,
     sinks: None,
     logit_softcap: None,

@@ -42,6 +42,7 @@ struct Family {
     sliding: Option<(Switch, SlidingLayers)>,
     /// How layers without a window differ from the others.
     full_layers: Option<FullLayers>,
+    sharing: Option<Sharing>,
     /// The setting that gives sliding layers their own, unscaled RoPE.
     local_theta: Option<&'static str>,
     /// The tensor of attention sinks.
@@ -127,6 +128,15 @@ struct FullLayers {
     /// Whether the key projection also gives the values.
     keys_are_values: Switch,
     two_way_spans: bool,
+}
+
+/// The last layers may have no keys and values. Each then reads those of the last layer of its kind
+/// that has.
+struct Sharing {
+    /// The setting of how many layers share.
+    layers: &'static str,
+    /// Whether their MLPs are twice as wide.
+    double_mlp: Switch,
 }
 
 /// The setting that caps the logits.

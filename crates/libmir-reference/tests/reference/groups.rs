@@ -146,7 +146,7 @@ fn logits_equal_a_fresh_runs_under_windows_shorter_than_a_page_and_longer_than_a
     let config = ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() };
     let mut runner = TestRunner::new(config);
     let (mut hits, mut preemptions, mut accepted) = (0, 0, 0);
-    for fixture in ["gemma4", "gpt-oss"].map(Fixture::open) {
+    for fixture in ["gemma4", "gemma4-shared-kv", "gpt-oss"].map(Fixture::open) {
         for window in [2, 5, MAX_ROWS + 4] {
             let checkpoint = fixture.resized(json!({ "sliding_window": window }));
             let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();

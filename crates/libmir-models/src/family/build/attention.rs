@@ -51,7 +51,7 @@ impl Architecture {
 }
 
 impl Layer<'_> {
-    pub(super) fn attention(&self) -> Result<AttentionSpec> {
+    pub(super) fn own_attention(&self) -> Result<AttentionSpec> {
         let Self { model, hidden_size, window, .. } = *self;
         let family = model.family;
         let (query_heads, kv_heads, head_size) = self.heads()?;

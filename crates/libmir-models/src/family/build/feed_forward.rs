@@ -31,7 +31,9 @@ impl Layer<'_> {
     }
 
     fn mlp(&self) -> Result<MlpSpec> {
-        let width = self.model.config.required_size("intermediate_size", MAX_MLP_WIDTH)?;
+        let factor = self.mlp_factor()?;
+        let width =
+            self.model.config.required_size("intermediate_size", MAX_MLP_WIDTH / factor)? * factor;
         let has_bias = self.model.is_on(self.model.family.mlp_bias)?;
         let projections = self.projections(&self.name("mlp"), PROJECTIONS, width, has_bias);
         Ok(MlpSpec::new(projections, self.activation()?))

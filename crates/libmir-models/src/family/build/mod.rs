@@ -2,6 +2,7 @@
 
 mod attention;
 mod feed_forward;
+mod sharing;
 mod vision;
 
 pub(crate) use self::vision::PROCESSOR_FILES;

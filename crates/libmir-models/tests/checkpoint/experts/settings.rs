@@ -98,12 +98,28 @@ fn the_small_variants_of_gemma_4_are_refused_by_name() {
     let refusal = spec("gemma4", json!({})).unwrap_err().to_string();
     assert_mentions(&refusal, &["`hidden_size_per_layer_input` = 256", "not supported"]);
     for (key, value) in [
-        ("num_kv_shared_layers", json!(20)),
         ("use_bidirectional_attention", json!("all")),
         ("per_layer_config", json!({"05": {"intermediate_size": 64}})),
     ] {
         let refusal = gemma4(json!({key: value})).unwrap_err().to_string();
         assert_mentions(&refusal, &[key, &value.to_string(), "not supported"]);
+    }
+}
+
+#[test]
+fn gemma_4s_last_layers_read_the_keys_of_the_last_earlier_layer_of_their_kind() {
+    let settings = |shared| json!({"num_hidden_layers": 12, "num_kv_shared_layers": shared, "use_double_wide_mlp": true});
+    let layers = gemma4(settings(3)).unwrap().layers;
+    let lenders: Vec<_> = layers[8..].iter().map(|layer| layer.attention.shares).collect();
+    assert_eq!(lenders, [None, Some(8), Some(8), Some(5)]);
+    assert_eq!(layers[11].attention.key, layers[5].attention.key);
+    let width = |index: usize| layers[index].feed_forward.dense().unwrap().up.weight.rows;
+    assert_eq!(width(9), 2 * width(8));
+    for shared in [7, 12] {
+        assert_mentions(
+            &gemma4(settings(shared)).unwrap_err().to_string(),
+            &["num_kv_shared_layers"],
+        );
     }
 }
 
