@@ -142,8 +142,10 @@ impl ReferenceModel {
     ) -> Result<Vec<f32>> {
         let positions: Vec<_> = places.iter().map(|place| place.position).collect();
         math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
-        math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
-        cache.write(spec, pool, places, [keys, values]);
+        if spec.shares.is_none() {
+            math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
+            cache.write(spec, pool, places, [keys, values]);
+        }
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
         Ok(cache.attend(spec, pool, (places, ends), &queries, sinks.as_deref()))
     }
