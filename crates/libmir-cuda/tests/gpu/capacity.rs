@@ -8,7 +8,7 @@ use libmir_cuda::mircuda::{Context, DeviceInfo};
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, CudaPlan};
 use serde_json::json;
 
-use crate::support::{Fixture, assert_refused, backends, options, read};
+use crate::support::{Fixture, MEMORY, assert_refused, backends, options, read};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -65,7 +65,7 @@ fn fill(fixture: &Fixture, backend: &CudaBackend) -> usize {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_pages_that_are_said_to_fit_are_allocated_and_take_nearly_all_memory() {
-    let backend = CudaBackend::new(0).unwrap();
+    let (_alone, backend) = (MEMORY.write(), CudaBackend::new(0).unwrap());
     let (free, options) = (backend.context().free_memory().unwrap(), SessionOptions::new());
     let checkpoint = Checkpoint::random("../../bench/shapes/gemma-4-26b-a4b", 0).unwrap();
     let checkpoint = checkpoint.quantize("affine4-g64".parse().unwrap()).unwrap();
@@ -84,11 +84,12 @@ fn the_pages_that_are_said_to_fit_are_allocated_and_take_nearly_all_memory() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_card_that_shares_the_hosts_memory_leaves_it_half_and_needs_no_pools() {
-    const MEMORY: usize = 4 << 30;
+    const TOTAL: usize = 4 << 30;
+    let _share = MEMORY.read();
     let describe = |card: &mut DeviceInfo| {
-        (card.total_memory, card.is_integrated, card.has_memory_pools) = (MEMORY, true, false);
+        (card.total_memory, card.is_integrated, card.has_memory_pools) = (TOTAL, true, false);
     };
     let backend = CudaBackend::in_context(&Context::imitating(0, describe).unwrap()).unwrap();
     let taken = fill(&Fixture::open("gemma4"), &backend);
-    assert!((MEMORY / 4..=MEMORY / 2).contains(&taken), "{taken}");
+    assert!((TOTAL / 4..=TOTAL / 2).contains(&taken), "{taken}");
 }

@@ -13,7 +13,7 @@ use libmir_cuda::libmir_runtime::backend::{
 use libmir_cuda::mircuda::Error::{OutOfMemory, OutOfPinnedMemory};
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, Error, Result};
 
-use crate::support::{Fixture, assert_refused, blank, options, read, table};
+use crate::support::{Fixture, assert_refused, backend, blank, options, read, table};
 
 /// Between them: experts, biases, sinks, norms of every kind, packed weights and a column order.
 const FIXTURES: [&str; 3] =
@@ -77,7 +77,7 @@ fn assert_runs(model: &CudaModel, fixture: &Fixture, steps: usize) {
 #[test]
 #[ignore = "needs a GPU"]
 fn any_allocation_of_a_load_may_fail() {
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     for fixture in FIXTURES.map(Fixture::open) {
         let load = || CudaModel::load(&backend, &fixture.checkpoint, |_, _| {});
         let (model, failures) = fail_each_allocation(&backend, load);
@@ -91,16 +91,16 @@ fn any_allocation_of_a_load_may_fail() {
 #[ignore = "needs a GPU"]
 fn any_allocation_of_a_session_or_its_steps_may_fail() {
     let fixture = Fixture::open(FIXTURES[0]);
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     let model = fixture.model(&backend);
     let (mut session, failures) =
         fail_each_allocation(&backend, || CudaModelSession::new(&model, options(1)));
     assert!(failures > 10, "{failures}");
 
-    // Steps allocate only the pinned memory of their results.
+    // Steps allocate only the pinned memory of their results, which later ones use again.
     for (first, end) in [(0, PROMPT), (PROMPT, PROMPT + 1)] {
         let step = || enqueue(&mut session, &fixture, first, end);
-        assert_ne!(fail_each_allocation(&backend, step).1, 0);
+        assert_eq!(fail_each_allocation(&backend, step).1 > 0, first == 0);
         fixture.assert_logits(first, &session.read().unwrap().values);
     }
     drop((model, session));
@@ -111,10 +111,11 @@ fn any_allocation_of_a_session_or_its_steps_may_fail() {
 #[ignore = "needs a GPU"]
 fn the_token_of_a_failed_step_is_not_taken_for_the_one_before() {
     let fixture = Fixture::open("llama");
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     let mut session = fixture.session(&backend, options(1));
-    enqueue(&mut session, &fixture, 0, PROMPT).unwrap();
-    session.read().unwrap();
+    session
+        .prefill(ID, &fixture.tokens[..PROMPT], &table(0, PROMPT), SamplingLogits::None)
+        .unwrap();
 
     backend.context().fail_allocation_after(Some(0));
     assert_refused(enqueue(&mut session, &fixture, PROMPT, PROMPT + 1), "pinned");
@@ -125,7 +126,7 @@ fn the_token_of_a_failed_step_is_not_taken_for_the_one_before() {
 #[ignore = "needs a GPU"]
 fn a_model_is_loaded_and_dropped_a_hundred_times() {
     let fixture = Fixture::open("gpt-oss-mxfp4");
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     for round in 1..=100 {
         let model = fixture.model(&backend);
         if round % 25 == 0 {
@@ -141,7 +142,7 @@ fn a_model_is_loaded_and_dropped_a_hundred_times() {
 #[ignore = "needs a GPU"]
 fn everything_may_be_dropped_in_any_order_with_work_in_flight() {
     let fixture = Fixture::open("gpt-oss-mxfp4");
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     let (stream, pool) = (backend.stream(), backend.pool());
     for seed in 0..12 {
         let model = fixture.model(&backend);
@@ -180,7 +181,7 @@ fn everything_may_be_dropped_in_any_order_with_work_in_flight() {
 #[ignore = "needs a GPU"]
 fn threads_load_and_run_on_one_backend() {
     let (dense, routed) = (Fixture::open("llama"), FIXTURES.map(Fixture::open));
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     let (shared, start) = (dense.model(&backend), Barrier::new(routed.len()));
     thread::scope(|scope| {
         for fixture in &routed {

@@ -48,3 +48,14 @@ fn sliding_layers_spare_most_of_a_long_sequences_memory() {
     let (held, all) = bytes("gpt-oss-20b");
     assert!(held * 100 <= all * 55, "{held} of {all}");
 }
+
+#[test]
+fn a_page_is_at_most_an_eighth_larger_however_many_layers_slide() {
+    let page_bytes = |full_layers: usize| {
+        let settings = json!({ "num_hidden_layers": 32, "max_window_layers": full_layers, "layer_types": null });
+        let checkpoint = Fixture::open("qwen2-sliding-f32").resized(settings);
+        checkpoint.plan(&SessionOptions::new()).unwrap().page_bytes()
+    };
+    let most = page_bytes(32) * 115 / 100;
+    assert!((0..32).all(|full_layers| page_bytes(full_layers) <= most));
+}

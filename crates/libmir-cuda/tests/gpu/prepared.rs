@@ -10,7 +10,7 @@ use libmir_cuda::{
 use libmir_reference::{best_candidates, choose_token};
 
 use crate::support::{
-    Fixture, assert_refused, backends, blank, random, read, relative_error, upload, widen,
+    Fixture, assert_refused, backend, backends, blank, random, read, relative_error, upload, widen,
 };
 
 const COLUMNS: usize = 192;
@@ -105,7 +105,7 @@ fn a_pack_puts_its_projections_side_by_side() {
 #[test]
 #[ignore = "needs a GPU"]
 fn a_wrong_tensor_or_count_is_named() {
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     let linear = backend.prepare_bf16_linear(2, COLUMNS, 4).unwrap();
     let execute = |rows: usize, weight: &CudaTensor| {
         linear.execute(&blank(&backend, rows * COLUMNS), weight, &mut blank(&backend, rows * 4))
@@ -121,7 +121,7 @@ fn a_wrong_tensor_or_count_is_named() {
     assert!(
         floats.as_bf16().is_none() && floats.name() == "floats" && floats.shape() == [4, COLUMNS]
     );
-    assert_refused(execute(1, &floats), "`floats` is F32 [4, 192], but must be Bf16 [4, 192]");
+    assert_refused(execute(1, &floats), "`floats` is F32 [4, 192], but must be dense [4, 192]");
     assert_refused(
         execute(1, &matrix(&backend, "tall", &random(1, 5 * COLUMNS))),
         "`tall` is Bf16 [5, 192]",

@@ -15,8 +15,8 @@ use libmir_reference::{ReferenceModel, ReferenceSession};
 use serde_json::json;
 
 use crate::support::{
-    Fixture, assert_refused, backends, blank, options, product, random, read, relative_error,
-    table, upload, widen,
+    Fixture, assert_refused, backend, backends, blank, options, product, random, read,
+    relative_error, table, upload, widen,
 };
 
 pub const FEATURES: usize = 21;
@@ -218,8 +218,7 @@ fn every_format_quantized_at_load_matches_the_reference() {
 #[ignore = "needs a GPU"]
 fn weights_stay_within_five_percent_of_their_packed_size() {
     let sizes = json!({ "hidden_size": 1024, "intermediate_size": 2816, "head_dim": 128, "num_hidden_layers": 1 });
-    let (dense, backend) =
-        (Fixture::open("llama").resized(sizes.clone()), CudaBackend::new(0).unwrap());
+    let (dense, backend) = (Fixture::open("llama").resized(sizes.clone()), backend());
     let quantized = Quantization::all()
         .map(|format| (format.to_string(), dense.clone().quantize(format).unwrap()));
     let with_zero_points = [2, 3, 4, 8].map(|bits| {

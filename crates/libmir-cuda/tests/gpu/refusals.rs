@@ -3,16 +3,15 @@
 use libmir_cuda::libmir_runtime::Uuid;
 use libmir_cuda::libmir_runtime::backend::SamplingLogits;
 use libmir_cuda::libmir_runtime::kv::BlockTable;
-use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, Error, mircuda};
+use libmir_cuda::{CudaModel, CudaModelSession, Error, mircuda};
 use serde_json::json;
 
-use crate::support::{Fixture, assert_refused, options, read, table};
+use crate::support::{Fixture, assert_refused, backend, options, read, table};
 
 #[test]
 #[ignore = "needs a GPU"]
 fn bad_steps_are_refused_and_change_nothing() {
-    let (fixture, backend, id) =
-        (Fixture::open("llama"), CudaBackend::new(0).unwrap(), Uuid::new_v4());
+    let (fixture, backend, id) = (Fixture::open("llama"), backend(), Uuid::new_v4());
     let mut session = fixture.session(&backend, options(1).with_max_context(40).with_max_rows(4));
     session.prefill(id, &fixture.tokens[..8], &table(0, 8), SamplingLogits::None).unwrap();
 
@@ -39,7 +38,7 @@ fn bad_steps_are_refused_and_change_nothing() {
 #[test]
 #[ignore = "needs a GPU"]
 fn too_little_memory_is_refused_with_the_bytes_needed() {
-    let (fixture, backend) = (Fixture::open("llama"), CudaBackend::new(0).unwrap());
+    let (fixture, backend) = (Fixture::open("llama"), backend());
     let needed = |error| match error {
         Error::Cuda(mircuda::Error::OutOfMemory { needed, .. }) => needed as u64,
         error => panic!("{error}"),
@@ -53,10 +52,8 @@ fn too_little_memory_is_refused_with_the_bytes_needed() {
 
     let model = fixture.model(&backend);
     assert!(
-        needed(
-            CudaModelSession::new(&model, options(1).with_page_count(u32::MAX as usize))
-                .unwrap_err()
-        ) > 1 << 40
+        needed(CudaModelSession::new(&model, options(1).with_page_count(1 << 27)).unwrap_err())
+            > 1 << 37
     );
     let mut session = CudaModelSession::new(&model, options(1)).unwrap();
     fixture.assert_logits(
@@ -68,7 +65,7 @@ fn too_little_memory_is_refused_with_the_bytes_needed() {
 #[test]
 #[ignore = "needs a GPU"]
 fn loading_makes_no_second_copy_and_reports_its_progress() {
-    let backend = CudaBackend::new(0).unwrap();
+    let backend = backend();
     let sizes = json!({ "hidden_size": 2048, "intermediate_size": 16_384, "num_hidden_layers": 2 });
     let (checkpoint, mut reports) = (Fixture::open("llama").resized(sizes), Vec::new());
     let model =

@@ -13,8 +13,8 @@ use libmir_cuda::{
 
 use crate::quantized::{COLUMNS, FEATURES, TOLERANCE, tensor};
 use crate::support::{
-    Fixture, assert_refused, backends, blank, options, product, random, read, relative_error,
-    table, upload, widen,
+    Fixture, assert_refused, backend, backends, blank, options, product, random, read,
+    relative_error, table, upload, widen,
 };
 
 const EXPERTS: usize = 4;
@@ -183,7 +183,7 @@ fn prefill_and_decode_route_alike_and_not_always_the_same() {
     let fixtures = Fixture::all().into_iter().filter(|fixture| {
         fixture.checkpoint.spec().layers.iter().any(|layer| layer.feed_forward.routed().is_some())
     });
-    let (backend, id, mut checked) = (CudaBackend::new(0).unwrap(), Uuid::new_v4(), 0);
+    let (backend, id, mut checked) = (backend(), Uuid::new_v4(), 0);
     for fixture in fixtures {
         let (mut session, count) = (fixture.session(&backend, options(1)), fixture.tokens.len());
         let table = table(0, count);

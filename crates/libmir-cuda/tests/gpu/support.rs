@@ -1,5 +1,6 @@
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
+use std::sync::{LockResult, RwLock, RwLockReadGuard};
 
 use libmir_cuda::libmir_models::Checkpoint;
 use libmir_cuda::libmir_runtime::SessionOptions;
@@ -14,8 +15,24 @@ pub const PAGE_SIZE: usize = 4;
 /// The pages that [`table`] sets aside for each sequence.
 const SEQUENCE_PAGES: usize = 32;
 
+/// A test that fills the device's memory holds this alone.
+pub static MEMORY: RwLock<()> = RwLock::new(());
+
+/// Holds a share of [`MEMORY`] until the test's thread ends.
+fn share_memory() {
+    thread_local!(static SHARE: LockResult<RwLockReadGuard<'static, ()>> = MEMORY.read());
+    SHARE.with(|_| ());
+}
+
+/// The GPU, with its fastest kernels.
+pub fn backend() -> CudaBackend {
+    share_memory();
+    CudaBackend::new(0).unwrap()
+}
+
 /// One for each of the [`Context::variants`].
 pub fn backends() -> impl Iterator<Item = CudaBackend> {
+    share_memory();
     Context::variants(0).map(Result::unwrap).map(|context| {
         println!("with {:?} kernels on {:?}", context.kernel_path(), context.device());
         CudaBackend::in_context(&context).unwrap()

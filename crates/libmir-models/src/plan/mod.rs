@@ -16,6 +16,8 @@ use crate::spec::DecoderSpec;
 /// The first group holds the tokens' ids, so it must keep all of them. If no layer does, this share of
 /// the layers joins it, which keeps a page to as many blocks.
 const KEEPING_DIVISOR: usize = 8;
+/// A whole page may be larger by this share than if every layer kept all.
+const WASTE_DIVISOR: usize = 8;
 
 /// A session's limits, and where its layers keep their keys and values. Making one needs no device.
 ///
@@ -47,7 +49,7 @@ impl SessionPlan {
         options.sampled_vocabulary = options.sampled_vocabulary.or(vocabulary);
         let limits = Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
 
-        let members = group_layers(spec);
+        let members = frugal_groups(spec);
         let shelves = Shelves::new(spec, &members[0].1);
         let (mut groups, mut places) =
             (CacheGroups::new(), vec![LayerPlace::default(); spec.layers.len()]);
@@ -116,16 +118,41 @@ impl SessionPlan {
 }
 
 /// The layers that have keys of their own, by what they keep. The first group keeps all.
-fn group_layers(spec: &DecoderSpec) -> Vec<(Retention, Vec<usize>)> {
+type Members = Vec<(Retention, Vec<usize>)>;
+
+/// A column that few layers fill would waste more than their window saves a short sequence. So as many
+/// sliding layers keep all as it takes to make the columns nearly full.
+fn frugal_groups(spec: &DecoderSpec) -> Members {
+    let page_shelves = |members: &Members| {
+        let (shelves, places) = (
+            Shelves::new(spec, &members[0].1),
+            &mut vec![LayerPlace::default(); spec.layers.len()],
+        );
+        members
+            .iter()
+            .map(|(_, layers)| shelves.count * shelves.place(spec, 0, layers, places))
+            .sum::<usize>()
+    };
+    let (count, whole) = (spec.layers.len(), group_layers(spec, spec.layers.len()));
+    let most = page_shelves(&whole) + page_shelves(&whole).div_ceil(WASTE_DIVISOR);
+    (0..count)
+        .map(|keeping| group_layers(spec, keeping))
+        .find(|it| page_shelves(it) <= most)
+        .unwrap_or(whole)
+}
+
+/// The first `keeping` of the sliding layers join those that keep all.
+fn group_layers(spec: &DecoderSpec, mut keeping: usize) -> Members {
     let owners =
         spec.layers.iter().enumerate().filter(|(_, layer)| layer.attention.shares.is_none());
     let window = |window: Option<usize>| window.filter(|&window| window < spec.max_context);
     let mut windows: Vec<_> =
         owners.map(|(index, layer)| (index, window(layer.attention.window))).collect();
     if windows.iter().all(|(_, window)| window.is_some()) {
-        let keeping = windows.len().div_ceil(KEEPING_DIVISOR);
-        windows[..keeping].iter_mut().for_each(|(_, window)| *window = None);
+        keeping = keeping.max(windows.len().div_ceil(KEEPING_DIVISOR));
     }
+    let sliding = windows.iter_mut().filter(|(_, window)| window.is_some());
+    sliding.take(keeping).for_each(|(_, window)| *window = None);
     let mut groups = vec![(Retention::All, Vec::new())];
     for (layer, window) in windows {
         let retention = window.map_or(Retention::All, Retention::Window);

@@ -1,7 +1,7 @@
 //! How long a request may grow.
 
 use super::event::FinishReason;
-use super::request::{Prompt, RequestOptions};
+use super::request::{Prompt, RequestOptions, longest_span};
 use crate::backend::Limits;
 use crate::error::{Error, Result, check_positive, check_setting};
 
@@ -21,7 +21,7 @@ impl Length {
     /// Refuses a request that could not run to its end, even alone.
     pub fn new(prompt: &Prompt, options: &RequestOptions, limits: &Limits) -> Result<Self> {
         let Limits { page_size, page_count, max_context, .. } = *limits;
-        let (prompt_tokens, rows) = (prompt.tokens.len(), prompt.longest_span());
+        let (prompt_tokens, rows) = (prompt.tokens.len(), longest_span(&prompt.spans));
         let max_tokens = max_tokens(options, prompt_tokens)?;
         let (last_step, reason) =
             match max_tokens.map(|count| prompt_tokens.saturating_add(count - 1)) {

@@ -44,11 +44,11 @@ impl Prompt {
         self.branch_points.push(tokens);
         self
     }
+}
 
-    /// The most tokens that must run in one step.
-    pub(super) fn longest_span(&self) -> usize {
-        self.spans.iter().map(|span| span.positions().len()).fold(1, usize::max)
-    }
+/// The most tokens that must run in one step.
+pub(super) fn longest_span(spans: &[EmbeddingSpan]) -> usize {
+    spans.iter().map(|span| span.positions().len()).fold(1, usize::max)
 }
 
 impl<T: Into<Vec<u32>>> From<T> for Prompt {

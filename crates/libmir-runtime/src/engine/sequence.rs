@@ -7,7 +7,7 @@ use super::callback::guard;
 use super::event::{Event, FinishReason, Usage};
 use super::length::Length;
 use super::reports::{Asked, Reports};
-use super::request::{Drafter, Prompt, RequestOptions};
+use super::request::{Drafter, Prompt, RequestOptions, longest_span};
 use super::rules::Rules;
 use super::text::TextStream;
 use crate::RequestId;
@@ -33,6 +33,8 @@ pub(super) struct Sequence {
     pub lease: Lease,
     /// The request that it was forked from.
     pub source: Option<RequestId>,
+    /// The tokens after which a step must end, for forks to copy its states.
+    pub fork_point: usize,
     /// What it did not have to compute, known from its first admission on.
     pub cached_tokens: Option<usize>,
     pub accepted_drafts: usize,
@@ -85,6 +87,7 @@ impl Sequence {
             branch_points: prompt.branch_points,
             lease: Lease::default(),
             source: None,
+            fork_point: 0,
             cached_tokens: None,
             accepted_drafts: 0,
             unread: 0,
@@ -119,6 +122,11 @@ impl Sequence {
     pub fn whole_length(&self, length: usize) -> usize {
         let next = self.spans.get(self.spans_before(length));
         next.map_or(length, |span| span.positions().start.min(length))
+    }
+
+    /// The most tokens that must run in one step.
+    pub fn longest_span(&self) -> usize {
+        longest_span(&self.spans)
     }
 
     /// How many spans lie wholly within the first `length` tokens.

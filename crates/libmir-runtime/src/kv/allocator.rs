@@ -46,8 +46,10 @@ struct Page {
 pub struct PageAllocator {
     page_size: usize,
     pages: Vec<Page>,
-    /// A stack: the page freed last is used next, while it may still be in the device's cache.
-    empty: Vec<u32>,
+    /// A stack for each of some equal regions of the pool: the page freed last is used next, while it
+    /// may still be in the device's cache.
+    empty: Vec<Vec<u32>>,
+    empty_count: usize,
     /// Cached pages with no reference.
     unused: BTreeMap<Rank, u32>,
     clock: u64,
@@ -56,11 +58,23 @@ pub struct PageAllocator {
 impl PageAllocator {
     /// An allocator of `page_count` free pages of `page_size` tokens.
     pub fn new(page_size: usize, page_count: usize) -> Result<Self> {
+        Self::with_regions(page_size, page_count, 1)
+    }
+
+    /// An allocator of `regions` times as many pages.
+    pub(super) fn with_regions(
+        page_size: usize,
+        region_pages: usize,
+        regions: usize,
+    ) -> Result<Self> {
+        let page_count = region_pages.saturating_mul(regions);
         check_pages(page_size, page_count)?;
+        let region = |start: usize| (start as u32..(start + region_pages) as u32).rev().collect();
         Ok(Self {
             page_size,
             pages: vec![Page::default(); page_count],
-            empty: (0..page_count as u32).rev().collect(),
+            empty: (0..page_count).step_by(region_pages).map(region).collect(),
+            empty_count: page_count,
             unused: BTreeMap::new(),
             clock: 0,
         })
@@ -73,7 +87,7 @@ impl PageAllocator {
 
     /// Pages that can be handed out, the [cached](Self::cached_pages) ones included.
     pub fn free_pages(&self) -> usize {
-        self.empty.len() + self.unused.len()
+        self.empty_count + self.unused.len()
     }
 
     /// Free pages that still hold a cached prefix.
@@ -88,7 +102,15 @@ impl PageAllocator {
 
     /// Takes one page, with one reference.
     pub fn allocate(&mut self) -> Result<u32> {
-        let page = self.empty.pop().or_else(|| Some(self.unused.pop_first()?.1));
+        self.allocate_near(0)
+    }
+
+    /// The same, from `region` if that has an empty one.
+    pub(super) fn allocate_near(&mut self, region: usize) -> Result<u32> {
+        let own = self.empty.get_mut(region).and_then(Vec::pop);
+        let empty = own.or_else(|| self.empty.iter_mut().rev().find_map(Vec::pop));
+        self.empty_count -= usize::from(empty.is_some());
+        let page = empty.or_else(|| Some(self.unused.pop_first()?.1));
         let page = page.ok_or(Error::OutOfPages { needed: 1, free: 0 })?;
         self.pages[page as usize] = Page { references: 1, ..Page::default() };
         Ok(page)
@@ -205,7 +227,9 @@ impl PageAllocator {
         if state.references == 0 && state.label.is_some() {
             self.unused.insert(state.rank, page);
         } else if state.references == 0 {
-            self.empty.push(page);
+            let region = page as usize / (self.pages.len() / self.empty.len());
+            self.empty[region].push(page);
+            self.empty_count += 1;
         }
         Ok(())
     }

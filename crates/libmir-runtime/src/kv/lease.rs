@@ -37,6 +37,8 @@ pub struct Lease {
     pub(super) marks: Vec<Mark>,
     /// The tokens that cannot be taken back.
     pub(super) committed: usize,
+    /// Blocks that it has traded for equal ones, and that a step in flight may still read.
+    pub(super) traded: Vec<u32>,
 }
 
 /// A place from which a later prompt is likely to go on.

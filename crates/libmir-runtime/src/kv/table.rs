@@ -122,6 +122,12 @@ impl BlockTable {
         }
     }
 
+    /// Lets `replace` change one block of the first group.
+    pub(super) fn replace_page(&mut self, index: usize, replace: impl FnOnce(&mut u32)) {
+        replace(&mut self.pages[index]);
+        self.highest_page = self.highest_page.max(Some(self.pages[index]));
+    }
+
     pub(super) fn with_runs(runs: Vec<Run>) -> Self {
         Self { runs, ..Self::default() }
     }
@@ -183,6 +189,10 @@ impl Run {
     /// The blocks of a page that it has.
     pub fn page(&self, page: usize) -> &[u32] {
         &self.blocks[(page - self.first) * self.group.width..][..self.group.width]
+    }
+
+    pub fn page_mut(&mut self, page: usize) -> &mut [u32] {
+        &mut self.blocks[(page - self.first) * self.group.width..][..self.group.width]
     }
 
     pub fn push(&mut self, block: u32) {

@@ -120,7 +120,7 @@ fn bad_operands_are_named() {
     let other = compile(WeightLayout::new(32, 16).unwrap(), Epilogue::new()).unwrap();
     assert_refused(
         other.execute(&gpu.stream, &input, &weight, &mut output),
-        "is Bf16 [16, 32], but must be Bf16 [32, 16]",
+        "is dense [16, 32], but must be dense [32, 16]",
     );
     assert_refused(
         compile(weight.layout().with_matrices(2).unwrap(), Epilogue::new()),

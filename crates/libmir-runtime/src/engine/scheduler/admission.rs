@@ -87,10 +87,11 @@ impl Scheduler {
             return Ok(if is_full { Admission::LacksBlocks } else { Admission::Waits });
         }
         self.run(slot, lease)?;
-        *headroom += self.next_page(slot);
         step.copies.extend(copies);
-        step.spare_blocks = self.cache.free_blocks() - claimed;
+        let unclaimed = self.cache.free_blocks() - claimed;
+        step.spare_blocks = unclaimed;
         self.add(slot, step);
+        *headroom += self.next_page(slot) + unclaimed - step.spare_blocks;
         Ok(Admission::Started)
     }
 
@@ -113,14 +114,20 @@ impl Scheduler {
         self.cache.find(content).map(Some)
     }
 
-    /// The blocks that a request lacks for its known tokens, in full chunks. If nothing else runs,
-    /// nothing will free more, so shorter chunks must do.
+    /// The blocks that a request lacks for its known tokens, in full chunks and with a snapshot. If
+    /// nothing else runs, nothing will free more, so the least must do.
     fn blocks_to_run(&self, sequence: &Sequence, lease: &Lease) -> usize {
         let (tokens, limits) = (sequence.tokens.len(), &self.limits);
-        let rows = if self.running.is_empty() { 1 } else { limits.max_rows };
+        let (rows, snapshot) = match self.running[..] {
+            [] => (sequence.longest_span(), 0),
+            _ => (
+                limits.max_rows,
+                usize::from(self.cache.has_prefix_cache()) * self.cache.state_blocks(),
+            ),
+        };
         let peak = limits.groups.peak_blocks(tokens, rows, limits.page_size);
         let all = self.cache.blocks_to_grow(lease, tokens - lease.token_count());
-        all.min(peak.saturating_sub(lease.table().blocks().count()))
+        all.min(peak.saturating_sub(lease.table().blocks().count())) + snapshot
     }
 
     /// Whether a running request is computing much of what follows the `shared` tokens. Requests
@@ -143,8 +150,10 @@ impl Scheduler {
         self.cache.reserve(&mut lease, sequence.tokens.len() - shared)?;
         // A prompt that is sent again, and a chat's next turn, go on from near its end.
         let last = sequence.prompt_length - 1;
-        let ends = [last, last.saturating_sub(REWRITTEN_TOKENS)];
-        for &tokens in sequence.branch_points.iter().chain(&ends) {
+        let ends = [last.saturating_sub(REWRITTEN_TOKENS), last];
+        // One snapshot serves both.
+        let ends = if self.limits.groups.has_state() { &ends[..1] } else { &ends };
+        for &tokens in sequence.branch_points.iter().chain(ends) {
             self.cache.mark(&mut lease, sequence.shareable(), tokens.min(last));
         }
         (sequence.lease, sequence.source) = (lease, None);

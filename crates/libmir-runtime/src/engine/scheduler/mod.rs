@@ -88,9 +88,14 @@ impl Scheduler {
     }
 
     pub fn fork(&mut self, source: RequestId, mut options: RequestOptions) -> Result<RequestId> {
-        let sequence = &self.sequences[self.slot(source)?];
+        let slot = self.slot(source)?;
+        let sequence = &mut self.sequences[slot];
+        if self.limits.groups.has_state() {
+            sequence.fork_point = sequence.whole_length(sequence.tokens.len() - 1);
+        }
         options.cache_scope = options.cache_scope.or_else(|| sequence.cache_scope.clone());
-        self.submit(sequence.to_prompt(), options, Some(source))
+        let prompt = sequence.to_prompt();
+        self.submit(prompt, options, Some(source))
     }
 
     pub fn cancel(&mut self, request: RequestId) -> Result<()> {

@@ -102,10 +102,12 @@ impl Scheduler {
             return;
         }
         let (sequence, cache) = (&self.sequences[slot], &self.cache);
-        let (lease, pending) = (&sequence.lease, sequence.pending_rows());
-        let rows =
-            pending.min(step.spare_rows).min(cache.tokens_to_snapshot(lease).unwrap_or(pending));
-        let rows = cache.fitting_tokens(lease, rows, step.spare_blocks);
+        let lease = &sequence.lease;
+        // A state can be copied only between steps.
+        let fork = sequence.fork_point.checked_sub(lease.token_count()).filter(|&left| left > 0);
+        let stops = [cache.tokens_to_snapshot(lease), fork].into_iter().flatten();
+        let pending = stops.fold(sequence.pending_rows(), usize::min);
+        let rows = cache.fitting_tokens(lease, pending.min(step.spare_rows), step.spare_blocks);
         let length = sequence.whole_length(lease.token_count() + rows);
         let rows = length - lease.token_count();
         // Nobody overtakes a prompt that waits for room, or it might never get any.

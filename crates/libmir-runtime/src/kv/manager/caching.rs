@@ -2,7 +2,7 @@
 
 use super::CacheManager;
 use crate::error::{Result, check_setting};
-use crate::kv::allocator::PageCopy;
+use crate::kv::allocator::{PageAllocator, PageCopy};
 use crate::kv::groups::Retention;
 use crate::kv::lease::{Content, Lease};
 
@@ -58,8 +58,12 @@ impl CacheManager {
         let has_run = tokens <= lease.token_count();
         check_setting("the number of committed tokens", tokens, has_run, "at most the lease's")?;
         lease.committed = lease.committed.max(tokens);
+        self.free_traded(lease)?;
         while self.has_prefix_cache() && lease.cursor.token_count() + size <= tokens {
             self.cache_page(lease, content)?;
+        }
+        if tokens == lease.token_count() {
+            self.free_traded(lease)?;
         }
         if self.groups.len() > 1 {
             self.cache_snapshots(lease, tokens)?;
@@ -69,14 +73,31 @@ impl CacheManager {
         Ok(())
     }
 
+    pub(super) fn free_traded(&mut self, lease: &mut Lease) -> Result<()> {
+        lease.traded.drain(..).try_for_each(|block| self.pool.free(block))
+    }
+
+    /// Where the cache already has an equal block, the lease takes that one. Its later pages are found
+    /// only through it, so it must stay as long.
     fn cache_page(&mut self, lease: &mut Lease, Content { tokens, extras }: Content) -> Result<()> {
         let Self { pool, prefixes: Some(prefixes), companions, .. } = self else { return Ok(()) };
-        let Lease { table, cursor, marks, .. } = lease;
+        let Lease { table, cursor, marks, traded, .. } = lease;
         let index = cursor.token_count() / pool.page_size();
         let listed = prefixes.insert_next(pool, cursor, table.pages()[index], tokens, extras)?;
-        for (run, group) in table.runs.iter().zip(1..) {
+        let mut trade = |pool: &mut PageAllocator, own: &mut u32, equal: u32| {
+            if *own != equal {
+                pool.share(equal);
+                traded.push(std::mem::replace(own, equal));
+            }
+        };
+        table.replace_page(index, |own| trade(pool, own, listed.page));
+        for (run, group) in table.runs.iter_mut().zip(1..) {
             if run.group.retention != Retention::State && index >= run.first {
                 companions.attach(pool, listed, group, run.page(index))?;
+                let cached = companions.get(pool, listed, group).unwrap_or_default();
+                for (own, equal) in run.page_mut(index).iter_mut().zip(cached) {
+                    trade(pool, own, equal);
+                }
             }
         }
         if let Some(mark) = marks.iter_mut().find(|mark| mark.pages == index + 1) {

@@ -19,7 +19,8 @@ use crate::error::{Error, Result, check_setting};
 #[derive(Debug)]
 pub struct CacheManager {
     groups: CacheGroups,
-    /// Each of its pages is a block.
+    /// Each of its pages is a block. Each column prefers a region of its own, which keeps what one layer
+    /// reads within few pages of the device's address translation.
     pool: PageAllocator,
     prefixes: Option<PrefixCache>,
     companions: Companions,
@@ -28,7 +29,7 @@ pub struct CacheManager {
 impl CacheManager {
     /// The books of `page_count` whole pages, with a prefix cache.
     pub fn new(page_size: usize, page_count: usize, groups: CacheGroups) -> Result<Self> {
-        let pool = PageAllocator::new(page_size, page_count.saturating_mul(groups.page_blocks()))?;
+        let pool = PageAllocator::with_regions(page_size, page_count, groups.page_blocks())?;
         let prefixes = Some(PrefixCache::new());
         Ok(Self { groups, pool, prefixes, companions: Companions::default() })
     }
@@ -52,6 +53,12 @@ impl CacheManager {
     /// Free blocks that still hold part of a cached prefix.
     pub fn cached_blocks(&self) -> usize {
         self.pool.cached_pages()
+    }
+
+    /// The blocks of one sequence's states.
+    pub fn state_blocks(&self) -> usize {
+        let states = self.groups.iter().filter(|group| group.retention == Retention::State);
+        states.map(|group| group.width).sum()
     }
 
     /// A lease with no tokens.
@@ -91,9 +98,10 @@ impl CacheManager {
         }
         self.pool.grow(&mut lease.table, tokens)?;
         let (length, size) = (lease.token_count(), self.pool.page_size());
-        for run in lease.table.runs.iter_mut().filter(|_| needed > 0) {
-            for _ in 0..run.missing(length, size) {
-                run.push(self.pool.allocate()?);
+        for (run, group) in lease.table.runs.iter_mut().zip(1..).filter(|_| needed > 0) {
+            let columns = self.groups.columns_before(group)..;
+            for column in columns.take(run.group.width).cycle().take(run.missing(length, size)) {
+                run.push(self.pool.allocate_near(column)?);
             }
         }
         Ok(())
@@ -112,11 +120,15 @@ impl CacheManager {
             let unused = run.split_off(run.group.retention.page_end(token_count, size));
             unused.into_iter().rev().try_for_each(|block| self.pool.free(block))?;
         }
+        if token_count == lease.committed {
+            self.free_traded(lease)?;
+        }
         self.pool.truncate(&mut lease.table, token_count)
     }
 
     /// Frees all its blocks, and leaves it as [`start`](Self::start) gives one.
     pub fn release(&mut self, lease: &mut Lease) -> Result<()> {
+        self.free_traded(lease)?;
         let Lease { mut table, marks, .. } = std::mem::replace(lease, self.start());
         let snapshots = marks.into_iter().flat_map(|mark| mark.snapshot).flat_map(|copy| copy.1);
         let others = table.runs.drain(..).flat_map(|mut run| run.split_off(0).into_iter().rev());
@@ -141,11 +153,5 @@ impl CacheManager {
             return Err(Error::OutOfPages { needed: needed.div_ceil(page), free: free / page });
         }
         Ok(())
-    }
-
-    /// The blocks of one sequence's states.
-    fn state_blocks(&self) -> usize {
-        let states = self.groups.iter().filter(|group| group.retention == Retention::State);
-        states.map(|group| group.width).sum()
     }
 }

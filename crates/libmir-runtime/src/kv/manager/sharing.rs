@@ -16,12 +16,14 @@ impl CacheManager {
         let (mut lease, size) = (self.start(), self.pool.page_size());
         let Some(prefixes) = &self.prefixes else { return Ok((lease, Vec::new())) };
         let mut pages = prefixes.longest(&self.pool, content.tokens, content.extras);
-        // Prompts part ways here, so the next one may too.
-        lease.mark(pages.len());
-
+        let shared = pages.len();
         let resumable = self.companions.resumable(&self.pool, &self.groups, &pages);
         let is_hit = |&end: &usize| resumable[end - 1] && content.can_cut(end * size);
         pages.truncate((1..=pages.len()).rfind(is_hit).unwrap_or(0));
+        // Prompts part ways here, so the next one may too. One more page is not worth a snapshot.
+        if !self.groups.has_state() || shared > pages.len() + 1 {
+            lease.mark(shared);
+        }
         let Some(&last) = pages.last() else { return Ok((lease, Vec::new())) };
         lease.mark(pages.len());
         self.share_cached(&mut lease, &pages);
