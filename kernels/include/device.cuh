@@ -101,6 +101,8 @@ MIR_DEVICE float fast_exp2(float value) {
   return value;
 }
 
+MIR_DEVICE float sigmoid(float value) { return __fdividef(1, 1 + fast_exp2(-kLog2e * value)); }
+
 MIR_DEVICE float inverse_rms(float sum_of_squares, u32 count, const Norm& norm) {
   return rsqrtf(__fdividef(sum_of_squares, float(count)) + norm.epsilon);
 }

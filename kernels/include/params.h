@@ -616,3 +616,45 @@ typedef struct PageMove {
 typedef struct PageCopyParams {
   PageMove moves[128];
 } PageCopyParams;
+
+typedef struct GateParams {
+  bf16* values;
+  const bf16* gates;
+  uint32_t features;
+  uint32_t gate_stride;
+  /** Whether a row has one gate for all its values. */
+  uint32_t is_shared;
+} GateParams;
+
+/** A sequence's state is cut into segments of `1 << shift` bytes. Each of its pages has two. */
+typedef struct States {
+  uint8_t* even;
+  uint8_t* odd;
+  uint32_t page_bytes;
+  uint32_t page_count;
+  uint32_t shift;
+} States;
+
+#define DELTA_CHUNKED_SHARED_BYTES 70912
+
+typedef struct DeltaParams {
+  const bf16* projections;
+  bf16* output;
+  /** Four for each channel, of which the last weighs the token itself. */
+  const float* taps;
+  const float* log_rates;
+  const float* step_biases;
+  Norm norm;
+  States states;
+  Batch batch;
+  uint32_t key_heads;
+  uint32_t value_heads;
+  uint32_t key_size;
+  uint32_t value_size;
+  /** The elements of a row of projections. */
+  uint32_t stride;
+  float query_scale;
+  /** The launch leaves sequences with fewer or more rows to another. */
+  uint32_t min_rows;
+  uint32_t max_rows;
+} DeltaParams;

@@ -9,7 +9,7 @@
 //! use libmir_models::{Checkpoint, bf16};
 //!
 //! let checkpoint = Checkpoint::open("../../fixtures/models/llama")?;
-//! let query = checkpoint.matrix(&checkpoint.spec().layers[0].attention.query.weight)?;
+//! let query = checkpoint.matrix(&checkpoint.spec().layers[0].mixer.inputs()[0].weight)?;
 //! let mut first_rows = vec![bf16::ZERO; 8 * query.columns()];
 //! query.read_bf16(0..8, 0..query.columns(), &mut first_rows)?;
 //! # Ok::<(), libmir_models::Error>(())
@@ -42,7 +42,8 @@ pub use plan::{KvBounds, LayerPlace, SessionPlan};
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{RopeScaling, RopeSpec};
 pub use spec::{
-    Activation, AttentionSpec, DecoderSpec, DenseBesideSpec, FeedForwardSpec, ImageTokens,
-    LayerSpec, MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, RoutedSpec, RouterSpec,
-    StandardizationSpec, VectorSpec, VisionSpec, Weighting,
+    Activation, AttentionSpec, DecoderSpec, DeltaShape, DeltaSpec, DenseBesideSpec,
+    FeedForwardSpec, ImageTokens, LayerSpec, MatrixSpec, Mixer, MlpSpec, NormSpec, ProjectionSpec,
+    RoutedSpec, RouterSpec, RowShare, SharedExpertSpec, StandardizationSpec, VectorSpec,
+    VisionSpec, Weighting,
 };

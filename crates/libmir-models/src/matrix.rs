@@ -55,6 +55,8 @@ impl fmt::Display for StoredType {
 #[derive(Clone, Copy)]
 pub struct Matrix<'a> {
     name: &'a str,
+    /// Its first row among those that are stored.
+    first_row: usize,
     rows: usize,
     columns: usize,
     storage: Storage<'a>,
@@ -74,12 +76,18 @@ impl<'a> Matrix<'a> {
             [rows, columns] => (rows, columns),
             _ => return Err(Error::TensorRank { name: name.into(), actual: tensor.shape.clone() }),
         };
-        Ok(Self { name, rows, columns, storage: Storage::Dense(tensor) })
+        Ok(Self { name, first_row: 0, rows, columns, storage: Storage::Dense(tensor) })
     }
 
     pub(crate) fn quantized(name: &'a str, matrix: &'a Quantized) -> Self {
         let (rows, columns) = (matrix.rows, matrix.layout.columns);
-        Self { name, rows, columns, storage: Storage::Quantized(matrix) }
+        Self { name, first_row: 0, rows, columns, storage: Storage::Quantized(matrix) }
+    }
+
+    /// A view of some of its rows.
+    pub fn view(&self, rows: Range<usize>) -> Result<Self> {
+        self.check_range(&rows, &(0..self.columns))?;
+        Ok(Self { first_row: self.first_row + rows.start, rows: rows.len(), ..*self })
     }
 
     /// The name in the checkpoint.
@@ -119,7 +127,7 @@ impl<'a> Matrix<'a> {
     pub fn packed_bytes(&self) -> u64 {
         match self.storage {
             Storage::Dense(_) => (self.rows * self.columns * self.stored_type().bits() / 8) as u64,
-            Storage::Quantized(matrix) => matrix.bytes(),
+            Storage::Quantized(matrix) => matrix.bytes() * self.rows as u64 / matrix.rows as u64,
         }
     }
 
@@ -134,7 +142,7 @@ impl<'a> Matrix<'a> {
 
     /// The codes and scales of some rows. A large read runs on rayon's threads.
     pub fn read_quantized(&self, rows: Range<usize>) -> Result<QuantizedRows> {
-        Ok(self.quantized_source(&rows)?.read(rows))
+        Ok(self.quantized_source(&rows)?.read(self.stored(rows)))
     }
 
     /// Like [`read_quantized`](Self::read_quantized), into the caller's memory, which may be pinned.
@@ -143,7 +151,7 @@ impl<'a> Matrix<'a> {
         if let Some((expected, actual)) = out.misfit(source.layout, rows.len()) {
             return Err(Error::OutputLength { name: self.name.into(), expected, actual });
         }
-        source.read_into(rows, out);
+        source.read_into(self.stored(rows), out);
         Ok(())
     }
 
@@ -191,7 +199,7 @@ impl<'a> Matrix<'a> {
         let width = columns.len();
         let task_rows = TASK_ELEMENTS.div_ceil(width);
         let run_task = |(task, out): (usize, &mut [T])| {
-            let first = rows.start + task * task_rows;
+            let first = self.first_row + rows.start + task * task_rows;
             match self.storage {
                 Storage::Dense(tensor) => {
                     // Whole rows lie back to back, and so are one run.
@@ -213,6 +221,10 @@ impl<'a> Matrix<'a> {
             out.par_chunks_mut(task_rows * width).enumerate().for_each(run_task);
         }
         Ok(())
+    }
+
+    fn stored(&self, rows: Range<usize>) -> Range<usize> {
+        self.first_row + rows.start..self.first_row + rows.end
     }
 
     fn quantized_source(&self, rows: &Range<usize>) -> Result<&'a Quantized> {

@@ -1,6 +1,8 @@
 //! The feed-forward branch: an MLP, experts, or both.
 
-use libmir_models::{Activation, FeedForwardSpec, LayerSpec, MlpSpec, RoutedSpec, RouterSpec};
+use libmir_models::{
+    Activation, FeedForwardSpec, LayerSpec, MlpSpec, RoutedSpec, RouterSpec, SharedExpertSpec,
+};
 use rayon::prelude::*;
 
 use crate::{Error, ReferenceModel, Result, math, router};
@@ -18,7 +20,11 @@ impl ReferenceModel {
             _ => return Err(Error::Unsupported("this kind of feed-forward layer".into())),
         };
         let Some(beside) = &routed.beside else {
-            return self.experts(routed, residual, &input);
+            let mut output = self.experts(routed, residual, &input)?;
+            if let Some(SharedExpertSpec { mlp, gate, .. }) = &routed.shared {
+                math::add(&mut output, &self.gate(self.mlp(mlp, &input)?, &input, gate.as_ref())?);
+            }
+            return Ok(output);
         };
         let mut output = self.norm(self.mlp(&beside.mlp, &input)?, &beside.mlp_output_norm)?;
         let input = self.norm(residual.to_vec(), &beside.experts_norm)?;

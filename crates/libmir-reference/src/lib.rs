@@ -26,6 +26,7 @@
 
 mod attention;
 mod choice;
+mod delta;
 mod error;
 mod feed_forward;
 mod logits;

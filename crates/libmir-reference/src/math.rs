@@ -102,6 +102,10 @@ pub(crate) fn rotate(values: &mut [f32], positions: &[usize], head_size: usize, 
     }
 }
 
+pub(crate) fn sigmoid(value: f32) -> f32 {
+    (1.0 + (-value).exp()).recip()
+}
+
 /// SiLU, if `slope` is 1.
 pub(crate) fn swish(x: f32, slope: f32) -> f32 {
     x / (1.0 + (-slope * x).exp())

@@ -1,7 +1,7 @@
 //! The forward pass.
 
 use libmir_models::{
-    AttentionSpec, Checkpoint, DecoderSpec, KvBounds, LayerSpec, NormSpec, ProjectionSpec,
+    AttentionSpec, Checkpoint, DecoderSpec, KvBounds, LayerSpec, Mixer, NormSpec, ProjectionSpec,
 };
 use libmir_runtime::{SessionOptions, backend::NO_TOKEN};
 
@@ -49,13 +49,13 @@ impl ReferenceModel {
     }
 
     /// The scales under which FP8 holds the keys and the values of layer number `index`.
-    pub(crate) fn fp8_scales(&self, index: usize) -> Result<[f32; 2]> {
+    pub(crate) fn fp8_scales(&self, index: usize) -> Result<Option<[f32; 2]>> {
         let DecoderSpec { layers, hidden_size, .. } = self.spec();
-        let LayerSpec { attention_norm, attention, .. } = &layers[index];
-        let input = self.norm(KvBounds::probe(*hidden_size), attention_norm)?;
+        let Some(attention) = layers[index].attention() else { return Ok(None) };
+        let input = self.norm(KvBounds::probe(*hidden_size), &layers[index].attention_norm)?;
         let (keys, values) =
             (self.project(&input, &attention.key)?, self.project(&input, &attention.value)?);
-        Ok(self.checkpoint.kv_bounds(attention)?.scales(*hidden_size, &keys, &values))
+        Ok(Some(self.checkpoint.kv_bounds(attention)?.scales(*hidden_size, &keys, &values)))
     }
 
     /// Runs each row of embeddings at its place, and gives the hidden states after the final norm.
@@ -68,8 +68,9 @@ impl ReferenceModel {
         (caches, pool): (&[KvCache], &mut Pool),
     ) -> Result<Vec<f32>> {
         for (layer, cache) in self.spec().layers.iter().zip(caches) {
-            self.layer(layer, &mut residual, |heads| {
-                self.attend(&layer.attention, heads, (places, ends), cache, pool)
+            self.layer(layer, &mut residual, |input| match &layer.mixer {
+                Mixer::Attention(spec) => self.attend(spec, input, (places, ends), cache, pool),
+                Mixer::Delta(spec) => self.delta(spec, input, places, (cache.place, pool)),
             })?;
         }
         self.norm(residual, &self.spec().final_norm)
@@ -102,11 +103,10 @@ impl ReferenceModel {
         &self,
         spec: &LayerSpec,
         residual: &mut [f32],
-        attend: impl FnOnce(Heads) -> Result<Vec<f32>>,
+        mix: impl FnOnce(&[f32]) -> Result<Vec<f32>>,
     ) -> Result<()> {
         let input = self.norm(residual.to_vec(), &spec.attention_norm)?;
-        let attended = attend(self.heads(&spec.attention, &input)?)?;
-        let branch = self.project(&attended, &spec.attention.output)?;
+        let branch = self.project(&mix(&input)?, spec.mixer.output())?;
         let branch = self.norm(branch, &spec.attention_output_norm)?;
         math::add_scaled(residual, &branch, spec.branch_scale);
 
@@ -119,7 +119,7 @@ impl ReferenceModel {
         Ok(())
     }
 
-    fn heads(&self, spec: &AttentionSpec, input: &[f32]) -> Result<Heads> {
+    pub(crate) fn heads(&self, spec: &AttentionSpec, input: &[f32]) -> Result<Heads> {
         let queries = self.norm(self.project(input, &spec.query)?, &spec.query_norm)?;
         if spec.shares.is_some() {
             return Ok(Heads { queries, keys: Vec::new(), values: Vec::new() });
@@ -135,11 +135,12 @@ impl ReferenceModel {
     fn attend(
         &self,
         spec: &AttentionSpec,
-        Heads { mut queries, mut keys, values }: Heads,
+        input: &[f32],
         (places, ends): (&[Place], &[usize]),
         cache: &KvCache,
         pool: &mut Pool,
     ) -> Result<Vec<f32>> {
+        let Heads { mut queries, mut keys, values } = self.heads(spec, input)?;
         let positions: Vec<_> = places.iter().map(|place| place.position).collect();
         math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
         if spec.shares.is_none() {
@@ -147,13 +148,37 @@ impl ReferenceModel {
             cache.write(spec, pool, places, [keys, values]);
         }
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
-        Ok(cache.attend(spec, pool, (places, ends), &queries, sinks.as_deref()))
+        let attended = cache.attend(spec, pool, (places, ends), &queries, sinks.as_deref());
+        self.gate(attended, input, spec.gate.as_ref())
+    }
+
+    /// Multiplies `values` by the sigmoids of what `gate` makes of `input`. A gate may serve several.
+    pub(crate) fn gate(
+        &self,
+        mut values: Vec<f32>,
+        input: &[f32],
+        gate: Option<&ProjectionSpec>,
+    ) -> Result<Vec<f32>> {
+        if let Some(gates) = gate.map(|gate| self.project(input, gate)).transpose()? {
+            let served = values.len() / gates.len();
+            values
+                .chunks_mut(served)
+                .zip(gates)
+                .for_each(|(values, gate)| math::scale(values, math::sigmoid(gate)));
+        }
+        Ok(values)
     }
 
     pub(crate) fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {
-        let mut output = math::linear(input, self.checkpoint.matrix(&spec.weight)?)?;
+        let (matrix, rows) =
+            (self.checkpoint.matrix(&spec.weight)?, input.len() / spec.weight.columns);
+        let parts = spec.runs().map(|run| math::linear(input, matrix.view(run)?));
+        let parts = parts.collect::<Result<Vec<_>>>()?;
+        let row = |row| parts.iter().flat_map(move |part| part.chunks(part.len() / rows).nth(row));
+        let mut output = (0..rows).flat_map(row).collect::<Vec<_>>().concat();
         if let Some(bias) = &spec.bias {
-            math::add(&mut output, &self.checkpoint.vector(bias)?);
+            let all = self.checkpoint.vector(bias)?;
+            math::add(&mut output, &spec.runs().map(|run| &all[run]).collect::<Vec<_>>().concat());
         }
         Ok(output)
     }

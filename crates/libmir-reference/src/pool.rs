@@ -26,6 +26,8 @@ struct Block {
     ids: HashMap<usize, u32>,
     /// A token's keys and then its values, by shelf, first head and offset.
     slots: HashMap<[usize; 3], Arc<[f32]>>,
+    /// By shelf. A state lies whole in the first of its blocks.
+    states: HashMap<usize, Vec<f32>>,
 }
 
 impl Pool {
@@ -67,8 +69,27 @@ impl Pool {
         }
     }
 
+    /// What a layer has made of the tokens before `place`, if there are any.
+    pub(crate) fn state(&self, layer: LayerPlace, place: Place) -> Option<Vec<f32>> {
+        let block =
+            self.blocks.get(&self.state_block(layer, place)).filter(|_| place.position > 0)?;
+        block.states.get(&layer.shelf).cloned()
+    }
+
+    pub(crate) fn set_state(&mut self, layer: LayerPlace, place: Place, state: Vec<f32>) {
+        self.blocks
+            .entry(self.state_block(layer, place))
+            .or_default()
+            .states
+            .insert(layer.shelf, state);
+    }
+
     pub(crate) fn copy(&mut self, PageCopy { from, to }: PageCopy) {
         self.blocks.insert(to, self.blocks.get(&from).cloned().unwrap_or_default());
+    }
+
+    fn state_block(&self, layer: LayerPlace, place: Place) -> u32 {
+        self.limits.blocks(place.table, layer.group, place.position)[layer.column]
     }
 
     fn locator<'a>(

@@ -41,10 +41,12 @@ impl ReferenceSession {
     /// Starts a session. Its KV pool takes memory only as tokens are written to it.
     pub fn new(model: &ReferenceModel, options: SessionOptions) -> Result<Self> {
         let plan = model.checkpoint.plan(&options)?;
-        let limits = plan.limits().with_max_drafts(MAX_DRAFTS);
+        // A state could not give back a draft that it had taken in.
+        let max_drafts = if plan.limits().groups.has_state() { 0 } else { MAX_DRAFTS };
+        let limits = plan.limits().with_max_drafts(max_drafts);
         let caches = plan.places().iter().enumerate().map(|(layer, &place)| {
             let scales = (limits.kv_element == KvElement::Fp8).then(|| model.fp8_scales(layer));
-            Ok(KvCache { place, scales: scales.transpose()? })
+            Ok(KvCache { place, scales: scales.transpose()?.flatten() })
         });
         Ok(Self {
             model: model.clone(),

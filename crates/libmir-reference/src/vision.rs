@@ -16,8 +16,9 @@ impl ReferenceModel {
         let [columns, rows] = [image.width(), image.height()].map(|side| side / spec.patch_size);
         let cells: Vec<_> = (0..columns * rows).map(|at| [at % columns, at / columns]).collect();
         let mut residual = self.embed_patches(spec, image, &cells)?;
-        for layer in &spec.layers {
-            self.layer(layer, &mut residual, |heads| Ok(attend(&layer.attention, heads, &cells)))?;
+        for (layer, attention) in spec.layers.iter().zip(spec.attention()) {
+            let mix = |input: &[f32]| Ok(attend(attention, self.heads(attention, input)?, &cells));
+            self.layer(layer, &mut residual, mix)?;
         }
         let mut pooled = pool(spec, &residual, &cells, columns);
         if let Some(standardization) = &spec.standardization {

@@ -22,8 +22,11 @@ macro_rules! hopper_image {
 pub(crate) static ADJUST: KernelImage = image!("adjust");
 pub(crate) static APPEND: KernelImage = image!("append");
 pub(crate) static DECODE: KernelImage = image!("decode");
+pub(crate) static DELTA_CHUNKED: KernelImage = image!("delta_chunked");
+pub(crate) static DELTA_RECURRENT: KernelImage = image!("delta_recurrent");
 pub(crate) static EMBEDDING: KernelImage = image!("embedding");
 pub(crate) static FINISH: KernelImage = hopper_image!("finish_sm90");
+pub(crate) static GATE: KernelImage = image!("gate");
 pub(crate) static LOAD: KernelImage = image!("load");
 pub(crate) static NORM: KernelImage = image!("norm");
 pub(crate) static PAGE_COPY: KernelImage = image!("page_copy");

@@ -25,10 +25,12 @@
 
 mod attention;
 mod check;
+mod delta;
 mod embedded;
 mod embedding;
 mod error;
 mod experts;
+mod gate;
 mod join;
 mod linear;
 mod norm;
@@ -45,6 +47,7 @@ pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchReach, BatchSequence, Fp8Coding,
     FusedAttentionOperands, HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
 };
+pub use delta::{DeltaOperands, DeltaRule, DeltaWeights, StatePages};
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{
@@ -52,11 +55,13 @@ pub use experts::{
     MxFp8GatheredOperands, MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing,
     Weighting,
 };
+pub use gate::SigmoidGate;
 pub use join::{BranchOutput, JoinOperands, ResidualJoin};
 pub use linear::{
     Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, MxFp8Matmul,
     MxFp8Operands, MxFp8Spec,
 };
+pub use mircuda_types::DeltaShape;
 pub use norm::{NormWeight, NormedOutput, RmsNorm};
 pub use page_copy::PageCopier;
 pub use probe::read_bandwidth;

@@ -3,10 +3,12 @@
 //! Each crate that takes one also exports it. The enums are exhaustive, so a new variant compiles
 //! only once every back end handles it.
 
+mod delta;
 mod encoding;
 mod layer;
 mod sampling;
 
+pub use delta::DeltaShape;
 pub use encoding::{AFFINE_BITS, AffineOffset, Encoding};
 pub use layer::{GatedActivation, KvElement, Weighting};
 pub use sampling::{Candidate, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN};

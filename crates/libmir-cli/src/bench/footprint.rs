@@ -3,7 +3,8 @@
 
 use anyhow::Result;
 use libmir_models::{
-    AttentionSpec, Checkpoint, DecoderSpec, Encoding, MatrixSpec, MlpSpec, RoutedSpec, VectorSpec,
+    AttentionSpec, Checkpoint, DecoderSpec, Encoding, LayerSpec, MatrixSpec, MlpSpec, RoutedSpec,
+    VectorSpec,
 };
 use libmir_runtime::kv::KvElement;
 
@@ -68,7 +69,8 @@ impl<'a> Footprint<'a> {
     }
 
     /// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of
-    /// the embedding only a row a sequence, and the keys and values that attention sees.
+    /// the embedding only a row a sequence, and the keys and values that attention sees. A state
+    /// counts twice, since it is also written.
     ///
     /// Only the `chosen` experts of each layer count. Without that figure, rows are taken to choose
     /// evenly and independently.
@@ -80,8 +82,10 @@ impl<'a> Footprint<'a> {
             context.min(attention.window.unwrap_or(context)) as u64
                 * self.key_and_value_bytes(attention)
         };
-        let kv: u64 = self.spec.layers.iter().map(|layer| seen(&layer.attention)).sum();
-        self.weight_bytes - idle - unread + batch as u64 * (embedding_row + kv)
+        let kv: u64 = self.spec.layers.iter().filter_map(LayerSpec::attention).map(seen).sum();
+        let deltas = self.spec.layers.iter().filter_map(LayerSpec::delta);
+        let states: u64 = deltas.map(|delta| 2 * delta.shape.state_bytes() as u64).sum();
+        self.weight_bytes - idle - unread + batch as u64 * (embedding_row + kv + states)
     }
 
     fn key_and_value_bytes(&self, attention: &AttentionSpec) -> u64 {

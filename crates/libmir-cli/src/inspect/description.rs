@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
-use libmir_models::{Activation, Checkpoint, DecoderSpec, Error, LayerSpec, MlpSpec, StoredType};
+use libmir_models::{
+    Activation, AttentionSpec, Checkpoint, DecoderSpec, DeltaShape, DeltaSpec, Error, LayerSpec,
+    Mixer, MlpSpec, StoredType,
+};
 
 use crate::terminal::print_field;
 
@@ -50,9 +53,6 @@ pub fn print_vision(checkpoint: Checkpoint) -> Result<()> {
 }
 
 fn describe_layer(layer: &LayerSpec) -> String {
-    let attention = &layer.attention;
-    let (queries, keys, size) = (attention.query_heads, attention.kv_heads, attention.head_size);
-    let reach = attention.window.map_or("full attention".into(), |w| format!("a window of {w}"));
     let dense = layer.feed_forward.dense().map(|mlp| format!("a {}", describe_mlp(mlp)));
     let experts = layer.feed_forward.routed().and_then(|routed| {
         let (selected, count) = (routed.router.selected, routed.experts.len());
@@ -60,11 +60,24 @@ fn describe_layer(layer: &LayerSpec) -> String {
         Some(format!("{selected} of {count} experts, each a {mlp}"))
     });
     let feed_forward = dense.into_iter().chain(experts).collect::<Vec<_>>().join(" beside ");
-    format!("{queries} query and {keys} KV heads of {size}, {reach}, {feed_forward}")
+    format!("{}, {feed_forward}", describe_mixer(&layer.mixer))
+}
+
+fn describe_mixer(mixer: &Mixer) -> String {
+    match mixer {
+        Mixer::Attention(AttentionSpec { query_heads, kv_heads, head_size, window, .. }) => {
+            let reach = window.map_or("full attention".into(), |w| format!("a window of {w}"));
+            format!("{query_heads} query and {kv_heads} KV heads of {head_size}, {reach}")
+        }
+        Mixer::Delta(DeltaSpec { shape, .. }) => {
+            let DeltaShape { value_heads, key_size, value_size, .. } = shape;
+            format!("{value_heads} gated delta states of {key_size} x {value_size}")
+        }
+    }
 }
 
 fn describe_mlp(mlp: &MlpSpec) -> String {
-    let width = mlp.gate.weight.rows;
+    let width = mlp.gate.output_features();
     match &mlp.activation {
         Activation::Clamped { .. } => format!("clamped MLP of {width}"),
         activation => format!("{activation:?} MLP of {width}"),

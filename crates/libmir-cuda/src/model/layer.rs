@@ -1,6 +1,6 @@
 use mircuda_ops::{
-    AttentionSettings, Epilogue, ExpertBank, GatedActivation, HeadTransform, NormWeight,
-    RouterSettings,
+    AttentionSettings, DeltaWeights, Epilogue, ExpertBank, GatedActivation, HeadTransform,
+    NormWeight, RouterSettings,
 };
 
 use super::projection::Projection;
@@ -43,6 +43,8 @@ pub(crate) struct Routed {
     pub router_norm: Option<NormWeight>,
     pub router: Projection,
     pub settings: RouterSettings,
+    /// Weighs the MLP beside the experts, from their input.
+    pub shared_gate: Option<Projection>,
     /// Normalizes the experts' input, and the router's unless that has a norm of its own.
     pub input_norm: NormWeight,
     pub gate_up: ExpertBank,
@@ -64,12 +66,18 @@ impl Routed {
     }
 }
 
-/// Attention, and then an MLP, experts or both.
+/// What a layer has between the two projections of its first branch.
+#[derive(Debug)]
+pub(crate) enum Mixing {
+    Attention(HeadTransform, AttentionSettings),
+    Delta(DeltaWeights),
+}
+
+/// Attention or what takes its place, and then an MLP, experts or both.
 #[derive(Debug)]
 pub(crate) struct Layer {
     pub attention: Branch,
-    pub transform: HeadTransform,
-    pub settings: AttentionSettings,
+    pub mixing: Mixing,
     pub mlp: Option<Branch>,
     pub routed: Option<Routed>,
 }
@@ -79,7 +87,9 @@ impl Layer {
     pub fn feed_forward_entrance(&self) -> Option<Entrance<'_>> {
         match (&self.mlp, &self.routed) {
             (Some(mlp), None) => Some(mlp.entrance()),
-            (None, Some(routed)) if routed.router_norm.is_none() => Some(routed.entrance()),
+            (_, Some(routed)) if routed.router_norm.is_none() && routed.part_norms.is_none() => {
+                Some(routed.entrance())
+            }
             _ => None,
         }
     }

@@ -1,11 +1,15 @@
 //! Loads the parts of a decoder, and keeps count of them.
 
+use std::convert::identity;
+use std::iter::repeat_n;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use libmir_models::{Checkpoint, MatrixSpec, NormSpec, RopeSpec, VectorSpec};
+use libmir_models::{
+    Checkpoint, DeltaShape, DeltaSpec, MatrixSpec, NormSpec, RopeSpec, VectorSpec,
+};
 use mircuda::{DeviceBuffer, bf16};
-use mircuda_ops::{Epilogue, ExpertBank, Linear, NormWeight, RopeTable, Weight};
+use mircuda_ops::{DeltaWeights, Epilogue, ExpertBank, Linear, NormWeight, RopeTable, Weight};
 
 use super::projection::{Product, Projection};
 use crate::backend::CudaBackend;
@@ -49,9 +53,13 @@ impl<'a> Loader<'a> {
     /// Enqueues the copy of a weight.
     pub fn weight(&mut self, plan: &WeightPlan) -> Result<Weight> {
         let mut builder = self.backend.weight_builder(plan.layout)?;
-        for (source, bias) in plan.parts.iter().filter_map(|it| Some((it.source, it.bias?))) {
+        for (source, (bias, first)) in
+            plan.parts.iter().filter_map(|it| Some((it.source, it.bias?)))
+        {
             builder.select_matrix(source.index)?;
-            builder.write_bias(source.first_row, &self.vector(bias, bf16::from_f32)?)?;
+            let own =
+                self.vector(bias, bf16::from_f32)?.view(first..first + source.matrix.rows())?;
+            builder.write_bias(source.first_row, &own)?;
         }
         let sources: Vec<_> = plan.parts.iter().map(|part| part.source).collect();
         self.copier
@@ -100,7 +108,20 @@ impl<'a> Loader<'a> {
         &mut self,
         spec: Option<&VectorSpec>,
     ) -> Result<Option<DeviceBuffer<f32>>> {
-        spec.map(|spec| self.vector(spec, |value| value)).transpose()
+        spec.map(|spec| self.vector(spec, identity)).transpose()
+    }
+
+    pub fn delta(&mut self, spec: &DeltaSpec) -> Result<DeltaWeights> {
+        let (stored, zeros) =
+            (self.checkpoint.vector(&spec.convolution)?, DeltaShape::MAX_TAPS - spec.taps());
+        let padded = stored.chunks(spec.taps()).flat_map(|taps| repeat_n(&0.0, zeros).chain(taps));
+        self.progress.advance(stored.len());
+        Ok(DeltaWeights {
+            taps: self.upload(&padded.copied().collect::<Vec<f32>>())?,
+            log_rates: self.vector(&spec.log_rates, identity)?,
+            step_biases: self.vector(&spec.step_biases, identity)?,
+            norm: self.norm(&spec.norm)?,
+        })
     }
 
     pub fn rope(&self, spec: &RopeSpec) -> Result<RopeTable> {

@@ -1,9 +1,9 @@
 //! Loads what a layer's plan describes.
 
-use libmir_models::{AttentionSpec, LayerSpec, NormSpec};
+use libmir_models::{AttentionSpec, LayerSpec, Mixer, NormSpec};
 use mircuda_ops::{AttentionSettings, HeadTransform, RouterSettings};
 
-use super::layer::{Branch, Layer, OutputNorm, Routed};
+use super::layer::{Branch, Layer, Mixing, OutputNorm, Routed};
 use super::loader::Loader;
 use crate::error::Result;
 use crate::plan::{BranchPlan, LayerPlan, RoutedPlan};
@@ -16,14 +16,17 @@ fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
     let LayerSpec { attention_norm, feed_forward_norm, residual_scale, .. } = plan.spec;
     let exit = output_norm(loader, plan.spec.attention_output_norm.as_ref(), 1.0)?;
     let attention = branch(loader, attention_norm, &plan.attention, exit)?;
-    let (transform, settings) = head_settings(loader, &plan.spec.attention)?;
+    let mixing = match &plan.spec.mixer {
+        Mixer::Attention(spec) => head_settings(loader, spec)?,
+        Mixer::Delta(spec) => Mixing::Delta(loader.delta(spec)?),
+    };
 
     let scale = residual_scale.as_ref().map_or(Ok(1.0), |scale| loader.scalar(scale))?;
     let mut exit = output_norm(loader, plan.spec.feed_forward_output_norm.as_ref(), scale)?;
     // Beside experts, an MLP leaves the way back to them.
     let routed = plan.routed.as_ref().map(|it| routed(loader, feed_forward_norm, it, exit.take()));
     let mlp = plan.mlp.as_ref().map(|mlp| branch(loader, feed_forward_norm, mlp, exit));
-    Ok(Layer { attention, transform, settings, mlp: mlp.transpose()?, routed: routed.transpose()? })
+    Ok(Layer { attention, mixing, mlp: mlp.transpose()?, routed: routed.transpose()? })
 }
 
 fn output_norm(
@@ -63,6 +66,7 @@ fn routed(
         router_norm: loader.optional_norm(router.norm.as_ref())?,
         router: loader.projection(&plan.router)?,
         settings,
+        shared_gate: plan.shared_gate.as_ref().map(|gate| loader.projection(gate)).transpose()?,
         input_norm: loader.norm(beside.map_or(input_norm, |beside| &beside.experts_norm))?,
         gate_up: loader.bank(&plan.gate_up)?,
         activation: plan.activation,
@@ -73,10 +77,7 @@ fn routed(
     })
 }
 
-fn head_settings(
-    loader: &mut Loader,
-    spec: &AttentionSpec,
-) -> Result<(HeadTransform, AttentionSettings)> {
+fn head_settings(loader: &mut Loader, spec: &AttentionSpec) -> Result<Mixing> {
     let mut transform = HeadTransform::default();
     transform.query_norm = loader.optional_norm(spec.query_norm.as_ref())?;
     transform.key_norm =
@@ -87,5 +88,6 @@ fn head_settings(
     settings.window = spec.window;
     settings.looks_ahead = spec.two_way_spans;
     settings.sinks = loader.optional_floats(spec.sinks.as_ref())?;
-    Ok((transform, settings))
+    settings.is_gated = spec.gate.is_some();
+    Ok(Mixing::Attention(transform, settings))
 }

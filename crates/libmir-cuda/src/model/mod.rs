@@ -8,7 +8,7 @@ mod tower;
 
 use std::sync::Arc;
 
-pub(crate) use layer::{Branch, Entrance, Layer, OutputNorm, Routed};
+pub(crate) use layer::{Branch, Entrance, Layer, Mixing, OutputNorm, Routed};
 use libmir_models::{Checkpoint, DecoderSpec, KvBounds};
 use libmir_runtime::SessionOptions;
 use loader::Loader;
@@ -34,7 +34,7 @@ pub(crate) struct Weights {
     pub embedding: Arc<Weight>,
     pub layers: Vec<Layer>,
     /// One for each layer.
-    pub kv_bounds: Vec<KvBounds>,
+    pub kv_bounds: Vec<Option<KvBounds>>,
     pub final_norm: NormWeight,
     pub head: Projection,
 }
@@ -52,7 +52,10 @@ impl CudaModel {
     ) -> Result<Self> {
         let (spec, plan) = (checkpoint.spec(), CudaPlan::new(checkpoint)?);
         backend.check_room(plan.weight_bytes())?;
-        let kv_bounds = spec.layers.iter().map(|layer| checkpoint.kv_bounds(&layer.attention));
+        let kv_bounds = spec
+            .layers
+            .iter()
+            .map(|layer| layer.attention().map(|it| checkpoint.kv_bounds(it)).transpose());
         let kv_bounds = kv_bounds.collect::<Result<_, _>>()?;
         let parameters =
             spec.parameter_count() + checkpoint.vision().map_or(0, |it| it.parameter_count());

@@ -1,11 +1,10 @@
 //! How much device memory a model and its sessions take.
 
-use libmir_models::{DecoderSpec, SessionPlan};
+use libmir_models::{AttentionSpec, DecoderSpec, LayerSpec, SessionPlan};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
-use libmir_runtime::kv::KvStorageSpec;
 
-use super::sizes::{TowerSizes, Widths, activation_rows, step_bytes, total};
+use super::sizes::{TowerSizes, Widths, activation_rows, kv_storage, step_bytes, total};
 use crate::error::Result;
 use crate::prepared::kv_layout;
 
@@ -30,17 +29,14 @@ impl Footprint {
     /// Refuses options that the kernels cannot follow.
     pub fn session(&self, options: &SessionOptions) -> Result<SessionPlan> {
         let plan = SessionPlan::new(&self.spec, self.vocabulary, options)?;
-        for layer in 0..self.spec.layers.len() {
-            kv_layout(self.storage(plan.limits(), layer, plan.limits().block_count())?)?;
+        for attention in self.attention() {
+            kv_layout(kv_storage(plan.limits(), attention, plan.limits().block_count())?)?;
         }
         Ok(plan)
     }
 
-    /// The geometry of `count` of a layer's pages.
-    pub fn storage(&self, limits: &Limits, layer: usize, count: usize) -> Result<KvStorageSpec> {
-        let attention = &self.spec.layers[layer].attention;
-        let (heads, size) = (attention.kv_heads, attention.head_size);
-        Ok(KvStorageSpec::new(limits.page_size, count, limits.kv_element, heads, size, size)?)
+    fn attention(&self) -> impl Iterator<Item = &AttentionSpec> {
+        self.spec.layers.iter().filter_map(LayerSpec::attention)
     }
 
     pub fn scratch_bytes(&self, limits: &Limits) -> Result<usize> {
@@ -52,7 +48,7 @@ impl Footprint {
     pub fn fitting_pages(&self, options: &SessionOptions, free: usize) -> Result<usize> {
         let one = self.session(&options.with_page_count(1))?;
         let Limits { page_size, groups, .. } = *one.limits();
-        let narrowest = self.spec.layers.iter().map(|layer| layer.attention.head_size).min();
+        let narrowest = self.attention().map(|attention| attention.head_size).min();
         let page_slots =
             page_size * groups.page_blocks() * (one.shelf_width() / narrowest.unwrap_or(1));
         let most = (free / one.page_bytes()).min(MAX_HEAD_SLOTS / page_slots).max(1);

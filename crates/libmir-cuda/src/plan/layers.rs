@@ -1,7 +1,7 @@
 //! Decides which of a layer's steps share a kernel, and refuses what none can run.
 
-use libmir_models::{AttentionSpec, Checkpoint, LayerSpec, MlpSpec, NormSpec, RoutedSpec};
-use mircuda_ops::{Epilogue, ExpertsSpec, GatedActivation, KvLayout, Weighting};
+use libmir_models::{AttentionSpec, Checkpoint, LayerSpec, Mixer, MlpSpec, NormSpec, RoutedSpec};
+use mircuda_ops::{DeltaRule, Epilogue, ExpertsSpec, GatedActivation, KvLayout, Weighting};
 
 use super::weights::{ProjectionPlan, WeightPlan};
 use crate::error::{Error, Result};
@@ -24,6 +24,8 @@ pub(crate) struct BranchPlan<'a> {
 pub(crate) struct RoutedPlan<'a> {
     pub spec: &'a RoutedSpec,
     pub router: ProjectionPlan<'a>,
+    /// Weighs a shared expert.
+    pub shared_gate: Option<ProjectionPlan<'a>>,
     pub weighting: Weighting,
     pub gate_up: WeightPlan<'a>,
     pub activation: GatedActivation,
@@ -33,15 +35,17 @@ pub(crate) struct RoutedPlan<'a> {
 
 impl<'a> LayerPlan<'a> {
     pub fn new(checkpoint: &'a Checkpoint, spec: &'a LayerSpec) -> Result<Self> {
-        let AttentionSpec { query, key, value, output, kv_heads, head_size, shares, .. } =
-            &spec.attention;
-        KvLayout::new(1, 1, *kv_heads, *head_size, *head_size)
-            .map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))?;
-        let heads = if shares.is_some() { &[query][..] } else { &[query, key, value] };
+        let checked = match &spec.mixer {
+            &Mixer::Attention(AttentionSpec { kv_heads, head_size, .. }) => {
+                KvLayout::new(1, 1, kv_heads, head_size, head_size).map(drop)
+            }
+            Mixer::Delta(delta) => DeltaRule::check(delta.shape),
+        };
+        checked.map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))?;
         let exit = exit_of(spec, spec.attention_output_norm.as_ref(), false)?;
         let attention = BranchPlan {
-            input: ProjectionPlan::stacked(checkpoint, heads, Epilogue::new())?,
-            output: ProjectionPlan::stacked(checkpoint, &[output], exit)?,
+            input: ProjectionPlan::stacked(checkpoint, &spec.mixer.inputs(), Epilogue::new())?,
+            output: ProjectionPlan::stacked(checkpoint, &[spec.mixer.output()], exit)?,
         };
 
         let (norm, feed_forward) = (spec.feed_forward_output_norm.as_ref(), &spec.feed_forward);
@@ -50,8 +54,8 @@ impl<'a> LayerPlan<'a> {
         let routed = feed_forward.routed().map(|routed| RoutedPlan::new(checkpoint, routed, exit));
         match (mlp.transpose()?, routed.transpose()?) {
             (None, None) => Err(Error::Unsupported("this kind of feed-forward layer".into())),
-            (Some(_), Some(_)) if norm.is_none() => {
-                Err(Error::Unsupported("an MLP beside experts with no norm after them".into()))
+            (Some(_), Some(routed)) if norm.is_some() != routed.spec.beside.is_some() => {
+                Err(Error::Unsupported("these norms around an MLP beside experts".into()))
             }
             (mlp, routed) => Ok(Self { spec, attention, mlp, routed }),
         }
@@ -65,8 +69,10 @@ impl<'a> LayerPlan<'a> {
         let dense = self
             .branches()
             .flat_map(|branch| branch.input.weights().chain(branch.output.weights()));
-        let routed = self.routed.iter();
-        dense.chain(routed.flat_map(|it| it.router.weights().chain([&it.gate_up, &it.down])))
+        dense.chain(self.routed.iter().flat_map(|routed| {
+            let choosing = routed.shared_gate.iter().chain([&routed.router]);
+            choosing.flat_map(ProjectionPlan::weights).chain([&routed.gate_up, &routed.down])
+        }))
     }
 }
 
@@ -85,8 +91,11 @@ impl<'a> RoutedPlan<'a> {
         ExpertsSpec::new(1, router.selected, experts.len(), 1)
             .map_err(|cause| Error::Unsupported(format!("this router: {cause}")))?;
         let scaling = Epilogue::new().with_scale(router.logit_scale);
+        let gate = spec.shared.as_ref().and_then(|shared| shared.gate.as_ref());
+        let gate = gate.map(|gate| ProjectionPlan::stacked(checkpoint, &[gate], Epilogue::new()));
         Ok(Self {
             spec,
+            shared_gate: gate.transpose()?,
             router: ProjectionPlan::stacked(checkpoint, &[&router.projection], scaling)?,
             weighting: router.weighting,
             gate_up: WeightPlan::bank(checkpoint, experts.iter().map(|it| [&it.gate, &it.up]))?,

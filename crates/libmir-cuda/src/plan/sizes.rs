@@ -2,12 +2,12 @@
 
 use libmir_models::{AttentionSpec, VisionSpec};
 use libmir_runtime::backend::{Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES};
-use libmir_runtime::kv::Retention;
+use libmir_runtime::kv::{KvStorageSpec, Retention};
 use mircuda::bf16;
 use mircuda_ops::{BatchReach, ExpertsSpec, KvLayout, LinearScratch, TokenBias};
 
 use super::layers::{LayerPlan, RoutedPlan};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// Steps take this many sets of inputs and results in turn.
 pub(crate) const LANES: usize = 2;
@@ -89,11 +89,14 @@ pub(crate) struct TowerSizes {
     pub pixels: usize,
     pub pooled: usize,
     pub cache: KvLayout,
+    pub query_heads: usize,
 }
 
 impl TowerSizes {
     pub fn new(spec: &VisionSpec, layers: &[LayerPlan]) -> Result<Self> {
-        let AttentionSpec { kv_heads, head_size, .. } = spec.layers[0].attention;
+        let first =
+            spec.attention().next().ok_or_else(|| Error::unsupported("a tower without attention"));
+        let &AttentionSpec { query_heads, kv_heads, head_size, .. } = first?;
         let rows = spec.max_tokens * spec.pool_size.pow(2);
         let pages = rows.div_ceil(IMAGE_PAGE_SIZE);
         Ok(Self {
@@ -102,6 +105,7 @@ impl TowerSizes {
             pixels: rows * spec.patch_projection.weight.columns,
             pooled: spec.max_tokens * spec.hidden_size,
             cache: KvLayout::new(IMAGE_PAGE_SIZE, pages, kv_heads, head_size, head_size)?,
+            query_heads,
         })
     }
 
@@ -113,6 +117,16 @@ impl TowerSizes {
             self.pooled * size_of::<bf16>(),
         ]))
     }
+}
+
+/// The geometry of `count` of a layer's pages.
+pub(crate) fn kv_storage(
+    limits: &Limits,
+    layer: &AttentionSpec,
+    count: usize,
+) -> Result<KvStorageSpec> {
+    let (heads, size) = (layer.kv_heads, layer.head_size);
+    Ok(KvStorageSpec::new(limits.page_size, count, limits.kv_element, heads, size, size)?)
 }
 
 /// The most rows of a step. A decode step may be padded past `max_rows`.
@@ -137,6 +151,7 @@ pub(crate) fn batch_reaches(limits: &Limits) -> impl Iterator<Item = BatchReach>
         let reach = BatchReach::default().with_columns(group.width);
         match group.retention {
             Retention::Window(window) => reach.with_window(window, limits.max_rows),
+            Retention::State => BatchReach::of_states(group.width),
             _ => reach,
         }
     })

@@ -10,7 +10,7 @@ use crate::weight::Source;
 #[derive(Clone, Copy)]
 pub(crate) struct Part<'a> {
     pub source: Source<'a>,
-    pub bias: Option<&'a VectorSpec>,
+    pub bias: Option<Bias<'a>>,
 }
 
 /// A weight on the device, and the matrices that fill it.
@@ -26,10 +26,23 @@ pub(crate) struct ProjectionPlan<'a> {
     pub output_features: usize,
 }
 
-type Stored<'a> = (Matrix<'a>, Option<&'a VectorSpec>);
+/// A vector, and its element for a part's first row.
+pub(crate) type Bias<'a> = (&'a VectorSpec, usize);
+
+type Stored<'a> = (Matrix<'a>, Option<Bias<'a>>);
 
 fn find<'a>(checkpoint: &'a Checkpoint, specs: &[&'a ProjectionSpec]) -> Result<Vec<Stored<'a>>> {
-    specs.iter().map(|spec| Ok((checkpoint.matrix(&spec.weight)?, spec.bias.as_ref()))).collect()
+    let mut stack = Vec::new();
+    for spec in specs {
+        let matrix = checkpoint.matrix(&spec.weight)?;
+        for run in spec.runs() {
+            stack.push((
+                matrix.view(run.clone())?,
+                spec.bias.as_ref().map(|bias| (bias, run.start)),
+            ));
+        }
+    }
+    Ok(stack)
 }
 
 fn can_fuse((left, _): &Stored, (right, _): &Stored) -> bool {
@@ -118,8 +131,8 @@ impl<'a> ProjectionPlan<'a> {
     ) -> Result<Self> {
         let (stack, epilogue) =
             (find(checkpoint, &[gate, up])?, Epilogue::new().with_activation(activation));
-        let MatrixSpec { rows, columns, .. } = gate.weight;
-        if can_fuse(&stack[0], &stack[1]) {
+        let (rows, columns) = (gate.output_features(), gate.weight.columns);
+        if stack.iter().all(|part| can_fuse(&stack[0], part)) {
             let weight = WeightPlan::new(WeightLayout::gated(rows, columns)?, &[stack])?;
             epilogue.check(weight.layout)?;
             let products = vec![(weight, epilogue)];

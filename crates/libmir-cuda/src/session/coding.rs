@@ -9,6 +9,7 @@ use mircuda_ops::Fp8Coding;
 use super::branches::Branches;
 use crate::error::Result;
 use crate::model::CudaModel;
+use crate::plan::sizes::kv_storage;
 use crate::prepared::kv_layout;
 
 /// One for each layer. For FP8 it runs a probe through their first projections, and waits for that.
@@ -27,8 +28,11 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
 
     let mut codings = Vec::new();
     for (index, (layer, spec)) in weights.layers.iter().zip(&model.spec().layers).enumerate() {
-        let AttentionSpec { query_heads, kv_heads, head_size, shares, ref rope, .. } =
-            spec.attention;
+        let Some((attention, bounds)) = spec.attention().zip(weights.kv_bounds[index]) else {
+            codings.push(Fp8Coding::new());
+            continue;
+        };
+        let &AttentionSpec { query_heads, kv_heads, head_size, shares, ref rope, .. } = attention;
         if let Some(owner) = shares {
             codings.push(codings[owner]);
             continue;
@@ -41,8 +45,8 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
                 .map(|it| it.to_f32())
                 .collect::<Vec<_>>()
         });
-        let [key, value] = weights.kv_bounds[index].scales(limits.hidden_size, &keys, &values);
-        let layout = kv_layout(model.footprint().storage(limits, index, 1)?)?;
+        let [key, value] = bounds.scales(limits.hidden_size, &keys, &values);
+        let layout = kv_layout(kv_storage(limits, attention, 1)?)?;
         let can_spread = layout.can_spread_keys(rope.frequencies().len());
         codings.push(Fp8Coding::new().with_scales(key, value).with_spread_keys(can_spread));
     }

@@ -6,10 +6,10 @@ use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{Embedding, EmbeddingOperands, TokenRecord};
 
 use super::activations::{Residual, first_rows};
-use super::attention::LayerAttention;
 use super::branches::Branches;
 use super::inputs::Inputs;
 use super::launches::{Launches, Operation};
+use super::mixers::Mixers;
 use super::pool::KvPool;
 use super::routing::Dispatcher;
 use super::spans::SpanWriter;
@@ -25,7 +25,7 @@ pub(super) struct Decoder {
     embedding: Embedding,
     pub spans: SpanWriter,
     pub kv: KvPool,
-    attention: LayerAttention,
+    mixers: Mixers,
     pub branches: Branches,
     /// Present if any layer has experts.
     pub dispatcher: Option<Dispatcher>,
@@ -50,7 +50,7 @@ impl Decoder {
             limits,
             embedding: Embedding::compile(backend.compiler())?,
             spans: SpanWriter::new(model, limits)?,
-            attention: LayerAttention::new(model, plan, &kv)?,
+            mixers: Mixers::new(model, plan, &kv)?,
             kv,
             branches: Branches::new(backend, widths, rows, limits.deterministic)?,
             dispatcher: dispatcher.transpose()?,
@@ -138,7 +138,7 @@ impl Decoder {
         let mut heads = self.branches.enter(residual, &layer.attention)?;
         self.launches.end(Operation::Heads(index));
         let mut attended = self.branches.attended(&layer.attention, residual.rows)?;
-        self.attention.execute(
+        self.mixers.execute(
             (index, layer),
             (&mut self.kv, &inputs.batches),
             &mut heads,
@@ -175,7 +175,7 @@ impl Decoder {
         Ok(last)
     }
 
-    /// For one row an MLP is two launches, and experts are three. An MLP beside experts runs between
+    /// For one row an MLP is two launches, and experts are three. An MLP beside experts starts between
     /// them and their router, so that their weights load meanwhile.
     fn feed_forward<'a>(
         &mut self,
@@ -190,20 +190,26 @@ impl Decoder {
             experts = Some((dispatcher.score(branches, &residual, index, routed)?, dispatcher));
             launches.end(Operation::Router(index));
         }
+        let mut begun = None;
         if let Some(mlp) = &layer.mlp {
-            let activated = branches.enter(&residual, mlp)?;
+            begun = Some((mlp, branches.enter(&residual, mlp)?));
             launches.end(Operation::GateUp(index));
-            match &mut experts {
-                Some((scored, _)) => {
-                    scored.beside = Some(branches.set_aside(&residual, mlp, &activated)?)
-                }
-                None => residual = branches.leave(residual, mlp, &activated, next)?,
-            }
-            launches.end(Operation::Down(index));
         }
-        if let Some((scored, dispatcher)) = experts {
-            residual = dispatcher.run(branches, residual, &scored, next)?;
+        if let Some((mut scored, dispatcher)) = experts {
+            if let Some((mlp, activated)) = begun.take_if(|_| scored.is_normed_apart()) {
+                scored.beside = Some(branches.set_aside(&residual, mlp, &activated)?);
+                launches.end(Operation::Down(index));
+            } else if let Some((_, activated)) = &mut begun {
+                dispatcher.weigh_shared(branches, &residual, &scored, activated)?;
+                launches.end(Operation::SharedGate(index));
+            }
+            residual =
+                dispatcher.run(branches, residual, &scored, next.filter(|_| begun.is_none()))?;
             launches.end(Operation::Experts(index));
+        }
+        if let Some((mlp, activated)) = begun {
+            residual = branches.leave(residual, mlp, &activated, next)?;
+            launches.end(Operation::Down(index));
         }
         Ok(residual)
     }

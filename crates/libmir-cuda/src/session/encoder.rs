@@ -10,8 +10,8 @@ use mircuda_ops::{
 use super::activations::{Residual, first_rows};
 use super::branches::Branches;
 use crate::backend::CudaBackend;
-use crate::error::Result;
-use crate::model::{Layer, Tower};
+use crate::error::{Error, Result};
+use crate::model::{Layer, Mixing, Tower};
 use crate::plan::sizes::{IMAGE_PAGE_SIZE, TowerSizes};
 
 /// A vision tower with the memory to encode one image at a time.
@@ -44,8 +44,7 @@ impl CudaImageEncoder {
 
     pub(super) fn new(backend: &CudaBackend, tower: Arc<Tower>) -> Result<Self> {
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
-        let TowerSizes { widths, rows, pixels, pooled, cache: layout } = tower.sizes;
-        let query_heads = tower.spec.layers[0].attention.query_heads;
+        let TowerSizes { widths, rows, pixels, pooled, cache: layout, query_heads } = tower.sizes;
         Ok(Self {
             backend: backend.clone(),
             patches: Patches::compile(compiler)?,
@@ -119,15 +118,18 @@ impl CudaImageEncoder {
         grid: PatchGrid,
     ) -> Result<Residual<'a>> {
         let (stream, branches) = (self.backend.stream(), &mut self.branches);
+        let Mixing::Attention(transform, settings) = &layer.mixing else {
+            return Err(Error::unsupported("a tower with a state"));
+        };
         let mut projections = branches.enter(&residual, &layer.attention)?;
-        self.rotation.execute(stream, grid, &layer.transform, &mut projections)?;
+        self.rotation.execute(stream, grid, transform, &mut projections)?;
         let mut attended = branches.attended(&layer.attention, residual.rows)?;
         let mut operands = FusedAttentionOperands {
             projections: &mut projections,
             transform: &HeadTransform::default(),
             cache: &mut self.cache,
             batch: &self.batch,
-            settings: &layer.settings,
+            settings,
             output: &mut attended,
         };
         self.attention.execute_fused(stream, &mut operands)?;

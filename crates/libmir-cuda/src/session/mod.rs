@@ -6,7 +6,6 @@
 
 mod activations;
 mod adjustments;
-mod attention;
 mod branches;
 mod choice;
 mod coding;
@@ -17,6 +16,7 @@ mod inputs;
 mod lane;
 mod launches;
 mod mailbox;
+mod mixers;
 mod pages;
 mod parcels;
 mod pool;

@@ -38,7 +38,7 @@ impl CudaModelSession {
         Ok(())
     }
 
-    /// Each layer's part of the whole pages, for the single operations, or to copy, export or import it.
+    /// Each attention layer's part of the whole pages, for the single operations, or to copy, export or import it.
     pub fn caches_mut(&mut self) -> &mut [PagedKvCache] {
         &mut self.decoder.kv.caches
     }

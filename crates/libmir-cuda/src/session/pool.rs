@@ -4,12 +4,19 @@ use libmir_models::{LayerPlace, SessionPlan};
 use libmir_runtime::backend::Limits;
 use libmir_runtime::kv::PageCopy;
 use mircuda::{DeviceBuffer, Stream};
-use mircuda_ops::{KvPages, PageCopier};
+use mircuda_ops::{KvPages, PageCopier, StatePages};
 
 use super::coding::codings;
 use crate::error::Result;
 use crate::model::CudaModel;
+use crate::plan::sizes::kv_storage;
 use crate::prepared::{PagedKvCache, kv_layout};
+
+#[derive(Debug)]
+pub(super) enum LayerPages {
+    Tokens(KvPages),
+    States(StatePages),
+}
 
 #[derive(Debug)]
 pub(super) struct KvPool {
@@ -19,8 +26,8 @@ pub(super) struct KvPool {
     /// The token ids, and then each shelf's keys and its values. Each is a row of equal blocks.
     memory: Vec<DeviceBuffer<u32>>,
     /// Each layer's view of all blocks, which its steps use.
-    pub layers: Vec<KvPages>,
-    /// Each layer's view of the whole pages.
+    pub layers: Vec<LayerPages>,
+    /// Each attention layer's view of the whole pages.
     pub caches: Vec<PagedKvCache>,
 }
 
@@ -38,18 +45,24 @@ impl KvPool {
         let (mut layers, mut caches) = (Vec::new(), Vec::new());
         for (layer, (place, coding)) in plan.places().iter().zip(codings).enumerate() {
             let &LayerPlace { group, column, shelf, first_head, .. } = place;
+            let halves = |start| [1, 2].map(|half| memory[2 * shelf + half].cast()?.view(start..));
+            let Some(attention) = model.spec().layers[layer].attention() else {
+                let [even, odd] = halves(0);
+                let pages = StatePages::within([even?, odd?], token_bytes * limits.page_size)?;
+                layers.push(LayerPages::States(pages.with_first_column(column)));
+                continue;
+            };
             let view = |first_block: usize, count| {
-                let spec = model.footprint().storage(&limits, layer, count)?;
+                let spec = kv_storage(&limits, attention, count)?;
                 let head_bytes = spec.key_size() * limits.kv_element.bytes();
                 let start =
                     (first_block * token_bytes + first_head * head_bytes) * limits.page_size;
-                let [keys, values] =
-                    [1, 2].map(|half| memory[2 * shelf + half].cast()?.view(start..));
+                let [keys, values] = halves(start);
                 let pages =
                     KvPages::within(kv_layout(spec)?, [keys?, values?], token_bytes / head_bytes)?;
                 Result::<_>::Ok((spec, pages.with_coding(coding)?))
             };
-            layers.push(view(0, limits.block_count())?.1.with_column(column));
+            layers.push(LayerPages::Tokens(view(0, limits.block_count())?.1.with_column(column)));
             let (spec, pages) =
                 view(limits.block_of_page(0, group, column) as usize, limits.page_count)?;
             caches.push(PagedKvCache::new(backend, layer, spec, pages)?);

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use libmir_models::Mixer;
 use libmir_runtime::backend::Step;
 use mircuda::{KernelSpan, trace_kernels};
 
@@ -12,8 +13,8 @@ use crate::error::Result;
 use crate::model::{Projection, Routed};
 
 /// The kernels that read weights or KV pages begin with one of these. Others move activations.
-const READERS: [&str; 7] =
-    ["streaming", "warpgroup", "tiled", "project", "reduce", "decode", "prefill"];
+const READERS: [&str; 8] =
+    ["streaming", "warpgroup", "tiled", "project", "reduce", "decode", "prefill", "delta"];
 
 /// One kernel of a step. Times count from the start of the step's first kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -66,11 +67,12 @@ impl CudaModelSession {
         let projection = match operation {
             Operation::Embedding | Operation::Sampling => None,
             Operation::Heads(layer) => Some(&weights.layers[layer].attention.input),
-            Operation::Attention(layer) => return vec![self.visible_kv_bytes(layer, step)],
+            Operation::Attention(layer) => return vec![self.remembered_bytes(layer, step)],
             Operation::AttentionOutput(layer) => Some(&weights.layers[layer].attention.output),
             Operation::GateUp(layer) => mlp(layer).map(|mlp| &mlp.input),
             Operation::Down(layer) => mlp(layer).map(|mlp| &mlp.output),
             Operation::Router(layer) => routed(layer).map(|routed| &routed.router),
+            Operation::SharedGate(layer) => routed(layer).and_then(|it| it.shared_gate.as_ref()),
             Operation::Experts(layer) => {
                 let choices = routed(layer).zip(routing.next());
                 return choices.map_or(Vec::new(), |(routed, chosen)| expert_bytes(routed, chosen));
@@ -80,13 +82,17 @@ impl CudaModelSession {
         projection.into_iter().flat_map(product_bytes).collect()
     }
 
-    fn visible_kv_bytes(&self, layer: usize, step: &Step) -> usize {
-        let storage = self.decoder.kv.caches[layer].spec();
-        let window = self.model.weights().layers[layer].settings.window.unwrap_or(usize::MAX);
+    /// The keys and values that a layer sees, or its states, which it also writes.
+    fn remembered_bytes(&self, layer: usize, step: &Step) -> usize {
+        let spec = match &self.model.spec().layers[layer].mixer {
+            Mixer::Attention(spec) => spec,
+            Mixer::Delta(spec) => return 2 * step.sequences.len() * spec.shape.state_bytes(),
+        };
+        let window = spec.window.unwrap_or(usize::MAX);
         let tokens = step.sequences.iter().map(|sequence| {
             sequence.table.token_count().min(window.saturating_add(sequence.rows() - 1))
         });
-        tokens.sum::<usize>() * (storage.bytes() / storage.page_count() / storage.page_size())
+        tokens.sum::<usize>() * 2 * spec.kv_heads * spec.head_size * self.limits.kv_element.bytes()
     }
 }
 

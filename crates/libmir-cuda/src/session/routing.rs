@@ -1,6 +1,7 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
     BranchOutput, ExpertChoice, ExpertMlpOperands, Experts, NormedOutput, RouterOperands,
+    SigmoidGate,
 };
 
 use super::activations::Residual;
@@ -14,6 +15,7 @@ use crate::plan::sizes::RoutingWidths;
 pub(super) struct Dispatcher {
     stream: Stream,
     experts: Experts,
+    gate: SigmoidGate,
     logits: DeviceBuffer<f32>,
     weights: DeviceBuffer<f32>,
     /// One for each layer. A dense layer's is empty.
@@ -27,6 +29,13 @@ pub(super) struct Scored<'a> {
     logits: DeviceBuffer<f32>,
     /// The output of an MLP that has run since then.
     pub beside: Option<DeviceBuffer<bf16>>,
+}
+
+impl Scored<'_> {
+    /// Whether the outputs of the experts and of the MLP beside them have a norm each.
+    pub fn is_normed_apart(&self) -> bool {
+        self.routed.part_norms.is_some()
+    }
 }
 
 fn selections(layer: &Layer) -> usize {
@@ -48,6 +57,7 @@ impl Dispatcher {
             stream: stream.clone(),
             experts: Experts::prepare(compiler, pool, stream, widths.spec(rows)?)?
                 .with_deterministic(is_deterministic),
+            gate: SigmoidGate::compile(compiler)?,
             logits: pool.allocate(stream, rows * widths.experts)?,
             weights: pool.allocate(stream, rows * widths.selections)?,
             selected: selected.collect::<Result<_, _>>()?,
@@ -66,6 +76,20 @@ impl Dispatcher {
         let mut logits = self.logits.view(..residual.rows * projection.output_features)?;
         branches.project(residual.input(norm), projection, &mut logits)?;
         Ok(Scored { layer, routed, logits, beside: None })
+    }
+
+    /// Multiplies the `activated` rows of a shared expert by its weight, if it has one.
+    pub fn weigh_shared(
+        &self,
+        branches: &mut Branches,
+        residual: &Residual,
+        Scored { routed, .. }: &Scored,
+        activated: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
+        let Some(projection) = &routed.shared_gate else { return Ok(()) };
+        let mut gates = branches.activations.attended.view(..residual.rows)?;
+        branches.project(residual.input(&routed.input_norm), projection, &mut gates)?;
+        Ok(self.gate.execute(&self.stream, &gates, activated)?)
     }
 
     /// Enqueues the best experts, and adds them to the residual stream, which goes on to `next`.

@@ -38,7 +38,7 @@ fn what_the_kernels_cannot_take_is_refused() {
 fn sliding_layers_spare_most_of_a_long_sequences_memory() {
     let bytes = |shape: &str| {
         let checkpoint = Checkpoint::random(format!("../../bench/shapes/{shape}"), 0).unwrap();
-        let layers = checkpoint.spec().layers.iter().map(|layer| &layer.attention);
+        let layers = checkpoint.spec().layers.iter().map(|layer| layer.attention().unwrap());
         let token_bytes: usize = layers.map(|layer| 4 * layer.kv_heads * layer.head_size).sum();
         let plan = checkpoint.plan(&SessionOptions::new().with_capacity(1, 32_768)).unwrap();
         (plan.sequence_bytes(32_768), token_bytes * 32_768)

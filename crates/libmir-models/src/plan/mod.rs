@@ -60,7 +60,14 @@ impl SessionPlan {
             }
         }
         for (index, layer) in spec.layers.iter().enumerate() {
-            places[index] = places[layer.attention.shares.unwrap_or(index)];
+            places[index] = places[layer.attention().and_then(|it| it.shares).unwrap_or(index)];
+        }
+        let states = spec.layers.iter().enumerate();
+        let states = states.filter_map(|(index, layer)| Some((index, layer.delta()?.shape)));
+        let half_bytes = limits.page_size * shelves.width * limits.kv_element.bytes();
+        if let columns @ 1.. = shelves.place_states(states, (groups.len(), half_bytes), &mut places)
+        {
+            groups = groups.with(Retention::State, columns)?;
         }
 
         let Limits { page_size, page_count, kv_element, .. } = limits;
@@ -143,11 +150,12 @@ fn frugal_groups(spec: &DecoderSpec) -> Members {
 
 /// The first `keeping` of the sliding layers join those that keep all.
 fn group_layers(spec: &DecoderSpec, mut keeping: usize) -> Members {
-    let owners =
-        spec.layers.iter().enumerate().filter(|(_, layer)| layer.attention.shares.is_none());
+    let layers =
+        spec.layers.iter().enumerate().filter_map(|(index, it)| Some((index, it.attention()?)));
+    let owners = layers.filter(|(_, attention)| attention.shares.is_none());
     let window = |window: Option<usize>| window.filter(|&window| window < spec.max_context);
     let mut windows: Vec<_> =
-        owners.map(|(index, layer)| (index, window(layer.attention.window))).collect();
+        owners.map(|(index, attention)| (index, window(attention.window))).collect();
     if windows.iter().all(|(_, window)| window.is_some()) {
         keeping = keeping.max(windows.len().div_ceil(KEEPING_DIVISOR));
     }

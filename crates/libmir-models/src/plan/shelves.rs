@@ -1,14 +1,17 @@
 //! Packs layers of different sizes into blocks of one size.
 
-use crate::spec::{AttentionSpec, DecoderSpec};
+use crate::spec::{AttentionSpec, DecoderSpec, DeltaShape, LayerSpec};
 
-/// Where one layer's keys and values lie.
+/// The width of the shelf of a model that has only states.
+const STATE_WIDTH: usize = 1024;
+
+/// Where one layer's keys and values lie, or its state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LayerPlace {
     /// Its group.
     pub group: usize,
-    /// Which of the group's blocks of a page is its own.
+    /// Which of the group's blocks of a page is its own. A state takes several, from this one on.
     pub column: usize,
     /// Its shelf in that block.
     pub shelf: usize,
@@ -28,9 +31,9 @@ pub(super) struct Shelves {
 impl Shelves {
     /// As few as hold the `layers` of the first group in one block.
     pub fn new(spec: &DecoderSpec, layers: &[usize]) -> Self {
-        let all = || spec.layers.iter().map(|layer| &layer.attention);
+        let all = || spec.layers.iter().filter_map(LayerSpec::attention);
         let grain = all().map(|attention| attention.head_size).fold(1, least_common_multiple);
-        let width = all().map(elements).fold(1, usize::max).next_multiple_of(grain);
+        let width = all().map(elements).max().unwrap_or(STATE_WIDTH).next_multiple_of(grain);
         Self { count: pack(spec, layers, width).last().map_or(1, |(shelf, _)| shelf + 1), width }
     }
 
@@ -49,6 +52,21 @@ impl Shelves {
         }
         column + 1
     }
+
+    /// The same for states, where a block has `half_bytes` of a shelf's keys, and as many of its values.
+    pub fn place_states(
+        &self,
+        states: impl Iterator<Item = (usize, DeltaShape)>,
+        (group, half_bytes): (usize, usize),
+        places: &mut [LayerPlace],
+    ) -> usize {
+        let mut filled = vec![0; self.count];
+        for ((layer, shape), shelf) in states.zip((0..self.count).cycle()) {
+            places[layer] = LayerPlace { group, column: filled[shelf], shelf, first_head: 0 };
+            filled[shelf] += shape.state_pages(half_bytes);
+        }
+        filled.into_iter().fold(0, usize::max)
+    }
 }
 
 /// Each layer's shelf and first head, if they fill shelves of `width` in their order.
@@ -58,7 +76,7 @@ fn pack(
     width: usize,
 ) -> impl Iterator<Item = (usize, usize)> {
     layers.iter().scan((0, 0_usize), move |(shelf, used), &layer| {
-        let attention = &spec.layers[layer].attention;
+        let attention = spec.layers[layer].attention()?;
         let mut start = used.next_multiple_of(attention.head_size);
         if start + elements(attention) > width {
             (*shelf, start) = (*shelf + 1, 0);

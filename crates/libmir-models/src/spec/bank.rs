@@ -1,7 +1,5 @@
 //! Where an expert's matrix or bias lies in a tensor that stacks all experts.
 
-use super::{MatrixSpec, ProjectionSpec};
-
 /// Part of a tensor of `[experts, outputs, inputs]`, or of `[experts, outputs]` for a bias.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BankSlice {
@@ -33,39 +31,13 @@ impl Outputs {
 
 impl BankSlice {
     /// The index of the expert and of its `len` outputs, as Python would write it.
-    fn index(self, len: usize) -> String {
+    pub(super) fn index(self, len: usize) -> String {
         let Self { expert, outputs: Outputs { stored, first, step }, .. } = self;
         match step {
             _ if len == stored => format!("[{expert}]"),
             1 => format!("[{expert}, {first}:{}]", first + len),
             _ => format!("[{expert}, {first}::{step}]"),
         }
-    }
-}
-
-impl ProjectionSpec {
-    /// Turns the names of two banks into those of one expert's parts of them.
-    pub(crate) fn sliced(mut self, slice: BankSlice) -> Self {
-        let index = slice.index(self.weight.rows);
-        self.weight.name += &index;
-        self.weight.slice = Some(slice);
-        if let Some(bias) = &mut self.bias {
-            bias.name += &index;
-            bias.slice = Some(slice);
-        }
-        self
-    }
-}
-
-impl MatrixSpec {
-    /// The name of the tensor that holds the matrix.
-    pub(crate) fn stored_name(&self) -> &str {
-        without_index(&self.name)
-    }
-
-    /// Where the matrix's rows lie among those that are stored with them.
-    pub(crate) fn outputs(&self) -> Outputs {
-        self.slice.map_or(Outputs::all(self.rows), |slice| slice.outputs)
     }
 }
 

@@ -40,6 +40,18 @@ pub struct RoutedSpec {
     pub experts: Vec<MlpSpec>,
     /// An MLP through which every token also passes.
     pub beside: Option<DenseBesideSpec>,
+    /// The same, with the experts' input and no norms of its own. A layer has at most one of the two.
+    pub shared: Option<SharedExpertSpec>,
+}
+
+/// An expert that every token takes, whose output is added to the others' sum.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct SharedExpertSpec {
+    /// It may be wider than the others.
+    pub mlp: MlpSpec,
+    /// Gives one feature, whose sigmoid is the expert's weight. Without it, that is 1.
+    pub gate: Option<ProjectionSpec>,
 }
 
 /// Selects the experts with the highest logits. Ties go to the lowest id, and NaN comes last.
@@ -81,7 +93,10 @@ impl FeedForwardSpec {
     pub fn dense(&self) -> Option<&MlpSpec> {
         match self {
             Self::Dense(mlp) => Some(mlp),
-            Self::Routed(routed) => routed.beside.as_ref().map(|beside| &beside.mlp),
+            Self::Routed(routed) => {
+                let shared = routed.shared.as_ref().map(|shared| &shared.mlp);
+                routed.beside.as_ref().map(|beside| &beside.mlp).or(shared)
+            }
         }
     }
 

@@ -8,6 +8,7 @@ pub(crate) enum Role {
     Embedding,
     /// Part of attention or of a dense MLP.
     Projection,
+    /// It has a few outputs, which decide what a token takes: a router, or a gate.
     Router,
     Expert,
     Head,
@@ -40,9 +41,11 @@ impl DecoderSpec {
     pub fn vectors(&self) -> impl Iterator<Item = &VectorSpec> {
         let projections = self.layers.iter().flat_map(LayerSpec::projections);
         let biases = projections.filter_map(|projection| projection.bias.as_ref());
-        let sinks = self.layers.iter().filter_map(|layer| layer.attention.sinks.as_ref());
+        let sinks = self.layers.iter().filter_map(|layer| layer.attention()?.sinks.as_ref());
+        let deltas = self.layers.iter().filter_map(LayerSpec::delta);
+        let deltas = deltas.flat_map(|it| [&it.convolution, &it.log_rates, &it.step_biases]);
         let scales = self.layers.iter().flat_map(LayerSpec::scales);
-        biases.chain(sinks).chain(scales).chain(self.norms().map(|norm| &norm.weight))
+        biases.chain(sinks).chain(deltas).chain(scales).chain(self.norms().map(|norm| &norm.weight))
     }
 
     /// The elements of all matrices and vectors. A tied head counts once.
@@ -55,7 +58,7 @@ impl DecoderSpec {
     pub fn active_parameter_count(&self) -> u64 {
         let routed = self.layers.iter().filter_map(|layer| layer.feed_forward.routed());
         let idle = routed.flat_map(|routed| routed.experts.iter().skip(routed.router.selected));
-        let elements = |ProjectionSpec { weight, bias }: &ProjectionSpec| {
+        let elements = |ProjectionSpec { weight, bias, .. }: &ProjectionSpec| {
             weight.elements() + bias.as_ref().map_or(0, |bias| bias.len as u64)
         };
         self.parameter_count() - idle.flat_map(MlpSpec::projections).map(elements).sum::<u64>()
@@ -70,7 +73,7 @@ impl DecoderSpec {
 }
 
 impl LayerSpec {
-    /// The layer's projections, in the order of use. One that gives keys and values appears once.
+    /// The layer's projections, in the order of use. Of those that share a weight, the first stands for all.
     pub fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
         self.projections_with_roles().map(|(projection, _)| projection)
     }
@@ -81,8 +84,9 @@ impl LayerSpec {
         let beside = routed.and_then(|routed| routed.beside.as_ref());
         [
             Some(&self.attention_norm),
-            self.attention.query_norm.as_ref(),
-            self.attention.key_norm.as_ref().filter(|_| self.attention.shares.is_none()),
+            self.attention().and_then(|it| it.query_norm.as_ref()),
+            self.attention().and_then(|it| it.key_norm.as_ref().filter(|_| it.shares.is_none())),
+            self.delta().map(|delta| &delta.norm),
             self.attention_output_norm.as_ref(),
             Some(&self.feed_forward_norm),
             beside.map(|beside| &beside.mlp_output_norm),
@@ -102,16 +106,24 @@ impl LayerSpec {
     }
 
     pub(crate) fn projections_with_roles(&self) -> impl Iterator<Item = (&ProjectionSpec, Role)> {
-        let (attention, routed) = (&self.attention, self.feed_forward.routed());
-        let value = (attention.value != attention.key).then_some(&attention.value);
+        let routed = self.feed_forward.routed();
+        let is_gate = |projection| {
+            self.delta().is_some_and(|it| [&it.strength, &it.step].contains(&projection))
+        };
+        let role = |projection| if is_gate(projection) { Role::Router } else { Role::Projection };
+        let mixer = self.mixer.inputs().into_iter().chain([self.mixer.output()]);
         let dense = self.feed_forward.dense().into_iter().flat_map(MlpSpec::projections);
+        let mut own: Vec<(&ProjectionSpec, _)> = Vec::new();
+        for projection in mixer.chain(dense) {
+            if own.iter().all(|(earlier, _)| earlier.weight != projection.weight) {
+                own.push((projection, role(projection)));
+            }
+        }
+        let gates = routed.into_iter().flat_map(|routed| {
+            routed.shared.iter().flat_map(|shared| &shared.gate).chain([&routed.router.projection])
+        });
         let experts = routed.into_iter().flat_map(|routed| &routed.experts);
-        let own = [&attention.key].into_iter().chain(value).filter(|_| attention.shares.is_none());
-        ([&attention.query].into_iter().chain(own))
-            .chain([&attention.output])
-            .chain(dense)
-            .map(|projection| (projection, Role::Projection))
-            .chain(routed.map(|routed| (&routed.router.projection, Role::Router)))
+        (own.into_iter().chain(gates.map(|gate| (gate, Role::Router))))
             .chain(experts.flat_map(MlpSpec::projections).map(|expert| (expert, Role::Expert)))
     }
 }

@@ -1,6 +1,6 @@
 //! What a vision tower computes, as plain data.
 
-use super::{LayerSpec, MatrixSpec, NormSpec, ProjectionSpec, Role, VectorSpec};
+use super::{AttentionSpec, LayerSpec, MatrixSpec, NormSpec, ProjectionSpec, Role, VectorSpec};
 
 /// Turns an [`Image`](crate::Image) into rows of the decoder's residual stream.
 ///
@@ -97,5 +97,12 @@ impl VisionSpec {
         let standardization =
             self.standardization.iter().flat_map(|spec| [&spec.bias, &spec.scale]);
         self.norms().map(|norm| &norm.weight).chain(standardization)
+    }
+}
+
+impl VisionSpec {
+    /// The attention of each layer. A tower has no other mixer.
+    pub fn attention(&self) -> impl Iterator<Item = &AttentionSpec> {
+        self.layers.iter().filter_map(LayerSpec::attention)
     }
 }

@@ -4,7 +4,12 @@ use serde_json::{Value, json};
 use crate::support::{assert_mentions, spec};
 
 fn ropes(model_type: &str, settings: Value) -> Vec<RopeSpec> {
-    spec(model_type, settings).unwrap().layers.iter().map(|layer| layer.attention.rope).collect()
+    spec(model_type, settings)
+        .unwrap()
+        .layers
+        .iter()
+        .map(|layer| layer.attention().unwrap().rope)
+        .collect()
 }
 
 #[test]
@@ -55,7 +60,7 @@ fn yarn_added_to_a_config_stretches_its_context() {
         "rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 32768},
     });
     let spec = spec("qwen2", settings).unwrap();
-    let rope = spec.layers[0].attention.rope;
+    let rope = spec.layers[0].attention().unwrap().rope;
     assert_eq!((spec.max_context, rope.theta), (131_072, 1e6));
     assert!((rope.amplitude() - 1.138_629_4).abs() < 1e-6);
 }

@@ -5,7 +5,12 @@ use crate::support::{assert_mentions, spec};
 
 fn windows(model_type: &str, mut settings: Value) -> Vec<Option<usize>> {
     settings["num_hidden_layers"] = 2.into();
-    spec(model_type, settings).unwrap().layers.iter().map(|layer| layer.attention.window).collect()
+    spec(model_type, settings)
+        .unwrap()
+        .layers
+        .iter()
+        .map(|layer| layer.attention().unwrap().window)
+        .collect()
 }
 
 fn refusal(model_type: &str, settings: Value) -> String {
@@ -105,7 +110,8 @@ fn the_sparse_config_of_gemma_3_4b_takes_the_family_defaults() {
         "num_hidden_layers": 34, "sliding_window": 1024,
     });
     let spec = spec("gemma3", json!({"text_config": text_config})).unwrap();
-    let (local, global) = (&spec.layers[0].attention, &spec.layers[5].attention);
+    let (local, global) =
+        (spec.layers[0].attention().unwrap(), spec.layers[5].attention().unwrap());
     assert_eq!((local.query_heads, local.kv_heads, local.head_size), (8, 4, 256));
     assert_eq!((local.window, local.rope.theta, local.scale), (Some(1024), 1e4, 0.0625));
     assert_eq!((global.window, global.rope.theta), (None, 1e6));

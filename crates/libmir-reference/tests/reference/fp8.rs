@@ -22,7 +22,7 @@ fn fp8_pages_take_half_the_bytes_and_move_the_logits_a_little() {
     let fixture = Fixture::open("llama");
     let checkpoint = Checkpoint::open(&fixture.folder).unwrap();
     let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
-    let layers = model.spec().layers.iter().map(|layer| &layer.attention);
+    let layers = model.spec().layers.iter().map(|layer| layer.attention().unwrap());
     let elements: usize = layers.map(|layer| 2 * layer.kv_heads * layer.head_size).sum();
     for (element, bytes) in [(KvElement::Fp8, 1), (KvElement::Bf16, 2)] {
         let page_bytes = model.page_bytes(&options().with_kv_element(element)).unwrap();

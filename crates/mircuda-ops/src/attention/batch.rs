@@ -35,15 +35,22 @@ pub struct BatchReach {
     /// How many page numbers stand side by side for each page's worth of tokens. Each layer takes
     /// [its own](super::KvPages::with_column).
     pub columns: usize,
+    /// Whether a sequence has one page in each column, however long it is.
+    pub is_state: bool,
 }
 
 impl Default for BatchReach {
     fn default() -> Self {
-        Self { window: None, columns: 1 }
+        Self { window: None, columns: 1, is_state: false }
     }
 }
 
 impl BatchReach {
+    /// Lists the `columns` pages of each sequence's [states](crate::StatePages).
+    pub fn of_states(columns: usize) -> Self {
+        Self { columns, is_state: true, ..Self::default() }
+    }
+
     /// Sets [`window`](Self::window).
     #[must_use]
     pub fn with_window(self, window: usize, max_rows: usize) -> Self {
@@ -63,8 +70,8 @@ impl BatchReach {
 
     /// The device memory of a batch of up to `max_sequences`, of `max_pages` each.
     pub fn bytes(&self, page_size: usize, max_sequences: usize, max_pages: usize) -> usize {
-        let all = max_sequences.saturating_mul(max_pages);
-        let pages = self.window.map_or(all, |(window, rows)| {
+        let all = max_sequences.saturating_mul(if self.is_state { 1 } else { max_pages });
+        let pages = self.window.filter(|_| !self.is_state).map_or(all, |(window, rows)| {
             let each = window / page_size.max(1) + 3;
             all.min(max_sequences.saturating_mul(each).saturating_add(rows / page_size.max(1)))
         });
@@ -269,6 +276,9 @@ impl Batch {
 
     /// The entries that it takes of the list that a sequence would have without a window.
     fn listed(&self, &BatchSequence { rows, length, .. }: &BatchSequence) -> Range<usize> {
+        if self.reach.is_state {
+            return 0..length.min(1) * self.reach.columns;
+        }
         let first = self.reach.first_page(length - rows, self.page_size);
         first * self.reach.columns..length.div_ceil(self.page_size) * self.reach.columns
     }
@@ -309,10 +319,31 @@ impl Batch {
         window: Option<usize>,
         column: usize,
     ) -> Result<params::Batch> {
-        check::count("the number of sequences in the batch", self.shape.sequences as usize)?;
+        check::require(!self.reach.is_state, "the batch", "one of states", "one of tokens")?;
         check::at_most("the column of the pages", column, self.reach.columns - 1)?;
         let reached = self.reach.window.map_or(usize::MAX, |(window, _)| window);
         check::at_most("the window over this batch", window.unwrap_or(usize::MAX), reached)?;
+        self.params(stream, column)
+    }
+
+    /// The sequences, and `count` columns of their states' pages from `first` on.
+    pub(crate) fn state_lists(
+        &self,
+        stream: &Stream,
+        first: usize,
+        count: usize,
+    ) -> Result<params::Batch> {
+        check::require(self.reach.is_state, "the batch", "one of tokens", "one of states")?;
+        check::at_most(
+            "the columns of a state's pages",
+            first.saturating_add(count),
+            self.reach.columns,
+        )?;
+        self.params(stream, first)
+    }
+
+    fn params(&self, stream: &Stream, column: usize) -> Result<params::Batch> {
+        check::count("the number of sequences in the batch", self.shape.sequences as usize)?;
         let words = stream.pointer(self.words.device())?;
         Ok(params::Batch {
             sequences: words.wrapping_add(SHAPE_WORDS).cast(),

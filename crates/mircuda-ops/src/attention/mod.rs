@@ -24,7 +24,7 @@ use plan::Plan;
 pub use write::KvWrite;
 
 use crate::check::{self, Operand};
-use crate::{Result, params};
+use crate::{Result, SigmoidGate, params};
 
 /// How queries weigh the keys that they see.
 #[derive(Debug)]
@@ -38,12 +38,15 @@ pub struct AttentionSettings {
     pub looks_ahead: bool,
     /// For each query head, an unscaled score that joins the softmax without a value.
     pub sinks: Option<DeviceBuffer<f32>>,
+    /// Whether each row of input ends in a gate for each element of its output, whose sigmoid multiplies
+    /// that. It takes one more launch.
+    pub is_gated: bool,
 }
 
 impl AttentionSettings {
     /// Causal, with no window and no sinks.
     pub fn new(scale: f32) -> Self {
-        Self { scale, window: None, looks_ahead: false, sinks: None }
+        Self { scale, window: None, looks_ahead: false, sinks: None, is_gated: false }
     }
 }
 
@@ -89,6 +92,7 @@ pub struct Attention {
     write: KvWrite,
     decode: DecodeKernel,
     prefill: PrefillKernel,
+    gate: SigmoidGate,
     is_deterministic: bool,
 }
 
@@ -117,6 +121,7 @@ impl Attention {
             write: KvWrite::compile(compiler, layout)?,
             decode: DecodeKernel::prepare(compiler, pool, stream, plan)?,
             prefill: PrefillKernel::load(compiler, plan)?,
+            gate: SigmoidGate::compile(compiler)?,
             is_deterministic: false,
         })
     }
@@ -134,10 +139,12 @@ impl Attention {
         let Plan { layout, query_heads, .. } = self.plan;
         let rows = stream.pointer(queries)?.cast_mut();
         let heads = HeadTransform::default().queries(stream, rows, query_heads, layout)?;
-        let rows = (Operand("queries", queries), cache.encode(stream, heads)?);
+        let rows =
+            (Operand("queries", queries), cache.encode(stream, self.past_gates(heads, settings))?);
         let params = self.params(stream, rows, cache, batch, settings, output)?;
         // SAFETY: `params` was built for this batch. Without keys, only the output is written.
-        unsafe { self.attend(stream, batch, settings, params, cache.is_settled_for(batch)) }
+        unsafe { self.attend(stream, batch, settings, params, cache.is_settled_for(batch)) }?;
+        self.apply_gates(stream, queries, batch, settings, output)
     }
 
     /// Enqueues the norms, the rotation, the KV write and attention: one launch for a decode batch.
@@ -150,7 +157,7 @@ impl Attention {
         let Plan { layout, query_heads, .. } = self.plan;
         let rows = stream.pointer_mut(operands.projections)?;
         let heads = operands.transform.fused(stream, rows, query_heads, layout)?;
-        self.transform_and_attend(stream, operands, heads)
+        self.attend_and_gate(stream, operands, heads)
     }
 
     /// Like [`execute_fused`](Self::execute_fused), for a layer that has only queries. Another has
@@ -163,7 +170,42 @@ impl Attention {
         let Plan { layout, query_heads, .. } = self.plan;
         let rows = stream.pointer_mut(operands.projections)?;
         let heads = operands.transform.queries(stream, rows, query_heads, layout)?;
-        self.transform_and_attend(stream, operands, heads)
+        self.attend_and_gate(stream, operands, heads)
+    }
+
+    /// `heads` describes the projections of `operands`, but for any gates.
+    fn attend_and_gate(
+        &mut self,
+        stream: &Stream,
+        operands: &mut FusedAttentionOperands,
+        heads: params::Heads,
+    ) -> Result<()> {
+        self.transform_and_attend(stream, operands, self.past_gates(heads, operands.settings))?;
+        let FusedAttentionOperands { projections, batch, settings, output, .. } = operands;
+        self.apply_gates(stream, projections, batch, settings, output)
+    }
+
+    /// The same heads, in rows that end in any gates.
+    fn past_gates(&self, heads: params::Heads, settings: &AttentionSettings) -> params::Heads {
+        let gates =
+            u32::from(settings.is_gated) * self.plan.query_heads * self.plan.layout.value_size;
+        let [query_stride, key_stride, value_stride] =
+            [heads.query_stride, heads.key_stride, heads.value_stride].map(|stride| stride + gates);
+        params::Heads { query_stride, key_stride, value_stride, ..heads }
+    }
+
+    fn apply_gates(
+        &self,
+        stream: &Stream,
+        input: &DeviceBuffer<bf16>,
+        batch: &Batch,
+        settings: &AttentionSettings,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
+        if !settings.is_gated {
+            return Ok(());
+        }
+        self.gate.execute_by_element(stream, input, batch.rows() as u32, output)
     }
 
     /// `heads` describes the projections of `operands`.

@@ -2,6 +2,7 @@
 
 use mircuda::{TensorMap, bf16};
 
+pub const DELTA_CHUNKED_SHARED_BYTES: u32 = 70912;
 /// An RMS norm that multiplies by `offset + weight`. A null weight means no norm.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -644,4 +645,47 @@ pub struct PageMove {
 #[derive(Debug, Copy, Clone)]
 pub struct PageCopyParams {
     pub(crate) moves: [PageMove; 128usize],
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct GateParams {
+    pub(crate) values: *mut bf16,
+    pub(crate) gates: *const bf16,
+    pub(crate) features: u32,
+    pub(crate) gate_stride: u32,
+    /// Whether a row has one gate for all its values.
+    pub(crate) is_shared: u32,
+}
+/// A sequence's state is cut into segments of `1 << shift` bytes. Each of its pages has two.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct States {
+    pub(crate) even: *mut u8,
+    pub(crate) odd: *mut u8,
+    pub(crate) page_bytes: u32,
+    pub(crate) page_count: u32,
+    pub(crate) shift: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct DeltaParams {
+    pub(crate) projections: *const bf16,
+    pub(crate) output: *mut bf16,
+    /// Four for each channel, of which the last weighs the token itself.
+    pub(crate) taps: *const f32,
+    pub(crate) log_rates: *const f32,
+    pub(crate) step_biases: *const f32,
+    pub(crate) norm: Norm,
+    pub(crate) states: States,
+    pub(crate) batch: Batch,
+    pub(crate) key_heads: u32,
+    pub(crate) value_heads: u32,
+    pub(crate) key_size: u32,
+    pub(crate) value_size: u32,
+    /// The elements of a row of projections.
+    pub(crate) stride: u32,
+    pub(crate) query_scale: f32,
+    /// The launch leaves sequences with fewer or more rows to another.
+    pub(crate) min_rows: u32,
+    pub(crate) max_rows: u32,
 }

@@ -4,6 +4,7 @@ mod adjuster;
 mod attention;
 mod attention_host;
 mod attention_scene;
+mod delta;
 mod experts;
 mod experts_case;
 mod join;

@@ -71,6 +71,7 @@ impl Layer<'_> {
             shares: None,
             key: input("self_attn.k_proj", kv_heads)?,
             value: input(value, kv_heads)?,
+            gate: None,
             output: self.projection("self_attn.o_proj", output_shape, family.output_bias)?,
             query_norm: family.norms.query.map(head_norm).transpose()?,
             key_norm: family.norms.key.map(head_norm).transpose()?,

@@ -80,6 +80,7 @@ impl Layer<'_> {
             router: self.router(experts, bank.count)?,
             experts: (0..bank.count).map(|expert| self.expert(layout, bank, expert)).collect(),
             beside: experts.beside.as_ref().map(|norms| self.beside(norms)).transpose()?,
+            shared: None,
         })
     }
 

@@ -8,8 +8,8 @@ mod vision;
 pub(crate) use self::vision::PROCESSOR_FILES;
 use super::{Architecture, Factor, Softcap, Switch};
 use crate::{
-    DecoderSpec, LayerSpec, MatrixSpec, NormSpec, ProjectionSpec, Result, RopeScaling, VectorSpec,
-    config::MAX_CONTEXT,
+    DecoderSpec, LayerSpec, MatrixSpec, Mixer, NormSpec, ProjectionSpec, Result, RopeScaling,
+    VectorSpec, config::MAX_CONTEXT,
 };
 
 // Limits lie far above any published model, and low enough that no product of sizes overflows.
@@ -78,12 +78,13 @@ impl Architecture {
     /// YaRN is turned on by editing a config, whose stated context then stays the original one.
     fn max_context(&self, layers: &[LayerSpec]) -> Result<usize> {
         let stated = self.config.required_size("max_position_embeddings", MAX_CONTEXT)?;
-        let stretched = layers.iter().map(|layer| match layer.attention.rope.scaling {
-            RopeScaling::Yarn { factor, original_context, .. } => {
-                (f64::from(factor) * original_context as f64) as usize
-            }
-            _ => 0,
-        });
+        let stretched =
+            layers.iter().filter_map(LayerSpec::attention).map(|it| match it.rope.scaling {
+                RopeScaling::Yarn { factor, original_context, .. } => {
+                    (f64::from(factor) * original_context as f64) as usize
+                }
+                _ => 0,
+            });
         Ok(stretched.fold(stated, usize::max).min(MAX_CONTEXT))
     }
 
@@ -123,7 +124,7 @@ impl Layer<'_> {
         let norm = |module| self.norm(module);
         Ok(LayerSpec {
             attention_norm: norm(norms.attention)?,
-            attention: self.attention()?,
+            mixer: Mixer::Attention(self.attention()?),
             attention_output_norm: norms.attention_output.map(norm).transpose()?,
             feed_forward_norm: norm(norms.feed_forward)?,
             feed_forward: self.feed_forward()?,

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Layer, MAX_HIDDEN_SIZE, MAX_LAYERS};
 use crate::{
-    DecoderSpec, Error, FeedForwardSpec, ImageTokens, LayerSpec, MatrixSpec, ProjectionSpec,
+    DecoderSpec, Error, FeedForwardSpec, ImageTokens, LayerSpec, MatrixSpec, Mixer, ProjectionSpec,
     Result, StandardizationSpec, VectorSpec, VisionSpec,
     config::Config,
     family::{Architecture, Tower, select::refuse_unless_off},
@@ -97,7 +97,9 @@ impl Architecture {
             let mut spec =
                 Layer { model: self, is_stored, prefix, index, window: None, hidden_size }
                     .spec()?;
-            let attention = &mut spec.attention;
+            let Mixer::Attention(attention) = &mut spec.mixer else {
+                return Err(self.config.unsupported("layer_types", "a tower has only attention"));
+            };
             if !attention.head_size.is_multiple_of(4) {
                 return Err(self.config.invalid("head_dim", "a multiple of 4"));
             }

@@ -54,7 +54,8 @@ fn qwen_chooses_its_routed_layers_and_their_weighting() {
 fn a_stated_scaling_inherits_nothing_from_the_default_one() {
     let truncates = |mut settings: Value| {
         settings["num_hidden_layers"] = json!(1);
-        let scaling = spec("gpt_oss", settings).unwrap().layers[0].attention.rope.scaling;
+        let scaling =
+            spec("gpt_oss", settings).unwrap().layers[0].attention().unwrap().rope.scaling;
         let RopeScaling::Yarn { truncate, .. } = scaling else { panic!("{scaling:?}") };
         truncate
     };
@@ -75,7 +76,7 @@ fn both_spellings_of_full_layers_agree() {
     });
     let spec = gemma4(older).unwrap();
     assert_eq!(spec, gemma4(newer).unwrap());
-    let layers = spec.layers[4..].iter().map(|layer| &layer.attention);
+    let layers = spec.layers[4..].iter().map(|layer| layer.attention().unwrap());
     let layers = layers.map(|one| (one.window, one.kv_heads, one.head_size, one.key == one.value));
     let (sliding, full) = ((Some(512), 4, 256, false), (None, 2, 128, true));
     assert_eq!(layers.collect::<Vec<_>>(), [sliding, full, sliding, full]);
@@ -84,7 +85,7 @@ fn both_spellings_of_full_layers_agree() {
 #[test]
 fn full_layers_keep_their_kv_heads_unless_keys_are_values() {
     let spec = gemma4(json!({"num_global_key_value_heads": 1})).unwrap();
-    let full = &spec.layers[5].attention;
+    let full = spec.layers[5].attention().unwrap();
     assert_eq!((full.kv_heads, full.head_size), (4, 512));
     let frequencies = full.rope.frequencies();
     assert_eq!(
@@ -110,9 +111,9 @@ fn the_small_variants_of_gemma_4_are_refused_by_name() {
 fn gemma_4s_last_layers_read_the_keys_of_the_last_earlier_layer_of_their_kind() {
     let settings = |shared| json!({"num_hidden_layers": 12, "num_kv_shared_layers": shared, "use_double_wide_mlp": true});
     let layers = gemma4(settings(3)).unwrap().layers;
-    let lenders: Vec<_> = layers[8..].iter().map(|layer| layer.attention.shares).collect();
+    let lenders: Vec<_> = layers[8..].iter().map(|layer| layer.attention().unwrap().shares).collect();
     assert_eq!(lenders, [None, Some(8), Some(8), Some(5)]);
-    assert_eq!(layers[11].attention.key, layers[5].attention.key);
+    assert_eq!(layers[11].attention().unwrap().key, layers[5].attention().unwrap().key);
     let width = |index: usize| layers[index].feed_forward.dense().unwrap().up.weight.rows;
     assert_eq!(width(9), 2 * width(8));
     for shared in [7, 12] {

@@ -190,7 +190,7 @@ fn a_quantized_head_wins_over_the_tie_flag() {
     // This dialect stores no `lm_head.weight` at all.
     let query = "model.layers.0.self_attn.q_proj";
     let original = Checkpoint::open(fixture("compressed-int4")).unwrap();
-    let rows = original.spec().layers[0].attention.query.weight.rows;
+    let rows = original.spec().layers[0].attention().unwrap().query.weight.rows;
     let folder = Folder::copy_of("compressed-int4")
         .edit_json(CONFIG, |config| {
             tie(config);

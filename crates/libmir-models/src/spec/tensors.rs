@@ -1,0 +1,147 @@
+//! Names the tensors of a checkpoint.
+
+use std::ops::Range;
+
+use super::bank::{BankSlice, Outputs, without_index};
+
+/// A linear layer: `weight * x + bias`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct ProjectionSpec {
+    /// One row for each output feature.
+    pub weight: MatrixSpec,
+    /// One element for each row of `weight`.
+    pub bias: Option<VectorSpec>,
+    /// The rows that are its own, if the weight fuses several projections.
+    pub share: Option<RowShare>,
+}
+
+/// Some rows of a matrix: the same run in each of its equal blocks.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RowShare {
+    /// The rows of a block.
+    pub block: usize,
+    /// The run within it.
+    pub rows: Range<usize>,
+}
+
+/// RMSNorm: `x / sqrt(mean(x * x) + epsilon) * (offset + weight)`.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct NormSpec {
+    /// The stored weights.
+    pub weight: VectorSpec,
+    /// Added to the mean square.
+    pub epsilon: f32,
+    /// Added to each stored weight, by [`norm_weights`](crate::Checkpoint::norm_weights).
+    pub offset: f32,
+}
+
+/// Names a two-dimensional tensor, or one expert's part of a tensor that stacks them all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MatrixSpec {
+    /// The name in the checkpoint. That of a part goes on with its index, as in `[3, 0::2]`.
+    pub name: String,
+    /// Output features.
+    pub rows: usize,
+    /// Input features.
+    pub columns: usize,
+    pub(crate) slice: Option<BankSlice>,
+}
+
+/// Names a one-dimensional tensor, or one expert's part of a tensor that stacks them all.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct VectorSpec {
+    /// The name in the checkpoint. That of a part goes on with its index, as in `[3, 0::2]`.
+    pub name: String,
+    /// Elements.
+    pub len: usize,
+    pub(crate) slice: Option<BankSlice>,
+}
+
+impl ProjectionSpec {
+    /// A projection whose bias, if it has one, is named after its weight.
+    pub(crate) fn new(weight: String, shape: [usize; 2], has_bias: bool) -> Self {
+        let bias = has_bias.then(|| VectorSpec::new(sibling_name(&weight, "bias"), shape[0]));
+        Self { weight: MatrixSpec::new(weight, shape), bias, share: None }
+    }
+
+    /// The projections that it fuses. Its rows are blocks, each with so many rows of each in turn.
+    pub(crate) fn split<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
+        let (block, mut end) = (sizes.iter().sum(), 0);
+        sizes.map(|size| {
+            end += size;
+            Self { share: Some(RowShare { block, rows: end - size..end }), ..self.clone() }
+        })
+    }
+
+    /// The runs of its weight's rows that give its output features, in their order.
+    pub fn runs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let all = self.weight.rows;
+        let RowShare { block, rows } =
+            self.share.clone().unwrap_or(RowShare { block: all, rows: 0..all });
+        (0..all).step_by(block).map(move |start| start + rows.start..start + rows.end)
+    }
+
+    /// The width of its output.
+    pub fn output_features(&self) -> usize {
+        self.runs().map(|run| run.len()).sum()
+    }
+}
+
+impl MatrixSpec {
+    /// A matrix that is stored by itself.
+    pub(crate) fn new(name: String, [rows, columns]: [usize; 2]) -> Self {
+        Self { name, rows, columns, slice: None }
+    }
+
+    /// `rows * columns`.
+    pub fn elements(&self) -> u64 {
+        self.rows as u64 * self.columns as u64
+    }
+}
+
+impl VectorSpec {
+    /// A vector that is stored by itself.
+    pub(crate) fn new(name: String, len: usize) -> Self {
+        Self { name, len, slice: None }
+    }
+}
+
+/// The name of a tensor that belongs with `weight`. A module `m` has `m.weight`, `m.bias` and
+/// `m.weight_scale`, while a bare parameter `p` has `p`, `p_bias` and `p_scale`.
+pub(crate) fn sibling_name(weight: &str, part: &str) -> String {
+    match (weight.strip_suffix(".weight"), part.strip_prefix("weight")) {
+        (Some(module), _) => format!("{module}.{part}"),
+        (None, Some(suffix)) => format!("{weight}{suffix}"),
+        (None, None) => format!("{weight}_{part}"),
+    }
+}
+
+impl ProjectionSpec {
+    /// Turns the names of two banks into those of one expert's parts of them.
+    pub(crate) fn sliced(mut self, slice: BankSlice) -> Self {
+        let index = slice.index(self.weight.rows);
+        self.weight.name += &index;
+        self.weight.slice = Some(slice);
+        if let Some(bias) = &mut self.bias {
+            bias.name += &index;
+            bias.slice = Some(slice);
+        }
+        self
+    }
+}
+
+impl MatrixSpec {
+    /// The name of the tensor that holds the matrix.
+    pub(crate) fn stored_name(&self) -> &str {
+        without_index(&self.name)
+    }
+
+    /// Where the matrix's rows lie among those that are stored with them.
+    pub(crate) fn outputs(&self) -> Outputs {
+        self.slice.map_or(Outputs::all(self.rows), |slice| slice.outputs)
+    }
+}

@@ -1,0 +1,166 @@
+mod pages;
+
+use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
+use mircuda_types::DeltaShape;
+pub use pages::StatePages;
+
+use crate::check::{self, Operand};
+use crate::{Batch, NormWeight, Result, embedded, params};
+
+cuda_export!(DeltaKernel = "delta_recurrent"(params: params::DeltaParams));
+
+const THREADS: u32 = 256;
+/// A block keeps a whole head's state in its registers.
+const MAX_HEAD_SIZE: usize = 128;
+const MAX_HEADS: usize = 1 << 10;
+
+/// What a gated delta layer has learned, beside its projections.
+#[derive(Debug)]
+pub struct DeltaWeights {
+    /// `[channels, 4]`: the convolution, whose last tap weighs the token itself. Pad a shorter one with
+    /// zeros in front.
+    pub taps: DeviceBuffer<f32>,
+    /// For each value head, the logarithm of the rate at which its state decays.
+    pub log_rates: DeviceBuffer<f32>,
+    /// For each value head, what is added to a token's step.
+    pub step_biases: DeviceBuffer<f32>,
+    /// Normalizes each head's output.
+    pub norm: NormWeight,
+}
+
+/// The operands of [`DeltaRule::execute`].
+#[derive(Debug)]
+pub struct DeltaOperands<'a> {
+    /// Each row's queries, keys and values, a gate for each value, and then a strength and a step for
+    /// each value head.
+    pub projections: &'a DeviceBuffer<bf16>,
+    /// The layer's own.
+    pub weights: &'a DeltaWeights,
+    /// Holds each sequence's state, and receives its next. A sequence's first step starts from zero.
+    pub states: &'a mut StatePages,
+    /// The sequences, with the [pages of their states](crate::BatchReach::of_states).
+    pub batch: &'a Batch,
+    /// `[rows, value_heads, value_size]`.
+    pub output: &'a mut DeviceBuffer<bf16>,
+}
+
+/// All of a Gated DeltaNet layer between its projections, for decode and for ragged prefill.
+///
+/// Queries `q`, keys `k` and values `v` are convolved over time and pass through SiLU. Then `k` is scaled
+/// to length 1, and `q` to `1 / sqrt(key_size)`. For each token, a value head's state `S` and its output are
+///
+/// ```text
+/// S *= exp(-exp(log_rate) * softplus(step + step_bias))
+/// S += k * transpose(sigmoid(strength) * (v - transpose(S) * k))
+/// output = norm(transpose(S) * q) * silu(gate)
+/// ```
+///
+/// A page outside the pool is never touched, and makes the next synchronization fail.
+#[derive(Clone, Debug)]
+pub struct DeltaRule {
+    shape: DeltaShape,
+    recurrent: TypedKernel<DeltaKernel>,
+    chunked: TypedKernel<DeltaKernel>,
+    is_deterministic: bool,
+}
+
+impl DeltaRule {
+    /// Refuses heads that the kernels cannot take: their sizes are multiples of 8, up to 128.
+    pub fn check(shape: DeltaShape) -> Result<()> {
+        let DeltaShape { key_heads, value_heads, key_size, value_size } = shape;
+        for size in [key_size, value_size] {
+            let is_valid = (8..=MAX_HEAD_SIZE).contains(&size) && size.is_multiple_of(8);
+            check::require(is_valid, "the head size", size, "a multiple of 8, up to 128")?;
+        }
+        let is_valid =
+            (1..=MAX_HEADS).contains(&value_heads) && value_heads.is_multiple_of(key_heads);
+        let expected = format_args!("a multiple of the {key_heads} key heads, up to {MAX_HEADS}");
+        check::require(is_valid, "the number of value heads", value_heads, expected)
+    }
+
+    /// Loads the kernels. Layers of one shape can share the result.
+    pub fn compile(compiler: &Compiler, shape: DeltaShape) -> Result<Self> {
+        Self::check(shape)?;
+        let load = |image, symbol| embedded::load_dependent(compiler, image, symbol);
+        Ok(Self {
+            shape,
+            recurrent: load(&embedded::DELTA_RECURRENT, "delta_recurrent")?,
+            chunked: load(&embedded::DELTA_CHUNKED, "delta_chunked")?,
+            is_deterministic: false,
+        })
+    }
+
+    /// Sets whether a row's output is the same bit for bit however a sequence is cut into steps. A
+    /// prompt then goes a token at a time, without tensor cores.
+    #[must_use]
+    pub fn with_deterministic(self, is_deterministic: bool) -> Self {
+        Self { is_deterministic, ..self }
+    }
+
+    /// Enqueues one launch for the sequences of one row, and one for the others.
+    pub fn execute(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<()> {
+        let params = self.params(stream, operands)?;
+        let (sequences, decoding) = (params.batch.count, params.batch.decoding);
+        let blocks =
+            check::count("sequences times heads", sequences as usize * self.shape.value_heads)?;
+        let launch = |kernel: &TypedKernel<DeltaKernel>, [min_rows, max_rows]: [u32; 2], shared| {
+            let params = params::DeltaParams { min_rows, max_rows, ..params };
+            // SAFETY: a block touches the rows of one sequence, in buffers that have the batch's rows,
+            // and one head's part of a state, whose pages the batch lists and the block bounds.
+            unsafe { kernel.launch(stream, embedded::blocks(blocks, THREADS, shared), (params,)) }
+        };
+        if self.is_deterministic {
+            return Ok(launch(&self.recurrent, [1, u32::MAX], 0)?);
+        }
+        if decoding < sequences {
+            launch(&self.chunked, [2, u32::MAX], params::DELTA_CHUNKED_SHARED_BYTES)?;
+        }
+        if decoding > 0 {
+            launch(&self.recurrent, [1, 1], 0)?;
+        }
+        Ok(())
+    }
+
+    fn params(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<params::DeltaParams> {
+        let DeltaOperands { projections, weights, states, batch, output } = operands;
+        let (shape, source) = (self.shape, Operand("projections", projections));
+        let (states, batch) = states.params(stream, shape, batch)?;
+        let [key_heads, value_heads, key_size, value_size, channels] = [
+            shape.key_heads,
+            shape.value_heads,
+            shape.key_size,
+            shape.value_size,
+            shape.channels(),
+        ]
+        .map(|size| size as u32);
+        let stride = channels + value_heads * (value_size + 2);
+        source.has_shape(batch.rows, stride)?.is_aligned()?;
+        Operand("output", output)
+            .has_shape(batch.rows, value_heads * value_size)?
+            .is_aligned()?
+            .is_apart_from(&source)?;
+        Operand("taps", &weights.taps)
+            .has_shape(channels, DeltaShape::MAX_TAPS as u32)?
+            .is_aligned()?;
+        Operand("log_rates", &weights.log_rates).has_shape(1, value_heads)?;
+        Operand("step_biases", &weights.step_biases).has_shape(1, value_heads)?;
+        Ok(params::DeltaParams {
+            projections: stream.pointer(projections)?,
+            output: stream.pointer_mut(output)?,
+            taps: stream.pointer(&weights.taps)?,
+            log_rates: stream.pointer(&weights.log_rates)?,
+            step_biases: stream.pointer(&weights.step_biases)?,
+            norm: NormWeight::params(Some(&weights.norm), stream, value_size)?,
+            states,
+            batch,
+            key_heads,
+            value_heads,
+            key_size,
+            value_size,
+            stride,
+            query_scale: (key_size as f32).sqrt().recip(),
+            min_rows: 0,
+            max_rows: 0,
+        })
+    }
+}
