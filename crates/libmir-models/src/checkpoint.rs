@@ -14,7 +14,8 @@ use crate::{
     quantized::Quantized,
     spec::without_index,
     weights::{
-        Tensor, Tensors, expert_views, map_tensors, position_views, random_tensors, random_tower,
+        Tensor, Tensors, convolution_views, expert_views, map_tensors, position_views,
+        random_tensors, random_tower,
     },
 };
 
@@ -66,6 +67,7 @@ impl Checkpoint {
             Ok(tensors) => tensors,
             Err(error) => return Err(dialect.err().unwrap_or(error)),
         };
+        let architecture = architecture.stored_in(&tensors);
         let spec = architecture.decoder(|name| dialect::is_stored(&tensors, name))?;
         let quantized = match dialect {
             Ok(Some(dialect)) => {
@@ -75,6 +77,7 @@ impl Checkpoint {
             Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
         };
         tensors.extend(expert_views(&spec, &tensors, |name| quantized.contains_key(name))?);
+        tensors.extend(convolution_views(&spec, &tensors)?);
         let checkpoint = Self::new(spec, Origin::new(folder, None), tensors, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
@@ -126,8 +129,8 @@ impl Checkpoint {
         self.vision.as_deref()
     }
 
-    /// Quantizes the projections and experts of a dense checkpoint. The embedding, the head and
-    /// routers stay dense.
+    /// Quantizes the projections and experts of a dense checkpoint. The embedding, the head,
+    /// routers and gates with one output for a head or an expert stay dense.
     ///
     /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
     /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.

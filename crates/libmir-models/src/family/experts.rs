@@ -31,6 +31,16 @@ pub(super) struct Experts {
     /// The tensor of factors on the experts' weights.
     pub(super) expert_scales: Option<&'static str>,
     pub(super) beside: Option<Beside>,
+    pub(super) shared: Option<SharedExpert>,
+}
+
+/// An expert that every token takes.
+pub(super) struct SharedExpert {
+    pub(super) module: &'static str,
+    /// The setting of its width.
+    pub(super) width: &'static str,
+    /// The module that gives its weight.
+    pub(super) gate: Option<&'static str>,
 }
 
 /// The module names of the norms of a layer that keeps its MLP beside the experts.

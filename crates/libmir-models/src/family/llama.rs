@@ -45,6 +45,8 @@ pub(super) const LLAMA: Family = Family {
     sharing: None,
     local_theta: None,
     sinks: None,
+    attention_gate: None,
+    delta: None,
     logit_softcap: None,
     experts: None,
     tower: None,

@@ -46,4 +46,5 @@ pub(super) const MIXTRAL_EXPERTS: Experts = Experts {
     router_norm: None,
     expert_scales: None,
     beside: None,
+    shared: None,
 };

@@ -1,6 +1,7 @@
 //! Model families, each a small file of data on how it differs from Llama.
 
 mod build;
+mod delta;
 mod experts;
 mod gemma3;
 mod gemma4;
@@ -11,7 +12,10 @@ mod mistral;
 mod mixtral;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
+mod qwen3_5_moe;
 mod qwen3_moe;
+mod qwen3_next;
 mod select;
 mod switch;
 
@@ -19,7 +23,8 @@ use serde_json::Value;
 
 pub(crate) use self::{build::PROCESSOR_FILES, select::Architecture};
 use self::{
-    experts::{Beside, ExpertLayout, Experts, Fusion, PROJECTIONS},
+    delta::{Delta, DeltaInputs},
+    experts::{Beside, ExpertLayout, Experts, Fusion, PROJECTIONS, SharedExpert},
     switch::Switch,
 };
 
@@ -47,6 +52,10 @@ struct Family {
     local_theta: Option<&'static str>,
     /// The tensor of attention sinks.
     sinks: Option<&'static str>,
+    /// If each query head's rows go on with as many of a gate: the setting, which must not be off.
+    attention_gate: Option<&'static str>,
+    /// What takes the place of attention in some layers.
+    delta: Option<Delta>,
     logit_softcap: Option<Softcap>,
     experts: Option<Experts>,
     tower: Option<&'static Tower>,

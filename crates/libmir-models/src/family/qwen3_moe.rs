@@ -26,19 +26,21 @@ pub(super) const QWEN3_MOE: Family = Family {
         })
     },
     sliding: Some((Switch::Setting("use_sliding_window"), SlidingLayers::All)),
-    experts: Some(Experts {
-        count: ["num_local_experts", "num_experts"],
-        width: "moe_intermediate_size",
-        renormalized: Switch::Setting("norm_topk_prob"),
-        routed_every: Some("decoder_sparse_step"),
-        dense_layers: Some("mlp_only_layers"),
-        routers: &["mlp.gate"],
-        layouts: &[
-            ExpertLayout::Separate("mlp.experts", PROJECTIONS),
-            ExpertLayout::gate_up_proj("mlp.experts", Fusion::Halves),
-            ExpertLayout::Stacked("mlp.switch_mlp"),
-        ],
-        ..MIXTRAL_EXPERTS
-    }),
+    experts: Some(QWEN3_EXPERTS),
     ..QWEN3
+};
+
+pub(super) const QWEN3_EXPERTS: Experts = Experts {
+    count: ["num_local_experts", "num_experts"],
+    width: "moe_intermediate_size",
+    renormalized: Switch::Setting("norm_topk_prob"),
+    routed_every: Some("decoder_sparse_step"),
+    dense_layers: Some("mlp_only_layers"),
+    routers: &["mlp.gate"],
+    layouts: &[
+        ExpertLayout::Separate("mlp.experts", PROJECTIONS),
+        ExpertLayout::gate_up_proj("mlp.experts", Fusion::Halves),
+        ExpertLayout::Stacked("mlp.switch_mlp"),
+    ],
+    ..MIXTRAL_EXPERTS
 };

@@ -4,11 +4,11 @@ use serde_json::Value;
 
 use super::{
     Family, Switch, gemma3, gemma4, gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3,
-    qwen3_moe,
+    qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next,
 };
 use crate::{Result, config::Config};
 
-const FAMILIES: [&Family; 10] = [
+const FAMILIES: [&Family; 13] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
     &qwen2::QWEN2,
@@ -19,6 +19,9 @@ const FAMILIES: [&Family; 10] = [
     &granite_moe::GRANITE_MOE,
     &mixtral::MIXTRAL,
     &qwen3_moe::QWEN3_MOE,
+    &qwen3_5::QWEN3_5,
+    &qwen3_5_moe::QWEN3_5_MOE,
+    &qwen3_next::QWEN3_NEXT,
 ];
 
 /// Settings that change the result unless they are off, each with the reason for refusing it.
@@ -37,6 +40,8 @@ pub(crate) struct Architecture {
     pub(super) config: Config,
     pub(super) multimodal: bool,
     pub(super) tied: bool,
+    /// What the stored weights of norms lack.
+    pub(super) norm_offset: f32,
 }
 
 impl Architecture {
@@ -61,7 +66,7 @@ impl Architecture {
         let config = config.with_defaults(defaults);
         refuse_unless_off(&config, family.refused)?;
         let tied = tied.or(config.flag(TIE)?).unwrap_or(false);
-        Ok(Self { family, config, multimodal, tied })
+        Ok(Self { family, config, multimodal, tied, norm_offset: family.norms.offset })
     }
 
     pub(super) fn is_on(&self, switch: Switch) -> Result<bool> {

@@ -115,9 +115,9 @@ const SYNTAXES: &[Syntax] = &[
 ];
 
 /// With these tokens a model hands over to a tool or ends its turn, whether or not a file says so:
-/// two of gpt-oss, and those of Llama 3, GLM and Gemma 4.
-pub(super) const HANDOVERS: [&str; 5] =
-    ["<|call|>", "<|return|>", "<|eom_id|>", "<|observation|>", "<|tool_response>"];
+/// two of gpt-oss, and those of Llama 3, GLM, Gemma 4 and Qwen.
+pub(super) const HANDOVERS: [&str; 6] =
+    ["<|call|>", "<|return|>", "<|eom_id|>", "<|observation|>", "<|tool_response>", "<|im_end|>"];
 
 impl Syntax {
     /// It has no markers: all text is the answer.

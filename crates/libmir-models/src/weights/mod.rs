@@ -12,5 +12,5 @@ pub(crate) use self::{
     random::{random_tensors, random_tower},
     shards::map_tensors,
     tensor::{FLOAT_TYPES, Tensor, Tensors},
-    views::{expert_views, position_views},
+    views::{convolution_views, expert_views, position_views},
 };

@@ -10,6 +10,8 @@ use crate::{DecoderSpec, LayerSpec, VisionSpec};
 
 /// How far biases and norm weights stray from their neutral value.
 const VECTOR_SPREAD: f32 = 0.1;
+/// Lets a state remember some tens of tokens.
+const LOG_RATE: f32 = -3.0;
 
 /// Makes up every tensor of `spec`. Each product keeps the variance of its input.
 pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
@@ -24,11 +26,15 @@ pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
     let norms = spec.norms().map(|norm| (&norm.weight, 1.0 - norm.offset, VECTOR_SPREAD));
     let scales = spec.layers.iter().flat_map(LayerSpec::scales);
     let scales = scales.map(|scale| (scale, 1.0, VECTOR_SPREAD));
+    let deltas = spec.layers.iter().filter_map(LayerSpec::delta).flat_map(|delta| {
+        let spread = UNIT_SPREAD / (delta.taps() as f32).sqrt();
+        [(&delta.convolution, 0.0, spread), (&delta.log_rates, LOG_RATE, 1.0)]
+    });
     // Before a tied head, the final norm undoes the gain. Its signs are random, or else each token
     // would predict itself.
     let final_norm = (gain.filter(|_| spec.has_tied_head()))
         .map(|gain| (&spec.final_norm.weight, -spec.final_norm.offset, UNIT_SPREAD / gain));
-    let vectors = (vectors.chain(norms).chain(scales).chain(final_norm))
+    let vectors = (vectors.chain(norms).chain(scales).chain(deltas).chain(final_norm))
         .map(|(vector, centre, spread)| (&vector.name, vec![vector.len], centre, spread));
     make_up(matrices.chain(vectors), seed)
 }

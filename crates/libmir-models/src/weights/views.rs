@@ -1,8 +1,8 @@
-//! Gives each part of a stacked, unquantized tensor an entry of its own.
+//! Turns unquantized tensors of three axes into the matrices and vectors that a spec names.
 
 use super::{FLOAT_TYPES, Tensor, Tensors};
 use crate::{
-    DecoderSpec, Error, MatrixSpec, Result, VisionSpec,
+    DecoderSpec, Error, LayerSpec, MatrixSpec, Result, VisionSpec,
     spec::{BankSlice, without_index},
 };
 
@@ -28,6 +28,18 @@ pub(crate) fn expert_views(
         }
     }
     Ok(views)
+}
+
+/// A flat view of each convolution. Its taps are the last axis, or for MLX the middle one.
+pub(crate) fn convolution_views(spec: &DecoderSpec, tensors: &Tensors) -> Result<Tensors> {
+    let views = spec.layers.iter().filter_map(LayerSpec::delta).map(|delta| {
+        let (name, len) = (&delta.convolution.name, delta.convolution.len);
+        let (channels, taps) = (delta.shape.channels(), delta.taps());
+        let stored = stack(tensors, name, &[channels, taps, 1])
+            .or_else(|_| stack(tensors, name, &[channels, 1, taps]))?;
+        Ok((name.clone(), stored.view(vec![len], 0, [len, 1])))
+    });
+    views.collect()
 }
 
 /// A view of each axis of a tower's table of positions.

@@ -1,16 +1,16 @@
 //! Each layer's window, heads and attention tensors.
 
-use super::{Layer, MAX_LAYERS};
+use super::{Layer, MAX_LAYERS, delta::LINEAR};
 use crate::{
     AttentionSpec, Error, Result,
     config::{Config, MAIN_FILE, MAX_CONTEXT, read_rope},
     family::{Architecture, SlidingLayers},
 };
 
-const MAX_HEADS: usize = 1 << 10;
-const MAX_HEAD_SIZE: usize = 1 << 12;
+pub(super) const MAX_HEADS: usize = 1 << 10;
+pub(super) const MAX_HEAD_SIZE: usize = 1 << 12;
 
-const FULL: &str = "full_attention";
+pub(super) const FULL: &str = "full_attention";
 const SLIDING: &str = "sliding_attention";
 const HEAD_SIZE: &str = "head_dim";
 const KV_HEADS: &str = "num_key_value_heads";
@@ -22,8 +22,13 @@ impl Architecture {
         let config = &self.config;
         let count = config.required_size("num_hidden_layers", MAX_LAYERS)?;
         let types = config.texts("layer_types")?;
-        if types.iter().flatten().any(|name| ![FULL, SLIDING].contains(name)) {
-            return Err(config.unsupported("layer_types", format!("layers: {FULL}, {SLIDING}")));
+        let other = if self.family.delta.is_some() { LINEAR } else { SLIDING };
+        if types.iter().flatten().any(|name| ![FULL, other].contains(name)) {
+            return Err(config.unsupported("layer_types", format!("layers: {FULL}, {other}")));
+        }
+        let miscounted = || config.invalid("layer_types", format!("a list of {count} layers"));
+        if other == LINEAR && types.as_ref().is_some_and(|types| types.len() != count) {
+            return Err(miscounted());
         }
         let (window, rule) = match self.family.sliding {
             Some((switch, rule)) if self.is_on(switch)? => {
@@ -32,9 +37,7 @@ impl Architecture {
             _ => return Ok(vec![None; count]),
         };
         let slides = |index: usize| match (&types, rule) {
-            (Some(types), _) if types.len() != count => {
-                Err(config.invalid("layer_types", format!("a list of {count} layers")))
-            }
+            (Some(types), _) if types.len() != count => Err(miscounted()),
             _ if index + 1 == count && self.family.full_layers.is_some() => Ok(false),
             (Some(types), _) => Ok(types[index] == SLIDING),
             (None, SlidingLayers::All) => Ok(window.is_some()),
@@ -58,6 +61,17 @@ impl Layer<'_> {
         let input = |module, heads: usize| {
             self.projection(module, [heads * head_size, hidden_size], family.query_key_value_bias)
         };
+        let (query, gate) = match family.attention_gate {
+            None => (input("self_attn.q_proj", query_heads)?, None),
+            Some(key) if model.config.flag(key)? == Some(false) => {
+                return Err(model.config.unsupported(key, "this family's attention has a gate"));
+            }
+            Some(_) => {
+                let [query, gate] =
+                    input("self_attn.q_proj", 2 * query_heads)?.split([head_size; 2]);
+                (query, Some(gate))
+            }
+        };
         let output_shape = [hidden_size, query_heads * head_size];
         let value = if self.keys_are_values()? { "self_attn.k_proj" } else { "self_attn.v_proj" };
         let head_norm = |module| model.norm(&self.name(module), head_size);
@@ -67,11 +81,11 @@ impl Layer<'_> {
             query_heads,
             kv_heads,
             head_size,
-            query: input("self_attn.q_proj", query_heads)?,
+            query,
             shares: None,
             key: input("self_attn.k_proj", kv_heads)?,
             value: input(value, kv_heads)?,
-            gate: None,
+            gate,
             output: self.projection("self_attn.o_proj", output_shape, family.output_bias)?,
             query_norm: family.norms.query.map(head_norm).transpose()?,
             key_norm: family.norms.key.map(head_norm).transpose()?,

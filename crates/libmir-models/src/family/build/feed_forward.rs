@@ -3,8 +3,8 @@
 use super::{Layer, MAX_LAYERS};
 use crate::{
     Activation, DenseBesideSpec, FeedForwardSpec, MlpSpec, NormSpec, ProjectionSpec, Result,
-    RoutedSpec, RouterSpec, Weighting,
-    family::{Beside, ExpertLayout, Experts, Fusion, Gate, PROJECTIONS},
+    RoutedSpec, RouterSpec, SharedExpertSpec, Weighting,
+    family::{Beside, ExpertLayout, Experts, Fusion, Gate, PROJECTIONS, SharedExpert, Switch},
     spec::{BankSlice, Outputs},
 };
 
@@ -80,7 +80,7 @@ impl Layer<'_> {
             router: self.router(experts, bank.count)?,
             experts: (0..bank.count).map(|expert| self.expert(layout, bank, expert)).collect(),
             beside: experts.beside.as_ref().map(|norms| self.beside(norms)).transpose()?,
-            shared: None,
+            shared: experts.shared.as_ref().map(|shared| self.shared(shared, bank)).transpose()?,
         })
     }
 
@@ -112,6 +112,17 @@ impl Layer<'_> {
             mlp_output_norm: self.norm(norms.mlp_output)?,
             experts_norm: self.norm(norms.experts)?,
             experts_output_norm: self.norm(norms.experts_output)?,
+        })
+    }
+
+    fn shared(&self, shared: &SharedExpert, bank: Bank) -> Result<SharedExpertSpec> {
+        let width = self.model.config.required_size(shared.width, MAX_MLP_WIDTH)?;
+        let projections =
+            self.projections(&self.name(shared.module), PROJECTIONS, width, bank.has_bias);
+        let gate = |module| self.projection(module, [1, self.hidden_size], Switch::Off);
+        Ok(SharedExpertSpec {
+            mlp: MlpSpec::new(projections, bank.activation),
+            gate: shared.gate.map(gate).transpose()?,
         })
     }
 

@@ -1,6 +1,7 @@
 //! Builds a `DecoderSpec` from a family's data and a model's settings.
 
 mod attention;
+mod delta;
 mod feed_forward;
 mod sharing;
 mod vision;
@@ -109,7 +110,7 @@ impl Architecture {
         Ok(NormSpec {
             weight: VectorSpec::new(format!("{module}.weight"), len),
             epsilon: self.epsilon()?,
-            offset: self.family.norms.offset,
+            offset: self.norm_offset,
         })
     }
 
@@ -124,7 +125,7 @@ impl Layer<'_> {
         let norm = |module| self.norm(module);
         Ok(LayerSpec {
             attention_norm: norm(norms.attention)?,
-            mixer: Mixer::Attention(self.attention()?),
+            mixer: self.mixer()?,
             attention_output_norm: norms.attention_output.map(norm).transpose()?,
             feed_forward_norm: norm(norms.feed_forward)?,
             feed_forward: self.feed_forward()?,
@@ -132,6 +133,13 @@ impl Layer<'_> {
             branch_scale: self.model.factor(scales.branches)?.unwrap_or(1.0),
             residual_scale: scales.residual.map(|tensor| self.vector(tensor, 1)),
         })
+    }
+
+    fn mixer(&self) -> Result<Mixer> {
+        match &self.model.family.delta {
+            Some(delta) if self.follows(delta)? => self.delta(delta).map(Mixer::Delta),
+            _ => self.attention().map(Mixer::Attention),
+        }
     }
 
     fn projection(&self, module: &str, shape: [usize; 2], bias: Switch) -> Result<ProjectionSpec> {

@@ -83,7 +83,13 @@ impl Architecture {
             return Err(rope.unsupported("rope_type", "a tower's RoPE types: default, axial"));
         }
         let config = config.with("rope_parameters", rope.only(&["rope_theta"]).into());
-        Ok(Self { family, config, multimodal: false, tied: false })
+        Ok(Self {
+            family,
+            config,
+            multimodal: false,
+            tied: false,
+            norm_offset: family.norms.offset,
+        })
     }
 
     fn tower_layers(

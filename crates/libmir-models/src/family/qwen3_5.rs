@@ -1,0 +1,50 @@
+use serde_json::json;
+
+use super::{Delta, DeltaInputs, Family, Norms, qwen3::QWEN3};
+
+pub(super) const QWEN3_5: Family = Family {
+    model_type: "qwen3_5_text",
+    multimodal_type: Some("qwen3_5"),
+    defaults: || {
+        json!({
+            "vocab_size": 248320,
+            "hidden_size": 4096,
+            "intermediate_size": 12288,
+            "num_hidden_layers": 32,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 4,
+            "head_dim": 256,
+            "max_position_embeddings": 32768,
+            "hidden_act": "silu",
+            "rms_norm_eps": 1e-6,
+            "rope_theta": 10000,
+            "partial_rotary_factor": 0.25,
+            "full_attention_interval": 4,
+            "linear_conv_kernel_dim": 4,
+            "linear_key_head_dim": 128,
+            "linear_value_head_dim": 128,
+            "linear_num_key_heads": 16,
+            "linear_num_value_heads": 32,
+        })
+    },
+    norms: Norms { offset: 1.0, ..QWEN3.norms },
+    sliding: None,
+    attention_gate: Some("attn_output_gate"),
+    delta: Some(QWEN3_5_DELTA),
+    ..QWEN3
+};
+
+pub(super) const QWEN3_5_DELTA: Delta = Delta {
+    attention_every: "full_attention_interval",
+    inputs: DeltaInputs::ByKind {
+        vectors: "linear_attn.in_proj_qkv",
+        gate: "linear_attn.in_proj_z",
+        strength: "linear_attn.in_proj_b",
+        step: "linear_attn.in_proj_a",
+    },
+    convolution: "linear_attn.conv1d.weight",
+    log_rates: "linear_attn.A_log",
+    step_biases: "linear_attn.dt_bias",
+    norm: "linear_attn.norm",
+    output: "linear_attn.out_proj",
+};
