@@ -2,6 +2,7 @@
 
 mod experts;
 mod files;
+mod hybrids;
 mod quantized;
 mod random;
 mod reading;

@@ -84,6 +84,13 @@ fn a_token_that_hands_over_to_a_tool_stops_where_no_file_lists_it() {
 }
 
 #[test]
+fn qwens_end_of_turn_stops_where_the_config_names_only_the_end_of_text() {
+    let folder = folder().with_tokens(&["<|im_end|>"], true);
+    let model = folder.with("config.json", json!({"text_config": {"eos_token_id": EOS}})).open();
+    assert_eq!(model.stop_tokens(), [EOS, model.tokenizer().token_id("<|im_end|>").unwrap()]);
+}
+
+#[test]
 fn settings_are_read_as_python_writes_them() {
     let settings = r#"{"do_sample": true, "top_k": 50.0, "eos_token_id": [3.0], "a": NaN,
         "max_time": Infinity, "b": [1e999], "stop_strings": "NaN \" Infinity",

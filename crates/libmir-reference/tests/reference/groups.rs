@@ -1,10 +1,10 @@
-//! Random arrivals, forks, drafts and cancellations on real layers that keep windows, in a tiny pool.
+//! Random arrivals, forks, drafts and cancellations on real layers that keep windows or states, in a tiny pool.
 
 use std::collections::BTreeMap;
 
+use libmir_models::Checkpoint;
 use libmir_reference::{ReferenceModel, ReferenceSession, log_probabilities};
-use libmir_runtime::backend::{Input, Positions};
-use libmir_runtime::kv::BlockTable;
+use libmir_runtime::backend::{Executor, Input, Positions};
 use libmir_runtime::{
     Answer, AnswerCollector, Engine, EngineOptions, Event, RequestId, RequestOptions, Statistics,
 };
@@ -14,7 +14,7 @@ use proptest::test_runner::{RngSeed, TestRunner};
 use proptest::{collection, strategy::ValueTree};
 use serde_json::json;
 
-use crate::support::{ALL_LOGITS, Fixture, PAGE_COUNT, options, run, sequence};
+use crate::support::{ALL_LOGITS, Fixture, options, roomy_options, run, sequence};
 
 const CONTEXT: usize = 40;
 const MAX_ROWS: usize = 7;
@@ -101,13 +101,15 @@ impl Client {
         }
     }
 
-    /// A fresh run takes all tokens in one step, and whole pages for every layer.
+    /// A fresh run takes all tokens in one step.
     fn check(&mut self, answer: Answer) {
         answer.outcome.unwrap();
         self.accepted_drafts += answer.usage.accepted_drafts;
         let tokens = self.tokens.remove(&answer.request).unwrap();
-        let table = BlockTable::from_pages((0..PAGE_COUNT as u32).collect(), tokens.len());
-        let whole = [sequence(0, Input::Tokens(&tokens), &table)];
+        let mut cache = self.fresh.limits().cache_manager().unwrap();
+        let mut lease = cache.start();
+        cache.grow(&mut lease, tokens.len()).unwrap();
+        let whole = [sequence(0, Input::Tokens(&tokens), lease.table())];
         let logits = run(&mut self.fresh, &whole, ALL_LOGITS).values;
         let vocabulary = logits.len() / tokens.len();
         let logits = &logits[(answer.usage.prompt_tokens - 1) * vocabulary..];
@@ -120,13 +122,18 @@ impl Client {
 }
 
 /// Returns what the engine has counted, and the drafts that it accepted.
-fn drive(model: &ReferenceModel, text: &[u32], actions: Vec<Action>) -> (Statistics, usize) {
-    let page_count = 11;
+fn drive(
+    model: &ReferenceModel,
+    page_count: usize,
+    text: &[u32],
+    runner: &mut TestRunner,
+) -> (Statistics, usize) {
+    let actions = collection::vec(action(), 100).new_tree(runner).unwrap().current();
     let tight = options().with_max_context(CONTEXT).with_max_rows(MAX_ROWS);
     let session = ReferenceSession::new(model, tight.with_page_count(page_count)).unwrap();
     let mut client = Client {
         engine: Engine::new(session, EngineOptions::new()).unwrap(),
-        fresh: ReferenceSession::new(model, options()).unwrap(),
+        fresh: ReferenceSession::new(model, roomy_options()).unwrap(),
         collector: AnswerCollector::new(),
         tokens: BTreeMap::new(),
         open: Vec::new(),
@@ -141,21 +148,38 @@ fn drive(model: &ReferenceModel, text: &[u32], actions: Vec<Action>) -> (Statist
     (statistics, client.accepted_drafts)
 }
 
+fn runner() -> TestRunner {
+    TestRunner::new(ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() })
+}
+
 #[test]
 fn logits_equal_a_fresh_runs_under_windows_shorter_than_a_page_and_longer_than_a_chunk() {
-    let config = ProptestConfig { rng_seed: RngSeed::Fixed(3), ..ProptestConfig::default() };
-    let mut runner = TestRunner::new(config);
+    let mut runner = runner();
     let (mut hits, mut preemptions, mut accepted) = (0, 0, 0);
     for fixture in ["gemma4", "gemma4-shared-kv", "gpt-oss"].map(Fixture::open) {
         for window in [2, 5, MAX_ROWS + 4] {
             let checkpoint = fixture.resized(json!({ "sliding_window": window }));
             let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
-            let actions = collection::vec(action(), 100).new_tree(&mut runner).unwrap().current();
-            let (statistics, drafts) = drive(&model, &fixture.tokens, actions);
+            let (statistics, drafts) = drive(&model, 11, &fixture.tokens, &mut runner);
             hits += statistics.prefix_hits;
             preemptions += statistics.preemptions;
             accepted += drafts;
         }
     }
     assert!(hits > 20 && preemptions > 5 && accepted > 0, "{hits}, {preemptions}, {accepted}");
+}
+
+#[test]
+fn logits_equal_a_fresh_runs_in_pools_that_hold_one_to_five_states() {
+    let Fixture { folder, tokens, .. } = Fixture::open("qwen3.5");
+    let checkpoint = Checkpoint::open(folder).unwrap();
+    let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
+    let pages = checkpoint.plan(&options()).unwrap().limits().pages_for(CONTEXT, MAX_ROWS);
+    let (mut runner, mut hits, mut preemptions) = (runner(), 0, 0);
+    for page_count in [pages, 2 * pages - 12, 3 * pages - 22, 5 * pages] {
+        let (statistics, _) = drive(&model, page_count, &tokens, &mut runner);
+        hits += statistics.prefix_hits;
+        preemptions += statistics.preemptions;
+    }
+    assert!(hits > 5 && preemptions > 0, "{hits}, {preemptions}");
 }

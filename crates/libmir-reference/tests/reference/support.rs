@@ -99,6 +99,11 @@ pub fn options() -> SessionOptions {
         .with_max_sequences(4)
 }
 
+/// With room for states, each of which takes tens of blocks.
+pub fn roomy_options() -> SessionOptions {
+    options().with_page_count(4 * PAGE_COUNT)
+}
+
 pub fn session(checkpoint: &Checkpoint, options: SessionOptions) -> ReferenceSession {
     ReferenceSession::new(&ReferenceModel::load(checkpoint, |_, _| {}).unwrap(), options).unwrap()
 }
@@ -128,10 +133,12 @@ pub fn run(
 
 /// The logits of every position, from steps of `chunk` tokens.
 pub fn logits_in_chunks(folder: impl AsRef<Path>, tokens: &[u32], chunk: usize) -> Vec<f32> {
-    let mut session = open_session(folder);
-    let steps = tokens.chunks(chunk).enumerate().flat_map(|(index, new)| {
-        let table = table(0, index * chunk + new.len());
-        run(&mut session, &[sequence(0, Input::Tokens(new), &table)], ALL_LOGITS).values
+    let mut session = session(&Checkpoint::open(folder).unwrap(), roomy_options());
+    let mut cache = session.limits().cache_manager().unwrap();
+    let mut lease = cache.start();
+    let steps = tokens.chunks(chunk).flat_map(|new| {
+        cache.grow(&mut lease, new.len()).unwrap();
+        run(&mut session, &[sequence(0, Input::Tokens(new), lease.table())], ALL_LOGITS).values
     });
     steps.collect()
 }

@@ -111,7 +111,8 @@ fn the_small_variants_of_gemma_4_are_refused_by_name() {
 fn gemma_4s_last_layers_read_the_keys_of_the_last_earlier_layer_of_their_kind() {
     let settings = |shared| json!({"num_hidden_layers": 12, "num_kv_shared_layers": shared, "use_double_wide_mlp": true});
     let layers = gemma4(settings(3)).unwrap().layers;
-    let lenders: Vec<_> = layers[8..].iter().map(|layer| layer.attention().unwrap().shares).collect();
+    let lenders: Vec<_> =
+        layers[8..].iter().map(|layer| layer.attention().unwrap().shares).collect();
     assert_eq!(lenders, [None, Some(8), Some(8), Some(5)]);
     assert_eq!(layers[11].attention().unwrap().key, layers[5].attention().unwrap().key);
     let width = |index: usize| layers[index].feed_forward.dense().unwrap().up.weight.rows;
