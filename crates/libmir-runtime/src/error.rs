@@ -158,7 +158,9 @@ pub enum Error {
         page: u32,
     },
     /// A table was made for other groups of layers than the model's, or than the rest of its step.
-    #[error("the block table was made for other groups of layers: take it from their CacheManager")]
+    #[error(
+        "the block table lacks the model's states, or has other groups of layers: take it from `limits().cache_manager()`"
+    )]
     WrongGroups,
     /// A table has not grown to its token count, or its window has moved past its first row.
     #[error(

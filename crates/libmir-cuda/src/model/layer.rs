@@ -1,3 +1,5 @@
+use std::sync::Arc;
+
 use mircuda_ops::{
     AttentionSettings, DeltaWeights, Epilogue, ExpertBank, GatedActivation, HeadTransform,
     NormWeight, RouterSettings,
@@ -16,7 +18,7 @@ pub(crate) struct OutputNorm {
 /// What surrounds attention or an activation: a way out of the residual stream, and a way back.
 #[derive(Debug)]
 pub(crate) struct Branch {
-    pub input_norm: NormWeight,
+    pub input_norm: Arc<NormWeight>,
     /// Queries, keys and values as one product, or gate and up with their activation.
     pub input: Projection,
     /// Adds to the residual stream, unless `output_norm` comes between.
@@ -46,7 +48,7 @@ pub(crate) struct Routed {
     /// Weighs the MLP beside the experts, from their input.
     pub shared_gate: Option<Projection>,
     /// Normalizes the experts' input, and the router's unless that has a norm of its own.
-    pub input_norm: NormWeight,
+    pub input_norm: Arc<NormWeight>,
     pub gate_up: ExpertBank,
     pub activation: GatedActivation,
     pub down: ExpertBank,

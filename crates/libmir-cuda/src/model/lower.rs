@@ -1,7 +1,9 @@
 //! Loads what a layer's plan describes.
 
+use std::sync::Arc;
+
 use libmir_models::{AttentionSpec, LayerSpec, Mixer, NormSpec};
-use mircuda_ops::{AttentionSettings, HeadTransform, RouterSettings};
+use mircuda_ops::{AttentionSettings, HeadTransform, NormWeight, RouterSettings};
 
 use super::layer::{Branch, Layer, Mixing, OutputNorm, Routed};
 use super::loader::Loader;
@@ -15,7 +17,8 @@ pub(super) fn layers(loader: &mut Loader, plans: &[LayerPlan]) -> Result<Vec<Lay
 fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
     let LayerSpec { attention_norm, feed_forward_norm, residual_scale, .. } = plan.spec;
     let exit = output_norm(loader, plan.spec.attention_output_norm.as_ref(), 1.0)?;
-    let attention = branch(loader, attention_norm, &plan.attention, exit)?;
+    let norm = loader.norm(attention_norm)?.into();
+    let attention = branch(loader, &norm, &plan.attention, exit)?;
     let mixing = match &plan.spec.mixer {
         Mixer::Attention(spec) => head_settings(loader, spec)?,
         Mixer::Delta(spec) => Mixing::Delta(loader.delta(spec)?),
@@ -23,9 +26,10 @@ fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
 
     let scale = residual_scale.as_ref().map_or(Ok(1.0), |scale| loader.scalar(scale))?;
     let mut exit = output_norm(loader, plan.spec.feed_forward_output_norm.as_ref(), scale)?;
+    let norm = &loader.norm(feed_forward_norm)?.into();
     // Beside experts, an MLP leaves the way back to them.
-    let routed = plan.routed.as_ref().map(|it| routed(loader, feed_forward_norm, it, exit.take()));
-    let mlp = plan.mlp.as_ref().map(|mlp| branch(loader, feed_forward_norm, mlp, exit));
+    let routed = plan.routed.as_ref().map(|it| routed(loader, norm, it, exit.take()));
+    let mlp = plan.mlp.as_ref().map(|mlp| branch(loader, norm, mlp, exit));
     Ok(Layer { attention, mixing, mlp: mlp.transpose()?, routed: routed.transpose()? })
 }
 
@@ -39,12 +43,12 @@ fn output_norm(
 
 fn branch(
     loader: &mut Loader,
-    input_norm: &NormSpec,
+    input_norm: &Arc<NormWeight>,
     plan: &BranchPlan,
     output_norm: Option<OutputNorm>,
 ) -> Result<Branch> {
     Ok(Branch {
-        input_norm: loader.norm(input_norm)?,
+        input_norm: input_norm.clone(),
         input: loader.projection(&plan.input)?,
         output: loader.projection(&plan.output)?,
         output_norm,
@@ -53,7 +57,7 @@ fn branch(
 
 fn routed(
     loader: &mut Loader,
-    input_norm: &NormSpec,
+    input_norm: &Arc<NormWeight>,
     plan: &RoutedPlan,
     output_norm: Option<OutputNorm>,
 ) -> Result<Routed> {
@@ -62,12 +66,13 @@ fn routed(
     settings.expert_scales = loader.optional_floats(router.expert_scales.as_ref())?;
     let mlp_norm = loader.optional_norm(beside.map(|beside| &beside.mlp_output_norm))?;
     let experts_norm = loader.optional_norm(beside.map(|beside| &beside.experts_output_norm))?;
+    let own_norm = loader.optional_norm(beside.map(|beside| &beside.experts_norm))?;
     Ok(Routed {
         router_norm: loader.optional_norm(router.norm.as_ref())?,
         router: loader.projection(&plan.router)?,
         settings,
         shared_gate: plan.shared_gate.as_ref().map(|gate| loader.projection(gate)).transpose()?,
-        input_norm: loader.norm(beside.map_or(input_norm, |beside| &beside.experts_norm))?,
+        input_norm: own_norm.map_or_else(|| input_norm.clone(), Arc::new),
         gate_up: loader.bank(&plan.gate_up)?,
         activation: plan.activation,
         down: loader.bank(&plan.down)?,

@@ -8,6 +8,7 @@ mod engine;
 mod faults;
 mod fixtures;
 mod fp8;
+mod hybrids;
 mod loading;
 mod paged;
 mod plans;

@@ -9,7 +9,7 @@ use crate::support::{Fixture, assert_refused};
 
 #[test]
 fn every_fixture_has_a_plan() {
-    for fixture in Fixture::all() {
+    for fixture in [false, true].into_iter().flat_map(Fixture::with_states) {
         let plan = CudaPlan::new(&fixture.checkpoint).unwrap();
         plan.check_values().unwrap();
         assert!(plan.fitting_pages(&SessionOptions::new(), 1 << 30).unwrap() > 1000);

@@ -49,11 +49,19 @@ pub struct Fixture {
 }
 
 impl Fixture {
+    /// Those that whole pages can serve.
     pub fn all() -> Vec<Self> {
+        Self::with_states(false)
+    }
+
+    pub fn with_states(has_states: bool) -> Vec<Self> {
         let folders = std::fs::read_dir(FIXTURES).unwrap();
-        let fixtures: Vec<_> =
+        let mut fixtures: Vec<_> =
             folders.map(|entry| Self::open(entry.unwrap().file_name())).collect();
-        assert!(fixtures.len() >= 10);
+        let has_delta =
+            |it: &Self| it.checkpoint.spec().layers.iter().any(|it| it.delta().is_some());
+        fixtures.retain(|fixture| has_delta(fixture) == has_states);
+        assert!(fixtures.len() >= 3);
         fixtures
     }
 
@@ -76,7 +84,9 @@ impl Fixture {
         let mut config: Value =
             serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap())
                 .unwrap();
-        config.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        let section = if config.get("text_config").is_some() { "/text_config" } else { "" };
+        let decoder = config.pointer_mut(section).unwrap();
+        decoder.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         let checkpoint = Checkpoint::random(folder.path(), 1).unwrap();

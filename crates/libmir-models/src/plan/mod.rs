@@ -1,6 +1,7 @@
 //! What a session of a model takes, on any back end.
 
 mod bounds;
+mod groups;
 mod shelves;
 
 use libmir_runtime::backend::Limits;
@@ -8,16 +9,11 @@ use libmir_runtime::kv::{CacheGroups, KvStorageSpec, Retention};
 use libmir_runtime::{Error, SessionOptions};
 
 pub use self::bounds::KvBounds;
+use self::groups::frugal_groups;
 pub use self::shelves::LayerPlace;
 use self::shelves::Shelves;
 use crate::checkpoint::Checkpoint;
 use crate::spec::DecoderSpec;
-
-/// The first group holds the tokens' ids, so it must keep all of them. If no layer does, this share of
-/// the layers joins it, which keeps a page to as many blocks.
-const KEEPING_DIVISOR: usize = 8;
-/// A whole page may be larger by this share than if every layer kept all.
-const WASTE_DIVISOR: usize = 8;
 
 /// A session's limits, and where its layers keep their keys and values. Making one needs no device.
 ///
@@ -47,7 +43,8 @@ impl SessionPlan {
     ) -> Result<Self, Error> {
         let mut options = *options;
         options.sampled_vocabulary = options.sampled_vocabulary.or(vocabulary);
-        let limits = Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
+        let mut limits =
+            Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
 
         let members = frugal_groups(spec);
         let shelves = Shelves::new(spec, &members[0].1);
@@ -68,6 +65,11 @@ impl SessionPlan {
         if let columns @ 1.. = shelves.place_states(states, (groups.len(), half_bytes), &mut places)
         {
             groups = groups.with(Retention::State, columns)?;
+            // Each sequence that the pool is meant for has its states, and a snapshot of them.
+            let pages = (2 * columns).div_ceil(groups.page_blocks());
+            let added =
+                options.capacity().map_or(0, |(sequences, _)| sequences.saturating_mul(pages));
+            limits.page_count = limits.page_count.saturating_add(added);
         }
 
         let Limits { page_size, page_count, kv_element, .. } = limits;
@@ -122,52 +124,4 @@ impl SessionPlan {
         let blocks = self.limits.groups.peak_blocks(tokens, 1, self.limits.page_size);
         blocks.saturating_mul(self.block_bytes)
     }
-}
-
-/// The layers that have keys of their own, by what they keep. The first group keeps all.
-type Members = Vec<(Retention, Vec<usize>)>;
-
-/// A column that few layers fill would waste more than their window saves a short sequence. So as many
-/// sliding layers keep all as it takes to make the columns nearly full.
-fn frugal_groups(spec: &DecoderSpec) -> Members {
-    let page_shelves = |members: &Members| {
-        let (shelves, places) = (
-            Shelves::new(spec, &members[0].1),
-            &mut vec![LayerPlace::default(); spec.layers.len()],
-        );
-        members
-            .iter()
-            .map(|(_, layers)| shelves.count * shelves.place(spec, 0, layers, places))
-            .sum::<usize>()
-    };
-    let (count, whole) = (spec.layers.len(), group_layers(spec, spec.layers.len()));
-    let most = page_shelves(&whole) + page_shelves(&whole).div_ceil(WASTE_DIVISOR);
-    (0..count)
-        .map(|keeping| group_layers(spec, keeping))
-        .find(|it| page_shelves(it) <= most)
-        .unwrap_or(whole)
-}
-
-/// The first `keeping` of the sliding layers join those that keep all.
-fn group_layers(spec: &DecoderSpec, mut keeping: usize) -> Members {
-    let layers =
-        spec.layers.iter().enumerate().filter_map(|(index, it)| Some((index, it.attention()?)));
-    let owners = layers.filter(|(_, attention)| attention.shares.is_none());
-    let window = |window: Option<usize>| window.filter(|&window| window < spec.max_context);
-    let mut windows: Vec<_> =
-        owners.map(|(index, attention)| (index, window(attention.window))).collect();
-    if windows.iter().all(|(_, window)| window.is_some()) {
-        keeping = keeping.max(windows.len().div_ceil(KEEPING_DIVISOR));
-    }
-    let sliding = windows.iter_mut().filter(|(_, window)| window.is_some());
-    sliding.take(keeping).for_each(|(_, window)| *window = None);
-    let mut groups = vec![(Retention::All, Vec::new())];
-    for (layer, window) in windows {
-        let retention = window.map_or(Retention::All, Retention::Window);
-        match groups.iter_mut().find(|(known, _)| *known == retention) {
-            Some((_, layers)) => layers.push(layer),
-            None => groups.push((retention, vec![layer])),
-        }
-    }
-    groups
 }

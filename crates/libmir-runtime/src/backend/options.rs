@@ -49,7 +49,8 @@ impl SessionOptions {
         Self::default()
     }
 
-    /// Sets the sequences, the context and the page count, for `sequences` of `tokens` each.
+    /// Sets the sequences, the context and the page count, for `sequences` of `tokens` each. The session of
+    /// a model with states adds pages for those.
     #[must_use]
     pub fn with_capacity(self, sequences: usize, tokens: usize) -> Self {
         let capacity = (sequences, tokens);
@@ -66,7 +67,7 @@ impl SessionOptions {
     /// count has been set.
     #[must_use]
     pub fn with_page_size(self, page_size: usize) -> Self {
-        let capacity = self.capacity.filter(|&it| pages_for(it, self.page_size) == self.page_count);
+        let capacity = self.capacity();
         let page_count = capacity.map_or(self.page_count, |it| pages_for(it, page_size));
         Self { page_size, page_count, capacity, ..self }
     }
@@ -111,6 +112,11 @@ impl SessionOptions {
     #[must_use]
     pub fn with_deterministic(self, deterministic: bool) -> Self {
         Self { deterministic, ..self }
+    }
+
+    /// The sequences and their tokens that the pool is meant for, unless its page count has been set.
+    pub fn capacity(&self) -> Option<(usize, usize)> {
+        self.capacity.filter(|&it| pages_for(it, self.page_size) == self.page_count)
     }
 
     /// Refuses a count of zero, and pages that kernels cannot address.

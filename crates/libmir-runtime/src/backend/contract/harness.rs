@@ -28,8 +28,8 @@ pub(super) fn sequence<'a>(id: u128, input: Input<'a>, table: &'a BlockTable) ->
 
 impl<E: Executor> Harness<E> {
     pub fn options() -> SessionOptions {
-        let options = SessionOptions::new().with_page_size(4).with_capacity(4, 48);
-        options.with_page_count(1024).with_sampled_vocabulary(SAMPLED_VOCABULARY)
+        let options = SessionOptions::new().with_page_size(4).with_capacity(64, 48);
+        options.with_max_sequences(4).with_sampled_vocabulary(SAMPLED_VOCABULARY)
     }
 
     pub fn new(executor: E, tolerance: f32) -> Self {
