@@ -84,9 +84,11 @@ impl Fixture {
         let mut config: Value =
             serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap())
                 .unwrap();
-        let section = if config.get("text_config").is_some() { "/text_config" } else { "" };
-        let decoder = config.pointer_mut(section).unwrap();
-        decoder.as_object_mut().unwrap().extend(sizes.as_object().unwrap().clone());
+        for (key, value) in sizes.as_object().unwrap() {
+            let is_nested = config["text_config"].get(key).is_some();
+            let section = if is_nested { &mut config["text_config"] } else { &mut config };
+            section[key] = value.clone();
+        }
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
         let checkpoint = Checkpoint::random(folder.path(), 1).unwrap();
