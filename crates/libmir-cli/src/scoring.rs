@@ -1,12 +1,22 @@
 //! Runs given tokens, for their logits.
 
 use anyhow::Result;
-use libmir::Session;
-use libmir_runtime::Uuid;
+use libmir::{Session, StoredModel};
 use libmir_runtime::backend::{
     EmbeddingSpan, Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
 };
-use libmir_runtime::kv::{BlockTable, PageAllocator};
+use libmir_runtime::{SessionOptions, Uuid};
+
+/// Sizes a session for one sequence of `tokens`, with its states.
+pub fn sized(
+    stored: &StoredModel,
+    options: SessionOptions,
+    tokens: usize,
+) -> Result<SessionOptions> {
+    let options = options.with_capacity(1, tokens);
+    let states = stored.checkpoint().plan(&options)?.state_pages();
+    Ok(options.with_page_count(tokens.div_ceil(options.page_size) + states))
+}
 
 /// Runs a new sequence, a step for each slice, and gives each step's logits at every position.
 pub fn logits_by_step<'a>(
@@ -14,14 +24,15 @@ pub fn logits_by_step<'a>(
     steps: impl Iterator<Item = &'a [u32]>,
     mut spans: &'a [EmbeddingSpan],
 ) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
-    let mut pages = PageAllocator::new(session.limits().page_size, session.limits().page_count)?;
-    let (id, mut table) = (Uuid::new_v4(), BlockTable::new());
+    let mut cache = session.limits().cache_manager()?;
+    let (id, mut lease) = (Uuid::new_v4(), cache.start());
     Ok(steps.map(move |tokens| {
-        pages.grow(&mut table, tokens.len())?;
+        cache.grow(&mut lease, tokens.len())?;
+        let table = lease.table();
         let own;
         (own, spans) = spans
             .split_at(spans.partition_point(|span| span.positions().start < table.token_count()));
-        let sequence = SequenceStep::new(id, Input::Tokens(tokens), &table, SamplingLogits::Full);
+        let sequence = SequenceStep::new(id, Input::Tokens(tokens), table, SamplingLogits::Full);
         let sequences = [sequence.with_spans(own)];
         session.enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All)))?;
         Ok(session.read()?.values)

@@ -11,9 +11,12 @@ use crate::weights::Weights;
 
 /// What the CPU's pages take without a budget, unless one request needs more.
 const CPU_KV_BYTES: usize = 2 << 30;
+/// The copies of its states that a request leaves near its prompt's end, if pages are free.
+const SNAPSHOTS: usize = 2;
 
 /// The load that an engine is sized for. Its KV pool holds a full batch of whole contexts, or as
-/// much of that as memory allows. In a smaller pool, requests wait for pages.
+/// much of that as memory allows. In a smaller pool, requests wait for pages. If layers keep states,
+/// those lie in the pool too, with room for the prefix cache's snapshots of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Capacity {
@@ -137,12 +140,17 @@ impl Capacity {
             .with_max_context(longest);
 
         let plan = checkpoint.plan(&options)?;
-        let pages = |tokens| plan.limits().pages_for(tokens, options.max_rows);
+        let snapshots = SNAPSHOTS * plan.state_pages();
+        let pages = |tokens| plan.limits().pages_for(tokens, options.max_rows) + snapshots;
+        let least_pages = plan.limits().pages_for(1, 1);
         let wanted = lengths.into_iter().map(pages).fold(0, usize::saturating_add).max(1);
         let fitting = weights.gpu().map(|model| model.fitting_pages(&options)).transpose()?;
         let allowed = match (self.kv_budget, plan.page_bytes()) {
-            (Some(budget), page_bytes) if budget < page_bytes as u64 => {
-                return Err(Error::BudgetTooSmall { budget, page_bytes });
+            (Some(budget), page_bytes) if budget < (least_pages * page_bytes) as u64 => {
+                return Err(Error::BudgetTooSmall {
+                    budget,
+                    least_bytes: least_pages * page_bytes,
+                });
             }
             (Some(budget), page_bytes) => {
                 (budget as usize / page_bytes).min(fitting.unwrap_or(wanted))

@@ -58,13 +58,13 @@ pub enum Error {
         least: usize,
     },
 
-    /// The budget does not buy one KV page.
-    #[error("kv_budget is {budget} bytes, but one KV page takes {page_bytes}")]
+    /// The budget does not buy one KV page, with the states of a model that has any.
+    #[error("kv_budget is {budget} bytes, but the shortest request takes {least_bytes}")]
     BudgetTooSmall {
         /// The budget.
         budget: u64,
-        /// The size of a page.
-        page_bytes: usize,
+        /// What that request takes.
+        least_bytes: usize,
     },
 
     /// The checkpoint could not be read.

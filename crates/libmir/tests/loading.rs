@@ -72,7 +72,7 @@ fn a_capacity_that_cannot_be_had_is_refused() {
         (Capacity::new().with_max_batch(0), "max_batch is 0"),
         (Capacity::new().with_max_batch(usize::MAX), "from 1 to 4096"),
         (Capacity::new().with_max_step_tokens(0), "at least 1"),
-        (Capacity::new().with_kv_budget(100), "100 bytes, but one KV page takes"),
+        (Capacity::new().with_kv_budget(100), "100 bytes, but the shortest request takes"),
     ] {
         let error = model.engine(capacity).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");

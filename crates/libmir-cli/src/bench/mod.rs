@@ -63,7 +63,8 @@ pub fn run(args: &Args) -> Result<()> {
     let checkpoint = stored.checkpoint();
     let spec = checkpoint.spec();
     let workloads = args.cells.workloads(spec.max_context)?;
-    let options = session_options(args.session.options(), &workloads);
+    let state_pages = checkpoint.plan(&args.session.options())?.state_pages();
+    let options = session_options(args.session.options(), &workloads, state_pages);
     let longest = workloads.iter().map(Workload::length).max().unwrap_or(1);
     stored.limits(&options.with_page_count(1))?.check_context(longest)?;
 
@@ -92,7 +93,11 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 /// One session serves every cell, as it would in a server.
-fn session_options(options: SessionOptions, workloads: &[Workload]) -> SessionOptions {
+fn session_options(
+    options: SessionOptions,
+    workloads: &[Workload],
+    state_pages: usize,
+) -> SessionOptions {
     let most = |size: &dyn Fn(&Workload) -> usize| workloads.iter().map(size).max().unwrap_or(1);
     // A step is still in flight when the clock stops.
     let length = |workload: &Workload| workload.length().saturating_add(1);
@@ -101,7 +106,8 @@ fn session_options(options: SessionOptions, workloads: &[Workload]) -> SessionOp
         .with_max_rows(most(&Workload::rows))
         .with_max_context(most(&length))
         .with_page_count(most(&|it| {
-            length(it).div_ceil(options.page_size).saturating_mul(it.batch)
+            let pages = length(it).div_ceil(options.page_size).saturating_mul(it.batch);
+            pages.saturating_add(it.states() * state_pages)
         }))
 }
 

@@ -8,7 +8,6 @@ use indicatif::DecimalBytes;
 use libmir_cuda::{CudaModelSession, KernelProfile};
 use libmir_runtime::Uuid;
 use libmir_runtime::backend::{Executor, Input, SequenceStep, Step};
-use libmir_runtime::kv::{BlockTable, PageAllocator};
 use serde::Serialize;
 
 use super::choice::Choice;
@@ -36,16 +35,20 @@ pub fn trace(
         Phase::Prefill => workload.rows(),
         Phase::Cached => SUFFIX_TOKENS,
     };
-    let mut pages = PageAllocator::new(limits.page_size, limits.page_count)?;
+    let mut cache = limits.cache_manager()?;
     let mut sequences = Vec::new();
     for row in 0..workload.batch {
-        let mut table = BlockTable::new();
-        pages.grow(&mut table, workload.mean_context())?;
-        sequences.push((random_tokens(row, rows, limits.vocabulary), table));
+        let mut lease = cache.start();
+        cache.grow(&mut lease, workload.mean_context())?;
+        sequences.push((random_tokens(row, rows, limits.vocabulary), lease));
     }
-    let sequences = Vec::from_iter(sequences.iter().map(|(tokens, table)| {
-        let mut sequence =
-            SequenceStep::new(Uuid::new_v4(), Input::Tokens(tokens), table, choice.sampling.into());
+    let sequences = Vec::from_iter(sequences.iter().map(|(tokens, lease)| {
+        let mut sequence = SequenceStep::new(
+            Uuid::new_v4(),
+            Input::Tokens(tokens),
+            lease.table(),
+            choice.sampling.into(),
+        );
         if !choice.penalties.is_neutral() {
             sequence = sequence.with_penalties(choice.penalties, workload.prompt);
         }

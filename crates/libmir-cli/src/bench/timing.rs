@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use libmir::Session;
 use libmir_runtime::backend::Executor;
-use libmir_runtime::{Engine, EngineOptions, Event, RequestId};
+use libmir_runtime::{Engine, EngineOptions, Event, Prompt, RequestId};
 
 use super::choice::Choice;
 use super::routing::Routing;
@@ -63,7 +63,9 @@ fn run(session: &mut Watched, workload: Workload, choice: Choice) -> Result<Timi
     match phase {
         Phase::Prefill => {}
         Phase::Cached => {
-            run.prefill(prompts.clone(), 1)?;
+            // A server would have learnt where prompts part from the two requests before.
+            let first = Prompt::from(&prompts[0][..]).with_branch_point(prompt - SUFFIX_TOKENS);
+            run.prefill(vec![first], 1)?;
             let suffix = random_tokens(batch, SUFFIX_TOKENS, vocabulary);
             prompts[0][prompt - SUFFIX_TOKENS..].copy_from_slice(&suffix);
         }
@@ -97,7 +99,7 @@ impl Run<'_, '_> {
     }
 
     /// Submits the prompts, and steps until each has a token.
-    fn prefill(&mut self, prompts: Vec<Vec<u32>>, max_tokens: usize) -> Result<()> {
+    fn prefill(&mut self, prompts: Vec<impl Into<Prompt>>, max_tokens: usize) -> Result<()> {
         let submit = |prompt| self.engine.submit(prompt, self.choice.request(max_tokens));
         let mut waiting = prompts.into_iter().map(submit).collect::<Result<HashSet<_>, _>>()?;
         while !waiting.is_empty() {

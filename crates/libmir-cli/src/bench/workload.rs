@@ -59,6 +59,13 @@ impl Workload {
         self.batch.saturating_mul(self.prompt).min(MAX_ROWS)
     }
 
+    /// The sets of states that it holds at once, if the model has any.
+    pub fn states(&self) -> usize {
+        /// One is taken after the prefix, and two near the prompt's end.
+        const SNAPSHOTS: usize = 3;
+        self.batch + if self.phase == Phase::Cached { SNAPSHOTS } else { 0 }
+    }
+
     /// A shorter run that meets the same kernels.
     pub fn warm_up(self) -> Self {
         const STEPS: usize = 4;

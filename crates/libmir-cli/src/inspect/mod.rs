@@ -88,7 +88,10 @@ fn print_kv(checkpoint: &Checkpoint, options: &SessionOptions) -> Result<()> {
         [LONG_SEQUENCE, context].map(|it| DecimalBytes(plan.sequence_bytes(it) as u64));
     let token = 2 * plan.shelves() * plan.shelf_width() * options.kv_element.bytes();
     let mut figures = format!("{} a token", DecimalBytes(token as u64));
-    if plan.limits().groups.len() > 1 {
+    if let pages @ 1.. = plan.state_pages() {
+        let states = DecimalBytes((pages * plan.page_bytes()) as u64);
+        figures += &format!(" beside {states} of states");
+    } else if plan.limits().groups.len() > 1 {
         figures += " beside the windows";
     }
     if context > LONG_SEQUENCE {

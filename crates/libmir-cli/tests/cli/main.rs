@@ -3,6 +3,7 @@
 mod folder;
 mod generate;
 mod hub;
+mod hybrids;
 mod images;
 #[path = "../../../libmir/tests/hub/mock.rs"]
 mod mock;

@@ -121,7 +121,7 @@ fn a_request_beyond_the_budget_is_refused_alone() {
     let (lines, summary) = with_failures(&mut generate(&model, "--raw --kv-budget 8KiB"));
     assert!(summary.contains("KV pages of 16 tokens, but the pool has"), "{summary}");
     assert_eq!(lines[1], expected_line("raw"));
-    generate(&model, "--kv-budget 100").fails_with("100 bytes, but one KV page takes");
+    generate(&model, "--kv-budget 100").fails_with("100 bytes, but the shortest request takes");
 }
 
 #[test]

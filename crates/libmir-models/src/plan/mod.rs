@@ -118,6 +118,13 @@ impl SessionPlan {
         self.block_bytes * self.limits.block_count()
     }
 
+    /// The pages that one sequence's states take, and so a snapshot of them. Most models have none.
+    pub fn state_pages(&self) -> usize {
+        let groups = &self.limits.groups;
+        let states = groups.iter().filter(|group| group.retention == Retention::State);
+        states.map(|group| group.width).sum::<usize>().div_ceil(groups.page_blocks())
+    }
+
     /// The memory that the engine holds for a sequence of `tokens` while it decodes. It can run the
     /// sequence in no more than that.
     pub fn sequence_bytes(&self, tokens: usize) -> usize {
