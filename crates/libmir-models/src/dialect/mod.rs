@@ -71,15 +71,16 @@ pub(crate) fn stored_matrices<'a>(
     Ok(matrices)
 }
 
-/// Quantizes those of the random `tensors` that the dialect's tool would, except for gates.
+/// Quantizes those of the random `tensors` that the dialect's tool would.
 pub(crate) fn random_matrices(
     dialect: &dyn Dialect,
     spec: &DecoderSpec,
     tensors: &Tensors,
 ) -> Result<QuantizedMatrices> {
     let mut matrices = QuantizedMatrices::new();
-    let specs = spec.matrices_with_roles().filter(|(_, role)| *role != Role::Gate);
-    for module in Module::all(specs, tensors).filter(|module| dialect.covers(module)) {
+    for module in
+        Module::all(spec.matrices_with_roles(), tensors).filter(|module| dialect.covers(module))
+    {
         let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
         if encoding != Encoding::Dense && fits(encoding, &module) {
             let matrix = Quantized::from_dense(module.spec, encoding, &tensors[&module.spec.name]);

@@ -8,9 +8,8 @@ pub(crate) enum Role {
     Embedding,
     /// Part of attention or of a dense MLP.
     Projection,
+    /// It has a few outputs, which decide what a token takes: a router, or a gate.
     Router,
-    /// It has one output for each head, or for the shared expert.
-    Gate,
     Expert,
     Head,
 }
@@ -111,7 +110,7 @@ impl LayerSpec {
         let is_gate = |projection| {
             self.delta().is_some_and(|it| [&it.strength, &it.step].contains(&projection))
         };
-        let role = |projection| if is_gate(projection) { Role::Gate } else { Role::Projection };
+        let role = |projection| if is_gate(projection) { Role::Router } else { Role::Projection };
         let mixer = self.mixer.inputs().into_iter().chain([self.mixer.output()]);
         let dense = self.feed_forward.dense().into_iter().flat_map(MlpSpec::projections);
         let mut own: Vec<(&ProjectionSpec, _)> = Vec::new();
@@ -121,11 +120,10 @@ impl LayerSpec {
             }
         }
         let gates = routed.into_iter().flat_map(|routed| {
-            let shared = routed.shared.iter().flat_map(|shared| &shared.gate);
-            shared.map(|gate| (gate, Role::Gate)).chain([(&routed.router.projection, Role::Router)])
+            routed.shared.iter().flat_map(|shared| &shared.gate).chain([&routed.router.projection])
         });
         let experts = routed.into_iter().flat_map(|routed| &routed.experts);
-        (own.into_iter().chain(gates))
+        (own.into_iter().chain(gates.map(|gate| (gate, Role::Router))))
             .chain(experts.flat_map(MlpSpec::projections).map(|expert| (expert, Role::Expert)))
     }
 }

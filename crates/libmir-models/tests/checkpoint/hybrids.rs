@@ -3,7 +3,7 @@
 use libmir_models::{Checkpoint, Encoding, Error};
 use serde_json::{Value, json};
 
-use crate::support::{Folder, Tensor, assert_mentions, fixture, random, spec};
+use crate::support::{Folder, Tensor, assert_mentions, fixture, random, spec, values};
 
 const CONVOLUTION: &str = "model.language_model.layers.0.linear_attn.conv1d.weight";
 
@@ -102,7 +102,6 @@ fn quantizing_keeps_gates_and_routers_dense() {
 
     let fp8 = json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
     assert_eq!(dense_modules(&quantized_as(fp8)), gates);
-    assert_eq!(dense_modules(&quantized_as(json!({"bits": 4, "group_size": 64}))), gates[1..]);
 }
 
 #[test]
@@ -112,5 +111,22 @@ fn the_exclusions_of_the_official_gptq_leave_only_the_routed_experts() {
     for matrix in checkpoint.spec().matrices() {
         let is_dense = checkpoint.matrix(matrix).unwrap().encoding() == Encoding::Dense;
         assert_eq!(is_dense, !matrix.name.contains(".experts."), "{}", matrix.name);
+    }
+}
+
+#[test]
+fn a_share_of_a_weight_has_that_weights_values_in_every_dialect() {
+    for name in [
+        "awq-4bit",
+        "gptq-3bit",
+        "gptq-4bit-desc-act",
+        "modelopt-nvfp4",
+        "compressed-int4-asymmetric",
+    ] {
+        let checkpoint = Checkpoint::open(fixture(name)).unwrap();
+        let whole = checkpoint.matrix(&checkpoint.spec().layers[0].mixer.output().weight).unwrap();
+        let (share, columns) = (whole.view(10..37).unwrap(), whole.columns());
+        assert_ne!(share.encoding(), Encoding::Dense, "{name}");
+        assert_eq!(values(share), values(whole)[10 * columns..37 * columns], "{name}");
     }
 }
