@@ -88,8 +88,8 @@ fn a_tokenizer_that_contradicts_itself_is_refused() {
 #[test]
 fn tokens_that_only_the_files_beside_the_tokenizer_list_are_added() {
     let token = |content| json!({"content": content, "special": true, "normalized": false});
-    let by_id = json!({"303": token("<|im_end|>"), "302": token("<|im_start|>")});
-    let eos = "<|im_end|>";
+    let by_id = json!({"303": token("<|over|>"), "302": token("<|im_start|>")});
+    let eos = "<|over|>";
     let folders = [
         ("tokenizer_config.json", json!({"added_tokens_decoder": by_id, "eos_token": eos})),
         ("added_tokens.json", json!({eos: 303, "<|im_start|>": 302})),
@@ -100,7 +100,7 @@ fn tokens_that_only_the_files_beside_the_tokenizer_list_are_added() {
         let config = std::fs::read_to_string(fixture("byte-level/config.json")).unwrap();
         let folder = Folder::new("byte-level").with(file, &content).with("config.json", config);
         let model = folder.open();
-        let ids = model.tokenizer().encode_without_added_tokens("<|im_start|><|im_end|>");
+        let ids = model.tokenizer().encode_without_added_tokens("<|im_start|><|over|>");
         assert_eq!(ids.unwrap(), [302, 303], "{content}");
         assert_eq!(model.stop_tokens().contains(&303), content.get("eos_token").is_some());
         assert_eq!(model.tokenizer().vocabulary(), 304);
