@@ -21,6 +21,7 @@ pub struct RopeSpec {
 /// How RoPE frequencies are stretched for a longer context than the model first trained on.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
+#[allow(clippy::large_enum_variant, reason = "a model has one for each layer")]
 pub enum RopeScaling {
     /// The frequencies stay as they are.
     None,
@@ -62,6 +63,20 @@ pub enum RopeScaling {
         /// Divides their frequencies.
         factor: f32,
     },
+    /// Each frequency is slowed by a factor of its own: LongRoPE, within its original context.
+    PerPair {
+        /// Divide the frequencies. Those past the last pair are unused.
+        factors: [f32; Self::MAX_PAIRS],
+        /// The longest sequence for which the factors hold, in tokens.
+        original_context: usize,
+        /// Multiplies cosine and sine.
+        amplitude: f32,
+    },
+}
+
+impl RopeScaling {
+    /// The most pairs that may have factors of their own.
+    pub const MAX_PAIRS: usize = 64;
 }
 
 impl RopeSpec {
@@ -78,7 +93,9 @@ impl RopeSpec {
     /// The factor on cosine and sine.
     pub fn amplitude(&self) -> f32 {
         match self.scaling {
-            RopeScaling::Yarn { amplitude, .. } => amplitude,
+            RopeScaling::Yarn { amplitude, .. } | RopeScaling::PerPair { amplitude, .. } => {
+                amplitude
+            }
             _ => 1.0,
         }
     }
@@ -89,6 +106,9 @@ impl RopeSpec {
         match self.scaling {
             RopeScaling::None => plain,
             RopeScaling::Linear { factor } => slowed(factor, 1.0),
+            RopeScaling::PerPair { factors, .. } => {
+                factors.get(pair as usize).map_or(plain, |&factor| slowed(factor, 1.0))
+            }
             RopeScaling::Proportional { turning_pairs, factor } => {
                 if pair < turning_pairs as f64 {
                     slowed(factor, 1.0)

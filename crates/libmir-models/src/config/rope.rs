@@ -1,6 +1,6 @@
 //! RoPE settings, in the spellings of transformers 4 and 5.
 
-use super::{Config, MAX_CONTEXT};
+use super::{Config, MAX_CONTEXT, parse};
 use crate::{Result, RopeScaling, RopeSpec};
 
 /// The rotation of one kind of layer.
@@ -59,14 +59,18 @@ fn scaling(config: &Config, rope: &Config, rotary_size: usize) -> Result<RopeSca
         None | Some("default") => Ok(RopeScaling::None),
         Some("linear") => Ok(RopeScaling::Linear { factor: rope.required_positive("factor")? }),
         Some("llama3") => llama3(config, rope),
+        Some("longrope" | "su") => longrope(config, rope, rotary_size / 2),
+        // Early Phi-3 checkpoints call it so.
+        Some("yarn") if rope.get("short_factor").is_some() => {
+            longrope(config, rope, rotary_size / 2)
+        }
         Some("yarn") => yarn(config, rope),
         Some("proportional") => Ok(RopeScaling::Proportional {
             turning_pairs: rotary_size / 2,
             factor: rope.positive("factor")?.unwrap_or(1.0),
         }),
-        Some(_) => {
-            Err(rope.unsupported(key, "RoPE types: default, linear, llama3, yarn, proportional"))
-        }
+        Some(_) => Err(rope
+            .unsupported(key, "RoPE types: default, linear, llama3, yarn, longrope, proportional")),
     }
 }
 
@@ -106,6 +110,27 @@ fn yarn(config: &Config, rope: &Config) -> Result<RopeScaling> {
         truncate: rope.flag("truncate")?.unwrap_or(true),
         amplitude: rope.positive("attention_factor")?.unwrap_or(amplitude),
     })
+}
+
+/// Only the short factors count, since the context ends where the long ones would take over.
+fn longrope(config: &Config, rope: &Config, pairs: usize) -> Result<RopeScaling> {
+    const KEY: &str = "short_factor";
+    let is_valid = |list: &Vec<f32>| {
+        list.len() == pairs && list.iter().all(|factor| factor.is_normal() && *factor > 0.0)
+    };
+    let Some(listed) = rope.get(KEY).and_then(parse).filter(is_valid) else {
+        return Err(rope.invalid(KEY, format!("a list of {pairs} positive numbers for longrope")));
+    };
+    let mut factors = [1.0; RopeScaling::MAX_PAIRS];
+    let too_many = || rope.unsupported(KEY, format!("up to {} factors", RopeScaling::MAX_PAIRS));
+    factors.get_mut(..pairs).ok_or_else(too_many)?.copy_from_slice(&listed);
+
+    let original_context = original_context(config, rope)?;
+    let context = config.required_size("max_position_embeddings", MAX_CONTEXT)?;
+    let factor = rope.positive("factor")?.unwrap_or(context as f32 / original_context as f32);
+    let usual = (1.0 + factor.max(1.0).log(original_context.max(2) as f32)).sqrt();
+    let amplitude = rope.positive("attention_factor")?.unwrap_or(usual);
+    Ok(RopeScaling::PerPair { factors, original_context, amplitude })
 }
 
 fn original_context(config: &Config, rope: &Config) -> Result<usize> {

@@ -1,6 +1,6 @@
 use serde_json::json;
 
-use super::{Factor, Family, Gate, Norms, Scales, Switch};
+use super::{Factor, Family, Fused, Gate, Norms, Scales, Switch};
 
 pub(super) const LLAMA: Family = Family {
     model_type: "llama",
@@ -23,6 +23,7 @@ pub(super) const LLAMA: Family = Family {
     query_key_value_bias: Switch::Setting("attention_bias"),
     output_bias: Switch::Setting("attention_bias"),
     mlp_bias: Switch::Setting("mlp_bias"),
+    fused: Fused { query_key_value: None, gate_up: None },
     norms: Norms {
         attention: "input_layernorm",
         attention_output: None,
@@ -44,6 +45,7 @@ pub(super) const LLAMA: Family = Family {
     full_layers: None,
     sharing: None,
     local_theta: None,
+    unrotated: None,
     sinks: None,
     attention_gate: None,
     delta: None,

@@ -5,11 +5,15 @@ mod delta;
 mod experts;
 mod gemma3;
 mod gemma4;
+mod gemma4_unified;
 mod gpt_oss;
+mod granite;
 mod granite_moe;
 mod llama;
 mod mistral;
+mod mistral3;
 mod mixtral;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
@@ -17,6 +21,7 @@ mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
 mod select;
+mod smollm3;
 mod switch;
 
 use serde_json::Value;
@@ -41,6 +46,7 @@ struct Family {
     query_key_value_bias: Switch,
     output_bias: Switch,
     mlp_bias: Switch,
+    fused: Fused,
     norms: Norms,
     scales: Scales,
     /// Whether layers may have a sliding window, and which do when `layer_types` is absent.
@@ -50,6 +56,7 @@ struct Family {
     sharing: Option<Sharing>,
     /// The setting that gives sliding layers their own, unscaled RoPE.
     local_theta: Option<&'static str>,
+    unrotated: Option<Unrotated>,
     /// The tensor of attention sinks.
     sinks: Option<&'static str>,
     /// If each query head's rows go on with as many of a gate: the setting, which must not be off.
@@ -84,6 +91,20 @@ enum Gate {
     Named(&'static str),
     /// `Activation::Clamped`, with the setting of its limit.
     Clamped { alpha: f32, limit: &'static str },
+}
+
+/// The modules that take the place of several projections, with all rows of each in turn.
+struct Fused {
+    query_key_value: Option<&'static str>,
+    gate_up: Option<&'static str>,
+}
+
+/// The settings that say which layers have no RoPE.
+struct Unrotated {
+    /// A list with a zero for each.
+    zeros: &'static str,
+    /// Without that, the n by which every nth layer has none.
+    every: &'static str,
 }
 
 /// The module names of a layer's norms.
@@ -126,6 +147,8 @@ enum SlidingLayers {
     From(&'static str),
     /// All but every nth layer, with n in this setting.
     ExceptEvery(&'static str),
+    /// Those without RoPE.
+    Unrotated,
 }
 
 /// The settings of layers without a window, of which the last layer is always one.

@@ -3,12 +3,12 @@
 use serde_json::Value;
 
 use super::{
-    Family, Switch, gemma3, gemma4, gpt_oss, granite_moe, llama, mistral, mixtral, qwen2, qwen3,
-    qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next,
+    Family, Switch, gemma3, gemma4, gemma4_unified, gpt_oss, granite, granite_moe, llama, mistral,
+    mistral3, mixtral, phi3, qwen2, qwen3, qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next, smollm3,
 };
 use crate::{Result, config::Config};
 
-const FAMILIES: [&Family; 13] = [
+const FAMILIES: [&Family; 18] = [
     &llama::LLAMA,
     &mistral::MISTRAL,
     &qwen2::QWEN2,
@@ -22,6 +22,11 @@ const FAMILIES: [&Family; 13] = [
     &qwen3_5::QWEN3_5,
     &qwen3_5_moe::QWEN3_5_MOE,
     &qwen3_next::QWEN3_NEXT,
+    &gemma4_unified::GEMMA4_UNIFIED,
+    &granite::GRANITE,
+    &mistral3::MISTRAL3,
+    &phi3::PHI3,
+    &smollm3::SMOLLM3,
 ];
 
 /// Settings that change the result unless they are off, each with the reason for refusing it.
@@ -87,7 +92,9 @@ fn find_family(config: &Config) -> Result<(&'static Family, bool)> {
     match FAMILIES.into_iter().find(|family| names(family).any(|known| known == name)) {
         Some(family) => Ok((family, name != family.model_type)),
         None => {
-            let known: Vec<_> = FAMILIES.into_iter().flat_map(names).collect();
+            let mut known: Vec<_> = FAMILIES.into_iter().flat_map(names).collect();
+            known.sort_unstable();
+            known.dedup();
             Err(config.unsupported("model_type", format!("architectures: {}", known.join(", "))))
         }
     }

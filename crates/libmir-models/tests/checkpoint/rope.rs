@@ -88,3 +88,18 @@ fn unknown_and_incomplete_scalings_are_refused() {
         assert_mentions(&spec("llama", settings).unwrap_err().to_string(), &[cause]);
     }
 }
+
+#[test]
+fn longrope_ends_the_context_where_its_long_factors_would_begin() {
+    let phi = |kind: &str, factors: Vec<f32>| {
+        let scaling = json!({"type": kind, "short_factor": factors});
+        spec("phi3", json!({"max_position_embeddings": 131072, "rope_scaling": scaling}))
+    };
+    for kind in ["longrope", "su", "yarn"] {
+        assert_eq!(phi(kind, vec![2.0; 48]).unwrap().max_context, 4096);
+    }
+    for factors in [vec![2.0; 47], vec![0.0; 48]] {
+        let refusal = phi("longrope", factors).unwrap_err().to_string();
+        assert_mentions(&refusal, &["short_factor", "48 positive numbers"]);
+    }
+}

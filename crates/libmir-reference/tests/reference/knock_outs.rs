@@ -194,7 +194,9 @@ fn granite_multipliers() {
         "/residual_multiplier",
         "/logits_scaling",
     ];
-    knock_out_settings("granite-moe", keys.map(|key| (key, json!(null))));
+    for name in ["granite", "granite-moe"] {
+        knock_out_settings(name, keys.map(|key| (key, json!(null))));
+    }
 }
 
 #[test]
@@ -299,4 +301,46 @@ fn shared_experts() {
         knock_out_tensors(name, &["shared_expert.up_proj.weight", "shared_expert_gate.weight"], 0);
     }
     knock_out_settings("qwen3-next", [("/norm_topk_prob", json!(true))]);
+}
+
+#[test]
+fn the_settings_of_wrapped_decoders() {
+    knock_out_settings(
+        "mistral3",
+        [("/text_config/rope_theta", json!(1e4)), ("/text_config/sliding_window", json!(20))],
+    );
+    knock_out_settings(
+        "gemma4-unified",
+        [
+            ("/text_config/final_logit_softcapping", json!(null)),
+            ("/text_config/sliding_window", json!(12)),
+            ("/text_config/rope_parameters/full_attention/rope_type", json!("default")),
+        ],
+    );
+    knock_out_tensors("gemma4-unified", &["layer_scalar"], libmir_models::bf16::ONE.to_bits());
+}
+
+#[test]
+fn layers_without_rope() {
+    knock_out_settings("smollm3", [("/no_rope_layer_interval", json!(5))]);
+    knock_out_settings(
+        "smollm3-sliding",
+        [
+            ("/no_rope_layers", json!([0, 0])),
+            ("/no_rope_layers", json!([1, 0])),
+            ("/use_sliding_window", json!(false)),
+        ],
+    );
+}
+
+#[test]
+fn phi_3s_window_and_longrope() {
+    knock_out_settings("phi3", [("/sliding_window", json!(15))]);
+    knock_out_settings(
+        "phi3-longrope",
+        [
+            ("/rope_scaling/short_factor", json!(vec![1; 12])),
+            ("/rope_scaling/attention_factor", json!(1)),
+        ],
+    );
 }

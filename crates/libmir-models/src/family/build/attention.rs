@@ -2,8 +2,8 @@
 
 use super::{Layer, MAX_LAYERS, delta::LINEAR};
 use crate::{
-    AttentionSpec, Error, Result,
-    config::{Config, MAIN_FILE, MAX_CONTEXT, read_rope},
+    AttentionSpec, Error, ProjectionSpec, Result,
+    config::{Config, MAIN_FILE, MAX_CONTEXT},
     family::{Architecture, SlidingLayers},
 };
 
@@ -11,7 +11,7 @@ pub(super) const MAX_HEADS: usize = 1 << 10;
 pub(super) const MAX_HEAD_SIZE: usize = 1 << 12;
 
 pub(super) const FULL: &str = "full_attention";
-const SLIDING: &str = "sliding_attention";
+pub(super) const SLIDING: &str = "sliding_attention";
 const HEAD_SIZE: &str = "head_dim";
 const KV_HEADS: &str = "num_key_value_heads";
 const PER_LAYER: &str = "per_layer_config";
@@ -41,6 +41,7 @@ impl Architecture {
             _ if index + 1 == count && self.family.full_layers.is_some() => Ok(false),
             (Some(types), _) => Ok(types[index] == SLIDING),
             (None, SlidingLayers::All) => Ok(window.is_some()),
+            (None, SlidingLayers::Unrotated) => Ok(window.is_some() && self.is_unrotated(index)?),
             (None, SlidingLayers::From(key)) => {
                 Ok(window.is_some() && index >= config.whole(key, 0, MAX_LAYERS)?.unwrap_or(0))
             }
@@ -58,45 +59,58 @@ impl Layer<'_> {
         let Self { model, hidden_size, window, .. } = *self;
         let family = model.family;
         let (query_heads, kv_heads, head_size) = self.heads()?;
-        let input = |module, heads: usize| {
-            self.projection(module, [heads * head_size, hidden_size], family.query_key_value_bias)
-        };
-        let (query, gate) = match family.attention_gate {
-            None => (input("self_attn.q_proj", query_heads)?, None),
-            Some(key) if model.config.flag(key)? == Some(false) => {
-                return Err(model.config.unsupported(key, "this family's attention has a gate"));
-            }
-            Some(_) => {
-                let [query, gate] =
-                    input("self_attn.q_proj", 2 * query_heads)?.split([head_size; 2]);
-                (query, Some(gate))
-            }
-        };
+        let ([query, key, value], gate) = self.inputs(query_heads, kv_heads, head_size)?;
         let output_shape = [hidden_size, query_heads * head_size];
-        let value = if self.keys_are_values()? { "self_attn.k_proj" } else { "self_attn.v_proj" };
         let head_norm = |module| model.norm(&self.name(module), head_size);
-        let (layer_type, local_theta) =
-            if window.is_some() { (SLIDING, family.local_theta) } else { (FULL, None) };
         Ok(AttentionSpec {
             query_heads,
             kv_heads,
             head_size,
             query,
             shares: None,
-            key: input("self_attn.k_proj", kv_heads)?,
-            value: input(value, kv_heads)?,
+            key,
+            value,
             gate,
             output: self.projection("self_attn.o_proj", output_shape, family.output_bias)?,
             query_norm: family.norms.query.map(head_norm).transpose()?,
             key_norm: family.norms.key.map(head_norm).transpose()?,
             value_norm_epsilon: family.norms.value.then(|| model.epsilon()).transpose()?,
-            rope: read_rope(&model.config, layer_type, local_theta, head_size)?,
+            rope: self.rope(head_size)?,
             scale: model.factor(family.scales.scores)?.unwrap_or((head_size as f32).sqrt().recip()),
             window,
             two_way_spans: window.is_some()
                 || family.full_layers.as_ref().is_none_or(|full| full.two_way_spans),
             sinks: family.sinks.map(|tensor| self.vector(tensor, query_heads)),
         })
+    }
+
+    /// The projections of queries, keys and values, and of any gate.
+    fn inputs(
+        &self,
+        query_heads: usize,
+        kv_heads: usize,
+        head_size: usize,
+    ) -> Result<([ProjectionSpec; 3], Option<ProjectionSpec>)> {
+        let (config, family) = (&self.model.config, self.model.family);
+        let (queries, keys) = (query_heads * head_size, kv_heads * head_size);
+        let input = |module, rows| {
+            self.projection(module, [rows, self.hidden_size], family.query_key_value_bias)
+        };
+        if let Some(module) = family.fused.query_key_value {
+            return Ok((input(module, queries + 2 * keys)?.split([queries, keys, keys]), None));
+        }
+        let (query, gate) = match family.attention_gate {
+            None => (input("self_attn.q_proj", queries)?, None),
+            Some(key) if config.flag(key)? == Some(false) => {
+                return Err(config.unsupported(key, "this family's attention has a gate"));
+            }
+            Some(_) => {
+                let [query, gate] = input("self_attn.q_proj", 2 * queries)?.split([head_size; 2]);
+                (query, Some(gate))
+            }
+        };
+        let value = if self.keys_are_values()? { "self_attn.k_proj" } else { "self_attn.v_proj" };
+        Ok(([query, input("self_attn.k_proj", keys)?, input(value, keys)?], gate))
     }
 
     /// Query heads, KV heads and the head size.

@@ -35,8 +35,14 @@ impl Layer<'_> {
         let width =
             self.model.config.required_size("intermediate_size", MAX_MLP_WIDTH / factor)? * factor;
         let has_bias = self.model.is_on(self.model.family.mlp_bias)?;
-        let projections = self.projections(&self.name("mlp"), PROJECTIONS, width, has_bias);
-        Ok(MlpSpec::new(projections, self.activation()?))
+        let [mut gate, mut up, down] =
+            self.projections(&self.name("mlp"), PROJECTIONS, width, has_bias);
+        if let Some(module) = self.model.family.fused.gate_up {
+            let shape = [2 * width, self.hidden_size];
+            [gate, up] =
+                self.projection(module, shape, self.model.family.mlp_bias)?.split([width; 2]);
+        }
+        Ok(MlpSpec::new([gate, up, down], self.activation()?))
     }
 
     fn activation(&self) -> Result<Activation> {

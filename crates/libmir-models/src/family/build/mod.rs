@@ -3,14 +3,14 @@
 mod attention;
 mod delta;
 mod feed_forward;
+mod rotation;
 mod sharing;
 mod vision;
 
 pub(crate) use self::vision::PROCESSOR_FILES;
 use super::{Architecture, Factor, Softcap, Switch};
 use crate::{
-    DecoderSpec, LayerSpec, MatrixSpec, Mixer, NormSpec, ProjectionSpec, Result, RopeScaling,
-    VectorSpec, config::MAX_CONTEXT,
+    DecoderSpec, LayerSpec, MatrixSpec, Mixer, NormSpec, ProjectionSpec, Result, VectorSpec,
 };
 
 // Limits lie far above any published model, and low enough that no product of sizes overflows.
@@ -74,19 +74,6 @@ impl Architecture {
             logit_scale: self.factor(self.family.scales.logits)?.unwrap_or(1.0),
             logit_softcap: self.logit_softcap()?,
         })
-    }
-
-    /// YaRN is turned on by editing a config, whose stated context then stays the original one.
-    fn max_context(&self, layers: &[LayerSpec]) -> Result<usize> {
-        let stated = self.config.required_size("max_position_embeddings", MAX_CONTEXT)?;
-        let stretched =
-            layers.iter().filter_map(LayerSpec::attention).map(|it| match it.rope.scaling {
-                RopeScaling::Yarn { factor, original_context, .. } => {
-                    (f64::from(factor) * original_context as f64) as usize
-                }
-                _ => 0,
-            });
-        Ok(stretched.fold(stated, usize::max).min(MAX_CONTEXT))
     }
 
     fn logit_softcap(&self) -> Result<Option<f32>> {
