@@ -15,9 +15,9 @@ const TEMPLATE: &str = "{% for message in messages %}\
     <|start|>{{ message.role }}\n{{ message.content.split('</think>')[-1] }}<|end|>\n\
     {% endfor %}<|start|>assistant\n<think>\n";
 
-fn load(folder: impl AsRef<std::path::Path>) -> Model {
+fn load(folder: TempDir) -> Model {
     let options = LoadOptions::new().with_device(DeviceChoice::Cpu).with_random_weights(true);
-    Model::load(folder, options).unwrap()
+    Model::load(folder.path(), options).unwrap()
 }
 
 /// A model's `config.json` beside a tokenizer and the template.
@@ -36,7 +36,7 @@ fn folder(model: &str, edit: impl FnOnce(&mut Value)) -> TempDir {
 
 #[test]
 fn the_pool_holds_each_sequences_states_and_two_snapshots() {
-    let model = load(&folder("bench/shapes/qwen3.5-9b", |_| {}));
+    let model = load(folder("bench/shapes/qwen3.5-9b", |_| {}));
     let plan = model.checkpoint().plan(&SessionOptions::new()).unwrap();
     let states = plan.state_pages();
     assert!((49 << 20..56 << 20).contains(&(states * plan.page_bytes())), "{states}");
@@ -52,7 +52,7 @@ fn the_pool_holds_each_sequences_states_and_two_snapshots() {
 
 #[test]
 fn a_budget_goes_to_the_states_first_and_is_refused_if_they_do_not_fit() {
-    let model = load(&folder("bench/shapes/qwen3.5-9b", |_| {}));
+    let model = load(folder("bench/shapes/qwen3.5-9b", |_| {}));
     let plan = model.checkpoint().plan(&SessionOptions::new()).unwrap();
     let session = |bytes: usize| model.session(Capacity::new().with_kv_budget(bytes as u64));
     assert_eq!(session(plan.sequence_bytes(160)).unwrap().limits().max_context, 160);
@@ -62,7 +62,7 @@ fn a_budget_goes_to_the_states_first_and_is_refused_if_they_do_not_fit() {
 
 #[test]
 fn turn_ten_of_a_chat_prefills_only_that_turn_and_gives_a_cold_runs_logits() {
-    let model = load(&folder("fixtures/models/qwen3.5", |config| {
+    let model = load(folder("fixtures/models/qwen3.5", |config| {
         config["text_config"]["vocab_size"] = json!(1024);
         config["text_config"]["max_position_embeddings"] = json!(1024);
     }));
