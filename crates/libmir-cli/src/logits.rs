@@ -9,7 +9,7 @@ use libmir_runtime::Prompt;
 use safetensors::{Dtype, tensor::TensorView};
 
 use crate::flags::{ImageArgs, ModelArgs, SessionArgs};
-use crate::scoring::{logits_by_step, sized};
+use crate::scoring::logits_by_step;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -45,7 +45,7 @@ pub fn run(args: &Args) -> Result<()> {
     let defaults = args.session.options();
     let span_rows = prompt.spans.iter().map(|span| span.positions().len());
     let max_rows = span_rows.fold(prefill.clamp(1, defaults.max_rows), usize::max);
-    let options = sized(&stored, defaults, count)?.with_max_rows(max_rows);
+    let options = defaults.with_capacity(1, count).with_max_rows(max_rows);
     stored.limits(&options)?.check_tokens(&args.tokens)?;
 
     let mut session = stored.load_weights(&stored.open_device()?)?.session(options)?;

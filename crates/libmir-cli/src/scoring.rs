@@ -1,22 +1,11 @@
 //! Runs given tokens, for their logits.
 
 use anyhow::Result;
-use libmir::{Session, StoredModel};
+use libmir::Session;
+use libmir_runtime::Uuid;
 use libmir_runtime::backend::{
     EmbeddingSpan, Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
 };
-use libmir_runtime::{SessionOptions, Uuid};
-
-/// Sizes a session for one sequence of `tokens`, with its states.
-pub fn sized(
-    stored: &StoredModel,
-    options: SessionOptions,
-    tokens: usize,
-) -> Result<SessionOptions> {
-    let options = options.with_capacity(1, tokens);
-    let states = stored.checkpoint().plan(&options)?.state_pages();
-    Ok(options.with_page_count(tokens.div_ceil(options.page_size) + states))
-}
 
 /// Runs a new sequence, a step for each slice, and gives each step's logits at every position.
 pub fn logits_by_step<'a>(

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 
 use crate::file::{self, BYTE_ORDER_MARK};
 use crate::flags::{ModelArgs, SessionArgs};
-use crate::scoring::{logits_by_step, sized};
+use crate::scoring::logits_by_step;
 use crate::terminal::{print_field, progress_bar};
 
 const DEFAULT_CONTEXT: usize = 2048;
@@ -51,7 +51,7 @@ pub fn run(args: &Args) -> Result<()> {
     let windows = Windows::new(&Tokenizer::open(stored.folder())?, text, context)?;
     let name = args.file.display();
     let first = windows.iter().next().with_context(|| format!("{name} has no token to predict"))?;
-    let options = sized(&stored, args.session.options(), first.len())?;
+    let options = args.session.options().with_capacity(1, first.len());
     let options = options.with_max_rows(first.len().min(STEP_ROWS));
     let limits = stored.limits(&options)?;
     windows.iter().try_for_each(|window| limits.check_tokens(&window))?;

@@ -34,7 +34,10 @@ impl Warpgroup {
     /// What small tiles take of a multiprocessor. If it were half or less, two blocks could land on
     /// one multiprocessor and leave another idle.
     const SMALL_TILE_BYTES: u32 = 200 * KIB;
-    /// A multiprocessor's share of the memory's bandwidth times its latency.
+    /// A multiprocessor's share of the memory's bandwidth times its latency. A product starts with no
+    /// more, since the loads of the kernel before it queue behind these; prefetching its weights into L2
+    /// is slower for the same reason. Once the ring is full it doubles, to keep memory busy when only
+    /// some blocks have tiles left.
     const BYTES_IN_FLIGHT: u32 = 32 * KIB;
     /// One thread adds the parts of an output.
     const MAX_PARTS: u32 = 16;
@@ -72,6 +75,9 @@ impl Warpgroup {
     }
 
     /// The steps of all tiles are dealt evenly to `resident` blocks on each multiprocessor.
+    ///
+    /// A second launch adds the parts, in the place of a norm's. Clusters of 4 or 8 could add them, but
+    /// do not fill the GPU evenly.
     fn split(device: Device, problem: Problem, tokens: u32, resident: u32) -> Option<Self> {
         let token_tiles = problem.rows.div_ceil(tokens);
         let plan = Self::tiling(problem, tokens, token_tiles);
