@@ -182,18 +182,23 @@ extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __gri
   if (!head.begin()) return;
 
   const u32 warp = warp_id(), own = warp * kWarpTokens;
-  Square state[kKeyTiles];
+  Square state[kKeyTiles] = {};
+  if (!head.is_new()) {
 #pragma unroll
-  for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {
-    const float2 pair = head.load_state<float2>(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8));
-    state[i / 8][i % 8] = pair.x, state[i / 8][i % 8 + 1] = pair.y;
+    for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {
+      const float2 pair = head.load_state<float2>(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8));
+      state[i / 8][i % 8] = pair.x, state[i / 8][i % 8 + 1] = pair.y;
+    }
   }
 
   for (u32 first = 0; first < head.rows(); first += kChunk) {
+    const Inputs<kWarpTokens> inputs[] = {head.inputs<kWarpTokens>(kQuery, first + own),
+                                          head.inputs<kWarpTokens>(kKey, first + own),
+                                          head.inputs<kWarpTokens>(kValue, first + own)};
     if (warp == 0) gather_gates(head, first, shared);
 #pragma unroll
     for (u32 part = kQuery; part <= kValue; ++part) {
-      head.convolve<kWarpTokens>(Part(part), first + own, [&](int token, const Quad& quad) {
+      head.convolve(Part(part), inputs[part], [&](int token, const Quad& quad) {
         shared.parts[part].at<uint2>(own + token, 4 * lane_id()) = quad.packed();
       });
     }
@@ -203,7 +208,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __gri
     __syncthreads();
     advance(warp, state, shared);
     __syncthreads();
-    head.finish<kWarpTokens>(first + own, [&](int token) {
+    head.finish(first + own, head.exit<kWarpTokens>(first + own), [&](int token) {
       return Quad::of(shared.parts[kValue].at<uint2>(own + token, 4 * lane_id()));
     });
   }
@@ -213,5 +218,5 @@ extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __gri
     const float2 pair = {state[i / 8][i % 8], state[i / 8][i % 8 + 1]};
     head.store_state(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8), pair);
   }
-  if (warp <= kValue) head.store_history(Part(warp));
+  if (warp <= kValue) head.store_history(Part(warp), head.inputs<0>(Part(warp), head.rows()));
 }

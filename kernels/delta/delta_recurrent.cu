@@ -18,16 +18,26 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const 
   const u32 warp = warp_id();
   auto value_of = [](u32 turn) { return turn * kValuesAtOnce + threadIdx.x / kLanes; };
   auto quad_of = [](u32 turn) { return turn * kLanes + threadIdx.x % kLanes; };
-  Quad state[kValues][kQuads];
+  Quad state[kValues][kQuads] = {};
+  if (!head.is_new()) {
 #pragma unroll
-  for (u32 i = 0; i < kValues * kQuads; ++i) {
-    state[i / kQuads][i % kQuads] = head.load_state<Quad>(value_of(i / kQuads), 4 * quad_of(i % kQuads));
+    for (u32 i = 0; i < kValues * kQuads; ++i) {
+      state[i / kQuads][i % kQuads] = head.load_state<Quad>(value_of(i / kQuads), 4 * quad_of(i % kQuads));
+    }
   }
 
   // Warps 0 to 2 prepare a part each, warp 3 the gates, and warp 4 writes the output.
   for (u32 token = 0; token < head.rows(); ++token) {
-    if (warp <= kValue) head.convolve<1>(Part(warp), token, [&](int, const Quad& quad) { parts[warp][lane_id()] = quad; });
-    if (threadIdx.x == 3 * 32) gates = head.gates(token);
+    Exit<1> exit;
+    if (warp <= kValue) {
+      const auto inputs = head.inputs<1>(Part(warp), token);
+      head.convolve(Part(warp), inputs, [&](int, const Quad& quad) { parts[warp][lane_id()] = quad; });
+      if (token + 1 == head.rows()) head.store_history(Part(warp), inputs);
+    } else if (threadIdx.x == 3 * 32) {
+      gates = head.gates(token);
+    } else if (warp == 4) {
+      exit = head.exit<1>(token);
+    }
     __syncthreads();
 
     const float kept = fast_exp2(gates.decay);
@@ -50,12 +60,11 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const 
       if (threadIdx.x % kLanes == 0) outputs[value / 4].at[value % 4] = output;
     }
     __syncthreads();
-    if (warp == 4) head.finish<1>(token, [&](int) { return outputs[lane_id()]; });
+    if (warp == 4) head.finish(token, exit, [&](int) { return outputs[lane_id()]; });
   }
 
 #pragma unroll
   for (u32 i = 0; i < kValues * kQuads; ++i) {
     head.store_state(value_of(i / kQuads), 4 * quad_of(i % kQuads), state[i / kQuads][i % kQuads]);
   }
-  if (warp <= kValue) head.store_history(Part(warp));
 }

@@ -4,7 +4,8 @@
 // a step for each value head. A head's state is F32 [value_size, key_size], and after it the last three
 // rows of its own query, key and value. So no two blocks share any state.
 //
-// A warp takes a row of one part at a time, four elements to a lane.
+// A warp takes a row of one part at a time, four elements to a lane. Loads past the last token or the
+// head's size are moved inside, not skipped: behind a branch, each would wait for the one before it.
 #pragma once
 
 #include "../attention/sequences.cuh"
@@ -35,10 +36,33 @@ struct Gates {
   float strength, decay;
 };
 
+// One part of some tokens, after the rows that their convolution reaches back to.
+template <int kTokens>
+struct Inputs {
+  uint2 rows[kHistory + kTokens];
+  Quad taps[4];
+};
+
+// What the outputs of some tokens are multiplied by.
+template <int kTokens>
+struct Exit {
+  uint2 gates[kTokens], weights;
+};
+
+// One operation of the special function unit, which would otherwise set the pace of a prompt.
+MIR_DEVICE float silu(float value) {
+  float tanh;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(value / 2));
+  return fmaf(value / 2, tanh, value / 2);
+}
+
 class Head {
  public:
   MIR_DEVICE explicit Head(const DeltaParams& params)
-      : p(params), index(blockIdx.x % p.value_heads), sequence(p.batch.sequences[blockIdx.x / p.value_heads]) {}
+      : p(params),
+        index(blockIdx.x % p.value_heads),
+        key_head(index / (p.value_heads / p.key_heads)),
+        sequence(p.batch.sequences[blockIdx.x / p.value_heads]) {}
 
   // The whole block waits for the previous kernel, and learns whether this head is its to run.
   MIR_DEVICE bool begin() const {
@@ -58,129 +82,147 @@ class Head {
 
   MIR_DEVICE u32 rows() const { return sequence.rows; }
 
-  // Some elements of the state. A sequence's first step finds zeros, whatever its pages hold.
+  // A sequence's first step starts from zeros, whatever its pages hold.
+  MIR_DEVICE bool is_new() const { return sequence.length == sequence.rows; }
+
+  // Some elements of the state. What it gives past the head's sizes reaches no output.
   template <class Vector>
   MIR_DEVICE Vector load_state(u32 value, u32 key) const {
-    return has_element(value, key) && !is_new() ? *at<Vector>(4 * (value * p.key_size + key)) : Vector{};
+    return *state<Vector>(value, key);
   }
 
   template <class Vector>
   MIR_DEVICE void store_state(u32 value, u32 key, const Vector& elements) const {
-    if (has_element(value, key)) *at<Vector>(4 * (value * p.key_size + key)) = elements;
+    Vector* target = state<Vector>(value, key);
+    if (has_element(value, key)) *target = elements;
   }
 
-  // Gives `take(token, quad)` the part of each token from `first` on, convolved and activated, and for
-  // a query or a key scaled to its length. Past the last token, and past the head's size, it is zero.
-  template <int kTokens, class Take>
-  MIR_DEVICE void convolve(Part part, u32 first, Take take) const {
-    uint2 inputs[kHistory + kTokens];
+  template <int kTokens>
+  MIR_DEVICE Inputs<kTokens> inputs(Part part, u32 first) const {
+    Inputs<kTokens> inputs;
 #pragma unroll
-    for (int row = 0; row < kHistory + kTokens; ++row) inputs[row] = input(part, int(first) + row - kHistory);
-    Quad taps[4] = {};
+    for (int row = 0; row < kHistory + kTokens; ++row) inputs.rows[row] = input(part, int(first) + row - kHistory);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (has_lane(part)) taps[i] = reinterpret_cast<const Quad*>(p.taps)[column(part) + i];
+    for (int i = 0; i < 4; ++i) inputs.taps[i] = reinterpret_cast<const Quad*>(p.taps)[column(part) + i];
+    if (first >= kHistory) return inputs;
+#pragma unroll
+    for (u32 row = 0; row < kHistory; ++row) {
+      const uint2 earlier = *history(part, min(first + row, kHistory - 1));
+      if (first + row < kHistory) inputs.rows[row] = is_new() ? uint2{} : earlier;
     }
+    return inputs;
+  }
+
+  // Gives `take(token, quad)` each token's part, convolved and activated, and for a query or a key scaled
+  // to its length. Past the head's size it is zero.
+  template <int kTokens, class Take>
+  MIR_DEVICE void convolve(Part part, const Inputs<kTokens>& inputs, Take take) const {
 #pragma unroll
     for (int token = 0; token < kTokens; ++token) {
       Quad quad;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        auto tap = [&](int row) { return Quad::of(inputs[token + row]).at[i]; };
-        const float sum = taps[i].dot({tap(0), tap(1), tap(2), tap(3)});
-        quad.at[i] = first + token < rows() ? sum * sigmoid(sum) : 0;
+        auto tap = [&](int row) { return Quad::of(inputs.rows[token + row]).at[i]; };
+        quad.at[i] = silu(inputs.taps[i].dot({tap(0), tap(1), tap(2), tap(3)}));
       }
+      float factor = has_lane(part);
       if (part != kValue) {
-        const float factor = rsqrtf(lanes_sum(quad.dot(quad)) + 1e-6f) * (part == kQuery ? p.query_scale : 1);
-#pragma unroll
-        for (float& element : quad.at) element *= factor;
+        factor *= rsqrtf(lanes_sum(factor * quad.dot(quad)) + 1e-6f) * (part == kQuery ? p.query_scale : 1);
       }
+#pragma unroll
+      for (float& element : quad.at) element *= factor;
       take(token, quad);
     }
   }
 
   // Past the last token, they leave the state as it is.
   MIR_DEVICE Gates gates(u32 token) const {
-    if (token >= rows()) return {0, 0};
     const bf16* own = row(token) + p.stride - 2 * p.value_heads + index;
     const float step = float(own[p.value_heads]) + p.step_biases[index];
-    const float softplus = step > 20 ? step : log1pf(__expf(step));
-    return {sigmoid(float(own[0])), -kLog2e * __expf(p.log_rates[index]) * softplus};
+    const float softplus = fmaxf(step, 0) + log1pf(__expf(-fabsf(step)));
+    const Gates gates{sigmoid(float(own[0])), -kLog2e * __expf(p.log_rates[index]) * softplus};
+    return token < rows() ? gates : Gates{};
+  }
+
+  template <int kTokens>
+  MIR_DEVICE Exit<kTokens> exit(u32 first) const {
+    Exit<kTokens> exit{{}, load(p.norm.weight + element(kValue))};
+#pragma unroll
+    for (int token = 0; token < kTokens; ++token) exit.gates[token] = input(kGate, first + token);
+    return exit;
   }
 
   // Norms, gates and writes `output(token)` for each token from `first` on.
   template <int kTokens, class Output>
-  MIR_DEVICE void finish(u32 first, Output output) const {
-    uint2 gates[kTokens];
+  MIR_DEVICE void finish(u32 first, const Exit<kTokens>& exit, Output output) const {
+    const u32 width = p.value_heads * p.value_size;
+    bf16* target = p.output + u64(sequence.first_row + first) * width + index * p.value_size + element(kValue);
 #pragma unroll
-    for (int token = 0; token < kTokens; ++token) gates[token] = input(kGate, first + token);
-    const Quad weights = Quad::of(has_lane(kValue) ? load(p.norm.weight + 4 * lane_id()) : uint2{});
-#pragma unroll
-    for (int token = 0; token < kTokens; ++token) {
+    for (int token = 0; token < kTokens; ++token, target += width) {
       Quad quad = output(token);
-      const float factor = inverse_rms(lanes_sum(quad.dot(quad)), p.value_size, p.norm);
+      const float factor = inverse_rms(lanes_sum(has_lane(kValue) ? quad.dot(quad) : 0), p.value_size, p.norm);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const float gate = Quad::of(gates[token]).at[i];
-        quad.at[i] *= factor * (weights.at[i] + p.norm.offset) * gate * sigmoid(gate);
+        quad.at[i] *= factor * (Quad::of(exit.weights).at[i] + p.norm.offset) * silu(Quad::of(exit.gates[token]).at[i]);
       }
-      const u64 place = (u64(sequence.first_row + first + token) * p.value_heads + index) * p.value_size;
-      if (first + token < rows() && has_lane(kValue)) reinterpret_cast<uint2*>(p.output + place)[lane_id()] = quad.packed();
+      if (first + token < rows() && has_lane(kValue)) *reinterpret_cast<uint2*>(target) = quad.packed();
     }
   }
 
-  // Keeps a part's last inputs for the next step. No warp may still read the old ones.
-  MIR_DEVICE void store_history(Part part) const {
-    uint2 last[kHistory];
-#pragma unroll
-    for (int slot = 0; slot < kHistory; ++slot) last[slot] = input(part, int(rows()) + slot - kHistory);
+  // Keeps the last rows of `inputs` for the next step. No other warp may still read the old ones.
+  template <int kTokens>
+  MIR_DEVICE void store_history(Part part, const Inputs<kTokens>& inputs) const {
+    __syncwarp();
 #pragma unroll
     for (int slot = 0; slot < kHistory; ++slot) {
-      if (has_lane(part)) *history(part, slot) = last[slot];
+      uint2* target = history(part, slot);
+      if (has_lane(part)) *target = inputs.rows[kTokens + slot];
     }
   }
 
   // A warp asks for all parts of eight tokens.
   MIR_DEVICE void prefetch(u32 first) const {
-    const u32 token = first + lane_id() / 4;
-    if (token >= rows()) return;
-    const bf16* start = row(token) + column(Part(lane_id() % 4)) - 4 * lane_id();
-    for (u32 element = 0; element < size(Part(lane_id() % 4)); element += 64) prefetch_to_l2(start + element);
+    const Part part = Part(lane_id() % 4);
+    const bf16* own = row(first + lane_id() / 4) + start(part);
+    prefetch_to_l2(own), prefetch_to_l2(own + size(part) - 1);
   }
 
  private:
-  MIR_DEVICE bool is_new() const { return sequence.length == sequence.rows; }
   MIR_DEVICE u32 size(Part part) const { return part < kValue ? p.key_size : p.value_size; }
   MIR_DEVICE bool has_lane(Part part) const { return 4 * lane_id() < size(part); }
   MIR_DEVICE bool has_element(u32 value, u32 key) const { return value < p.value_size && key < p.key_size; }
-  MIR_DEVICE const bf16* row(u32 token) const { return p.projections + u64(sequence.first_row + token) * p.stride; }
 
-  // Where this lane's elements lie in a row.
-  MIR_DEVICE u32 column(Part part) const {
-    const u32 keys = p.key_heads * p.key_size, key_head = index / (p.value_heads / p.key_heads);
-    const u32 start = part < kValue ? part * keys + key_head * p.key_size
-                                    : 2 * keys + ((part - kValue) * p.value_heads + index) * p.value_size;
-    return start + 4 * lane_id();
+  MIR_DEVICE const bf16* row(int token) const {
+    return p.projections + u64(sequence.first_row + min(max(token, 0), int(rows()) - 1)) * p.stride;
   }
 
-  // With an odd number of heads, only every other row is aligned to eight bytes.
-  MIR_DEVICE uint2 load(const bf16* source) const {
+  // Where the head's part lies in a row, and this lane's elements in that.
+  MIR_DEVICE u32 start(Part part) const {
+    const u32 keys = p.key_heads * p.key_size;
+    return part < kValue ? part * keys + key_head * p.key_size
+                         : 2 * keys + ((part - kValue) * p.value_heads + index) * p.value_size;
+  }
+  MIR_DEVICE u32 element(Part part) const { return has_lane(part) ? 4 * lane_id() : 0; }
+  MIR_DEVICE u32 column(Part part) const { return start(part) + element(part); }
+
+  // With an odd number of heads, every other row is aligned to only four bytes.
+  MIR_DEVICE static uint2 load(const bf16* source) {
     const u32* words = reinterpret_cast<const u32*>(source);
-    return p.stride % 4 == 0 ? *reinterpret_cast<const uint2*>(source) : uint2{words[0], words[1]};
+    return {words[0], words[1]};
   }
 
-  // A negative token came before this step.
-  MIR_DEVICE uint2 input(Part part, int token) const {
-    if (!has_lane(part) || token >= int(rows()) || (token < 0 && is_new())) return {};
-    return token < 0 ? *history(part, token + kHistory) : load(row(token) + column(part));
-  }
+  MIR_DEVICE uint2 input(Part part, int token) const { return load(row(token) + column(part)); }
 
   MIR_DEVICE u32 history_width() const { return 2 * p.key_size + p.value_size; }
   MIR_DEVICE u32 bytes() const { return 4 * p.value_size * p.key_size + 2 * kHistory * history_width(); }
 
   MIR_DEVICE uint2* history(Part part, u32 slot) const {
-    const u32 element = slot * history_width() + part * p.key_size + 4 * lane_id();
-    return at<uint2>(4 * p.value_size * p.key_size + 2 * element);
+    return at<uint2>(4 * p.value_size * p.key_size + 2 * (slot * history_width() + part * p.key_size + element(part)));
+  }
+
+  template <class Vector>
+  MIR_DEVICE Vector* state(u32 value, u32 key) const {
+    return at<Vector>(has_element(value, key) ? 4 * (value * p.key_size + key) : 0);
   }
 
   MIR_DEVICE u32 page(u32 segment) const { return __ldg(p.batch.pages + sequence.first_page + segment / 2); }
@@ -193,6 +235,6 @@ class Head {
   }
 
   const DeltaParams& p;
-  const u32 index;
+  const u32 index, key_head;
   const Sequence sequence;
 };

@@ -113,10 +113,13 @@ fn the_token_of_a_failed_step_is_not_taken_for_the_one_before() {
     let fixture = Fixture::open("llama");
     let backend = backend();
     let mut session = fixture.session(&backend, options(1));
+    let (input, prompt) = (Input::Tokens(&fixture.tokens[..PROMPT]), table(0, PROMPT));
     session
-        .prefill(ID, &fixture.tokens[..PROMPT], &table(0, PROMPT), SamplingLogits::None)
+        .enqueue(&Step::new(&[SequenceStep::new(ID, input, &prompt, SamplingLogits::None)]))
         .unwrap();
+    session.read().unwrap();
 
+    // The next step runs, and then finds no memory for its logits.
     backend.context().fail_allocation_after(Some(0));
     assert_refused(enqueue(&mut session, &fixture, PROMPT, PROMPT + 1), "pinned");
     assert_refused(session.decode_sampled(ID, &table(0, PROMPT + 1)), "sampled");

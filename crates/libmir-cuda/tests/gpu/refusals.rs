@@ -50,11 +50,12 @@ fn too_little_memory_is_refused_with_the_bytes_needed() {
         CudaModel::load(&backend, &huge, |_, _| panic!("nothing should be copied")).unwrap_err();
     assert!(needed(error) >= huge.spec().parameter_count() * 2);
 
+    let deep = fixture.resized(json!({ "num_hidden_layers": 16 }));
+    let deep = CudaModel::load(&backend, &deep, |_, _| {}).unwrap();
+    let error = CudaModelSession::new(&deep, options(1).with_page_count(1 << 27)).unwrap_err();
+    assert!(needed(error) > 1 << 40);
+
     let model = fixture.model(&backend);
-    assert!(
-        needed(CudaModelSession::new(&model, options(1).with_page_count(1 << 27)).unwrap_err())
-            > 1 << 37
-    );
     let mut session = CudaModelSession::new(&model, options(1)).unwrap();
     fixture.assert_logits(
         0,

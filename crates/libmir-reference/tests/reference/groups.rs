@@ -124,7 +124,7 @@ impl Client {
 /// Returns what the engine has counted, and the drafts that it accepted.
 fn drive(
     model: &ReferenceModel,
-    page_count: usize,
+    (page_count, prefix_cache): (usize, bool),
     text: &[u32],
     runner: &mut TestRunner,
 ) -> (Statistics, usize) {
@@ -132,7 +132,7 @@ fn drive(
     let tight = options().with_max_context(CONTEXT).with_max_rows(MAX_ROWS);
     let session = ReferenceSession::new(model, tight.with_page_count(page_count)).unwrap();
     let mut client = Client {
-        engine: Engine::new(session, EngineOptions::new()).unwrap(),
+        engine: Engine::new(session, EngineOptions::new().with_prefix_cache(prefix_cache)).unwrap(),
         fresh: ReferenceSession::new(model, roomy_options()).unwrap(),
         collector: AnswerCollector::new(),
         tokens: BTreeMap::new(),
@@ -160,7 +160,7 @@ fn logits_equal_a_fresh_runs_under_windows_shorter_than_a_page_and_longer_than_a
         for window in [2, 5, MAX_ROWS + 4] {
             let checkpoint = fixture.resized(json!({ "sliding_window": window }));
             let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
-            let (statistics, drafts) = drive(&model, 11, &fixture.tokens, &mut runner);
+            let (statistics, drafts) = drive(&model, (11, true), &fixture.tokens, &mut runner);
             hits += statistics.prefix_hits;
             preemptions += statistics.preemptions;
             accepted += drafts;
@@ -176,8 +176,15 @@ fn logits_equal_a_fresh_runs_in_pools_that_hold_one_to_five_states() {
     let model = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
     let pages = checkpoint.plan(&options()).unwrap().limits().pages_for(CONTEXT, MAX_ROWS);
     let (mut runner, mut hits, mut preemptions) = (runner(), 0, 0);
-    for page_count in [pages, 2 * pages - 12, 3 * pages - 22, 5 * pages] {
-        let (statistics, _) = drive(&model, page_count, &tokens, &mut runner);
+    // With the prefix cache, the room that is kept for a snapshot prevents preemption.
+    for pool in [
+        (pages, true),
+        (2 * pages - 12, false),
+        (3 * pages - 22, false),
+        (3 * pages, true),
+        (5 * pages, true),
+    ] {
+        let (statistics, _) = drive(&model, pool, &tokens, &mut runner);
         hits += statistics.prefix_hits;
         preemptions += statistics.preemptions;
     }

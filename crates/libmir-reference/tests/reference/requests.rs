@@ -26,8 +26,12 @@ fn each_row_is_reported_once_through_chunks_hits_and_preemptions() {
     let mut engine = engine(&fixture, options().with_max_rows(5).with_page_count(7));
     let prompt = &fixture.tokens[..9];
     let asked = [Positions::All, Positions::Last, Positions::All, Positions::Last];
-    for positions in asked {
-        let request = RequestOptions::new().with_max_tokens(14).with_prompt_log_probabilities(2);
+    // Within one scope, equal requests would share all their pages, and none would be preempted.
+    for (positions, scope) in asked.into_iter().zip(["a", "b", "c", "a"]) {
+        let request = RequestOptions::new()
+            .with_max_tokens(14)
+            .with_cache_scope(scope)
+            .with_prompt_log_probabilities(2);
         engine
             .submit(prompt, request.with_logits(positions).with_hidden_states(positions))
             .unwrap();
