@@ -13,12 +13,6 @@ extern "C" __global__ void __launch_bounds__(256) rope(const __grid_constant__ R
   }
 }
 
-// The last sequence that starts at or before `row`.
-MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) {
-  const u32 started = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return s.first_row <= row; });
-  return batch.sequences[started - 1];
-}
-
 // Rotates any queries in place, and writes any keys and values to their pages.
 template <u32 kSize>
 MIR_DEVICE void append(const AppendParams& p) {

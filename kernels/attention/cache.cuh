@@ -4,6 +4,7 @@
 #include <cuda_fp8.h>
 
 #include "async_copy.cuh"
+#include "params/attention.h"
 
 using fp8 = __nv_fp8_e4m3;
 

@@ -28,7 +28,7 @@ struct DecodeBlock {
   u32 kv_head = team / head_teams, first_in_group = team % head_teams * 8;
   u32 first_head = kv_head * p.group + first_in_group, heads = min(8, p.group - first_in_group);
   u32 warp_index = warp_id(), warps = blockDim.x / 32;
-  Split split{params, blockIdx.x / teams};
+  Split split{p.batch, params.splitting, p.window, blockIdx.x / teams};
 
   MIR_DEVICE Result* results(u32 warp) const { return reinterpret_cast<Result*>(rings + warp * Stream::kBytes); }
 

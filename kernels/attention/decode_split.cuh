@@ -4,6 +4,7 @@
 // takes its first split, and then `budget - 1` blocks for further splits. Those left over end at once.
 #pragma once
 
+#include "params/attention.h"
 #include "sequences.cuh"
 #include "softmax.cuh"
 
@@ -16,16 +17,16 @@ class Split {
   u32 earlier = 0;
 
   // A whole warp finds the work of a team's `block`.
-  MIR_DEVICE Split(const DecodeParams& params, u32 block) : p_(params.attention), splitting_(params.splitting) {
-    const Batch& batch = p_.batch;
+  MIR_DEVICE Split(const Batch& batch, const Splitting& splitting, u32 window, u32 block)
+      : batch_(batch), window_(window) {
     if (block < batch.count) {
       sequence = batch.sequences[block];
       count = keys(sequence) > 0;
-      if (keys(sequence) <= splitting_.max_whole) return;
+      if (keys(sequence) <= splitting.max_whole) return;
     }
     const u32 total = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return keys(s); });
-    const u32 share = max(ceil_div(total, splitting_.budget), splitting_.min_share);
-    auto further = [&](const Sequence& s) { return split_count(keys(s), share, splitting_.max_whole) - 1; };
+    const u32 share = max(ceil_div(total, splitting.budget), splitting.min_share);
+    auto further = [&](const Sequence& s) { return split_count(keys(s), share, splitting.max_whole, splitting.max_count) - 1; };
     if (block < batch.count) {
       earlier = sum_over_sequences(batch, block, further);
     } else {
@@ -47,11 +48,11 @@ class Split {
  private:
   // The keys that a sequence's one row sees. Any other sequence is left out.
   MIR_DEVICE u32 keys(const Sequence& s) const {
-    return s.rows == 1 && has_buffers(p_.batch, s) ? s.length - window_begin(s.length - 1, p_.window) : 0;
+    return s.rows == 1 && has_buffers(batch_, s) ? s.length - window_begin(s.length - 1, window_) : 0;
   }
 
-  const AttentionParams& p_;
-  const Splitting& splitting_;
+  const Batch& batch_;
+  u32 window_;
 };
 
 // Four output elements over some of the keys. Weights are relative to the largest score.

@@ -30,19 +30,21 @@ struct RowHeads {
   u32 queries = query_heads.end - query_heads.begin, keys = kv_heads.end - kv_heads.begin;
   Lanes lanes{heads.rotation};
   Frequencies<kSize> frequencies{heads.rotation};
+  Positions positions = Positions::of_row<kSize>(heads.rotation, row, position);
   HeadTask first_task = describe(threadIdx.x / Lanes::kCount);
 
   // The block waits for the previous kernel, and calls `deliver(task, pairs)` for each head. Keys
   // and values go to the cache, unless `first_slot`, that of the first KV head, is kNoSlot.
   template <class Deliver>
   MIR_DEVICE void transform(u32 first_slot, bool as_fp8, Deliver deliver) const {
-    const HeadRotor<kSize> rotor(frequencies, position);
+    const HeadRotor<kSize> rotor(frequencies, positions);
     wait_for_previous_kernel();
     HeadTask task = first_task;
 #pragma unroll 1
     for (u32 done = blockDim.x / Lanes::kCount;; done += blockDim.x / Lanes::kCount) {
       const u32 size = task.treatment.size;
       Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
+      if (heads.growth != 0 && task.is_query) pairs = grown(pairs);
       if (as_fp8) pairs = encode(task, pairs);
       if (size != 0) deliver(task, pairs);
       if (size != 0 && !task.is_query && first_slot != kNoSlot) {
@@ -52,6 +54,12 @@ struct RowHeads {
       if (done >= queries + 2 * keys) return;
       task = describe(done + threadIdx.x / Lanes::kCount);
     }
+  }
+
+  MIR_DEVICE Pairs grown(const Pairs& pairs) const {
+    const float factor = fmaf(heads.growth, __logf(1 + position / heads.growth_period), 1);
+    auto scale = [&](const Chunk& half) { return Chunk::of([&](u32 i) { return half[i] * factor; }); };
+    return {scale(pairs.halves[0]), scale(pairs.halves[1])};
   }
 
   // Brings a head to the form in which an FP8 cache holds it, or in which it meets that cache's keys.

@@ -50,6 +50,7 @@ class QueryBlock {
       bf16* target = p_.output + (u64(batch_row(row)) * p_.heads.query_heads + head(row)) * size + first_value;
       const float sink = p_.sinks != nullptr ? __fmul_rn(p_.sinks[head(row)], kLog2e) : -INFINITY;
       softmax.store(sums, r, target, query(row) == first_query_ + row ? size - first_value : 0, sink, p_.value_scale);
+      if (p_.log_weights != nullptr) p_.log_weights[batch_row(row) * p_.heads.query_heads + head(row)] = softmax.log_weight(r);
     }
   }
 

@@ -1,7 +1,8 @@
 // The norm and the rotation of heads of up to kSize elements.
 //
 // kSize / 16 neighbouring lanes share a head. Each holds eight pairs of elements: those that turn
-// together, and after them elements that pass through.
+// together, and after them elements that pass through. Those pair with their neighbours, as all do in
+// an interleaved rotation.
 #pragma once
 
 #include "cache.cuh"
@@ -20,7 +21,8 @@ class HeadLanes {
 
   // `is_aligned` says that every head starts and ends at a multiple of 16 bytes.
   MIR_DEVICE HeadLanes(const Rotation& rotation, bool is_aligned = true)
-      : turning_(rotation.pairs), is_chunked_(is_aligned && rotation.pairs % 8 == 0),
+      : turning_(rotation.is_interleaved ? 0 : rotation.pairs),
+        is_chunked_(is_aligned && rotation.pairs % 8 == 0 && !rotation.is_interleaved),
         starts_{chunk_start(0), chunk_start(1)} {}
 
   MIR_DEVICE Pairs load(const bf16* head, u32 size) const {
@@ -134,14 +136,37 @@ struct Frequencies {
   }
 };
 
+struct Positions {
+  u32 of_pair[8];
+
+  // Those of a lane's pairs, in a row whose coordinates may take the place of its `position`.
+  template <u32 kSize>
+  MIR_DEVICE static Positions of_row(const Rotation& rotation, u32 row, u32 position) {
+    Positions positions = {position, position, position, position, position, position, position, position};
+    if (rotation.axes == nullptr) return positions;
+    const u32 time = rotation.coordinates[3 * row], line = rotation.coordinates[3 * row + 1];
+    const u32 column = rotation.coordinates[3 * row + 2];
+#pragma unroll
+    for (u32 i = 0; i < 8; ++i) {
+      const u32 axis = rotation.axes[min(HeadLanes<kSize>::first_pair() + i, rotation.pairs - 1)];
+      positions.of_pair[i] = axis == 0 ? time : axis == 1 ? line : column;
+    }
+    return positions;
+  }
+};
+
 // A lane's angles at one position.
 template <u32 kSize>
 class HeadRotor {
  public:
-  MIR_DEVICE HeadRotor(const Frequencies<kSize>& frequencies, u32 position) : any_turn_(frequencies.turning > 0) {
+  MIR_DEVICE HeadRotor(const Frequencies<kSize>& frequencies, u32 position)
+      : HeadRotor(frequencies, Positions{position, position, position, position, position, position, position, position}) {}
+
+  MIR_DEVICE HeadRotor(const Frequencies<kSize>& frequencies, const Positions& positions)
+      : any_turn_(frequencies.turning > 0) {
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float angle = reduce_angle(__fmul_rn(float(position), frequencies.values[i]));
+      const float angle = reduce_angle(__fmul_rn(float(positions.of_pair[i]), frequencies.values[i]));
       const float amplitude = i < frequencies.turning ? frequencies.amplitude : 1;
       turns_[i] = {__cosf(angle) * amplitude, __sinf(angle) * amplitude};
     }

@@ -12,6 +12,12 @@ MIR_DEVICE u32 sum_over_sequences(const Batch& batch, u32 sequences, Count count
   return __reduce_add_sync(kAllLanes, sum);
 }
 
+// The last sequence that starts at or before `row`.
+MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) {
+  const u32 started = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return s.first_row <= row; });
+  return batch.sequences[started - 1];
+}
+
 // A sequence's index, and the number of its first item.
 struct Owner {
   u32 index, first;

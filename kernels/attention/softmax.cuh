@@ -73,6 +73,9 @@ class RunningSoftmax {
     }
   }
 
+  // The binary logarithm of query r's denominator. All lanes must call it.
+  MIR_DEVICE float log_weight(u32 r) const { return max_[r] + __log2f(lanes_sum<1, 2>(weight_[r])); }
+
  private:
   // Visits each sum with the number of its query, and its column less the lane's first.
   template <int kSets, class Visit>

@@ -1,4 +1,5 @@
-// The gated delta rule on tensor cores, for chunks of 64 tokens. A block runs one head's chunks in turn.
+// The gated delta rule on tensor cores, for chunks of 64 tokens. A block runs one head's chunks in turn,
+// or where that would leave the GPU idle, only one of them: see relay.cuh.
 //
 // With the chunk's rows Q, K and V, its strengths b, the running product g of its decays, and
 // D[i, j] = g[i] / g[j] for j <= i:
@@ -11,8 +12,9 @@
 // registers, and the warps share only the two triangles.
 #include "head.cuh"
 #include "mma.cuh"
+#include "relay.cuh"
 
-constexpr u32 kChunk = 64;
+constexpr u32 kChunk = DELTA_CHUNK;
 constexpr u32 kWarpTokens = kChunk / (kThreads / 32);
 // In tiles of 16.
 constexpr u32 kTokenTiles = kChunk / 16, kKeyTiles = kHeadSize / 16;
@@ -178,12 +180,13 @@ MIR_DEVICE void advance(u32 warp, Square (&state)[kKeyTiles], Shared& shared) {
 extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __grid_constant__ DeltaParams p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
-  const Head head(p);
+  const Leg leg(p);
+  const Head head(p, leg.sequence, blockIdx.x % p.value_heads);
   if (!head.begin()) return;
 
   const u32 warp = warp_id(), own = warp * kWarpTokens;
   Square state[kKeyTiles] = {};
-  if (!head.is_new()) {
+  if (!head.is_new() && leg.is_first()) {
 #pragma unroll
     for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {
       const float2 pair = head.load_state<float2>(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8));
@@ -191,7 +194,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __gri
     }
   }
 
-  for (u32 first = 0; first < head.rows(); first += kChunk) {
+  for (u32 first = leg.begin; first < leg.end; first += kChunk) {
     const Inputs<kWarpTokens> inputs[] = {head.inputs<kWarpTokens>(kQuery, first + own),
                                           head.inputs<kWarpTokens>(kKey, first + own),
                                           head.inputs<kWarpTokens>(kValue, first + own)};
@@ -206,12 +209,16 @@ extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __gri
     __syncthreads();
     make_triangles(warp, shared);
     __syncthreads();
+    auto part = [&](u32 i) -> Sums& { return state[i / 2].halves[i % 2]; };
+    if (!leg.is_first()) leg.receive(part);
     advance(warp, state, shared);
+    leg.hand_on(part);
     __syncthreads();
     head.finish(first + own, head.exit<kWarpTokens>(first + own), [&](int token) {
       return Quad::of(shared.parts[kValue].at<uint2>(own + token, 4 * lane_id()));
     });
   }
+  if (!leg.is_last()) return;
 
 #pragma unroll
   for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {

@@ -12,7 +12,7 @@ constexpr u32 kValues = kHeadSize / kValuesAtOnce;
 extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const __grid_constant__ DeltaParams p) {
   __shared__ Quad parts[3][32], outputs[32];
   __shared__ Gates gates;
-  const Head head(p);
+  const Head head(p, p.batch.sequences[blockIdx.x / p.value_heads], blockIdx.x % p.value_heads);
   if (!head.begin()) return;
 
   const u32 warp = warp_id();

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "../attention/sequences.cuh"
+#include "params/delta.h"
 
 constexpr u32 kHeadSize = 128;
 constexpr u32 kThreads = 256;
@@ -58,16 +59,18 @@ MIR_DEVICE float silu(float value) {
 
 class Head {
  public:
-  MIR_DEVICE explicit Head(const DeltaParams& params)
-      : p(params),
-        index(blockIdx.x % p.value_heads),
-        key_head(index / (p.value_heads / p.key_heads)),
-        sequence(p.batch.sequences[blockIdx.x / p.value_heads]) {}
+  MIR_DEVICE Head(const DeltaParams& params, const Sequence& sequence, u32 index)
+      : p(params), index(index), key_head(index / (p.value_heads / p.key_heads)), sequence(sequence) {}
+
+  // Whether this launch runs the sequence.
+  MIR_DEVICE static bool takes(const DeltaParams& p, const Sequence& sequence) {
+    return sequence.rows >= p.min_rows && sequence.rows <= p.max_rows && has_buffers(p.batch, sequence);
+  }
 
   // The whole block waits for the previous kernel, and learns whether this head is its to run.
   MIR_DEVICE bool begin() const {
     release_next_kernel();
-    const bool is_own = sequence.rows >= p.min_rows && sequence.rows <= p.max_rows && has_buffers(p.batch, sequence);
+    const bool is_own = takes(p, sequence);
     u32 highest = 0;
     const u32 first = index * bytes() >> p.states.shift, last = ((index + 1) * bytes() - 1) >> p.states.shift;
     for (u32 segment = first + threadIdx.x; is_own && segment <= last; segment += kThreads) {

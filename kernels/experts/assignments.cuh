@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.cuh"
+#include "params/experts.h"
 
 constexpr u32 kMaxSelections = 32, kMaxExperts = 1024;
 

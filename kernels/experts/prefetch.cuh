@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device.cuh"
+#include "params/experts.h"
 
 // Memory would be idle until their product starts. A whole block calls it, and each token requests a
 // different part of an expert.

@@ -72,7 +72,7 @@ struct SelectedWork {
     extern __shared__ __align__(128) char memory[];
     const Ranking ranking(p.route, token, memory);
     const float weight = kIsWeighed ? ranking.weigh(blockIdx.x % p.team == 0) : 1;
-    if (ranking.is_selected()) choice(ranking.place()) = {threadIdx.x * p.product.weight.matrix_rows, weight};
+    if (ranking.is_selected()) choice(ranking.place()) = {ranking.expert() * p.product.weight.matrix_rows, weight};
   }
 };
 

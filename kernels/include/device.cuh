@@ -3,7 +3,7 @@
 
 #include "layout.h"
 #include "numbers.h"
-#include "params.h"
+#include "params/common.h"
 
 #define MIR_DEVICE __device__ __forceinline__
 

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "device.cuh"
+#include "params/products.h"
 
 struct Bf16Pair {
   __nv_bfloat162 values;

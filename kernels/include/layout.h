@@ -34,11 +34,10 @@ MIR_SHARED uint32_t window_begin(uint32_t position, uint32_t window) {
   return window != 0 && position >= window ? position + 1 - window : 0;
 }
 
-// How many blocks of decode attention divide `count` keys, each taking about `share`. One block
-// merges them all, which beyond 32 costs more than they save.
-MIR_SHARED uint32_t split_count(uint32_t count, uint32_t share, uint32_t max_whole) {
+// How many blocks of decode attention divide `count` keys, each taking about `share`.
+MIR_SHARED uint32_t split_count(uint32_t count, uint32_t share, uint32_t max_whole, uint32_t most) {
   const uint32_t nearest = (count + share / 2) / share;
-  return count <= max_whole || nearest == 0 ? 1 : nearest < 32 ? nearest : 32;
+  return count <= max_whole || nearest == 0 ? 1 : nearest < most ? nearest : most;
 }
 
 // Orders the tiles of a product in bands of 8 token tiles. Blocks that run together then share

@@ -3,6 +3,7 @@
 
 #include "async_copy.cuh"
 #include "mma.cuh"
+#include "params/products.h"
 
 namespace streaming {
 

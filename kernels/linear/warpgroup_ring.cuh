@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hopper.cuh"
+#include "params/products.h"
 
 namespace warpgroup {
 

@@ -1,4 +1,5 @@
 // Looks up one row of a table for each block.
+#include "params/weights.h"
 #include "quantized.cuh"
 #include "row.cuh"
 

@@ -1,4 +1,5 @@
 // Multiplies rows by the sigmoids of their gates, with a block for each row.
+#include "params/rows.h"
 #include "row.cuh"
 
 extern "C" __global__ void __launch_bounds__(kThreads) gate_rows(const __grid_constant__ GateParams p) {

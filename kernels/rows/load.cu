@@ -1,4 +1,5 @@
 // Moves a checkpoint's rows into a weight at load, with a block for each row.
+#include "params/weights.h"
 #include "quantized.cuh"
 #include "row.cuh"
 

@@ -1,5 +1,6 @@
 // Copies one page in each of many pools, with a block for each pool.
 #include "block.cuh"
+#include "params/rows.h"
 
 extern "C" __global__ void __launch_bounds__(kThreads) copy_pages(const __grid_constant__ PageCopyParams p) {
   const PageMove& move = p.moves[blockIdx.x];

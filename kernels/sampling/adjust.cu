@@ -3,6 +3,7 @@
 // Grid x counts rows, and grid y slices of the vocabulary. Each block reads its sequence's whole
 // history and tallies the tokens of its slice in shared memory, so no table of counts outlives a step.
 #include "block.cuh"
+#include "params/sampling.h"
 
 constexpr u32 kThreadTokens = 8, kSlice = kThreadTokens * kThreads;
 // A thread looks at each of a row's biases.

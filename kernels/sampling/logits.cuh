@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block.cuh"
+#include "params/sampling.h"
 
 // Larger for a higher logit, and for a lower id among equal logits.
 MIR_DEVICE u64 order_key(u32 token, float logit) {

@@ -68,7 +68,7 @@ fn the_runner_fills_every_cell_over_several_runs() {
     assert!(!page.contains("stale") && !page.contains('–'), "{page}");
     assert!(page.contains("1B, BF16 | mir | **1,000** (1.29×) | 1,000 (0.17×) |"), "{page}");
     assert!(page.contains("| vLLM | 776 | 6,027 |") && page.contains("| target | 950 |"), "{page}");
-    assert_eq!(read(&workspace, "bench/results.jsonl").lines().count(), 8 * 7);
+    assert_eq!(read(&workspace, "bench/results.jsonl").lines().count(), 13 * 7);
 
     let chart = read(&workspace, "docs/speed.svg");
     assert!(chart.contains("Qwen3-30B-A3B") && chart.contains("prefill 8,192"), "{chart}");

@@ -25,6 +25,7 @@
 
 mod attention;
 mod check;
+mod deal;
 mod delta;
 mod embedded;
 mod embedding;
@@ -37,6 +38,7 @@ mod norm;
 mod page_copy;
 mod params;
 mod patches;
+mod plain;
 mod probe;
 mod rope;
 mod sampling;
@@ -46,14 +48,16 @@ mod weight;
 pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchReach, BatchSequence, Fp8Coding,
     FusedAttentionOperands, HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
+    LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights,
 };
+pub use deal::{DealOperands, Dealer};
 pub use delta::{DeltaOperands, DeltaRule, DeltaWeights, StatePages};
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{
     ExpertBank, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec, MxFp8Gathered,
     MxFp8GatheredOperands, MxFp8GatheredSpec, Router, RouterOperands, RouterSettings, Routing,
-    Weighting,
+    SharedExpert, SigmoidRanking, Weighting,
 };
 pub use gate::SigmoidGate;
 pub use join::{BranchOutput, JoinOperands, ResidualJoin};
@@ -61,7 +65,7 @@ pub use linear::{
     Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, MxFp8Matmul,
     MxFp8Operands, MxFp8Spec,
 };
-pub use mircuda_types::DeltaShape;
+pub use mircuda_types::{DeltaShape, ExpertGroups, LatentShape};
 pub use norm::{NormWeight, NormedOutput, RmsNorm};
 pub use page_copy::PageCopier;
 pub use probe::read_bandwidth;
@@ -79,5 +83,6 @@ pub use weight::{
 #[doc(hidden)]
 pub use {
     attention::GridRotation,
-    patches::{CutOperands, PatchGrid, Patches, PoolOperands},
+    patches::{CutOperands, PatchGrid, PatchNumbers, PatchPositions, Patches, PoolOperands},
+    plain::{LayerNormWeight, PlainRows},
 };

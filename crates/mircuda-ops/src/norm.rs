@@ -6,6 +6,7 @@ use crate::check::{self, Operand};
 use crate::{Result, embedded, params};
 
 cuda_export!(NormKernel = "rms_norm"(params: params::NormParams));
+cuda_export!(PartsKernel = "norm_parts"(params: params::NormPartsParams));
 
 /// The learned part of an RMS norm: `x / sqrt(mean(x * x) + epsilon) * (offset + weight)`.
 #[derive(Debug)]
@@ -128,6 +129,30 @@ impl RmsNorm {
         // SAFETY: block r touches row r of the input and output, which have `rows` rows. A weight's
         // order is a permutation of its input features.
         Ok(unsafe { self.kernel.launch(stream, row_blocks(rows, features), (params,)) }?)
+    }
+}
+
+/// Normalizes two neighbouring parts of each row in place.
+#[derive(Clone, Debug)]
+pub(crate) struct PartNorms(TypedKernel<PartsKernel>);
+
+impl PartNorms {
+    pub fn compile(compiler: &Compiler) -> Result<Self> {
+        Ok(Self(embedded::load_dependent(compiler, &embedded::NORM, "norm_parts")?))
+    }
+
+    /// # Safety
+    ///
+    /// `params` must describe so many `rows`, borrowed mutably, which hold each part that has a norm.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        params: params::NormPartsParams,
+        rows: u32,
+    ) -> Result<()> {
+        let config = LaunchConfig { grid: (rows, 2, 1), ..row_blocks(rows, params.features[0]) };
+        // SAFETY: a block touches one part of one row, and only if that has a norm.
+        Ok(unsafe { self.0.launch(stream, config, (params,)) }?)
     }
 }
 

@@ -23,20 +23,71 @@ impl PatchGrid {
     pub(crate) fn patches(self) -> u32 {
         self.columns * self.rows
     }
+
+    /// Checks the side of the squares that are to fill it.
+    pub(crate) fn square(self, size: usize) -> Result<u32> {
+        let size = check::count("the size of a square", size)?;
+        let divides = self.columns.is_multiple_of(size) && self.rows.is_multiple_of(size);
+        let expected = format_args!("a divisor of {} and of {}", self.columns, self.rows);
+        check::require(divides, "the size of a square", size, expected).map(|()| size)
+    }
+}
+
+/// How a patch becomes numbers. They lie by frame, row and column.
+#[derive(Clone, Copy, Debug)]
+pub struct PatchNumbers {
+    /// Pixels along its side.
+    pub size: usize,
+    /// How often it is repeated.
+    pub frames: usize,
+    /// Whether the channel comes before all those, and not after.
+    pub is_planar: bool,
+    /// For each channel, what multiplies a byte.
+    pub factors: [f32; 3],
+    /// What is then added.
+    pub offsets: [f32; 3],
+}
+
+/// The embeddings of the patches' places.
+#[derive(Debug)]
+pub enum PatchPositions {
+    /// The sum of a row for the column and one for the row. The tables may be longer than the grid.
+    Axes([DeviceBuffer<bf16>; 2]),
+    /// A square of rows, stretched over the grid and interpolated bilinearly.
+    Square(DeviceBuffer<bf16>),
+}
+
+impl PatchPositions {
+    /// The tables, and the side of a square one.
+    fn tables(
+        &self,
+        grid: PatchGrid,
+        features: u32,
+    ) -> Result<([Option<&DeviceBuffer<bf16>>; 2], u32)> {
+        let rows = |table| Operand("position table", table).rows(features).map(|it| it as usize);
+        match self {
+            Self::Axes([across, down]) => {
+                check::at_most("the number of columns", grid.columns as usize, rows(across)?)?;
+                check::at_most("the number of rows", grid.rows as usize, rows(down)?)?;
+                Ok(([Some(across), Some(down)], 0))
+            }
+            Self::Square(table) => Ok(([Some(table), None], rows(table)?.isqrt() as u32)),
+        }
+    }
 }
 
 /// The operands of [`Patches::cut`].
 #[derive(Debug)]
 pub struct CutOperands<'a> {
-    /// `[rows * patch_size, columns * patch_size, 3]`.
+    /// `[rows * size, columns * size, 3]`.
     pub pixels: &'a DeviceBuffer<u8>,
-    /// Pixels along the side of a patch.
-    pub patch_size: usize,
-    /// `[columns, features]` and `[rows, features]`.
-    pub embeddings: [&'a DeviceBuffer<bf16>; 2],
-    /// `[patches, patch_size, patch_size, 3]`: the bytes, mapped to [-1, 1].
+    /// What becomes of them.
+    pub numbers: PatchNumbers,
+    /// Where `positions` come from.
+    pub embeddings: &'a PatchPositions,
+    /// The numbers of each patch.
     pub patches: &'a mut DeviceBuffer<bf16>,
-    /// `[patches, features]`: the sum of the embeddings of each patch's column and row.
+    /// `[patches, features]`.
     pub positions: &'a mut DeviceBuffer<bf16>,
 }
 
@@ -73,34 +124,34 @@ impl Patches {
 
     /// Enqueues the cutting of an image into patches.
     pub fn cut(&self, stream: &Stream, grid: PatchGrid, operands: &mut CutOperands) -> Result<()> {
-        let CutOperands { pixels, patch_size, embeddings: [across, down], patches, positions } =
-            operands;
-        let bytes =
-            check::count("a patch's bytes", patch_size.saturating_pow(2).saturating_mul(3))?;
+        let CutOperands { pixels, numbers, embeddings, patches, positions } = operands;
+        let PatchNumbers { size, frames, is_planar, factors, offsets } = *numbers;
+        let bytes = check::count("a patch's bytes", size.saturating_pow(2).saturating_mul(3))?;
+        let width = check::count("a patch's numbers", frames.saturating_mul(bytes as usize))?;
         let (count, image) = (grid.patches(), Operand("pixels", pixels));
-        let (across, down) =
-            (Operand("column embeddings", across), Operand("row embeddings", down));
-        let features = across.rows(grid.columns)?;
-        down.has_shape(grid.rows, features)?;
-        image.has_shape(count, bytes)?;
         let outputs = [Operand("patches", patches), Operand("positions", positions)];
-        outputs[0].has_shape(count, bytes)?.is_apart_from(&outputs[1])?;
-        outputs[1].has_shape(count, features)?;
+        let features = outputs[1].rows(count)?;
+        let (tables, table_side) = embeddings.tables(grid, features)?;
+        outputs[0].has_shape(count, width)?.is_apart_from(&outputs[1])?;
         for output in outputs {
-            output.is_apart_from(&image)?.is_apart_from(&across)?.is_apart_from(&down)?;
+            output.is_apart_from(image.has_shape(count, bytes)?)?;
         }
         let params = params::CutParams {
             pixels: stream.pointer(pixels)?,
-            column_embeddings: stream.pointer(across.1)?,
-            row_embeddings: stream.pointer(down.1)?,
+            tables: [params::optional(stream, tables[0])?, params::optional(stream, tables[1])?],
             patches: stream.pointer_mut(patches)?,
             positions: stream.pointer_mut(positions)?,
             columns: grid.columns,
-            patch_size: *patch_size as u32,
+            patch_size: size as u32,
             features,
+            table_side,
+            frames: frames as u32,
+            is_planar: is_planar.into(),
+            factors,
+            offsets,
         };
-        // SAFETY: block p reads patch p of the pixels, and the embeddings of its column and row. It
-        // writes row p of both outputs.
+        // SAFETY: block p reads patch p of the pixels, and rows that the tables have. It writes row p
+        // of both outputs.
         Ok(unsafe { self.cut.launch(stream, embedded::blocks(count, 256, 0), (params,)) }?)
     }
 
@@ -112,10 +163,7 @@ impl Patches {
         operands: &mut PoolOperands,
     ) -> Result<()> {
         let PoolOperands { input, size, scale, standardization, output } = operands;
-        let size = check::count("the size of a square", *size)?;
-        let divides = grid.columns.is_multiple_of(size) && grid.rows.is_multiple_of(size);
-        let expected = format_args!("a divisor of {} and of {}", grid.columns, grid.rows);
-        check::require(divides, "the size of a square", size, expected)?;
+        let size = grid.square(*size)?;
         let (source, squares) = (Operand("input", input), grid.patches() / (size * size));
         let features = source.rows(grid.patches())?;
         Operand("output", output).has_shape(squares, features)?.is_apart_from(&source)?;

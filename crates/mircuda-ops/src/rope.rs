@@ -16,9 +16,20 @@ cuda_export!(RopeKernel = "rope"(params: params::RopeParams));
 pub struct RopeTable {
     frequencies: DeviceBuffer<f32>,
     amplitude: f32,
+    is_interleaved: bool,
+    axes: Option<DeviceBuffer<u8>>,
 }
 
 impl RopeTable {
+    const NONE: params::Rotation = params::Rotation {
+        frequencies: ptr::null(),
+        axes: ptr::null(),
+        coordinates: ptr::null(),
+        pairs: 0,
+        amplitude: 1.0,
+        is_interleaved: 0,
+    };
+
     /// Uploads the frequencies. `amplitude` multiplies the elements that turn.
     pub fn new(
         pool: &MemoryPool,
@@ -27,7 +38,23 @@ impl RopeTable {
         amplitude: f32,
     ) -> Result<Self> {
         check::positive("the RoPE amplitude", amplitude)?;
-        Ok(Self { frequencies: pool.upload(stream, frequencies)?, amplitude })
+        let frequencies = pool.upload(stream, frequencies)?;
+        Ok(Self { frequencies, amplitude, is_interleaved: false, axes: None })
+    }
+
+    /// Sets whether frequency `i` turns elements `2 * i` and `2 * i + 1` instead.
+    #[must_use]
+    pub fn with_interleaved(self, is_interleaved: bool) -> Self {
+        Self { is_interleaved, ..self }
+    }
+
+    /// Gives each frequency an axis, from 0 to 2. In a batch [with coordinates](crate::Batch::set_coordinates),
+    /// its pair turns by a row's coordinate on that axis, and not by its position.
+    pub fn with_axes(self, pool: &MemoryPool, stream: &Stream, axes: &[u8]) -> Result<Self> {
+        let pairs = self.frequencies.len();
+        check::require(axes.len() == pairs, "the number of axes", axes.len(), pairs)?;
+        axes.iter().try_for_each(|&axis| check::at_most("an axis", axis.into(), 2))?;
+        Ok(Self { axes: Some(pool.upload(stream, axes)?), ..self })
     }
 
     /// The parameters of a rotation of heads of `head_size`, or of none.
@@ -36,15 +63,21 @@ impl RopeTable {
         stream: &Stream,
         head_size: u32,
     ) -> Result<params::Rotation> {
-        let Some(Self { frequencies, amplitude }) = table else {
-            return Ok(params::Rotation { frequencies: ptr::null(), pairs: 0, amplitude: 1.0 });
+        let Some(Self { frequencies, amplitude, is_interleaved, .. }) = table else {
+            return Ok(Self::NONE);
         };
         check_pairs(frequencies.len(), head_size as usize)?;
         Ok(params::Rotation {
             frequencies: stream.early_pointer(frequencies)?,
             pairs: frequencies.len() as u32,
             amplitude: *amplitude,
+            is_interleaved: (*is_interleaved).into(),
+            ..Self::NONE
         })
+    }
+
+    pub(crate) fn axes(&self) -> Option<&DeviceBuffer<u8>> {
+        self.axes.as_ref()
     }
 }
 

@@ -16,7 +16,38 @@ pub enum GatedActivation {
     },
 }
 
-/// Which logits a router's softmax runs over.
+/// The forms of GELU, for an MLP without a gate.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Gelu {
+    /// With the error function.
+    Exact,
+    /// The tanh approximation.
+    Tanh,
+}
+
+/// Limits a token's experts to some of their groups. A group is as good as the sum of its best two.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ExpertGroups {
+    /// The equal runs into which the experts are divided.
+    pub count: usize,
+    /// How many of them a token may choose from.
+    pub kept: usize,
+}
+
+impl ExpertGroups {
+    /// A token may choose any expert.
+    pub const ONE: Self = Self { count: 1, kept: 1 };
+
+    /// Whether they divide so many `experts`, and leave enough for the `selected`.
+    pub fn suit(self, experts: usize, selected: usize) -> bool {
+        (1..=self.count).contains(&self.kept)
+            && experts.is_multiple_of(self.count)
+            && (self.count == 1 || experts / self.count >= 2)
+            && selected <= experts / self.count * self.kept
+    }
+}
+
+/// Which logits a router's softmax runs over. Sigmoids are divided by their sum only among the selected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Weighting {
     /// Those of the selected experts, whose weights then sum to 1.

@@ -5,10 +5,12 @@
 
 mod delta;
 mod encoding;
+mod latent;
 mod layer;
 mod sampling;
 
 pub use delta::DeltaShape;
 pub use encoding::{AFFINE_BITS, AffineOffset, Encoding};
-pub use layer::{GatedActivation, KvElement, Weighting};
+pub use latent::LatentShape;
+pub use layer::{ExpertGroups, GatedActivation, Gelu, KvElement, Weighting};
 pub use sampling::{Candidate, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN};

@@ -49,7 +49,7 @@ int main(int argc, char** argv) {
   SERVE("gated_row", u, gated_row(a[0].u, a[1].u))
   SERVE("kv_slot", u, kv_slot(a[0].u, a[1].u, a[2].u, a[3].u, a[4].u))
   SERVE("window_begin", u, window_begin(a[0].u, a[1].u))
-  SERVE("split_count", u, split_count(a[0].u, a[1].u, a[2].u))
+  SERVE("split_count", u, split_count(a[0].u, a[1].u, a[2].u, a[3].u))
   SERVE("banded_tile.feature", u, banded_tile(a[0].u, a[1].u, a[2].u).feature)
   SERVE("banded_tile.token", u, banded_tile(a[0].u, a[1].u, a[2].u).token)
   SERVE("blocks_of_tile.begin", u, blocks_of_tile(a[0].u, a[1].u, a[2].u).begin)

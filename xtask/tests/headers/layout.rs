@@ -83,13 +83,18 @@ fn a_window_counts_the_query_itself() {
 #[test]
 fn further_splits_stay_within_their_shares_of_the_context() {
     let counts = (0..5000).chain((5000..1 << 30).step_by(4_000_037));
-    let arguments = iproduct!(counts, [128, 256, 1000, 1 << 31], [256, 512]).map(Into::into);
-    Headers::compile().check("split_count", arguments, |[count, share, max_whole], splits| {
-        let [count, share, splits] = [count, share, splits].map(u64::from);
-        let is_enough = count <= splits * share + share / 2 || splits == 32;
-        let is_right = (splits - 1) * share < count && splits <= 32 && is_enough;
-        if count <= u64::from(max_whole) { splits == 1 } else { is_right }
-    });
+    let arguments =
+        iproduct!(counts, [128, 256, 1000, 1 << 31], [256, 512], [32, 128]).map(Into::into);
+    Headers::compile().check(
+        "split_count",
+        arguments,
+        |[count, share, max_whole, most], splits| {
+            let [count, share, splits, most] = [count, share, splits, most].map(u64::from);
+            let is_enough = count <= splits * share + share / 2 || splits == most;
+            let is_right = (splits - 1) * share < count && splits <= most && is_enough;
+            if count <= u64::from(max_whole) { splits == 1 } else { is_right }
+        },
+    );
 }
 
 #[test]

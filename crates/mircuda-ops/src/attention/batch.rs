@@ -3,6 +3,7 @@ use std::ops::Range;
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
 use super::moment::Moment;
+use crate::check::Operand;
 use crate::{Error, Result, StagedBuffer, check, params};
 
 /// The shape, padded so that the sequences after it are aligned.
@@ -95,9 +96,10 @@ pub struct Batch {
     payload_len: usize,
     reach: BatchReach,
     shape: Shape,
-    /// The row after each sequence's last.
-    row_ends: Vec<u32>,
+    /// Its sequences, as kernels see them.
+    entries: Vec<params::Sequence>,
     ends: Option<DeviceBuffer<u32>>,
+    coordinates: Option<DeviceBuffer<u32>>,
     uploaded: Moment,
 }
 
@@ -147,8 +149,9 @@ impl Batch {
             payload_len,
             reach,
             shape: Shape::default(),
-            row_ends: Vec::new(),
+            entries: Vec::new(),
             ends: None,
+            coordinates: None,
             uploaded: Moment::default(),
         })
     }
@@ -165,7 +168,7 @@ impl Batch {
         let (payload_start, pages_start) = (self.payload_start(), self.pages_start());
         let listed: Vec<_> = sequences.iter().map(|sequence| self.listed(sequence)).collect();
         let len = pages_start + listed.iter().map(Range::len).sum::<usize>();
-        let mut row_ends = Vec::with_capacity(sequences.len());
+        let mut all = Vec::with_capacity(sequences.len());
 
         self.words.upload(stream, len, |words| {
             // Unused entries are padding, in case a graph of a larger batch replays.
@@ -183,13 +186,13 @@ impl Batch {
                 pages[used..][..listed.len()].copy_from_slice(&sequence.pages[..listed.len()]);
                 first_row += if shape.is_decode { 1 } else { rows };
                 used += listed.len();
-                row_ends.push(first_row);
+                all.push(described);
             }
             entries.for_each(|padding| padding[0] = first_row);
             Ok::<_, Error>(())
         })?;
-        (self.shape, self.row_ends, self.ends, self.uploaded) =
-            (shape, row_ends, None, Moment::now());
+        (self.shape, self.entries, self.uploaded) = (shape, all, Moment::now());
+        (self.ends, self.coordinates) = (None, None);
         Ok(())
     }
 
@@ -208,15 +211,30 @@ impl Batch {
         if actual != expected {
             return Err(Error::Length { operand: "ends", expected, actual });
         }
-        let falls = |&row: &usize| {
-            ends[row] < ends[row - 1] && self.row_ends.binary_search(&(row as u32)).is_err()
-        };
+        let is_first =
+            |row| self.entries.binary_search_by_key(&row, |it| it.first_row as usize).is_ok();
+        let falls = |&row: &usize| ends[row] < ends[row - 1] && !is_first(row);
         if let Some(row) = (1..actual).find(falls) {
             let expected = format_args!("at least the {} of the row before", ends[row - 1]);
             check::require(false, "the end of a row's keys", ends[row], expected)?;
         }
         self.ends = Some(room.write(stream, ends)?);
         Ok(())
+    }
+
+    /// Until the next upload, gives each row three coordinates, for a RoPE [with axes](crate::RopeTable::with_axes).
+    pub fn set_coordinates(&mut self, coordinates: DeviceBuffer<u32>) -> Result<()> {
+        Operand("coordinates", &coordinates).has_shape(self.shape.rows, 3)?;
+        self.coordinates = Some(coordinates);
+        Ok(())
+    }
+
+    pub(super) fn coordinates(&self) -> Option<&DeviceBuffer<u32>> {
+        self.coordinates.as_ref()
+    }
+
+    pub(crate) fn entries(&self) -> &[params::Sequence] {
+        &self.entries
     }
 
     /// Which of its sequences' pages it lists.

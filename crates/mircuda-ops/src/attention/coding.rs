@@ -53,6 +53,8 @@ impl Fp8Coding {
         heads: params::Heads,
     ) -> Result<params::Heads> {
         self.check_spread(layout, heads.rotation.pairs as usize)?;
+        let can_turn = !self.spreads_keys || heads.rotation.is_interleaved == 0;
+        check::require(can_turn, "the RoPE of spread keys", "interleaved", "in halves")?;
         let [key_factor, value_factor] = self.scales.unwrap_or([1.0; 2]).map(f32::recip);
         let overflow = self.scales.map_or(stream.context().fault_flag(), |_| ptr::null_mut());
         let spreads = self.spreads_keys.into();

@@ -8,6 +8,9 @@ use crate::{Result, embedded, params};
 cuda_export!(DecodeSignature = "decode_bf16_64"(params: params::DecodeParams));
 cuda_export!(PrefillSignature = "prefill_bf16_64"(params: params::PrefillParams));
 
+/// One block merges the splits of a context, so more of them would cost more than they save.
+const MAX_SPLITS: u32 = 32;
+
 /// Attention for the sequences that have one row. Its scratch depends on no batch or context.
 #[derive(Debug)]
 pub(super) struct DecodeKernel {
@@ -57,6 +60,7 @@ impl DecodeKernel {
             budget,
             min_share,
             max_whole,
+            max_count: MAX_SPLITS,
         };
         let params = params::DecodeParams {
             attention,

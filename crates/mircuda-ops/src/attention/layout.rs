@@ -3,7 +3,7 @@ use std::fmt;
 pub use mircuda_types::KvElement;
 
 use crate::check::MAX_HEAD_SIZE;
-use crate::{Result, check};
+use crate::{Result, check, params};
 
 /// The checked geometry of one layer's [`KvPages`](super::KvPages).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -58,6 +58,21 @@ impl KvLayout {
         let slots = (self.page_size * self.heads) as usize;
         [self.key_size, self.value_size]
             .map(|size| slots * (size * (self.element.bytes() as u32)) as usize)
+    }
+
+    /// Describes pages at these addresses, each `page_heads` heads after the one before.
+    pub(super) fn params(&self, [keys, values]: [*mut u8; 2], page_heads: u32) -> params::KvPages {
+        params::KvPages {
+            keys,
+            values,
+            element_bytes: self.element.bytes() as u32,
+            page_count: self.page_count,
+            page_shift: self.page_size.ilog2(),
+            heads: self.heads,
+            page_heads,
+            key_size: self.key_size,
+            value_size: self.value_size,
+        }
     }
 
     /// The kernel of `family` for its element and head size.

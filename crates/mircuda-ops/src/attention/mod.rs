@@ -3,6 +3,7 @@ mod coding;
 mod grid;
 mod heads;
 mod kernels;
+mod latent;
 mod layout;
 mod moment;
 mod pages;
@@ -17,6 +18,9 @@ pub use coding::Fp8Coding;
 pub use grid::GridRotation;
 pub use heads::HeadTransform;
 use kernels::{DecodeKernel, PrefillKernel};
+pub use latent::{
+    LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights,
+};
 pub use layout::{KvElement, KvLayout};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
 pub use pages::KvPages;
@@ -24,6 +28,7 @@ use plan::Plan;
 pub use write::KvWrite;
 
 use crate::check::{self, Operand};
+use crate::norm::PartNorms;
 use crate::{Result, SigmoidGate, params};
 
 /// How queries weigh the keys that they see.
@@ -92,6 +97,7 @@ pub struct Attention {
     write: KvWrite,
     decode: DecodeKernel,
     prefill: PrefillKernel,
+    norms: PartNorms,
     gate: SigmoidGate,
     is_deterministic: bool,
 }
@@ -121,6 +127,7 @@ impl Attention {
             write: KvWrite::compile(compiler, layout)?,
             decode: DecodeKernel::prepare(compiler, pool, stream, plan)?,
             prefill: PrefillKernel::load(compiler, plan)?,
+            norms: PartNorms::compile(compiler)?,
             gate: SigmoidGate::compile(compiler)?,
             is_deterministic: false,
         })
@@ -215,10 +222,15 @@ impl Attention {
         operands: &mut FusedAttentionOperands,
         heads: params::Heads,
     ) -> Result<()> {
-        let FusedAttentionOperands { projections, cache, batch, settings, output, .. } = operands;
-        let heads = cache.encode(stream, heads)?;
+        let FusedAttentionOperands { projections, transform, cache, batch, settings, output } =
+            operands;
+        let heads = cache.encode(stream, transform.in_batch(stream, heads, batch)?)?;
         let rows = (Operand("projections", projections), heads);
         let params = self.params(stream, rows, cache, batch, settings, output)?;
+        if let Some(norms) = transform.whole_norms(stream, heads, self.plan.layout)? {
+            // SAFETY: `params` checked the projections, which are borrowed mutably.
+            unsafe { self.norms.launch(stream, norms, params.batch.rows) }?;
+        }
         let is_settled = cache.is_settled_for(batch);
         cache.note_write();
         if batch.is_decode() && !self.is_deterministic {
@@ -244,7 +256,7 @@ impl Attention {
         stream: &Stream,
         heads: params::Heads,
     ) -> Result<(params::Heads, params::Heads)> {
-        if self.plan.transforms_queries(heads.rotation.pairs) {
+        if self.plan.transforms_queries(&heads) {
             let keys_and_values = params::Heads { query_heads: 0, ..heads };
             return Ok((keys_and_values, params::Heads { keys: ptr::null(), ..heads }));
         }
@@ -284,6 +296,7 @@ impl Attention {
             batch,
             output: stream.pointer_mut(output)?,
             sinks: params::early(stream, sinks.as_ref())?,
+            log_weights: ptr::null_mut(),
             group: self.plan.group(),
             scale: scale * key_scale,
             value_scale,

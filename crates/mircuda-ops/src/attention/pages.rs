@@ -164,17 +164,8 @@ impl KvPages {
         check::require(layout == expected, "the cache", layout, expected)?;
         let fits = page_size == layout.page_size as usize;
         check::require(fits, "the batch's page size", page_size, layout.page_size)?;
-        let pages = params::KvPages {
-            keys: stream.early_pointer(&self.keys)?.cast_mut(),
-            values: stream.early_pointer(&self.values)?.cast_mut(),
-            element_bytes: layout.element.bytes() as u32,
-            page_count: layout.page_count,
-            page_shift: layout.page_size.ilog2(),
-            heads: layout.heads,
-            page_heads: self.page_heads,
-            key_size: layout.key_size,
-            value_size: layout.value_size,
-        };
+        let halves = [stream.early_pointer(&self.keys)?, stream.early_pointer(&self.values)?];
+        let pages = layout.params(halves.map(<*const u8>::cast_mut), self.page_heads);
         Ok((pages, batch.lists(stream, window, self.column)?))
     }
 }

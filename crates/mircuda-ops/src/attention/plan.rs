@@ -3,7 +3,7 @@
 use mircuda::{Context, KernelPath, LaunchConfig};
 
 use super::KvLayout;
-use crate::embedded;
+use crate::{embedded, params};
 
 /// Query heads that one block of decode attention takes: the narrow side of an MMA.
 const TEAM: u32 = 8;
@@ -98,9 +98,14 @@ impl Plan {
         self.path == KernelPath::Tuned && self.layout.kernel_size() <= 256
     }
 
-    /// Whether the prefill kernel can norm and rotate its queries. It moves 8 elements at a time.
-    pub fn transforms_queries(&self, turning_pairs: u32) -> bool {
-        self.has_warpgroups() && turning_pairs.is_multiple_of(8)
+    /// Whether the prefill kernel can norm and rotate its queries. It moves 8 elements at a time, and
+    /// knows only their positions.
+    pub fn transforms_queries(
+        &self,
+        params::Heads { rotation, growth, .. }: &params::Heads,
+    ) -> bool {
+        let is_chunked = rotation.pairs.is_multiple_of(8) && rotation.is_interleaved == 0;
+        self.has_warpgroups() && is_chunked && rotation.axes.is_null() && *growth == 0.0
     }
 
     /// For at most `sequences` with at most `rows` between them.

@@ -1,8 +1,12 @@
 mod pages;
+mod relay;
 
-use mircuda::{Compiler, DeviceBuffer, Stream, TypedKernel, bf16, cuda_export};
+use std::ptr;
+
+use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, TypedKernel, bf16, cuda_export};
 use mircuda_types::DeltaShape;
 pub use pages::StatePages;
+use relay::Relay;
 
 use crate::check::{self, Operand};
 use crate::{Batch, NormWeight, Result, embedded, params};
@@ -56,11 +60,13 @@ pub struct DeltaOperands<'a> {
 /// ```
 ///
 /// A page outside the pool is never touched, and makes the next synchronization fail.
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct DeltaRule {
     shape: DeltaShape,
     recurrent: TypedKernel<DeltaKernel>,
     chunked: TypedKernel<DeltaKernel>,
+    relay: Option<Relay>,
+    turns: Turns,
     is_deterministic: bool,
 }
 
@@ -78,14 +84,21 @@ impl DeltaRule {
         check::require(is_valid, "the number of value heads", value_heads, expected)
     }
 
-    /// Loads the kernels. Layers of one shape can share the result.
-    pub fn compile(compiler: &Compiler, shape: DeltaShape) -> Result<Self> {
+    /// Loads the kernels, and allocates up to 256 KiB a value head. Layers of one shape can share the result.
+    pub fn prepare(
+        compiler: &Compiler,
+        pool: &MemoryPool,
+        stream: &Stream,
+        shape: DeltaShape,
+    ) -> Result<Self> {
         Self::check(shape)?;
         let load = |image, symbol| embedded::load_dependent(compiler, image, symbol);
         Ok(Self {
             shape,
             recurrent: load(&embedded::DELTA_RECURRENT, "delta_recurrent")?,
             chunked: load(&embedded::DELTA_CHUNKED, "delta_chunked")?,
+            relay: Relay::prepare(pool, stream, shape.value_heads)?,
+            turns: Turns::new(),
             is_deterministic: false,
         })
     }
@@ -98,25 +111,35 @@ impl DeltaRule {
     }
 
     /// Enqueues one launch for the sequences of one row, and one for the others.
-    pub fn execute(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<()> {
+    pub fn execute(&mut self, stream: &Stream, operands: &mut DeltaOperands) -> Result<()> {
         let params = self.params(stream, operands)?;
-        let (sequences, decoding) = (params.batch.count, params.batch.decoding);
-        let blocks =
-            check::count("sequences times heads", sequences as usize * self.shape.value_heads)?;
-        let launch = |kernel: &TypedKernel<DeltaKernel>, [min_rows, max_rows]: [u32; 2], shared| {
-            let params = params::DeltaParams { min_rows, max_rows, ..params };
+        let params::Batch { count: sequences, rows, decoding, .. } = params.batch;
+        let launch = |kernel: &TypedKernel<DeltaKernel>, params, legs: u32, shared| {
+            let blocks =
+                check::count("sequences times heads", legs as usize * self.shape.value_heads)?;
             // SAFETY: a block touches the rows of one sequence, in buffers that have the batch's rows,
-            // and one head's part of a state, whose pages the batch lists and the block bounds.
-            unsafe { kernel.launch(stream, embedded::blocks(blocks, THREADS, shared), (params,)) }
+            // and one head's part of a state, whose pages the batch lists and the block bounds. It also
+            // bounds its place in any relay.
+            Result::<_>::Ok(unsafe {
+                kernel.launch(stream, embedded::blocks(blocks, THREADS, shared), (params,))
+            }?)
         };
+        let with_rows = |min_rows, max_rows| params::DeltaParams { min_rows, max_rows, ..params };
         if self.is_deterministic {
-            return Ok(launch(&self.recurrent, [1, u32::MAX], 0)?);
+            return launch(&self.recurrent, with_rows(1, u32::MAX), sequences, 0);
         }
         if decoding < sequences {
-            launch(&self.chunked, [2, u32::MAX], params::DELTA_CHUNKED_SHARED_BYTES)?;
+            let (mut params, mut legs) = (with_rows(2, u32::MAX), sequences - decoding);
+            if let Some(relay) = self.relay.as_mut().filter(|it| it.suits(operands.batch.entries()))
+            {
+                (params, legs) = (relay.lend(stream, params)?, legs + rows / params::DELTA_CHUNK);
+            }
+            self.turns.take(stream, || {
+                launch(&self.chunked, params, legs, params::DELTA_CHUNKED_SHARED_BYTES)
+            })?;
         }
         if decoding > 0 {
-            launch(&self.recurrent, [1, 1], 0)?;
+            launch(&self.recurrent, with_rows(1, 1), sequences, 0)?;
         }
         Ok(())
     }
@@ -153,6 +176,8 @@ impl DeltaRule {
             norm: NormWeight::params(Some(&weights.norm), stream, value_size)?,
             states,
             batch,
+            relayed: ptr::null_mut(),
+            relay_counters: ptr::null_mut(),
             key_heads,
             value_heads,
             key_size,

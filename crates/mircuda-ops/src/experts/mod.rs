@@ -11,7 +11,7 @@ pub use gathered::{MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, bf16};
 pub use mircuda_types::Weighting;
 pub use operands::{ExpertChoice, ExpertMlpOperands, Routing};
-pub use route::{Router, RouterOperands, RouterSettings};
+pub use route::{Router, RouterOperands, RouterSettings, SharedExpert, SigmoidRanking};
 use sorted::Sorter;
 pub use spec::ExpertsSpec;
 use spec::Routed;
@@ -237,9 +237,11 @@ impl Experts {
         let ExpertChoice::FromLogits(operands) = choice else {
             return Ok(None);
         };
-        Operand("logits", operands.logits).has_shape(routed.tokens, routed.assignments.experts)?;
+        let (assignments, shared) = (operands.settings.assignments(), operands.settings.shared);
+        let logits = routed.assignments.experts - u32::from(shared == Some(SharedExpert::Plain));
+        Operand("logits", operands.logits).has_shape(routed.tokens, logits)?;
         let route = operands.check(stream)?.0;
-        Operand("selected", operands.selected).has_shape(routed.tokens, route.selections)?;
+        Operand("selected", operands.selected).has_shape(routed.tokens, assignments as u32)?;
         if streams && route.experts <= MAX_RANKED_EXPERTS {
             return Ok(Some(route));
         }

@@ -78,12 +78,17 @@ impl StreamingKernel {
         };
         let given = params::RouteParams {
             logits: ptr::null(),
+            biases: ptr::null(),
             expert_scales: ptr::null(),
             selected: ptr::null_mut(),
             weights: ptr::null_mut(),
             experts: 0,
             selections: 0,
             is_among_all: 0,
+            group_size: 0,
+            kept_groups: 0,
+            scale: 0.0,
+            shared: params::SHARED_NONE,
         };
         let params = params::StreamingParams {
             product: work.product,

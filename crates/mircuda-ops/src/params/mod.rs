@@ -1,4 +1,4 @@
-//! The kernels' parameter structs, derived from `kernels/include/params.h`.
+//! The kernels' parameter structs, derived from `kernels/include/params/`.
 
 mod generated;
 
@@ -24,14 +24,23 @@ kernel_values!(
     GridRotationParams,
     PoolParams,
     CombineParams,
+    DealParams,
     DecodeParams,
     DeltaParams,
     EmbeddingParams,
     GateParams,
+    GatherParams,
+    GeluParams,
     FinishParams,
+    HeadProductParams,
     JoinParams,
+    LatentAppendParams,
+    LatentParams,
+    LayerNormParams,
+    MixParams,
     MoveParams,
     NormParams,
+    NormPartsParams,
     PageCopyParams,
     PlaceParams,
     PrefillParams,

@@ -112,7 +112,7 @@ impl<'a> Layer<'a> {
         Self {
             gpu,
             host,
-            rule: DeltaRule::compile(&gpu.compiler, host.shape)
+            rule: DeltaRule::prepare(&gpu.compiler, &gpu.pool, &gpu.stream, host.shape)
                 .unwrap()
                 .with_deterministic(is_deterministic),
             weights: DeltaWeights {
@@ -182,9 +182,13 @@ const CUTS: [&[usize]; 3] = [&[200], &[1], &[1, 65, 2, 63, 3, 64]];
 #[test]
 #[ignore = "needs a GPU"]
 fn the_rule_matches_the_host_however_sequences_are_cut_and_whatever_their_pages_held() {
-    for (sizes, half_bytes) in
-        [([2, 4, 128, 128], 32 << 10), ([1, 3, 24, 40], 48), ([2, 2, 64, 8], 512)]
-    {
+    // The first has too many heads for a relay.
+    for (sizes, half_bytes) in [
+        ([2, 128, 8, 8], 4096),
+        ([2, 4, 128, 128], 32 << 10),
+        ([1, 3, 24, 40], 48),
+        ([2, 2, 64, 8], 512),
+    ] {
         let host = Host::new(shape(sizes));
         let expected = [0, 1, 2].map(|sequence| host.expected(sequence));
         for gpu in gpus() {

@@ -1,13 +1,10 @@
 use mircuda_ops::AffineOffset::{Bias, ZeroPoint};
-use mircuda_ops::{
-    Encoding, ExpertChoice, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec,
-    Router, RouterOperands, RouterSettings, Routing, Weighting,
-};
+use mircuda_ops::{Encoding, ExpertsSpec, MxFp8Gathered, MxFp8GatheredOperands, MxFp8GatheredSpec};
 
 use crate::experts_case::Layer;
 use crate::linear_case::{Case, shape};
 use crate::quantized_host::affine;
-use crate::support::{BF16_ROUNDING, Gpu, assert_close, assert_refused, gpus, random};
+use crate::support::{BF16_ROUNDING, assert_close, assert_refused, gpus};
 
 pub fn check(layers: impl IntoIterator<Item = Layer>) {
     let gpus: Vec<_> = gpus().collect();
@@ -94,105 +91,6 @@ fn an_expert_out_of_range_is_a_fault_and_the_stream_goes_on() {
     }
     assert_refused(ExpertsSpec::new(1, 33, 64, 8), "at most 32");
     assert_refused(ExpertsSpec::new(1, 2, 1025, 8), "at most 1024");
-}
-
-fn route(
-    gpu: &Gpu,
-    logits: &[f32],
-    experts: usize,
-    settings: &RouterSettings,
-) -> (Vec<u32>, Vec<f32>) {
-    let assignments = logits.len() / experts * settings.selections;
-    let (mut selected, mut weights) =
-        (gpu.upload(&vec![u32::MAX; assignments]), gpu.output(assignments));
-    let logits = &gpu.guarded(logits).buffer;
-    let mut operands =
-        RouterOperands { logits, settings, selected: &mut selected, weights: &mut weights.buffer };
-    Router::compile(&gpu.compiler).unwrap().execute(&gpu.stream, &mut operands).unwrap();
-    (gpu.stream.read(&selected).unwrap(), gpu.read(&weights))
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn the_router_takes_the_best_experts_with_each_weighting() {
-    for gpu in gpus() {
-        for (experts, selections, weighting) in [
-            (128, 8, Weighting::AmongAll),
-            (1000, 32, Weighting::AmongSelected),
-            (3, 3, Weighting::AmongAll),
-        ] {
-            // These are BF16 values, so many of them tie.
-            let (logits, scales) = (random(1, 9 * experts, 2.0), random(2, experts, 1.0));
-            let (mut best, mut weights) = (Vec::new(), Vec::new());
-            for row in logits.chunks(experts) {
-                let mut order: Vec<usize> = (0..experts).collect();
-                order.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
-                let counted = if weighting == Weighting::AmongAll { experts } else { selections };
-                let total: f32 = order[..counted].iter().map(|&expert| row[expert].exp()).sum();
-                best.extend(order[..selections].iter().map(|&expert| expert as u32));
-                weights.extend(
-                    order[..selections]
-                        .iter()
-                        .map(|&expert| row[expert].exp() / total * scales[expert]),
-                );
-            }
-            let mut settings = RouterSettings::new(selections, weighting);
-            settings.expert_scales = Some(gpu.guarded(&scales).buffer);
-            let actual = route(&gpu, &logits, experts, &settings);
-            assert_eq!(actual.0, best);
-            assert_close(&actual.1, &weights, selections, 1e-5, experts);
-        }
-    }
-}
-
-/// The first two are ranked inside the streaming kernels, and the others by a launch of their own.
-#[test]
-#[ignore = "needs a GPU"]
-fn an_mlp_chooses_from_logits_as_the_router_does() {
-    for (tokens, selections, experts, weighting) in [
-        (1, 3, 5, Weighting::AmongSelected),
-        (7, 8, 256, Weighting::AmongAll),
-        (2, 2, 300, Weighting::AmongSelected),
-        (20, 2, 40, Weighting::AmongAll),
-    ] {
-        let host = Layer::new(tokens, selections, experts, 64, 32).on_host();
-        let logits = random(1, tokens * experts, 2.0);
-        for gpu in gpus() {
-            let (mut layer, mut settings) =
-                (host.upload(&gpu), RouterSettings::new(selections, weighting));
-            settings.expert_scales = Some(gpu.guarded(&random(2, experts, 1.0)).buffer);
-            let (best, shares) = route(&gpu, &logits, experts, &settings);
-            let given = Routing { selected: &gpu.upload(&best), weights: &gpu.upload(&shares) };
-            let expected = gpu.read(&layer.mlp_with(ExpertChoice::Given(given)).unwrap());
-
-            let (mut selected, mut weights) =
-                (gpu.upload(&vec![u32::MAX; best.len()]), gpu.output(best.len()));
-            let mut run = |logits: &[f32]| {
-                layer.mlp_with(ExpertChoice::FromLogits(RouterOperands {
-                    logits: &gpu.guarded(logits).buffer,
-                    settings: &settings,
-                    selected: &mut selected,
-                    weights: &mut weights.buffer,
-                }))
-            };
-            assert_refused(run(&logits.repeat(2)), "logits");
-            assert_eq!(gpu.read(&run(&logits).unwrap()), expected, "{experts} experts");
-            assert_eq!((gpu.stream.read(&selected).unwrap(), gpu.read(&weights)), (best, shares));
-        }
-    }
-}
-
-#[test]
-#[ignore = "needs a GPU"]
-fn a_row_of_nan_gets_distinct_valid_experts() {
-    let (nan, low) = (f32::NAN, f32::NEG_INFINITY);
-    let logits = [[nan; 4], [nan, low, nan, 1.0], [0.0, 2.0, 2.0, 2.0]].concat();
-    for gpu in gpus() {
-        let (selected, weights) =
-            route(&gpu, &logits, 4, &RouterSettings::new(3, Weighting::AmongSelected));
-        assert_eq!(selected, [0, 1, 2, 3, 1, 0, 1, 2, 3]);
-        assert_eq!(weights[6..], [1.0 / 3.0; 3]);
-    }
 }
 
 #[test]

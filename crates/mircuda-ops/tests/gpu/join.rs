@@ -1,5 +1,5 @@
 use mircuda::bf16;
-use mircuda_ops::{BranchOutput, JoinOperands, NormedOutput, ResidualJoin};
+use mircuda_ops::{BranchOutput, DealOperands, Dealer, JoinOperands, NormedOutput, ResidualJoin};
 
 use crate::support::{
     BF16_ROUNDING, HostNorm, assert_close, assert_refused, gpus, random, rounded,
@@ -73,4 +73,30 @@ fn bad_operands_are_named() {
     let sum = BranchOutput::NormedSum([(&good, norm), (&good, narrow)]);
     assert_refused(execute(sum, 4), "`norm weight` has 8 elements");
     execute(BranchOutput::Single(&good), 4).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn wide_rows_are_dealt_into_a_matrix_for_each_part() {
+    for (rows, parts, features) in [(1, 42, 256), (5, 3, 27), (2, 1, 520)] {
+        let [projected, added] = [1, 2].map(|seed| random(seed, rows * parts * features, 1.0));
+        let norm = HostNorm::new(3, features);
+        let sums: Vec<_> =
+            norm.apply(&projected).iter().zip(&added).map(|(x, y)| (x + y) * 0.7).collect();
+        let of_part = |part| sums.chunks(features).skip(part).step_by(parts).flatten().copied();
+        let expected: Vec<_> = (0..parts).flat_map(of_part).collect();
+        for gpu in gpus() {
+            let mut output = gpu.output(expected.len());
+            let mut operands = DealOperands {
+                projected: &gpu.input(&projected),
+                norm: &norm.upload(&gpu),
+                added: &gpu.input(&added),
+                scale: 0.7,
+                parts,
+                output: &mut output.buffer,
+            };
+            Dealer::compile(&gpu.compiler).unwrap().execute(&gpu.stream, &mut operands).unwrap();
+            assert_close(&gpu.read(&output), &expected, features, BF16_ROUNDING, features);
+        }
+    }
 }

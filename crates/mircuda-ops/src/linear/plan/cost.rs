@@ -31,7 +31,11 @@ impl Warpgroup {
         let Some(share) = self.block_steps else {
             let store = if self.is_regular { REGULAR_STORE_A_TOKEN } else { OTHER_STORE_A_TOKEN };
             let waves = u64::from(self.tiles.div_ceil(self.blocks));
-            return reading.max(waves * (tile_steps * step + tokens * store));
+            // A last wave of a few tiles leaves the memory idle.
+            let before_last =
+                reading * (waves - 1) * u64::from(self.blocks) / u64::from(self.tiles);
+            let with_last = before_last + tile_steps * STEP_LATENCY;
+            return reading.max(with_last).max(waves * (tile_steps * step + tokens * store));
         };
         let written_and_read = 2 * (self.partials_len() * size_of::<f32>()) as u64;
         let finish = if problem.is_normed { FINISH_BEYOND_NORM } else { FINISH };

@@ -50,7 +50,10 @@ impl Warpgroup {
         let widest = if problem.is_regular { 256 } else { 128 };
         let widest = problem.rows.next_power_of_two().clamp(16, widest);
         let widths = Self::TOKEN_TILES.into_iter().rev().filter(|&tokens| tokens <= widest);
-        let splits = widths.clone().flat_map(|tokens| {
+        // Each small tile unpacks its weights again, which pays only if it fills the GPU.
+        let narrowest =
+            if problem.feature_tiles() < device.multiprocessors { 16 } else { widest.min(64) };
+        let splits = widths.clone().filter(|&tokens| tokens >= narrowest).flat_map(|tokens| {
             (1..=resident_blocks(problem, tokens))
                 .filter_map(move |resident| Self::split(device, problem, tokens, resident))
         });

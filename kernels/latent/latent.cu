@@ -1,0 +1,119 @@
+// Attention over latents that are already in their pages, for queries that have absorbed their keys'
+// matrices. The kernel that does that lets these start only once the pages are written.
+#include "../attention/decode_split.cuh"
+#include "latent_block.cuh"
+
+// What a block has to do. Its first key is a multiple of the tile.
+struct LatentWork {
+  Sequence sequence;
+  u32 first_query;
+  Span keys;
+  bf16* results;
+  float* log_weights;
+};
+
+MIR_DEVICE bf16* absorbed_of(const LatentParams& p, const Sequence& sequence) {
+  return p.absorbed + u64(sequence.first_row) * p.queries.heads * p.cache.size;
+}
+
+template <class Element>
+MIR_DEVICE void attend(const LatentParams& p, LatentWork work) {
+  using Stream = LatentStream<Element>;
+  static_assert(2 * Stream::kStageBytes + sizeof(LatentWarp::Exchange) == LATENT_SHARED_BYTES);
+  extern __shared__ __align__(128) char memory[];
+  auto& exchange = *reinterpret_cast<LatentWarp::Exchange*>(memory + 2 * Stream::kStageBytes);
+  LatentWarp warp(p, work.sequence, work.first_query);
+  const u32 end = min(work.keys.end, warp.end(work.first_query + kTile - 1));
+  const Span visible[2] = {{0, min(end, warp.end(warp.query(0)))}, {0, min(end, warp.end(warp.query(1)))}};
+
+  Stream stream(p, work.sequence, {work.keys.begin, end}, shared_address(memory));
+  stream.start(0);
+  warp.load_queries();
+  for (u32 tile = work.keys.begin, stage = 0; tile < end; tile += kTile, stage ^= 1) {
+    stream.finish(stage);
+    if (tile + kTile < end) stream.start(stage ^ 1);
+    if (warp.has_queries()) warp.attend(stream.stage(stage), tile, visible, exchange);
+  }
+  if (warp.has_queries()) warp.store(work.results, work.log_weights);
+}
+
+// A block takes up to 32 heads of one row, over one split of its context.
+template <class Element>
+MIR_DEVICE void decode(const LatentParams& p) {
+  const u32 heads = p.queries.heads, teams = ceil_div(heads, kTile);
+  const Split split(p.batch, p.splitting, 0, blockIdx.x / teams);
+  if (split.count == 0) return wait_for_previous_kernel();
+  LatentWork work{split.sequence, blockIdx.x % teams * kTile, split.span(kTile), absorbed_of(p, split.sequence)};
+  if (split.count > 1) {
+    const u32 first = (2 * split.earlier + split.number) * heads;
+    work.results = p.parts + u64(first) * p.cache.size, work.log_weights = p.splitting.partials + first;
+  }
+  attend<Element>(p, work);
+}
+
+// A block takes 32 queries over all their keys. Later queries see more, so theirs come first.
+template <class Element>
+MIR_DEVICE void prefill(const LatentParams& p) {
+  auto blocks_of = [&](const Sequence& s) {
+    return s.rows >= p.min_rows && has_buffers(p.batch, s) ? ceil_div(s.rows * p.queries.heads, kTile) : 0;
+  };
+  const u32 count = sum_over_sequences(p.batch, p.batch.count, blocks_of), block = count - 1 - blockIdx.x;
+  if (blockIdx.x >= count) return wait_for_previous_kernel();
+  const Owner owner = find_owner(p.batch, block, blocks_of);
+  const Sequence sequence = p.batch.sequences[owner.index];
+  attend<Element>(p, {sequence, (block - owner.first) * kTile, {0, sequence.length}, absorbed_of(p, sequence)});
+}
+
+#define MIR_LATENT(PHASE, ELEMENT)                                         \
+  extern "C" __global__ void __launch_bounds__(kThreads)                   \
+      latent_##PHASE##_##ELEMENT(const __grid_constant__ LatentParams p) { \
+    release_next_kernel();                                                 \
+    PHASE<ELEMENT>(p);                                                     \
+  }
+
+MIR_LATENT(decode, bf16)
+MIR_LATENT(decode, fp8)
+MIR_LATENT(prefill, bf16)
+MIR_LATENT(prefill, fp8)
+
+// The blocks along y share the results of a sequence whose context was split, which are too many for the
+// last of its blocks to merge alone. Neighbouring lanes share the splits of eight elements, so that each
+// loads all of its own at once.
+extern "C" __global__ void __launch_bounds__(LATENT_MERGE_THREADS) merge_latents(const __grid_constant__ LatentParams p) {
+  constexpr u32 kOwn = LATENT_MAX_SPLITS / 32;
+  release_next_kernel();
+  const Split split(p.batch, p.splitting, 0, blockIdx.x);
+  wait_for_previous_kernel();
+  if (split.count < 2) return;
+  const u32 heads = p.queries.heads, size = p.cache.size, chunks = heads * size / 8;
+  const u32 shift = 32 - __clz(ceil_div(split.count, kOwn) - 1), way = threadIdx.x % (1 << shift);
+  auto across = [&](float value, auto combine) {
+    for (u32 bit = 1; bit >> shift == 0; bit *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
+    return value;
+  };
+  auto sum = [&](float value) { return across(value, [](float a, float b) { return a + b; }); };
+
+  for (u32 first = blockIdx.y * blockDim.x; first >> shift < chunks; first += gridDim.y * blockDim.x) {
+    const u32 chunk = (first + threadIdx.x) >> shift, element = min(chunk, chunks - 1) * 8;
+    float weights[kOwn], top = kNoScore, total = 0;
+    Chunk parts[kOwn];
+#pragma unroll
+    for (u32 i = 0; i < kOwn; ++i) {
+      const u32 number = way * kOwn + i, part = (2 * split.earlier + min(number, split.count - 1)) * heads;
+      const float log_weight = p.splitting.partials[part + element / size];
+      parts[i] = Chunk::load(p.parts + u64(part) * size + element);
+      weights[i] = number < split.count ? log_weight : -INFINITY, top = fmaxf(top, weights[i]);
+    }
+    top = across(top, [](float a, float b) { return fmaxf(a, b); });
+#pragma unroll
+    for (float& weight : weights) weight = fast_exp2(weight - top), total += weight;
+    const float factor = __fdividef(1, sum(total));
+    const Chunk merged = Chunk::of([&](u32 j) {
+      float value = 0;
+#pragma unroll
+      for (u32 i = 0; i < kOwn; ++i) value = fmaf(weights[i], parts[i][j], value);
+      return sum(value) * factor;
+    });
+    if (way == 0 && chunk < chunks) merged.store(absorbed_of(p, split.sequence) + element);
+  }
+}
