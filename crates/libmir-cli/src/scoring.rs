@@ -11,18 +11,15 @@ use libmir_runtime::backend::{
 pub fn logits_by_step<'a>(
     session: &mut Session,
     steps: impl Iterator<Item = &'a [u32]>,
-    mut spans: &'a [EmbeddingSpan],
+    spans: &'a [EmbeddingSpan],
 ) -> Result<impl Iterator<Item = Result<Vec<f32>>>> {
     let mut cache = session.limits().cache_manager()?;
     let (id, mut lease) = (Uuid::new_v4(), cache.start());
     Ok(steps.map(move |tokens| {
         cache.grow(&mut lease, tokens.len())?;
         let table = lease.table();
-        let own;
-        (own, spans) = spans
-            .split_at(spans.partition_point(|span| span.positions().start < table.token_count()));
         let sequence = SequenceStep::new(id, Input::Tokens(tokens), table, SamplingLogits::Full);
-        let sequences = [sequence.with_spans(own)];
+        let sequences = [sequence.among_spans(spans)];
         session.enqueue(&Step::new(&sequences).with_readback(Readback::Logits(Positions::All)))?;
         Ok(session.read()?.values)
     }))

@@ -1,21 +1,21 @@
 use std::{
     collections::{BTreeMap, HashSet},
     fmt,
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, OnceLock},
 };
 
 use crate::{
-    DecoderSpec, Encoding, Error, Matrix, MatrixSpec, NormSpec, Quantization, Result, StoredType,
-    VectorSpec, VisionSpec,
-    config::{Config, vocabulary},
+    DecoderSpec, Encoding, Error, Expansion, Family, LatentShape, LatentSpec, Matrix, MatrixSpec,
+    ModelFiles, NormSpec, Quantization, Result, StoredType, VectorSpec, VisionSpec,
+    config::vocabulary,
     dialect::{self, QuantizedMatrices},
-    family::{Architecture, PROCESSOR_FILES},
+    family::{self, PROCESSOR_FILES, built_in},
     quantized::Quantized,
-    spec::without_index,
+    spec::{Role, without_index},
     weights::{
-        Tensor, Tensors, convolution_views, expert_views, map_tensors, position_views,
-        random_tensors, random_tower,
+        Tensor, convolution_views, expert_views, map_tensors, random_tensors, random_tower,
+        tower_views,
     },
 };
 
@@ -24,27 +24,14 @@ use crate::{
 pub struct Checkpoint {
     spec: Arc<DecoderSpec>,
     vision: Option<Arc<VisionSpec>>,
-    origin: Origin,
-    tensors: Arc<Tensors>,
-    /// These take the place of the tensors of the same names.
-    quantized: Arc<QuantizedMatrices>,
-    notes: Vec<String>,
-}
-
-/// Where the settings and the weights came from.
-#[derive(Clone)]
-struct Origin {
-    folder: PathBuf,
+    files: Arc<ModelFiles>,
     /// That of random weights.
     seed: Option<u64>,
     /// Read when it is first wanted.
     tokenizer_vocabulary: Arc<OnceLock<Option<usize>>>,
-}
-
-impl Origin {
-    fn new(folder: &Path, seed: Option<u64>) -> Self {
-        Self { folder: folder.into(), seed, tokenizer_vocabulary: Arc::default() }
-    }
+    /// These take the place of the tensors of the same names.
+    quantized: Arc<QuantizedMatrices>,
+    notes: Vec<String>,
 }
 
 impl Checkpoint {
@@ -57,28 +44,37 @@ impl Checkpoint {
     ///
     /// The weights are mapped, not copied: their files must not change while a clone is alive.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder.as_ref();
-        let config = Config::read(folder)?;
-        let dialect = dialect::select(folder, &config);
-        let architecture = Architecture::select(config)?;
-        // An unsupported setting is worth knowing before the weights are downloaded.
-        architecture.decoder(|_| false)?;
-        let mut tensors = match map_tensors(folder) {
-            Ok(tensors) => tensors,
-            Err(error) => return Err(dialect.err().unwrap_or(error)),
-        };
-        let architecture = architecture.stored_in(&tensors);
-        let spec = architecture.decoder(|name| dialect::is_stored(&tensors, name))?;
-        let quantized = match dialect {
+        Self::open_as(folder, built_in)
+    }
+
+    /// Like [`open`](Self::open), for a family of your own.
+    pub fn open_as(folder: impl AsRef<Path>, family: Family) -> Result<Self> {
+        let settings = ModelFiles::settings_of(folder.as_ref())?;
+        match map_tensors(folder.as_ref()) {
+            Ok(tensors) => Self::new(ModelFiles { tensors, ..settings }, family),
+            // An unsupported setting is worth knowing before the weights are downloaded.
+            Err(error) => family(&settings).and(dialect::select(&settings)).and(Err(error)),
+        }
+    }
+
+    /// Has `family` describe the files, and checks that description against their tensors.
+    pub fn new(
+        mut files: ModelFiles,
+        family: impl FnOnce(&ModelFiles) -> Result<DecoderSpec>,
+    ) -> Result<Self> {
+        let (spec, tensors) = (family(&files)?, &files.tensors);
+        spec.check()?;
+        let quantized = match dialect::select(&files) {
             Ok(Some(dialect)) => {
-                dialect::stored_matrices(&*dialect, spec.matrices_with_roles(), &tensors)?
+                dialect::stored_matrices(&*dialect, spec.matrices_with_roles(), tensors)?
             }
             Ok(None) => QuantizedMatrices::new(),
-            Err(error) => return Err(dialect::blame_first_tensor(error, &spec, &tensors)),
+            Err(error) => return Err(dialect::blame_first_tensor(error, &spec, tensors)),
         };
-        tensors.extend(expert_views(&spec, &tensors, |name| quantized.contains_key(name))?);
-        tensors.extend(convolution_views(&spec, &tensors)?);
-        let checkpoint = Self::new(spec, Origin::new(folder, None), tensors, quantized);
+        let experts = expert_views(&spec, tensors, |name| quantized.contains_key(name))?;
+        let convolutions = convolution_views(&spec, tensors)?;
+        files.tensors.extend(experts.into_iter().chain(convolutions));
+        let checkpoint = Self::of_parts(spec, files, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
     }
@@ -90,14 +86,20 @@ impl Checkpoint {
     /// configuration and `seed`. They are scaled so that activations stay finite, and so that
     /// tokens spread over all experts.
     pub fn random(folder: impl AsRef<Path>, seed: u64) -> Result<Self> {
-        let config = Config::read(folder.as_ref())?;
-        let spec = Architecture::select(config.clone())?.decoder(|_| false)?;
-        let tensors = random_tensors(&spec, seed);
-        let quantized = match dialect::select(folder.as_ref(), &config)? {
-            Some(dialect) => dialect::random_matrices(&*dialect, &spec, &tensors)?,
+        Self::random_as(folder, built_in, seed)
+    }
+
+    /// Like [`random`](Self::random), for a family of your own.
+    pub fn random_as(folder: impl AsRef<Path>, family: Family, seed: u64) -> Result<Self> {
+        let mut files = ModelFiles::settings_of(folder.as_ref())?;
+        let spec = family(&files)?;
+        spec.check()?;
+        files.tensors = random_tensors(&spec, seed);
+        let quantized = match dialect::select(&files)? {
+            Some(dialect) => dialect::random_matrices(&*dialect, &spec, &files.tensors)?,
             None => QuantizedMatrices::new(),
         };
-        Ok(Self::new(spec, Origin::new(folder.as_ref(), Some(seed)), tensors, quantized))
+        Ok(Self { seed: Some(seed), ..Self::of_parts(spec, files, quantized) })
     }
 
     /// Adds the vision tower, and checks its settings and tensors. A model that is loaded from the
@@ -105,18 +107,15 @@ impl Checkpoint {
     ///
     /// Fails with [`Error::NoVision`] if the model has no tower that is implemented.
     pub fn with_vision(mut self) -> Result<Self> {
-        let Origin { folder, seed, .. } = &self.origin;
-        let config = Config::read(folder)?;
-        let is_stored = |name: &str| dialect::is_stored(&self.tensors, name);
-        let architecture = Architecture::select(config.clone())?;
-        let spec = architecture.vision(folder, &config, &self.spec, is_stored)?;
-        let added = match seed {
-            Some(seed) => random_tower(&spec, *seed),
-            None => position_views(&spec, &self.tensors)?,
+        let spec = family::tower(&self.files, &self.spec)?;
+        let added = match self.seed {
+            Some(seed) => random_tower(&spec, seed),
+            None => tower_views(&spec, &self.files.tensors)?,
         };
-        Arc::make_mut(&mut self.tensors).extend(added);
-        if let Some(dialect) = dialect::select(folder, &config)? {
-            let quantized = dialect::stored_matrices(&*dialect, spec.projections(), &self.tensors)?;
+        Arc::make_mut(&mut self.files).tensors.extend(added);
+        if let Some(dialect) = dialect::select(&self.files)? {
+            let matrices = spec.projections().map(|it| (&it.weight, Role::Projection));
+            let quantized = dialect::stored_matrices(&*dialect, matrices, &self.files.tensors)?;
             Arc::make_mut(&mut self.quantized).extend(quantized);
         }
         spec.matrices().try_for_each(|matrix| self.matrix(matrix).map(drop))?;
@@ -130,7 +129,7 @@ impl Checkpoint {
     }
 
     /// Quantizes the projections and experts of a dense checkpoint. The embedding, the head,
-    /// routers and gates with one output for a head or an expert stay dense.
+    /// routers, gates with one output for a head or an expert, and a latent's expansion stay dense.
     ///
     /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
     /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.
@@ -166,13 +165,16 @@ impl Checkpoint {
     /// The weights and biases that are stored among the decoder's layers, but that its configuration
     /// leaves out. Any such tensor suggests that the configuration is not this checkpoint's.
     pub fn ignored_tensors(&self) -> Vec<&str> {
-        let first = self.spec.layers.first().map_or("", |layer| &layer.attention_norm.weight.name);
+        let first = &self.spec.layers[0].mixer.output().weight.name;
         let Some((layers, _)) = first.split_once(".0.") else { return Vec::new() };
+        let drafts = (self.spec.layers.len()..).take(self.spec.draft_layers);
+        let drafts: Vec<_> = drafts.map(|index| format!("{layers}.{index}.")).collect();
         let matrices = self.spec.matrices().map(|matrix| &matrix.name);
         let names = matrices.chain(self.spec.vectors().map(|vector| &vector.name));
         let used: HashSet<_> = names.map(|name| without_index(name)).collect();
-        let mut ignored: Vec<_> = (self.tensors.keys().map(String::as_str))
+        let mut ignored: Vec<_> = (self.files.tensors.keys().map(String::as_str))
             .filter(|name| name.starts_with(layers) && !used.contains(name))
+            .filter(|name| !drafts.iter().any(|draft| name.starts_with(draft)))
             .filter(|name| name.ends_with(".weight") || name.ends_with(".bias"))
             .collect();
         ignored.sort_unstable();
@@ -187,8 +189,8 @@ impl Checkpoint {
     /// How many rows of the head are tokens of the folder's tokenizer. The others are padding, and
     /// must never be sampled. It is `None` without a readable `tokenizer.json`.
     pub fn tokenizer_vocabulary(&self) -> Option<usize> {
-        let Origin { folder, tokenizer_vocabulary, .. } = &self.origin;
-        let size = tokenizer_vocabulary.get_or_init(|| vocabulary::size(folder).ok());
+        let read = || vocabulary::size(self.files.folder.as_ref()?).ok();
+        let size = self.tokenizer_vocabulary.get_or_init(read);
         size.filter(|&size| size > 0).map(|size| size.min(self.spec.vocabulary))
     }
 
@@ -207,7 +209,38 @@ impl Checkpoint {
 
     /// The factors by which a norm multiplies: its stored weights plus its offset.
     pub fn norm_weights(&self, spec: &NormSpec) -> Result<Vec<f32>> {
-        Ok(self.vector(&spec.weight)?.into_iter().map(|weight| weight + spec.offset).collect())
+        let stored = spec.weight.as_ref().map(|weight| self.vector(weight)).transpose()?;
+        let stored = stored.unwrap_or_else(|| vec![0.0; spec.size]);
+        Ok(stored.into_iter().map(|weight| weight + spec.offset).collect())
+    }
+
+    /// The rows that make a latent into all heads' plain keys, and those that make their values.
+    pub fn expansion(&self, spec: &LatentSpec) -> Result<[Vec<f32>; 2]> {
+        let LatentShape { latent_size, plain_size, value_size, .. } = spec.shape;
+        let read = |spec: &MatrixSpec| {
+            let mut values = vec![0.0; spec.rows * spec.columns];
+            self.matrix(spec)?.read_f32(0..spec.rows, 0..spec.columns, &mut values).map(|()| values)
+        };
+        let (mut keys, mut values) = (Vec::new(), Vec::new());
+        match &spec.expansion {
+            Expansion::Joined(joined) => {
+                for head in read(joined)?.chunks((plain_size + value_size) * latent_size) {
+                    let (key, value) = head.split_at(plain_size * latent_size);
+                    keys.extend(key);
+                    values.extend(value);
+                }
+            }
+            Expansion::ByHead(heads) => {
+                for [key, value] in heads {
+                    let key = read(key)?;
+                    keys.extend(
+                        (0..plain_size).flat_map(|row| key[row..].iter().step_by(plain_size)),
+                    );
+                    values.extend(read(value)?);
+                }
+            }
+        }
+        Ok([keys, values])
     }
 
     /// A view of any stored matrix or vector. A vector is one row. A quantized matrix goes by the
@@ -235,14 +268,16 @@ impl Checkpoint {
         self.used_tensors().flatten().map(|tensor| tensor.packed_bytes()).sum()
     }
 
-    fn new(
-        spec: DecoderSpec,
-        origin: Origin,
-        tensors: Tensors,
-        quantized: QuantizedMatrices,
-    ) -> Self {
-        let (spec, tensors, quantized) = (spec.into(), tensors.into(), quantized.into());
-        Self { spec, vision: None, origin, tensors, quantized, notes: Vec::new() }
+    fn of_parts(spec: DecoderSpec, files: ModelFiles, quantized: QuantizedMatrices) -> Self {
+        Self {
+            spec: spec.into(),
+            vision: None,
+            files: files.into(),
+            seed: None,
+            tokenizer_vocabulary: Arc::default(),
+            quantized: quantized.into(),
+            notes: Vec::new(),
+        }
     }
 
     fn used_tensors(&self) -> impl Iterator<Item = Result<Matrix<'_>>> {
@@ -269,7 +304,10 @@ impl Checkpoint {
     }
 
     pub(crate) fn find(&self, name: &str) -> Result<(&String, &Tensor)> {
-        self.tensors.get_key_value(name).ok_or_else(|| Error::MissingTensor { name: name.into() })
+        self.files
+            .tensors
+            .get_key_value(name)
+            .ok_or_else(|| Error::MissingTensor { name: name.into() })
     }
 }
 
@@ -278,7 +316,7 @@ impl fmt::Debug for Checkpoint {
         formatter
             .debug_struct("Checkpoint")
             .field("family", &self.spec.family)
-            .field("tensors", &self.tensors.len())
+            .field("tensors", &self.files.tensors.len())
             .finish_non_exhaustive()
     }
 }

@@ -46,6 +46,10 @@ pub enum Error {
     #[error("{file}: `{key}` = {value} is not supported ({supported})")]
     Unsupported { file: &'static str, key: String, value: String, supported: String },
 
+    /// A [`Family`](crate::Family) gave a description whose parts do not fit together.
+    #[error("the description of {place} is invalid: {reason}")]
+    InvalidSpec { place: String, reason: String },
+
     /// The model needs a tensor that the checkpoint lacks.
     #[error("tensor `{name}` is missing from the checkpoint")]
     MissingTensor { name: String },

@@ -5,6 +5,9 @@
 //! families and file dialects end here, so a back end knows neither: a quantized [`Matrix`] is
 //! read in one of a few canonical [`Encoding`]s, whichever tool wrote it.
 //!
+//! A [`Family`] of your own makes that description for another architecture, from a folder or from
+//! [memory](ModelFiles::from_config).
+//!
 //! ```
 //! use libmir_models::{Checkpoint, bf16};
 //!
@@ -21,6 +24,7 @@ mod dialect;
 mod error;
 mod family;
 mod file;
+mod files;
 mod image;
 #[cfg(feature = "images")]
 pub mod images;
@@ -35,15 +39,20 @@ mod weights;
 
 pub use self::image::Image;
 pub use checkpoint::Checkpoint;
+pub use config::Config;
 pub use error::{Error, Result};
+pub use family::{Family, built_in};
+pub use files::ModelFiles;
 pub use half::bf16;
 pub use matrix::{Matrix, StoredType};
 pub use plan::{KvBounds, LayerPlace, SessionPlan};
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
-pub use rope::{RopeScaling, RopeSpec};
+pub use rope::{QueryGrowth, RopeScaling, RopeSpec};
 pub use spec::{
-    Activation, AttentionSpec, DecoderSpec, DeltaShape, DeltaSpec, DenseBesideSpec,
-    FeedForwardSpec, ImageTokens, LayerSpec, MatrixSpec, Mixer, MlpSpec, NormSpec, ProjectionSpec,
-    RoutedSpec, RouterSpec, RowShare, SharedExpertSpec, StandardizationSpec, VectorSpec,
-    VisionSpec, Weighting,
+    Activation, AttentionSpec, AverageSpec, DecoderSpec, DeltaShape, DeltaSpec, DenseBesideSpec,
+    Expansion, ExpertGroups, FeedForwardSpec, Gelu, ImageTokens, InputBranchSpec, KvShape,
+    LatentShape, LatentSpec, LayerInputsSpec, LayerNormSpec, LayerSpec, MatrixSpec, Merger, Mixer,
+    MlpSpec, NormSpec, PixelLayout, PlainLayerSpec, PlainMlpSpec, PositionTables, ProjectionSpec,
+    RoutedSpec, RouterSpec, RowShare, SharedExpertSpec, SigmoidSpec, StandardizationSpec,
+    TowerLayers, VectorSpec, VisionSpec, Weighting,
 };

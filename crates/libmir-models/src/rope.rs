@@ -16,6 +16,22 @@ pub struct RopeSpec {
     pub theta: f32,
     /// How the frequencies are stretched for a longer context.
     pub scaling: RopeScaling,
+    /// Whether pair `i` is elements `2 i` and `2 i + 1` instead.
+    pub is_interleaved: bool,
+    /// In a picture, how many pairs turn with a row's line, and how many with its column. Pairs take
+    /// time, line and column in turn, and those left over take time.
+    pub sections: Option<[usize; 2]>,
+    /// Makes later queries longer.
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Multiplies a query by `1 + rate * ln(1 + floor(position / period))`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    /// How fast it grows.
+    pub rate: f32,
+    /// The tokens from one step to the next.
+    pub period: usize,
 }
 
 /// How RoPE frequencies are stretched for a longer context than the model first trained on.
@@ -82,7 +98,28 @@ impl RopeScaling {
 impl RopeSpec {
     /// Describes the rotation of the first `rotary_size` elements of each head.
     pub fn new(rotary_size: usize, theta: f32, scaling: RopeScaling) -> Self {
-        Self { rotary_size, theta, scaling }
+        Self {
+            rotary_size,
+            theta,
+            scaling,
+            is_interleaved: false,
+            sections: None,
+            query_growth: None,
+        }
+    }
+
+    /// The same, with no pair turning.
+    #[must_use]
+    pub fn unrotated(self) -> Self {
+        Self { scaling: RopeScaling::Proportional { turning_pairs: 0, factor: 1.0 }, ..self }
+    }
+
+    /// With `sections`, the axis of each pair: 0 for time, 1 for the line and 2 for the column.
+    pub fn axes(&self) -> Option<Vec<u8>> {
+        let [lines, columns] = self.sections?;
+        let axis =
+            |pair: usize| if pair / 3 < [0, lines, columns][pair % 3] { pair % 3 } else { 0 };
+        Some((0..self.rotary_size / 2).map(|pair| axis(pair) as u8).collect())
     }
 
     /// Radians for each position, one for each pair of elements.

@@ -4,7 +4,7 @@ use libmir_models::{AttentionSpec, LayerPlace};
 use rayon::prelude::*;
 
 use crate::{
-    math::{add_scaled, dot, round_to_e4m3, softmax, walsh_hadamard},
+    math::{add_scaled, dot, round_to_fp8, softmax, walsh_hadamard},
     pool::{Place, Pool},
 };
 
@@ -27,22 +27,20 @@ impl KvCache {
     ) {
         let size = spec.head_size;
         if let Some([key_scale, value_scale]) = self.scales {
-            let round = |elements: &mut [f32], scale: f32| {
-                elements.iter_mut().for_each(|it| *it = round_to_e4m3(*it / scale) * scale);
-            };
             // As on the GPU, keys are rounded while their large elements are spread out.
             let spread = |keys: &mut [f32]| {
                 if size >= 64
                     && size.is_power_of_two()
+                    && !spec.rope.is_interleaved
                     && spec.rope.frequencies().len().is_multiple_of(8)
                 {
                     keys.chunks_mut(size).for_each(walsh_hadamard);
                 }
             };
             spread(&mut keys);
-            round(&mut keys, key_scale);
+            round_to_fp8(&mut keys, key_scale);
             spread(&mut keys);
-            round(&mut values, value_scale);
+            round_to_fp8(&mut values, value_scale);
         }
         let rows = keys.chunks(spec.kv_heads * size).zip(values.chunks(spec.kv_heads * size));
         for (&place, (key, value)) in places.iter().zip(rows) {
@@ -50,20 +48,19 @@ impl KvCache {
         }
     }
 
-    /// Attends from one row of `queries` at each place to what that place may see. Where the layer
-    /// has two-way spans, that reaches up to the place's entry of `ends`.
+    /// Attends from one row of `queries` at each place to what that place may see.
     pub(crate) fn attend(
         &self,
         spec: &AttentionSpec,
         pool: &Pool,
-        (places, ends): (&[Place], &[usize]),
+        places: &[Place],
         queries: &[f32],
         sinks: Option<&[f32]>,
     ) -> Vec<f32> {
         let unwritten = vec![0.0; 2 * spec.kv_heads * spec.head_size];
-        let attend_place = |((&place, &span_end), queries): ((&Place, &usize), &[f32])| {
+        let attend_place = |(&place, queries): (&Place, &[f32])| {
             let (next, slot) = (place.position + 1, pool.slots(self.place, place));
-            let end = if spec.two_way_spans { span_end } else { next };
+            let end = if spec.two_way_spans { place.end } else { next };
             let seen: Vec<_> = (next.saturating_sub(spec.window.unwrap_or(next))..end)
                 .map(|position| slot(position).filter(|slot| slot.len() == unwritten.len()))
                 .map(|slot| slot.unwrap_or(&unwritten).split_at(unwritten.len() / 2))
@@ -71,7 +68,7 @@ impl KvCache {
             attend_row(spec, queries, &seen, sinks)
         };
         let queries = queries.par_chunks(spec.query_heads * spec.head_size);
-        places.par_iter().zip(ends).zip(queries).map(attend_place).collect::<Vec<_>>().concat()
+        places.par_iter().zip(queries).map(attend_place).collect::<Vec<_>>().concat()
     }
 }
 
@@ -92,7 +89,7 @@ pub(crate) fn attend_row(
     queries.par_chunks(size).enumerate().flat_map_iter(attend_head).collect()
 }
 
-fn weighted_sum<'a>(
+pub(crate) fn weighted_sum<'a>(
     weights: &[f32],
     values: impl Iterator<Item = &'a [f32]>,
     size: usize,

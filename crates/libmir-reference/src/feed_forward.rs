@@ -1,7 +1,7 @@
 //! The feed-forward branch: an MLP, experts, or both.
 
 use libmir_models::{
-    Activation, FeedForwardSpec, LayerSpec, MlpSpec, RoutedSpec, RouterSpec, SharedExpertSpec,
+    FeedForwardSpec, LayerSpec, MlpSpec, RoutedSpec, RouterSpec, SharedExpertSpec,
 };
 use rayon::prelude::*;
 
@@ -56,17 +56,28 @@ impl ReferenceModel {
 
     /// The group of each expert.
     fn route(&self, spec: &RouterSpec, input: &[f32]) -> Result<Vec<Group>> {
-        let count = spec.projection.weight.rows;
+        let count = spec.projection.output_features();
         let mut logits = self.project(input, &spec.projection)?;
         math::scale(&mut logits, spec.logit_scale);
         let scales = match &spec.expert_scales {
             Some(scales) => self.checkpoint.vector(scales)?,
             None => vec![1.0; count],
         };
+        let biases =
+            spec.sigmoid.as_ref().map(|it| self.checkpoint.vector(&it.biases)).transpose()?;
         let mut groups = vec![Group::new(); count];
         for (row, logits) in logits.chunks(count).enumerate() {
-            for (expert, weight) in router::select(logits, spec.selected, spec.weighting) {
-                groups[expert].push((row, weight * scales[expert]));
+            let selected = match spec.sigmoid.as_ref().zip(biases.as_ref()) {
+                Some((it, biases)) => router::select_by_sigmoid(
+                    logits,
+                    (biases, it.groups),
+                    spec.selected,
+                    spec.weighting,
+                ),
+                None => router::select(logits, spec.selected, spec.weighting),
+            };
+            for (expert, weight) in selected {
+                groups[expert].push((row, weight * spec.weight_scale * scales[expert]));
             }
         }
         Ok(groups)
@@ -74,15 +85,6 @@ impl ReferenceModel {
 
     fn mlp(&self, spec: &MlpSpec, input: &[f32]) -> Result<Vec<f32>> {
         let (gate, up) = (self.project(input, &spec.gate)?, self.project(input, &spec.up)?);
-        let pairs = gate.into_iter().zip(up);
-        let gated: Vec<_> = match spec.activation {
-            Activation::Silu => pairs.map(|(gate, up)| math::swish(gate, 1.0) * up).collect(),
-            Activation::GeluTanh => pairs.map(|(gate, up)| math::gelu_tanh(gate) * up).collect(),
-            Activation::Clamped { alpha, limit } => pairs
-                .map(|(gate, up)| (gate.clamp(f32::NEG_INFINITY, limit), up.clamp(-limit, limit)))
-                .map(|(gate, up)| math::swish(gate, alpha) * (up + 1.0))
-                .collect(),
-        };
-        self.project(&gated, &spec.down)
+        self.project(&math::activate(spec.activation, &gate, &up), &spec.down)
     }
 }

@@ -2,10 +2,10 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use libmir_models::{Matrix, RopeSpec};
+use libmir_models::{Activation, Gelu, Matrix, RopeSpec};
 use rayon::prelude::*;
 
-use crate::Result;
+use crate::{Result, pool::Place};
 
 /// Independent partial sums of a dot product, which let the compiler vectorize it.
 const LANES: usize = 16;
@@ -86,20 +86,57 @@ pub(crate) fn rms_norm(values: &mut [f32], weights: &[f32], epsilon: f32) {
     }
 }
 
-/// Rotates every head of each row by that row's position.
-pub(crate) fn rotate(values: &mut [f32], positions: &[usize], head_size: usize, rope: &RopeSpec) {
-    let (frequencies, amplitude) = (rope.frequencies(), rope.amplitude());
-    let width = values.len() / positions.len();
-    for (row, &position) in values.chunks_mut(width).zip(positions) {
-        for (first, frequency) in frequencies.iter().enumerate() {
-            let second = first + frequencies.len();
-            let (sin, cos) = (position as f32 * frequency).sin_cos();
-            for head in row.chunks_mut(head_size) {
-                let (x, y) = (head[first] * amplitude, head[second] * amplitude);
-                (head[first], head[second]) = (x * cos - y * sin, y * cos + x * sin);
-            }
+/// Normalizes each run of `weights.len()` values to a mean of 0 and a variance of 1, and then weighs them.
+pub(crate) fn layer_norm(values: &mut [f32], weights: &[f32], biases: &[f32], epsilon: f32) {
+    for row in values.chunks_mut(weights.len()) {
+        let mean = row.iter().sum::<f32>() / weights.len() as f32;
+        add(row, &[-mean]);
+    }
+    rms_norm(values, weights, epsilon);
+    add(values, biases);
+}
+
+/// Rotates every head of each row by that row's place.
+pub(crate) fn rotate(values: &mut [f32], places: &[Place], head_size: usize, rope: &RopeSpec) {
+    let (frequencies, axes) = (rope.frequencies(), rope.axes());
+    let width = values.len() / places.len();
+    for (row, place) in values.chunks_mut(width).zip(places) {
+        let position = |pair: usize| match &axes {
+            Some(axes) => place.coordinates[usize::from(axes[pair])],
+            None => place.position,
+        };
+        let angles = frequencies.iter().enumerate().map(|(pair, it)| position(pair) as f32 * it);
+        turn(row, head_size, &angles.collect::<Vec<_>>(), rope);
+    }
+}
+
+/// Turns the pairs of each head by an angle each.
+pub(crate) fn turn(heads: &mut [f32], head_size: usize, angles: &[f32], rope: &RopeSpec) {
+    let amplitude = rope.amplitude();
+    for (pair, angle) in angles.iter().enumerate() {
+        let (first, second) = if rope.is_interleaved {
+            (2 * pair, 2 * pair + 1)
+        } else {
+            (pair, pair + angles.len())
+        };
+        let (sin, cos) = angle.sin_cos();
+        for head in heads.chunks_mut(head_size) {
+            let (x, y) = (head[first] * amplitude, head[second] * amplitude);
+            (head[first], head[second]) = (x * cos - y * sin, y * cos + x * sin);
         }
     }
+}
+
+/// Joins each gate with its up value.
+pub(crate) fn activate(activation: Activation, gates: &[f32], ups: &[f32]) -> Vec<f32> {
+    let join = |(&gate, &up): (&f32, &f32)| match activation {
+        Activation::Silu => swish(gate, 1.0) * up,
+        Activation::GeluTanh => gelu(gate, Gelu::Tanh) * up,
+        Activation::Clamped { alpha, limit } => {
+            swish(gate.clamp(f32::NEG_INFINITY, limit), alpha) * (up.clamp(-limit, limit) + 1.0)
+        }
+    };
+    gates.iter().zip(ups).map(join).collect()
 }
 
 pub(crate) fn sigmoid(value: f32) -> f32 {
@@ -111,8 +148,12 @@ pub(crate) fn swish(x: f32, slope: f32) -> f32 {
     x / (1.0 + (-slope * x).exp())
 }
 
-pub(crate) fn gelu_tanh(x: f32) -> f32 {
-    0.5 * x * (1.0 + (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh())
+pub(crate) fn gelu(x: f32, form: Gelu) -> f32 {
+    let step = match form {
+        Gelu::Exact => libm::erff(x * FRAC_1_SQRT_2),
+        Gelu::Tanh => (FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x)).tanh(),
+    };
+    0.5 * x * (1.0 + step)
 }
 
 /// An orthogonal transform that is its own inverse. The length must be a power of two.
@@ -126,8 +167,13 @@ pub(crate) fn walsh_hadamard(values: &mut [f32]) {
     }
 }
 
+/// Rounds each value to E4M3, in units of `scale`.
+pub(crate) fn round_to_fp8(values: &mut [f32], scale: f32) {
+    values.iter_mut().for_each(|value| *value = round_to_e4m3(*value / scale) * scale);
+}
+
 /// The nearest E4M3 value, with ties to even. It saturates, and keeps NaN.
-pub(crate) fn round_to_e4m3(value: f32) -> f32 {
+fn round_to_e4m3(value: f32) -> f32 {
     const MAX: f32 = 448.0;
     const LEAST_NORMAL: f32 = 1.0 / 64.0;
     const STEPS_IN_A_BINADE: f32 = 8.0;

@@ -1,7 +1,8 @@
 //! The forward pass.
 
 use libmir_models::{
-    AttentionSpec, Checkpoint, DecoderSpec, KvBounds, LayerSpec, Mixer, NormSpec, ProjectionSpec,
+    AttentionSpec, Checkpoint, DecoderSpec, KvBounds, LayerSpec, MatrixSpec, Mixer, NormSpec,
+    ProjectionSpec, QueryGrowth,
 };
 use libmir_runtime::{SessionOptions, backend::NO_TOKEN};
 
@@ -51,25 +52,27 @@ impl ReferenceModel {
     /// The scales under which FP8 holds the keys and the values of layer number `index`.
     pub(crate) fn fp8_scales(&self, index: usize) -> Result<Option<[f32; 2]>> {
         let DecoderSpec { layers, hidden_size, .. } = self.spec();
-        let Some(attention) = layers[index].attention() else { return Ok(None) };
-        let input = self.norm(KvBounds::probe(*hidden_size), &layers[index].attention_norm)?;
-        let (keys, values) =
-            (self.project(&input, &attention.key)?, self.project(&input, &attention.value)?);
-        Ok(Some(self.checkpoint.kv_bounds(attention)?.scales(*hidden_size, &keys, &values)))
+        let Some(bounds) = self.checkpoint.kv_bounds(index)? else { return Ok(None) };
+        let probe = self.norm(KvBounds::probe(*hidden_size), &layers[index].attention_norm)?;
+        let inputs = layers[index].mixer.inputs().into_iter().map(|it| self.project(&probe, it));
+        let projected =
+            side_by_side(&inputs.collect::<Result<Vec<_>>>()?, probe.len() / hidden_size);
+        Ok(Some(bounds.scales(&projected)))
     }
 
     /// Runs each row of embeddings at its place, and gives the hidden states after the final norm.
-    /// `ends` has the end of each row's two-way span, or else its next position.
+    /// `tokens` has none for the rows of a span.
     pub(crate) fn forward(
         &self,
-        mut residual: Vec<f32>,
+        (mut residual, tokens): (Vec<f32>, &[Option<u32>]),
         places: &[Place],
-        ends: &[usize],
         (caches, pool): (&[KvCache], &mut Pool),
     ) -> Result<Vec<f32>> {
-        for (layer, cache) in self.spec().layers.iter().zip(caches) {
-            self.layer(layer, &mut residual, |input| match &layer.mixer {
-                Mixer::Attention(spec) => self.attend(spec, input, (places, ends), cache, pool),
+        let own_inputs = self.layer_inputs(tokens, &residual)?;
+        for ((layer, cache), own_input) in self.spec().layers.iter().zip(caches).zip(own_inputs) {
+            self.layer(layer, &mut residual, &own_input, |input| match &layer.mixer {
+                Mixer::Attention(spec) => self.attend(spec, input, places, (cache, pool)),
+                Mixer::Latent(spec) => self.attend_to_latents(spec, input, places, (cache, pool)),
                 Mixer::Delta(spec) => self.delta(spec, input, places, (cache.place, pool)),
             })?;
         }
@@ -85,17 +88,26 @@ impl ReferenceModel {
         Ok(logits)
     }
 
-    /// A sequence that continues from `NO_TOKEN` gets NaN, so that it never yields a token again.
     pub(crate) fn embed(&self, tokens: &[u32]) -> Result<Vec<f32>> {
-        let DecoderSpec { embedding, embedding_scale, hidden_size, .. } = self.spec();
-        let table = self.checkpoint.matrix(embedding)?;
-        let mut rows = vec![f32::NAN; tokens.len() * hidden_size];
-        for (&token, row) in tokens.iter().zip(rows.chunks_mut(*hidden_size)) {
+        let DecoderSpec { embedding, embedding_scale, embedding_norm, .. } = self.spec();
+        self.norm(self.look_up(embedding, tokens, *embedding_scale)?, embedding_norm)
+    }
+
+    /// A sequence that continues from `NO_TOKEN` gets NaN, so that it never yields a token again.
+    pub(crate) fn look_up(
+        &self,
+        spec: &MatrixSpec,
+        tokens: &[u32],
+        scale: f32,
+    ) -> Result<Vec<f32>> {
+        let (table, width) = (self.checkpoint.matrix(spec)?, spec.columns);
+        let mut rows = vec![f32::NAN; tokens.len() * width];
+        for (&token, row) in tokens.iter().zip(rows.chunks_mut(width)) {
             if token != NO_TOKEN {
-                table.read_f32(token as usize..token as usize + 1, 0..*hidden_size, row)?;
+                table.read_f32(token as usize..token as usize + 1, 0..width, row)?;
             }
         }
-        math::scale(&mut rows, *embedding_scale);
+        math::scale(&mut rows, scale);
         Ok(rows)
     }
 
@@ -103,6 +115,7 @@ impl ReferenceModel {
         &self,
         spec: &LayerSpec,
         residual: &mut [f32],
+        own_input: &[f32],
         mix: impl FnOnce(&[f32]) -> Result<Vec<f32>>,
     ) -> Result<()> {
         let input = self.norm(residual.to_vec(), &spec.attention_norm)?;
@@ -113,6 +126,10 @@ impl ReferenceModel {
         let branch =
             self.norm(self.feed_forward(spec, residual)?, &spec.feed_forward_output_norm)?;
         math::add_scaled(residual, &branch, spec.branch_scale);
+        if let Some(branch) = &spec.input_branch {
+            let branch = self.input_branch(branch, residual, own_input)?;
+            math::add(residual, &branch);
+        }
         if let Some(scale) = &spec.residual_scale {
             math::scale(residual, self.checkpoint.vector(scale)?[0]);
         }
@@ -136,19 +153,22 @@ impl ReferenceModel {
         &self,
         spec: &AttentionSpec,
         input: &[f32],
-        (places, ends): (&[Place], &[usize]),
-        cache: &KvCache,
-        pool: &mut Pool,
+        places: &[Place],
+        (cache, pool): (&KvCache, &mut Pool),
     ) -> Result<Vec<f32>> {
         let Heads { mut queries, mut keys, values } = self.heads(spec, input)?;
-        let positions: Vec<_> = places.iter().map(|place| place.position).collect();
-        math::rotate(&mut queries, &positions, spec.head_size, &spec.rope);
+        math::rotate(&mut queries, places, spec.head_size, &spec.rope);
+        if let Some(QueryGrowth { rate, period }) = spec.rope.query_growth {
+            for (row, place) in queries.chunks_mut(spec.query_heads * spec.head_size).zip(places) {
+                math::scale(row, 1.0 + rate * ((place.position / period) as f32).ln_1p());
+            }
+        }
         if spec.shares.is_none() {
-            math::rotate(&mut keys, &positions, spec.head_size, &spec.rope);
+            math::rotate(&mut keys, places, spec.head_size, &spec.rope);
             cache.write(spec, pool, places, [keys, values]);
         }
         let sinks = spec.sinks.as_ref().map(|sinks| self.checkpoint.vector(sinks)).transpose()?;
-        let attended = cache.attend(spec, pool, (places, ends), &queries, sinks.as_deref());
+        let attended = cache.attend(spec, pool, places, &queries, sinks.as_deref());
         self.gate(attended, input, spec.gate.as_ref())
     }
 
@@ -173,9 +193,7 @@ impl ReferenceModel {
         let (matrix, rows) =
             (self.checkpoint.matrix(&spec.weight)?, input.len() / spec.weight.columns);
         let parts = spec.runs().map(|run| math::linear(input, matrix.view(run)?));
-        let parts = parts.collect::<Result<Vec<_>>>()?;
-        let row = |row| parts.iter().flat_map(move |part| part.chunks(part.len() / rows).nth(row));
-        let mut output = (0..rows).flat_map(row).collect::<Vec<_>>().concat();
+        let mut output = side_by_side(&parts.collect::<Result<Vec<_>>>()?, rows);
         if let Some(bias) = &spec.bias {
             let all = self.checkpoint.vector(bias)?;
             math::add(&mut output, &spec.runs().map(|run| &all[run]).collect::<Vec<_>>().concat());
@@ -194,4 +212,10 @@ impl ReferenceModel {
         }
         Ok(values)
     }
+}
+
+/// Joins matrices of so many `rows`, row by row.
+fn side_by_side(parts: &[Vec<f32>], rows: usize) -> Vec<f32> {
+    let row = |row| parts.iter().flat_map(move |part| part.chunks(part.len() / rows).nth(row));
+    (0..rows).flat_map(row).collect::<Vec<_>>().concat()
 }

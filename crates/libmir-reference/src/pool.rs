@@ -12,6 +12,10 @@ use libmir_runtime::kv::{BlockTable, PageCopy};
 pub(crate) struct Place<'a> {
     pub(crate) table: &'a BlockTable,
     pub(crate) position: usize,
+    /// Where it lies for a RoPE with axes.
+    pub(crate) coordinates: [usize; 3],
+    /// The end of its two-way span, or else its next position.
+    pub(crate) end: usize,
 }
 
 pub(crate) struct Pool {
@@ -35,7 +39,7 @@ impl Pool {
         Self { limits, blocks: HashMap::new() }
     }
 
-    pub(crate) fn set_id(&mut self, Place { table, position }: Place, token: u32) {
+    pub(crate) fn set_id(&mut self, Place { table, position, .. }: Place, token: u32) {
         let size = self.limits.page_size;
         self.blocks
             .entry(table.pages()[position / size])

@@ -62,11 +62,12 @@ impl ReferenceSession {
     fn run(&mut self, step: &Step) -> Result<StepOutput> {
         let (tokens, places) = self.gather(step)?;
         let mut embedded = self.model.embed(&tokens)?;
-        let ends = self.apply_spans(step, &mut embedded)?;
+        let mut own_tokens: Vec<_> = tokens.iter().copied().map(Some).collect();
+        self.apply_spans(step, &mut embedded, &mut own_tokens)?;
         step.copies.iter().for_each(|&copy| self.pool.copy(copy));
         places.iter().zip(&tokens).for_each(|(&place, &token)| self.pool.set_id(place, token));
         let hidden =
-            self.model.forward(embedded, &places, &ends, (&self.caches, &mut self.pool))?;
+            self.model.forward((embedded, &own_tokens), &places, (&self.caches, &mut self.pool))?;
         self.conclude(step, &hidden)
     }
 
@@ -80,31 +81,33 @@ impl ReferenceSession {
                 Input::Sampled => tokens.push(self.sampled[self.last_step.sampled(id, first)?]),
             }
             tokens.extend(sequence.drafts);
-            places.extend((first..table.token_count()).map(|position| Place { table, position }));
+            let rows = (first..).zip(sequence.coordinates()).zip(sequence.ends());
+            places.extend(rows.map(|((position, coordinates), end)| Place {
+                table,
+                position,
+                coordinates,
+                end,
+            }));
         }
         Ok((tokens, places))
     }
 
-    /// Writes the spans' rows, and gives the end of what each row may see.
-    fn apply_spans(&self, step: &Step, embedded: &mut [f32]) -> Result<Vec<usize>> {
-        let (mut ends, width) = (Vec::new(), self.limits.hidden_size);
-        for sequence in step.sequences {
-            let (first_row, first) = (ends.len(), sequence.first_position());
-            ends.extend(first + 1..=sequence.table.token_count());
-            for span in sequence.spans {
-                let positions = span.positions();
-                let row = first_row + positions.start - first;
-                let values = match span.content::<Image>() {
-                    Some(image) => &self.model.encode_image(image)?,
-                    None => span.values().unwrap_or_default(),
-                };
-                embedded[row * width..][..values.len()].copy_from_slice(values);
-                if span.is_two_way() {
-                    ends[row..][..positions.len()].fill(positions.end);
-                }
-            }
+    /// Writes the spans' rows, and takes their tokens away.
+    fn apply_spans(
+        &self,
+        step: &Step,
+        embedded: &mut [f32],
+        tokens: &mut [Option<u32>],
+    ) -> Result<()> {
+        for (row, span) in step.placed_spans() {
+            let values = match span.content::<Image>() {
+                Some(image) => &self.model.encode_image(image)?,
+                None => span.values().unwrap_or_default(),
+            };
+            embedded[row * self.limits.hidden_size..][..values.len()].copy_from_slice(values);
+            tokens[row..][..span.positions().len()].fill(None);
         }
-        Ok(ends)
+        Ok(())
     }
 
     /// Chooses each sequence's tokens, and gathers the rows that it asks for.

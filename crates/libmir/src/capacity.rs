@@ -24,7 +24,7 @@ pub struct Capacity {
     pub max_batch: usize,
     /// The most tokens of a prompt and its answer. Default: the model's.
     pub max_context: Option<usize>,
-    /// The most new tokens in a step. Default: 2,048.
+    /// The most new tokens in a step, but for an image that has more. Default: 2,048.
     pub max_step_tokens: usize,
     /// The most bytes of KV pages. Default: a GPU's free memory, and on the CPU 2 GiB or one whole
     /// context.
@@ -118,9 +118,8 @@ impl Capacity {
         if asked > longest {
             return Err(Error::ContextTooLong { asked, longest });
         }
-        let least = least_step(checkpoint);
-        if self.max_step_tokens < least {
-            return Err(Error::StepTooShort { least });
+        if self.max_step_tokens == 0 {
+            return Err(Error::EmptyStep);
         }
         if !(1..=Self::MAX_BATCH).contains(&self.max_batch) {
             return Err(Error::BatchSize { asked: self.max_batch, most: Self::MAX_BATCH });
@@ -133,10 +132,13 @@ impl Capacity {
         let (lengths, prompt_tokens) = self.batch(self.context(checkpoint));
         let longest = lengths.first().copied().unwrap_or(1);
         let sequences = lengths.len().max(1);
+        let (chunk, image) =
+            (prompt_tokens.min(self.max_step_tokens).max(sequences), least_step(checkpoint));
         let options = (SessionOptions::new().with_kv_element(self.kv_element))
             .with_deterministic(self.deterministic)
             .with_max_sequences(sequences)
-            .with_max_rows(prompt_tokens.min(self.max_step_tokens).max(sequences))
+            .with_chunk_rows(chunk)
+            .with_max_rows(chunk.max(image.min(longest)))
             .with_max_context(longest);
 
         let plan = checkpoint.plan(&options)?;

@@ -51,12 +51,9 @@ pub enum Error {
         most: usize,
     },
 
-    /// A step could not hold an image, which runs whole.
-    #[error("max_step_tokens must be at least {least}")]
-    StepTooShort {
-        /// The tokens of the largest image, or 1.
-        least: usize,
-    },
+    /// A step could not hold a token.
+    #[error("max_step_tokens must be at least 1")]
+    EmptyStep,
 
     /// The budget does not buy one KV page, with the states of a model that has any.
     #[error("kv_budget is {budget} bytes, but the shortest request takes {least_bytes}")]

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use libmir_cuda::mircuda::KernelPath;
-use libmir_models::Quantization;
+use libmir_models::{Family, Quantization, built_in};
 
 use crate::device::DeviceChoice;
 #[cfg(feature = "hub")]
@@ -21,6 +21,8 @@ pub struct LoadOptions {
     /// Default: [`Hub::from_env`].
     #[cfg(feature = "hub")]
     pub hub: Option<Hub>,
+    /// Says what the model computes. Default: [`built_in`].
+    pub family: Family,
     /// Packs a dense checkpoint's projections as they load. Default: weights stay as stored.
     pub quantization: Option<Quantization>,
     /// Default: no tower is loaded.
@@ -51,6 +53,7 @@ impl Default for LoadOptions {
             revision: None,
             #[cfg(feature = "hub")]
             hub: None,
+            family: built_in,
             quantization: None,
             vision: Vision::Off,
             random_weights: false,
@@ -83,6 +86,12 @@ impl LoadOptions {
     #[must_use]
     pub fn with_hub(self, hub: Hub) -> Self {
         Self { hub: Some(hub), ..self }
+    }
+
+    /// Sets [`family`](Self::family).
+    #[must_use]
+    pub fn with_family(self, family: Family) -> Self {
+        Self { family, ..self }
     }
 
     /// Sets [`quantization`](Self::quantization).

@@ -37,7 +37,7 @@ pub fn locate(source: impl AsRef<Path>, needs: Needs, options: &LoadOptions) -> 
 /// Refuses a model by its config alone, as its device would.
 #[cfg(feature = "hub")]
 fn admit(folder: &Path, options: &LoadOptions) -> libmir_cuda::Result<()> {
-    let mut checkpoint = libmir_models::Checkpoint::random(folder, 0)?;
+    let mut checkpoint = libmir_models::Checkpoint::random_as(folder, options.family, 0)?;
     if let Some(format) = options.quantization {
         checkpoint = checkpoint.quantize(format)?;
     }

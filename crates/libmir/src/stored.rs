@@ -80,8 +80,8 @@ impl StoredModel {
 
 fn read_checkpoint(folder: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     let checkpoint = match options.random_weights {
-        true => Checkpoint::random(folder, 0)?,
-        false => Checkpoint::open(folder)?,
+        true => Checkpoint::random_as(folder, options.family, 0)?,
+        false => Checkpoint::open_as(folder, options.family)?,
     };
     if let ignored @ [first, ..] = &checkpoint.ignored_tensors()[..] {
         let count = ignored.len();

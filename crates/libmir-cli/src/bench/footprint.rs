@@ -3,8 +3,7 @@
 
 use anyhow::Result;
 use libmir_models::{
-    AttentionSpec, Checkpoint, DecoderSpec, Encoding, LayerSpec, MatrixSpec, MlpSpec, RoutedSpec,
-    VectorSpec,
+    Checkpoint, DecoderSpec, Encoding, MatrixSpec, Mixer, MlpSpec, RoutedSpec, VectorSpec,
 };
 use libmir_runtime::kv::KvElement;
 
@@ -13,7 +12,9 @@ const DENSE_BYTES: u64 = size_of::<libmir_models::bf16>() as u64;
 pub struct Footprint<'a> {
     spec: &'a DecoderSpec,
     weight_bytes: u64,
-    embedding_bytes: u64,
+    /// The bytes of the tables that are only looked up, and of a token's row of all tables.
+    table_bytes: u64,
+    row_bytes: u64,
     banks: Vec<Bank>,
     kv_element: KvElement,
 }
@@ -55,10 +56,17 @@ impl<'a> Footprint<'a> {
         let matrices = spec.matrices().map(|matrix| matrix_bytes(checkpoint, matrix));
         let vectors: u64 = spec.vectors().map(vector_bytes).sum();
         let routed = spec.layers.iter().filter_map(|layer| layer.feed_forward.routed());
+        let (mut table_bytes, mut row_bytes) = (0, 0);
+        for table in spec.layer_inputs.iter().map(|it| &it.table).chain([&spec.embedding]) {
+            let bytes = matrix_bytes(checkpoint, table)?;
+            table_bytes += if *table == spec.head { 0 } else { bytes };
+            row_bytes += bytes / table.rows as u64;
+        }
         Ok(Self {
             spec,
             weight_bytes: matrices.sum::<Result<u64>>()? + vectors,
-            embedding_bytes: matrix_bytes(checkpoint, &spec.embedding)?,
+            table_bytes,
+            row_bytes,
             banks: routed.map(|routed| Bank::new(checkpoint, routed)).collect::<Result<_>>()?,
             kv_element: KvElement::Bf16,
         })
@@ -69,27 +77,28 @@ impl<'a> Footprint<'a> {
     }
 
     /// What a decode step must read for `batch` sequences of `context` tokens: each weight once, of
-    /// the embedding only a row a sequence, and the keys and values that attention sees. A state
+    /// an embedding only a row a sequence, and the keys and values that attention sees. A state
     /// counts twice, since it is also written.
     ///
     /// Only the `chosen` experts of each layer count. Without that figure, rows are taken to choose
     /// evenly and independently.
     pub fn decode_step_bytes(&self, batch: usize, context: usize, chosen: Option<f64>) -> u64 {
         let idle: u64 = self.banks.iter().map(|bank| bank.idle_bytes(batch, chosen)).sum();
-        let unread = if self.spec.has_tied_head() { 0 } else { self.embedding_bytes };
-        let embedding_row = self.embedding_bytes / self.spec.vocabulary as u64;
-        let seen = |attention: &AttentionSpec| {
-            context.min(attention.window.unwrap_or(context)) as u64
-                * self.key_and_value_bytes(attention)
-        };
-        let kv: u64 = self.spec.layers.iter().filter_map(LayerSpec::attention).map(seen).sum();
-        let deltas = self.spec.layers.iter().filter_map(LayerSpec::delta);
-        let states: u64 = deltas.map(|delta| 2 * delta.shape.state_bytes() as u64).sum();
-        self.weight_bytes - idle - unread + batch as u64 * (embedding_row + kv + states)
+        let remembered =
+            self.spec.layers.iter().map(|it| self.remembered_bytes(&it.mixer, context));
+        let each = self.row_bytes + remembered.sum::<usize>() as u64;
+        self.weight_bytes - idle - self.table_bytes + batch as u64 * each
     }
 
-    fn key_and_value_bytes(&self, attention: &AttentionSpec) -> u64 {
-        (2 * attention.kv_heads * attention.head_size * self.kv_element.bytes()) as u64
+    fn remembered_bytes(&self, mixer: &Mixer, context: usize) -> usize {
+        let token = self.kv_element.bytes();
+        match mixer {
+            Mixer::Attention(it) => {
+                context.min(it.window.unwrap_or(context)) * 2 * it.kv_heads * it.head_size * token
+            }
+            Mixer::Latent(it) => context * it.shape.kept_size() * token,
+            Mixer::Delta(it) => 2 * it.shape.state_bytes(),
+        }
     }
 }
 

@@ -17,7 +17,7 @@ pub fn explain(error: &anyhow::Error) -> String {
     let text = crate::terminal::one_line(&format!("{error:#}"));
     let setting = match error.downcast_ref() {
         Some(libmir::Error::ContextTooLong { .. }) => "max_context",
-        Some(libmir::Error::StepTooShort { .. }) => "max_step_tokens",
+        Some(libmir::Error::EmptyStep) => "max_step_tokens",
         Some(libmir::Error::BudgetTooSmall { .. }) => "kv_budget",
         _ => return text,
     };

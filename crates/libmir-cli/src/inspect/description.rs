@@ -5,8 +5,8 @@ use std::cmp::Reverse;
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
 use libmir_models::{
-    Activation, AttentionSpec, Checkpoint, DecoderSpec, DeltaShape, DeltaSpec, Error, LayerSpec,
-    Mixer, MlpSpec, StoredType,
+    Activation, AttentionSpec, Checkpoint, DecoderSpec, DeltaShape, DeltaSpec, Error, LatentShape,
+    LatentSpec, LayerSpec, Mixer, MlpSpec, StoredType, TowerLayers,
 };
 
 use crate::terminal::print_field;
@@ -46,7 +46,14 @@ pub fn print_vision(checkpoint: Checkpoint) -> Result<()> {
     let Some(spec) = checkpoint.vision() else { return Ok(()) };
     let (parameters, width) = (HumanCount(spec.parameter_count()), spec.hidden_size);
     print_field("vision tower", format_args!("{parameters} more parameters, hidden size {width}"))?;
-    let (count, layer) = (spec.layers.len(), describe_layer(&spec.layers[0]));
+    let (count, layer) = match &spec.layers {
+        TowerLayers::Gated(layers) => (layers.len(), describe_layer(&layers[0])),
+        TowerLayers::Plain(layers) => {
+            let (heads, width) =
+                (describe_attention(&layers[0].attention), layers[0].mlp.up.output_features());
+            (layers.len(), format!("{heads}, a GELU MLP of {width}"))
+        }
+    };
     print_field("tower layers", format_args!("{count} with {layer}"))?;
     let (tokens, block) = (spec.max_tokens, spec.block_size());
     print_field("images", format_args!("up to {tokens} tokens, each of {block} x {block} pixels"))
@@ -65,15 +72,22 @@ fn describe_layer(layer: &LayerSpec) -> String {
 
 fn describe_mixer(mixer: &Mixer) -> String {
     match mixer {
-        Mixer::Attention(AttentionSpec { query_heads, kv_heads, head_size, window, .. }) => {
-            let reach = window.map_or("full attention".into(), |w| format!("a window of {w}"));
-            format!("{query_heads} query and {kv_heads} KV heads of {head_size}, {reach}")
+        Mixer::Attention(attention) => describe_attention(attention),
+        Mixer::Latent(LatentSpec { shape, .. }) => {
+            let LatentShape { heads, latent_size, rotary_size, .. } = shape;
+            format!("{heads} heads over a latent of {latent_size} + {rotary_size}")
         }
         Mixer::Delta(DeltaSpec { shape, .. }) => {
             let DeltaShape { value_heads, key_size, value_size, .. } = shape;
             format!("{value_heads} gated delta states of {key_size} x {value_size}")
         }
     }
+}
+
+fn describe_attention(spec: &AttentionSpec) -> String {
+    let AttentionSpec { query_heads, kv_heads, head_size, window, .. } = spec;
+    let reach = window.map_or("full attention".into(), |w| format!("a window of {w}"));
+    format!("{query_heads} query and {kv_heads} KV heads of {head_size}, {reach}")
 }
 
 fn describe_mlp(mlp: &MlpSpec) -> String {

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use mircuda_ops::{
     AttentionSettings, DeltaWeights, Epilogue, ExpertBank, GatedActivation, HeadTransform,
-    NormWeight, RouterSettings,
+    LatentWeights, NormWeight, RouterSettings,
 };
 
 use super::projection::Projection;
@@ -18,7 +18,7 @@ pub(crate) struct OutputNorm {
 /// What surrounds attention or an activation: a way out of the residual stream, and a way back.
 #[derive(Debug)]
 pub(crate) struct Branch {
-    pub input_norm: Arc<NormWeight>,
+    pub input_norm: Option<Arc<NormWeight>>,
     /// Queries, keys and values as one product, or gate and up with their activation.
     pub input: Projection,
     /// Adds to the residual stream, unless `output_norm` comes between.
@@ -26,16 +26,16 @@ pub(crate) struct Branch {
     pub output_norm: Option<OutputNorm>,
 }
 
-/// The way out of the residual stream: a norm, and the first projection that reads its result.
+/// The way out of the residual stream: any norm, and the first projection that reads its result.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Entrance<'a> {
-    pub norm: &'a NormWeight,
+    pub norm: Option<&'a NormWeight>,
     pub projection: &'a Projection,
 }
 
 impl Branch {
     pub fn entrance(&self) -> Entrance<'_> {
-        Entrance { norm: &self.input_norm, projection: &self.input }
+        Entrance { norm: self.input_norm.as_deref(), projection: &self.input }
     }
 }
 
@@ -48,7 +48,7 @@ pub(crate) struct Routed {
     /// Weighs the MLP beside the experts, from their input.
     pub shared_gate: Option<Projection>,
     /// Normalizes the experts' input, and the router's unless that has a norm of its own.
-    pub input_norm: Arc<NormWeight>,
+    pub input_norm: Option<Arc<NormWeight>>,
     pub gate_up: ExpertBank,
     pub activation: GatedActivation,
     pub down: ExpertBank,
@@ -62,7 +62,7 @@ pub(crate) struct Routed {
 impl Routed {
     pub fn entrance(&self) -> Entrance<'_> {
         Entrance {
-            norm: self.router_norm.as_ref().unwrap_or(&self.input_norm),
+            norm: self.router_norm.as_ref().or(self.input_norm.as_deref()),
             projection: &self.router,
         }
     }
@@ -72,6 +72,8 @@ impl Routed {
 #[derive(Debug)]
 pub(crate) enum Mixing {
     Attention(HeadTransform, AttentionSettings),
+    /// With any second projection on the way to the queries.
+    Latent(Box<LatentWeights>, Option<Projection>),
     Delta(DeltaWeights),
 }
 
@@ -82,6 +84,8 @@ pub(crate) struct Layer {
     pub mixing: Mixing,
     pub mlp: Option<Branch>,
     pub routed: Option<Routed>,
+    /// Comes last, and brings in the layer's own input.
+    pub input_branch: Option<Branch>,
 }
 
 impl Layer {

@@ -6,10 +6,14 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use libmir_models::{
-    Checkpoint, DeltaShape, DeltaSpec, MatrixSpec, NormSpec, RopeSpec, VectorSpec,
+    Checkpoint, DeltaShape, DeltaSpec, LatentSpec, LayerNormSpec, MatrixSpec, NormSpec, RopeSpec,
+    VectorSpec,
 };
 use mircuda::{DeviceBuffer, bf16};
-use mircuda_ops::{DeltaWeights, Epilogue, ExpertBank, Linear, NormWeight, RopeTable, Weight};
+use mircuda_ops::{
+    DeltaWeights, Epilogue, ExpertBank, LatentExpansion, LatentWeights, LayerNormWeight, Linear,
+    NormWeight, RopeTable, Weight,
+};
 
 use super::projection::{Product, Projection};
 use crate::backend::CudaBackend;
@@ -96,8 +100,24 @@ impl<'a> Loader<'a> {
     }
 
     pub fn norm(&mut self, spec: &NormSpec) -> Result<NormWeight> {
-        let values = self.vector(&spec.weight, bf16::from_f32)?;
+        let values = match &spec.weight {
+            Some(weight) => self.vector(weight, bf16::from_f32)?,
+            None => self.upload(&vec![bf16::ZERO; spec.size])?,
+        };
         Ok(NormWeight::new(values, spec.epsilon)?.with_offset(spec.offset))
+    }
+
+    pub fn layer_norm(&mut self, spec: &LayerNormSpec) -> Result<LayerNormWeight> {
+        let (weight, bias) =
+            (self.vector(&spec.weight, identity)?, self.vector(&spec.bias, identity)?);
+        Ok(LayerNormWeight { weight, bias, epsilon: spec.epsilon })
+    }
+
+    pub fn optional_projection(
+        &mut self,
+        plan: Option<&ProjectionPlan>,
+    ) -> Result<Option<Projection>> {
+        plan.map(|plan| self.projection(plan)).transpose()
     }
 
     pub fn optional_norm(&mut self, spec: Option<&NormSpec>) -> Result<Option<NormWeight>> {
@@ -124,13 +144,27 @@ impl<'a> Loader<'a> {
         })
     }
 
+    pub fn latent(&mut self, spec: &LatentSpec) -> Result<LatentWeights> {
+        let (pool, stream) = (self.backend.pool(), self.backend.stream());
+        let [keys, values] = self.checkpoint.expansion(spec)?;
+        self.progress.advance(keys.len() + values.len());
+        Ok(LatentWeights {
+            query_norm: self.optional_norm(spec.query_expansion.as_ref().map(|(norm, _)| norm))?,
+            norm: self.norm(&spec.latent_norm)?,
+            expansion: LatentExpansion::new(pool, stream, spec.shape, [&keys, &values])?,
+            rope: self.rope(&spec.rope)?,
+            scale: spec.scale,
+        })
+    }
+
     pub fn rope(&self, spec: &RopeSpec) -> Result<RopeTable> {
-        Ok(RopeTable::new(
-            self.backend.pool(),
-            self.backend.stream(),
-            &spec.frequencies(),
-            spec.amplitude(),
-        )?)
+        let (pool, stream) = (self.backend.pool(), self.backend.stream());
+        let table = RopeTable::new(pool, stream, &spec.frequencies(), spec.amplitude())?;
+        let table = table.with_interleaved(spec.is_interleaved);
+        Ok(match spec.axes() {
+            Some(axes) => table.with_axes(pool, stream, &axes)?,
+            None => table,
+        })
     }
 
     pub fn vector<T: Pod>(

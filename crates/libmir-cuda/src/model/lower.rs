@@ -1,9 +1,10 @@
 //! Loads what a layer's plan describes.
 
+use std::convert::identity;
 use std::sync::Arc;
 
-use libmir_models::{AttentionSpec, LayerSpec, Mixer, NormSpec};
-use mircuda_ops::{AttentionSettings, HeadTransform, NormWeight, RouterSettings};
+use libmir_models::{AttentionSpec, LayerSpec, Mixer, NormSpec, SigmoidSpec};
+use mircuda_ops::{AttentionSettings, HeadTransform, NormWeight, RouterSettings, SigmoidRanking};
 
 use super::layer::{Branch, Layer, Mixing, OutputNorm, Routed};
 use super::loader::Loader;
@@ -15,22 +16,35 @@ pub(super) fn layers(loader: &mut Loader, plans: &[LayerPlan]) -> Result<Vec<Lay
 }
 
 fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
-    let LayerSpec { attention_norm, feed_forward_norm, residual_scale, .. } = plan.spec;
+    let LayerSpec { attention_norm, feed_forward_norm, residual_scale, input_branch, .. } =
+        plan.spec;
     let exit = output_norm(loader, plan.spec.attention_output_norm.as_ref(), 1.0)?;
-    let norm = loader.norm(attention_norm)?.into();
-    let attention = branch(loader, &norm, &plan.attention, exit)?;
+    let norm = loader.optional_norm(attention_norm.as_ref())?.map(Arc::new);
+    let attention = branch(loader, norm, &plan.attention, exit)?;
     let mixing = match &plan.spec.mixer {
-        Mixer::Attention(spec) => head_settings(loader, spec)?,
+        Mixer::Attention(spec) => head_settings(loader, spec)
+            .map(|(heads, settings)| Mixing::Attention(heads, settings))?,
+        Mixer::Latent(spec) => Mixing::Latent(
+            loader.latent(spec)?.into(),
+            loader.optional_projection(plan.queries.as_ref())?,
+        ),
         Mixer::Delta(spec) => Mixing::Delta(loader.delta(spec)?),
     };
 
+    // The last branch scales the residual stream.
     let scale = residual_scale.as_ref().map_or(Ok(1.0), |scale| loader.scalar(scale))?;
+    let exit = output_norm(loader, input_branch.as_ref().map(|it| &it.output_norm), scale)?;
+    let scale = if exit.is_some() { 1.0 } else { scale };
+    let input_branch =
+        plan.input_branch.as_ref().map(|it| branch(loader, None, it, exit)).transpose()?;
+
     let mut exit = output_norm(loader, plan.spec.feed_forward_output_norm.as_ref(), scale)?;
-    let norm = &loader.norm(feed_forward_norm)?.into();
+    let norm = loader.optional_norm(feed_forward_norm.as_ref())?.map(Arc::new);
     // Beside experts, an MLP leaves the way back to them.
-    let routed = plan.routed.as_ref().map(|it| routed(loader, norm, it, exit.take()));
-    let mlp = plan.mlp.as_ref().map(|mlp| branch(loader, norm, mlp, exit));
-    Ok(Layer { attention, mixing, mlp: mlp.transpose()?, routed: routed.transpose()? })
+    let routed =
+        plan.routed.as_ref().map(|it| routed(loader, norm.clone(), it, exit.take())).transpose()?;
+    let mlp = plan.mlp.as_ref().map(|mlp| branch(loader, norm, mlp, exit)).transpose()?;
+    Ok(Layer { attention, mixing, mlp, routed, input_branch })
 }
 
 fn output_norm(
@@ -41,14 +55,14 @@ fn output_norm(
     Ok(loader.optional_norm(norm)?.map(|weight| OutputNorm { weight, residual_scale }))
 }
 
-fn branch(
+pub(super) fn branch(
     loader: &mut Loader,
-    input_norm: &Arc<NormWeight>,
+    input_norm: Option<Arc<NormWeight>>,
     plan: &BranchPlan,
     output_norm: Option<OutputNorm>,
 ) -> Result<Branch> {
     Ok(Branch {
-        input_norm: input_norm.clone(),
+        input_norm,
         input: loader.projection(&plan.input)?,
         output: loader.projection(&plan.output)?,
         output_norm,
@@ -57,12 +71,17 @@ fn branch(
 
 fn routed(
     loader: &mut Loader,
-    input_norm: &Arc<NormWeight>,
+    input_norm: Option<Arc<NormWeight>>,
     plan: &RoutedPlan,
     output_norm: Option<OutputNorm>,
 ) -> Result<Routed> {
     let (router, beside) = (&plan.spec.router, plan.spec.beside.as_ref());
-    let mut settings = RouterSettings::new(router.selected, plan.weighting);
+    let mut settings = RouterSettings::new(router.selected, router.weighting);
+    (settings.scale, settings.shared) = (router.weight_scale, plan.joined);
+    if let Some(SigmoidSpec { biases, groups }) = &router.sigmoid {
+        settings.sigmoid =
+            Some(SigmoidRanking { biases: loader.vector(biases, identity)?, groups: *groups });
+    }
     settings.expert_scales = loader.optional_floats(router.expert_scales.as_ref())?;
     let mlp_norm = loader.optional_norm(beside.map(|beside| &beside.mlp_output_norm))?;
     let experts_norm = loader.optional_norm(beside.map(|beside| &beside.experts_output_norm))?;
@@ -71,10 +90,10 @@ fn routed(
         router_norm: loader.optional_norm(router.norm.as_ref())?,
         router: loader.projection(&plan.router)?,
         settings,
-        shared_gate: plan.shared_gate.as_ref().map(|gate| loader.projection(gate)).transpose()?,
-        input_norm: own_norm.map_or_else(|| input_norm.clone(), Arc::new),
+        shared_gate: loader.optional_projection(plan.shared_gate.as_ref())?,
+        input_norm: own_norm.map(Arc::new).or(input_norm),
         gate_up: loader.bank(&plan.gate_up)?,
-        activation: plan.activation,
+        activation: plan.spec.experts[0].activation,
         down: loader.bank(&plan.down)?,
         epilogue: plan.epilogue,
         part_norms: mlp_norm.zip(experts_norm),
@@ -82,17 +101,21 @@ fn routed(
     })
 }
 
-fn head_settings(loader: &mut Loader, spec: &AttentionSpec) -> Result<Mixing> {
+pub(super) fn head_settings(
+    loader: &mut Loader,
+    spec: &AttentionSpec,
+) -> Result<(HeadTransform, AttentionSettings)> {
     let mut transform = HeadTransform::default();
     transform.query_norm = loader.optional_norm(spec.query_norm.as_ref())?;
     transform.key_norm =
         loader.optional_norm(spec.key_norm.as_ref().filter(|_| spec.shares.is_none()))?;
     transform.value_norm_epsilon = spec.value_norm_epsilon;
     transform.rope = Some(loader.rope(&spec.rope)?);
+    transform.query_growth = spec.rope.query_growth.map(|growth| (growth.rate, growth.period));
     let mut settings = AttentionSettings::new(spec.scale);
     settings.window = spec.window;
     settings.looks_ahead = spec.two_way_spans;
     settings.sinks = loader.optional_floats(spec.sinks.as_ref())?;
     settings.is_gated = spec.gate.is_some();
-    Ok(Mixing::Attention(transform, settings))
+    Ok((transform, settings))
 }

@@ -9,12 +9,12 @@ mod tower;
 use std::sync::Arc;
 
 pub(crate) use layer::{Branch, Entrance, Layer, Mixing, OutputNorm, Routed};
-use libmir_models::{Checkpoint, DecoderSpec, KvBounds};
+use libmir_models::{Checkpoint, DecoderSpec, KvBounds, LayerInputsSpec};
 use libmir_runtime::SessionOptions;
 use loader::Loader;
 use mircuda_ops::{NormWeight, Weight};
 pub(crate) use projection::Projection;
-pub(crate) use tower::Tower;
+pub(crate) use tower::{Merging, PlainLayer, Tower};
 
 use crate::backend::CudaBackend;
 use crate::error::Result;
@@ -32,11 +32,22 @@ pub struct CudaModel {
 pub(crate) struct Weights {
     pub footprint: Footprint,
     pub embedding: Arc<Weight>,
+    pub embedding_norm: Option<NormWeight>,
+    pub layer_inputs: Option<LayerInputs>,
     pub layers: Vec<Layer>,
     /// One for each layer.
     pub kv_bounds: Vec<Option<KvBounds>>,
     pub final_norm: NormWeight,
     pub head: Projection,
+}
+
+/// What makes each layer's own input.
+#[derive(Debug)]
+pub(crate) struct LayerInputs {
+    pub spec: LayerInputsSpec,
+    pub table: Weight,
+    pub projection: Projection,
+    pub norm: NormWeight,
 }
 
 impl CudaModel {
@@ -52,10 +63,7 @@ impl CudaModel {
     ) -> Result<Self> {
         let (spec, plan) = (checkpoint.spec(), CudaPlan::new(checkpoint)?);
         backend.check_room(plan.weight_bytes())?;
-        let kv_bounds = spec
-            .layers
-            .iter()
-            .map(|layer| layer.attention().map(|it| checkpoint.kv_bounds(it)).transpose());
+        let kv_bounds = (0..spec.layers.len()).map(|layer| checkpoint.kv_bounds(layer));
         let kv_bounds = kv_bounds.collect::<Result<_, _>>()?;
         let parameters =
             spec.parameter_count() + checkpoint.vision().map_or(0, |it| it.parameter_count());
@@ -63,11 +71,27 @@ impl CudaModel {
 
         let tower = plan.tower.as_ref().map(|tower| Tower::lower(loader, tower)).transpose()?;
         let embedding = Arc::new(loader.weight(&plan.embedding)?);
+        let embedding_norm = loader.optional_norm(spec.embedding_norm.as_ref())?;
+        let layer_inputs = plan.layer_inputs.as_ref().zip(spec.layer_inputs.clone());
+        let layer_inputs = layer_inputs.map(|((table, projection), spec)| {
+            let (table, projection) = (loader.weight(table)?, loader.projection(projection)?);
+            Result::<_>::Ok(LayerInputs { table, projection, norm: loader.norm(&spec.norm)?, spec })
+        });
+        let layer_inputs = layer_inputs.transpose()?;
         let layers = lower::layers(loader, &plan.layers)?;
         let head = plan.head.0.as_ref().map(|head| loader.weight(head)).transpose()?;
         let head = loader.single(head.map_or_else(|| embedding.clone(), Arc::new), plan.head.1)?;
         let (footprint, final_norm) = (plan.footprint, loader.norm(&spec.final_norm)?);
-        let weights = Weights { footprint, embedding, layers, kv_bounds, final_norm, head };
+        let weights = Weights {
+            footprint,
+            embedding,
+            embedding_norm,
+            layer_inputs,
+            layers,
+            kv_bounds,
+            final_norm,
+            head,
+        };
         // The loader only enqueues its copies.
         backend.synchronize()?;
         Ok(Self { backend: backend.clone(), weights: weights.into(), tower: tower.map(Arc::new) })

@@ -1,10 +1,15 @@
 //! How much device memory a model and its sessions take.
 
-use libmir_models::{AttentionSpec, DecoderSpec, LayerSpec, SessionPlan};
+use std::collections::HashSet;
+
+use libmir_models::{DecoderSpec, KvShape, LayerSpec, SessionPlan};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
+use mircuda::bf16;
+use mircuda_ops::LatentAttention;
 
-use super::sizes::{TowerSizes, Widths, activation_rows, kv_storage, step_bytes, total};
+use super::sizes::{Widths, activation_rows, kv_storage, step_bytes, total};
+use super::tower::TowerSizes;
 use crate::error::Result;
 use crate::prepared::kv_layout;
 
@@ -29,26 +34,55 @@ impl Footprint {
     /// Refuses options that the kernels cannot follow.
     pub fn session(&self, options: &SessionOptions) -> Result<SessionPlan> {
         let plan = SessionPlan::new(&self.spec, self.vocabulary, options)?;
-        for attention in self.attention() {
-            kv_layout(kv_storage(plan.limits(), attention, plan.limits().block_count())?)?;
+        for shape in self.kv() {
+            kv_layout(kv_storage(plan.limits(), shape, plan.limits().block_count())?)?;
         }
         Ok(plan)
     }
 
-    fn attention(&self) -> impl Iterator<Item = &AttentionSpec> {
-        self.spec.layers.iter().filter_map(LayerSpec::attention)
+    fn kv(&self) -> impl Iterator<Item = KvShape> {
+        self.spec.layers.iter().filter_map(|layer| layer.mixer.kv())
+    }
+
+    /// The last layer that remembers anything of its own. After its mixer, a prompt needs only its last row.
+    pub fn last_writer(&self) -> usize {
+        let writes = |layer: &LayerSpec| layer.mixer.kv().is_none_or(|kv| kv.shares.is_none());
+        self.spec.layers.iter().rposition(writes).unwrap_or(0)
+    }
+
+    /// Whether layers attend after that, and so need batches of those rows alone.
+    pub fn attends_narrowed(&self) -> bool {
+        self.last_writer() + 1 < self.spec.layers.len()
+    }
+
+    /// Whether its rows turn by their coordinates.
+    pub fn has_axes(&self) -> bool {
+        self.spec
+            .layers
+            .iter()
+            .filter_map(|layer| layer.mixer.rope())
+            .any(|rope| rope.sections.is_some())
     }
 
     pub fn scratch_bytes(&self, limits: &Limits) -> Result<usize> {
-        let tower = self.tower.as_ref().map_or(Ok(0), TowerSizes::bytes)?;
-        Ok(total([self.widths.bytes(activation_rows(limits))?, tower, step_bytes(limits)]))
+        let rows = activation_rows(limits);
+        let latents: HashSet<_> =
+            self.spec.layers.iter().filter_map(|it| Some(it.latent()?.shape)).collect();
+        let own_inputs = self.spec.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.columns);
+        Ok(total([
+            self.widths.bytes(rows)?,
+            total(latents.into_iter().map(|shape| LatentAttention::scratch_bytes(shape, rows))),
+            rows.saturating_mul(2 * own_inputs * size_of::<bf16>()),
+            self.tower.as_ref().map_or(Ok(0), TowerSizes::bytes)?,
+            step_bytes(limits, 1 + usize::from(self.attends_narrowed())),
+        ]))
     }
 
     /// The most pages that fit in `free` bytes beside the scratch and the reserve.
     pub fn fitting_pages(&self, options: &SessionOptions, free: usize) -> Result<usize> {
         let one = self.session(&options.with_page_count(1))?;
         let Limits { page_size, groups, .. } = *one.limits();
-        let narrowest = self.attention().map(|attention| attention.head_size).min();
+        let narrowest = self.kv().map(|shape| shape.head_size).min();
         let page_slots =
             page_size * groups.page_blocks() * (one.shelf_width() / narrowest.unwrap_or(1));
         let most = (free / one.page_bytes()).min(MAX_HEAD_SLOTS / page_slots).max(1);

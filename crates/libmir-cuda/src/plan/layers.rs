@@ -1,8 +1,11 @@
 //! Decides which of a layer's steps share a kernel, and refuses what none can run.
 
-use libmir_models::{AttentionSpec, Checkpoint, LayerSpec, Mixer, MlpSpec, NormSpec, RoutedSpec};
-use mircuda_ops::{DeltaRule, Epilogue, ExpertsSpec, GatedActivation, KvLayout, Weighting};
+use libmir_models::{
+    AttentionSpec, Checkpoint, InputBranchSpec, LayerSpec, Mixer, MlpSpec, NormSpec, ProjectionSpec,
+};
+use mircuda_ops::{DeltaRule, Epilogue, KvLayout, LatentAttention, LatentExpansion};
 
+use super::routed::RoutedPlan;
 use super::weights::{ProjectionPlan, WeightPlan};
 use crate::error::{Error, Result};
 
@@ -10,9 +13,13 @@ use crate::error::{Error, Result};
 pub(crate) struct LayerPlan<'a> {
     pub spec: &'a LayerSpec,
     pub attention: BranchPlan<'a>,
+    /// The second projection on the way to the queries of latent attention.
+    pub queries: Option<ProjectionPlan<'a>>,
     /// Its dense MLP, alone or beside experts.
     pub mlp: Option<BranchPlan<'a>>,
     pub routed: Option<RoutedPlan<'a>>,
+    /// Brings in the layer's own input, over which its first product writes.
+    pub input_branch: Option<BranchPlan<'a>>,
 }
 
 /// The projections before and after attention or an activation.
@@ -21,89 +28,106 @@ pub(crate) struct BranchPlan<'a> {
     pub output: ProjectionPlan<'a>,
 }
 
-pub(crate) struct RoutedPlan<'a> {
-    pub spec: &'a RoutedSpec,
-    pub router: ProjectionPlan<'a>,
-    /// Weighs a shared expert.
-    pub shared_gate: Option<ProjectionPlan<'a>>,
-    pub weighting: Weighting,
-    pub gate_up: WeightPlan<'a>,
-    pub activation: GatedActivation,
-    pub down: WeightPlan<'a>,
-    pub epilogue: Epilogue,
-}
-
 impl<'a> LayerPlan<'a> {
     pub fn new(checkpoint: &'a Checkpoint, spec: &'a LayerSpec) -> Result<Self> {
-        let checked = match &spec.mixer {
-            &Mixer::Attention(AttentionSpec { kv_heads, head_size, .. }) => {
-                KvLayout::new(1, 1, kv_heads, head_size, head_size).map(drop)
-            }
-            Mixer::Delta(delta) => DeltaRule::check(delta.shape),
-        };
-        checked.map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))?;
+        check_mixer(&spec.mixer)?;
         let exit = exit_of(spec, spec.attention_output_norm.as_ref(), false)?;
-        let attention = BranchPlan {
-            input: ProjectionPlan::stacked(checkpoint, &spec.mixer.inputs(), Epilogue::new())?,
-            output: ProjectionPlan::stacked(checkpoint, &[spec.mixer.output()], exit)?,
-        };
+        let attention =
+            BranchPlan::new(checkpoint, &spec.mixer.inputs(), spec.mixer.output(), exit)?;
+        let queries = spec.latent().and_then(|latent| latent.query_expansion.as_ref());
+        let queries = queries
+            .map(|(_, it)| ProjectionPlan::single(checkpoint, it, Epilogue::new()))
+            .transpose()?;
+        let input_branch = spec
+            .input_branch
+            .as_ref()
+            .map(|it| BranchPlan::own_input(checkpoint, it))
+            .transpose()?;
 
         let (norm, feed_forward) = (spec.feed_forward_output_norm.as_ref(), &spec.feed_forward);
-        let exit = exit_of(spec, norm, spec.residual_scale.is_some())?;
-        let mlp = feed_forward.dense().map(|mlp| BranchPlan::mlp(checkpoint, mlp, exit));
-        let routed = feed_forward.routed().map(|routed| RoutedPlan::new(checkpoint, routed, exit));
-        match (mlp.transpose()?, routed.transpose()?) {
-            (None, None) => Err(Error::Unsupported("this kind of feed-forward layer".into())),
-            (Some(_), Some(routed)) if norm.is_some() != routed.spec.beside.is_some() => {
-                Err(Error::Unsupported("these norms around an MLP beside experts".into()))
-            }
-            (mlp, routed) => Ok(Self { spec, attention, mlp, routed }),
+        let exit = exit_of(spec, norm, spec.residual_scale.is_some() && input_branch.is_none())?;
+        let routed =
+            feed_forward.routed().map(|it| RoutedPlan::new(checkpoint, it, exit)).transpose()?;
+        let mlp =
+            feed_forward.dense().filter(|_| routed.as_ref().is_none_or(|it| it.joined.is_none()));
+        let mlp = mlp.map(|mlp| BranchPlan::mlp(checkpoint, mlp, exit)).transpose()?;
+        if mlp.is_some()
+            && routed.as_ref().is_some_and(|it| norm.is_some() != it.spec.beside.is_some())
+        {
+            return Err(Error::Unsupported("these norms around an MLP beside experts".into()));
         }
+        Ok(Self { spec, attention, queries, mlp, routed, input_branch })
     }
 
-    pub fn branches(&self) -> impl Iterator<Item = &BranchPlan<'a>> {
-        std::iter::once(&self.attention).chain(&self.mlp)
+    pub fn branches(&self) -> impl Iterator<Item = &BranchPlan<'a>> + Clone {
+        std::iter::once(&self.attention).chain(&self.mlp).chain(&self.input_branch)
     }
 
     pub fn weights(&self) -> impl Iterator<Item = &WeightPlan<'a>> {
-        let dense = self
-            .branches()
-            .flat_map(|branch| branch.input.weights().chain(branch.output.weights()));
-        dense.chain(self.routed.iter().flat_map(|routed| {
-            let choosing = routed.shared_gate.iter().chain([&routed.router]);
-            choosing.flat_map(ProjectionPlan::weights).chain([&routed.gate_up, &routed.down])
-        }))
+        (self.branches().flat_map(BranchPlan::weights))
+            .chain(self.queries.iter().flat_map(ProjectionPlan::weights))
+            .chain(self.routed.iter().flat_map(RoutedPlan::weights))
+    }
+
+    /// The device memory of the matrices that are none of its weights.
+    pub fn expansion_bytes(&self) -> usize {
+        self.spec.latent().map_or(0, |latent| LatentExpansion::bytes(latent.shape))
     }
 }
 
 impl<'a> BranchPlan<'a> {
+    /// The outputs of `inputs` lie side by side.
+    pub fn new(
+        checkpoint: &'a Checkpoint,
+        inputs: &[&'a ProjectionSpec],
+        output: &'a ProjectionSpec,
+        exit: Epilogue,
+    ) -> Result<Self> {
+        Ok(Self {
+            input: ProjectionPlan::stacked(checkpoint, inputs, Epilogue::new())?,
+            output: ProjectionPlan::single(checkpoint, output, exit)?,
+        })
+    }
+
     fn mlp(checkpoint: &'a Checkpoint, spec: &'a MlpSpec, exit: Epilogue) -> Result<Self> {
         Ok(Self {
             input: ProjectionPlan::gated(checkpoint, [&spec.gate, &spec.up], spec.activation)?,
-            output: ProjectionPlan::stacked(checkpoint, &[&spec.down], exit)?,
+            output: ProjectionPlan::single(checkpoint, &spec.down, exit)?,
         })
+    }
+
+    fn own_input(checkpoint: &'a Checkpoint, spec: &'a InputBranchSpec) -> Result<Self> {
+        Ok(Self {
+            input: ProjectionPlan::single(
+                checkpoint,
+                &spec.gate,
+                Epilogue::new().with_activation(spec.activation),
+            )?,
+            output: ProjectionPlan::single(checkpoint, &spec.output, Epilogue::new())?,
+        })
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = &WeightPlan<'a>> {
+        self.input.weights().chain(self.output.weights())
     }
 }
 
-impl<'a> RoutedPlan<'a> {
-    fn new(checkpoint: &'a Checkpoint, spec: &'a RoutedSpec, epilogue: Epilogue) -> Result<Self> {
-        let RoutedSpec { router, experts, .. } = spec;
-        ExpertsSpec::new(1, router.selected, experts.len(), 1)
-            .map_err(|cause| Error::Unsupported(format!("this router: {cause}")))?;
-        let scaling = Epilogue::new().with_scale(router.logit_scale);
-        let gate = spec.shared.as_ref().and_then(|shared| shared.gate.as_ref());
-        let gate = gate.map(|gate| ProjectionPlan::stacked(checkpoint, &[gate], Epilogue::new()));
-        Ok(Self {
-            spec,
-            shared_gate: gate.transpose()?,
-            router: ProjectionPlan::stacked(checkpoint, &[&router.projection], scaling)?,
-            weighting: router.weighting,
-            gate_up: WeightPlan::bank(checkpoint, experts.iter().map(|it| [&it.gate, &it.up]))?,
-            activation: experts[0].activation,
-            down: WeightPlan::bank(checkpoint, experts.iter().map(|expert| [&expert.down]))?,
-            epilogue,
-        })
-    }
+fn check_mixer(mixer: &Mixer) -> Result<()> {
+    let checked = match mixer {
+        &Mixer::Attention(AttentionSpec { kv_heads, head_size, .. }) => {
+            KvLayout::new(1, 1, kv_heads, head_size, head_size).map(drop)
+        }
+        Mixer::Latent(latent) => match latent.query.output_features() {
+            rank if rank.is_multiple_of(8) => LatentAttention::check(latent.shape),
+            rank => {
+                return Err(Error::Unsupported(format!(
+                    "queries made of {rank} elements, which is no multiple of 8"
+                )));
+            }
+        },
+        Mixer::Delta(delta) => DeltaRule::check(delta.shape),
+    };
+    checked.map_err(|cause| Error::Unsupported(format!("this attention: {cause}")))
 }
 
 /// The epilogue of a branch's last product. It adds to the residual stream, unless a `norm` comes

@@ -2,19 +2,22 @@
 
 mod footprint;
 mod layers;
+mod routed;
 pub(crate) mod sizes;
+mod tower;
 mod weights;
 
 use std::fmt;
 
 pub(crate) use footprint::Footprint;
-pub(crate) use layers::{BranchPlan, LayerPlan, RoutedPlan};
-use libmir_models::{Checkpoint, LayerSpec, VectorSpec, VisionSpec};
+pub(crate) use layers::{BranchPlan, LayerPlan};
+use libmir_models::Checkpoint;
 use libmir_runtime::SessionOptions;
-use mircuda::bf16;
 use mircuda_ops::Epilogue;
 use rayon::prelude::*;
-use sizes::{TowerSizes, Widths};
+pub(crate) use routed::RoutedPlan;
+use sizes::Widths;
+pub(crate) use tower::{IMAGE_PAGE_SIZE, PlainLayerPlan, TowerPlan, TowerSizes};
 pub(crate) use weights::{ProjectionPlan, WeightPlan};
 
 use crate::error::Result;
@@ -26,29 +29,26 @@ use crate::error::Result;
 pub struct CudaPlan<'a> {
     pub(crate) footprint: Footprint,
     pub(crate) embedding: WeightPlan<'a>,
+    /// The table and the projection that make each layer's own input.
+    pub(crate) layer_inputs: Option<(WeightPlan<'a>, ProjectionPlan<'a>)>,
     pub(crate) layers: Vec<LayerPlan<'a>>,
     /// Its weight, unless that is the embedding.
     pub(crate) head: (Option<WeightPlan<'a>>, Epilogue),
     pub(crate) tower: Option<TowerPlan<'a>>,
 }
 
-pub(crate) struct TowerPlan<'a> {
-    pub spec: &'a VisionSpec,
-    /// Adds to the position embeddings.
-    pub patch_projection: ProjectionPlan<'a>,
-    pub layers: Vec<LayerPlan<'a>>,
-    pub projection: ProjectionPlan<'a>,
-    pub sizes: TowerSizes,
-}
-
 impl<'a> CudaPlan<'a> {
     /// Plans the decoder, and the tower of a checkpoint [with vision](Checkpoint::with_vision).
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         let spec = checkpoint.spec();
-        let (embedding, layers) = (
-            WeightPlan::table(checkpoint, &spec.embedding)?,
-            plan_layers(checkpoint, &spec.layers)?,
-        );
+        let embedding = WeightPlan::table(checkpoint, &spec.embedding)?;
+        let layers = spec.layers.iter().map(|layer| LayerPlan::new(checkpoint, layer));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
+        let layer_inputs = spec.layer_inputs.as_ref().map(|it| {
+            let scaling = Epilogue::new().with_scale(it.projection_scale);
+            let projection = ProjectionPlan::single(checkpoint, &it.projection, scaling)?;
+            Result::<_>::Ok((WeightPlan::table(checkpoint, &it.table)?, projection))
+        });
         let head = (!spec.has_tied_head()).then(|| WeightPlan::table(checkpoint, &spec.head));
         let scaling = Epilogue::new().with_scale(spec.logit_scale);
         let head = (
@@ -57,22 +57,48 @@ impl<'a> CudaPlan<'a> {
         );
         let tower = checkpoint.vision().map(|spec| TowerPlan::new(checkpoint, spec)).transpose()?;
 
-        let weights = layers.iter().flat_map(LayerPlan::weights).chain([&embedding]).chain(&head.0);
+        let mut widths = Widths::new(&layers, spec.hidden_size);
+        widths.projected =
+            widths.projected.max(spec.layer_inputs.as_ref().map_or(0, |it| it.table.columns));
         let footprint = Footprint {
             spec: spec.clone(),
             vocabulary: checkpoint.tokenizer_vocabulary(),
-            weight_bytes: bytes(weights, spec.vectors())
-                + tower.as_ref().map_or(0, TowerPlan::bytes),
-            widths: Widths::new(&layers, spec.hidden_size),
-            tower: tower.as_ref().map(|tower| tower.sizes),
+            weight_bytes: layers
+                .iter()
+                .map(LayerPlan::expansion_bytes)
+                .chain(tower.iter().map(TowerPlan::bytes))
+                .sum(),
+            widths,
+            tower: tower.as_ref().map(TowerPlan::sizes).transpose()?,
         };
-        Ok(Self { footprint, embedding, layers, head, tower })
+        let mut plan = Self {
+            footprint,
+            embedding,
+            layer_inputs: layer_inputs.transpose()?,
+            layers,
+            head,
+            tower,
+        };
+        plan.footprint.weight_bytes += weights::bytes(plan.decoder_weights(), spec.vectors());
+        Ok(plan)
+    }
+
+    fn decoder_weights(&self) -> impl Iterator<Item = &WeightPlan<'a>> {
+        let inputs = self
+            .layer_inputs
+            .iter()
+            .flat_map(|(table, projection)| projection.weights().chain([table]));
+        self.layers
+            .iter()
+            .flat_map(LayerPlan::weights)
+            .chain([&self.embedding])
+            .chain(inputs)
+            .chain(&self.head.0)
     }
 
     /// Reads all quantized weights, and refuses what loading would: a NaN code, or too large a scale.
     pub fn check_values(&self) -> Result<()> {
-        let decoder = self.layers.iter().flat_map(LayerPlan::weights).chain([&self.embedding]);
-        let all = decoder.chain(&self.head.0).chain(self.tower.iter().flat_map(TowerPlan::weights));
+        let all = self.decoder_weights().chain(self.tower.iter().flat_map(TowerPlan::weights));
         let parts =
             all.flat_map(|weight| weight.parts.iter().map(|part| (part.source, weight.layout)));
         parts
@@ -107,48 +133,4 @@ impl fmt::Debug for CudaPlan<'_> {
             .field("weight_bytes", &self.weight_bytes())
             .finish_non_exhaustive()
     }
-}
-
-impl<'a> TowerPlan<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, spec: &'a VisionSpec) -> Result<Self> {
-        let project = |spec, epilogue| ProjectionPlan::stacked(checkpoint, &[spec], epilogue);
-        let layers = plan_layers(checkpoint, &spec.layers)?;
-        Ok(Self {
-            spec,
-            patch_projection: project(&spec.patch_projection, Epilogue::new().with_residual())?,
-            projection: project(&spec.projection, Epilogue::new())?,
-            sizes: TowerSizes::new(spec, &layers)?,
-            layers,
-        })
-    }
-
-    /// The rows of each table of positions that an image can reach.
-    pub fn position_rows(&self) -> usize {
-        self.spec.max_tokens * self.spec.pool_size
-    }
-
-    pub fn bytes(&self) -> usize {
-        let positions = 2 * self.position_rows() * self.spec.hidden_size * size_of::<bf16>();
-        bytes(self.weights(), self.spec.vectors()) + positions
-    }
-
-    fn weights(&self) -> impl Iterator<Item = &WeightPlan<'a>> {
-        let ends = self.patch_projection.weights().chain(self.projection.weights());
-        self.layers.iter().flat_map(LayerPlan::weights).chain(ends)
-    }
-}
-
-fn plan_layers<'a>(
-    checkpoint: &'a Checkpoint,
-    specs: &'a [LayerSpec],
-) -> Result<Vec<LayerPlan<'a>>> {
-    specs.iter().map(|spec| LayerPlan::new(checkpoint, spec)).collect()
-}
-
-fn bytes<'a, 'b: 'a>(
-    weights: impl Iterator<Item = &'a WeightPlan<'b>>,
-    vectors: impl Iterator<Item = &'a VectorSpec>,
-) -> usize {
-    let vectors = vectors.map(|vector| vector.len * size_of::<bf16>());
-    weights.map(|weight| weight.layout.bytes()).chain(vectors).sum()
 }

@@ -1,19 +1,19 @@
 //! The sizes of a session's buffers. It allocates by them, and a plan adds them up.
 
-use libmir_models::{AttentionSpec, VisionSpec};
+use libmir_models::KvShape;
 use libmir_runtime::backend::{Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES};
 use libmir_runtime::kv::{KvStorageSpec, Retention};
 use mircuda::bf16;
-use mircuda_ops::{BatchReach, ExpertsSpec, KvLayout, LinearScratch, TokenBias};
+use mircuda_ops::{BatchReach, ExpertsSpec, LinearScratch, TokenBias};
 
-use super::layers::{LayerPlan, RoutedPlan};
-use crate::error::{Error, Result};
+use super::layers::{BranchPlan, LayerPlan};
+use super::routed::RoutedPlan;
+use crate::error::Result;
 
 /// Steps take this many sets of inputs and results in turn.
 pub(crate) const LANES: usize = 2;
 /// Rows of logits computed at a time when those of a whole prompt are wanted.
 const PROMPT_LOGIT_ROWS: usize = 128;
-pub(crate) const IMAGE_PAGE_SIZE: usize = 128;
 
 /// The widest rows between the kernels of some layers.
 #[derive(Clone, Copy, Debug)]
@@ -36,26 +36,50 @@ pub(crate) struct RoutingWidths {
 }
 
 impl Widths {
+    /// All but for attention, whose output is taken to be no wider than the residual stream.
+    pub fn of_branches<'a>(
+        branches: impl Iterator<Item = &'a BranchPlan<'a>> + Clone,
+        hidden: usize,
+    ) -> Self {
+        Self {
+            hidden,
+            projected: branches
+                .clone()
+                .map(|branch| branch.input.output_features)
+                .fold(0, usize::max),
+            attended: hidden,
+            prepared: branches.map(|it| it.output.scratch_features()).fold(hidden, usize::max),
+            routing: None,
+        }
+    }
+
     pub fn new(layers: &[LayerPlan], hidden: usize) -> Self {
-        let branches = || layers.iter().flat_map(LayerPlan::branches);
-        let attended = layers.iter().map(|layer| layer.attention.output.input_features);
+        let mut widths = Self::of_branches(layers.iter().flat_map(LayerPlan::branches), hidden);
+        for LayerPlan { spec, attention, queries, .. } in layers {
+            widths.attended = widths.attended.max(attention.output.input_features);
+            // Latent attention goes back and forth between the two buffers.
+            if let Some(latent) = spec.latent() {
+                let (first, last) =
+                    (latent.query.output_features(), attention.output.input_features);
+                let queries = queries
+                    .as_ref()
+                    .map_or([last, 0], |it| [it.output_features, it.scratch_features()]);
+                widths.attended = widths.attended.max(first);
+                widths.projected = widths.projected.max(queries[0]);
+                widths.prepared = widths.prepared.max(queries[1]);
+            }
+        }
         let most = |size: fn(&RoutedPlan) -> usize| {
             layers.iter().flat_map(|it| &it.routed).map(size).max()
         };
         let routing = || {
             Some(RoutingWidths {
                 experts: most(|routed| routed.down.layout.matrices())?,
-                selections: most(|routed| routed.spec.router.selected)?,
+                selections: most(|routed| routed.assignments())?,
                 features: most(|routed| routed.down.layout.input_features())?.max(hidden),
             })
         };
-        Self {
-            hidden,
-            projected: branches().map(|branch| branch.input.output_features).fold(0, usize::max),
-            attended: attended.fold(hidden, usize::max),
-            prepared: branches().map(|it| it.output.scratch_features()).fold(hidden, usize::max),
-            routing: routing(),
-        }
+        Self { routing: routing(), ..widths }
     }
 
     /// The residual stream, its normed copy, a branch on its way to a norm, and the two named above.
@@ -80,52 +104,12 @@ impl RoutingWidths {
     }
 }
 
-/// The buffers that encode one image.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct TowerSizes {
-    pub widths: Widths,
-    /// The most patches, the most pixel values, and the most pooled values.
-    pub rows: usize,
-    pub pixels: usize,
-    pub pooled: usize,
-    pub cache: KvLayout,
-    pub query_heads: usize,
-}
-
-impl TowerSizes {
-    pub fn new(spec: &VisionSpec, layers: &[LayerPlan]) -> Result<Self> {
-        let first =
-            spec.attention().next().ok_or_else(|| Error::unsupported("a tower without attention"));
-        let &AttentionSpec { query_heads, kv_heads, head_size, .. } = first?;
-        let rows = spec.max_tokens * spec.pool_size.pow(2);
-        let pages = rows.div_ceil(IMAGE_PAGE_SIZE);
-        Ok(Self {
-            widths: Widths::new(layers, spec.hidden_size),
-            rows,
-            pixels: rows * spec.patch_projection.weight.columns,
-            pooled: spec.max_tokens * spec.hidden_size,
-            cache: KvLayout::new(IMAGE_PAGE_SIZE, pages, kv_heads, head_size, head_size)?,
-            query_heads,
-        })
-    }
-
-    pub fn bytes(&self) -> Result<usize> {
-        Ok(total([
-            self.widths.bytes(self.rows)?,
-            self.cache.page_bytes() * self.rows.div_ceil(IMAGE_PAGE_SIZE),
-            self.pixels * (1 + size_of::<bf16>()),
-            self.pooled * size_of::<bf16>(),
-        ]))
-    }
-}
-
 /// The geometry of `count` of a layer's pages.
 pub(crate) fn kv_storage(
     limits: &Limits,
-    layer: &AttentionSpec,
+    KvShape { heads, head_size: size, .. }: KvShape,
     count: usize,
 ) -> Result<KvStorageSpec> {
-    let (heads, size) = (layer.kv_heads, layer.head_size);
     Ok(KvStorageSpec::new(limits.page_size, count, limits.kv_element, heads, size, size)?)
 }
 
@@ -157,10 +141,12 @@ pub(crate) fn batch_reaches(limits: &Limits) -> impl Iterator<Item = BatchReach>
     })
 }
 
-/// The logits of a session, and its steps' inputs. Only the page tables follow the context's length.
-pub(super) fn step_bytes(limits: &Limits) -> usize {
+/// The logits of a session, and its steps' inputs, with so many `batches` for each group. Only their page
+/// tables follow the context's length.
+pub(super) fn step_bytes(limits: &Limits, batches: usize) -> usize {
     let [page_size, sequences, pages] = batch_sizes(limits);
-    let tables = batch_reaches(limits).map(|reach| reach.bytes(page_size, sequences, pages));
+    let tables = batch_reaches(limits)
+        .map(|reach| reach.bytes(page_size, sequences, pages).saturating_mul(batches));
     let words = limits.vocabulary.div_ceil(32) + MAX_BIAS_PREFIX_TOKENS;
     let adjustments = words * size_of::<u32>() + MAX_BIASES * size_of::<TokenBias>();
     let lane = total(tables.chain([sequences.saturating_mul(adjustments)]));

@@ -1,6 +1,7 @@
 //! Decides which matrices are fused into one weight.
 
 use libmir_models::{Checkpoint, Matrix, MatrixSpec, ProjectionSpec, VectorSpec};
+use mircuda::bf16;
 use mircuda_ops::{Epilogue, GatedActivation, WeightLayout};
 
 use crate::error::{Error, Result};
@@ -69,17 +70,23 @@ impl<'a> WeightPlan<'a> {
     ) -> Result<Self> {
         let experts = experts.map(|specs| find(checkpoint, &specs)).collect::<Result<Vec<_>>>()?;
         let first = experts[0][0].0;
-        let differs = |stack: &&Vec<Stored>| {
-            stack[0].0.encoding() != first.encoding() || !can_fuse(&stack[0], &stack[N - 1])
+        let differs = |stack: &Vec<Stored<'a>>| {
+            let other = |part: &&Stored| {
+                part.0.encoding() != first.encoding() || !can_fuse(&stack[0], part)
+            };
+            stack.iter().find(other).map(|part| part.0)
         };
-        if let Some(stack) = experts.iter().find(differs) {
-            let (name, other) = (stack[N - 1].0.name(), first.name());
+        if let Some(matrix) = experts.iter().find_map(differs) {
+            let (name, other) = (matrix.name(), first.name());
             return Err(Error::Unsupported(format!(
                 "experts of one layer that are quantized differently: `{name}` and `{other}`"
             )));
         }
         let shape = if N == 2 { WeightLayout::gated } else { WeightLayout::new };
-        Self::new(shape(first.rows(), first.columns())?.with_matrices(experts.len())?, &experts)
+        Self::new(
+            shape(rows(&experts[0]) / N, first.columns())?.with_matrices(experts.len())?,
+            &experts,
+        )
     }
 
     /// A weight of that `shape`, each of whose matrices is a stack of one encoding.
@@ -124,6 +131,15 @@ impl<'a> ProjectionPlan<'a> {
         Ok(Self { products, input_features, output_features })
     }
 
+    /// One projection alone.
+    pub fn single(
+        checkpoint: &'a Checkpoint,
+        spec: &'a ProjectionSpec,
+        epilogue: Epilogue,
+    ) -> Result<Self> {
+        Self::stacked(checkpoint, &[spec], epilogue)
+    }
+
     pub fn gated(
         checkpoint: &'a Checkpoint,
         [gate, up]: [&'a ProjectionSpec; 2],
@@ -152,4 +168,13 @@ impl<'a> ProjectionPlan<'a> {
     pub fn scratch_features(&self) -> usize {
         if self.weights().any(WeightPlan::has_column_order) { self.input_features } else { 0 }
     }
+}
+
+/// The device memory of weights, and of vectors in BF16.
+pub(super) fn bytes<'a, 'b: 'a>(
+    weights: impl Iterator<Item = &'a WeightPlan<'b>>,
+    vectors: impl Iterator<Item = &'a VectorSpec>,
+) -> usize {
+    let vectors = vectors.map(|vector| vector.len * size_of::<bf16>());
+    weights.map(|weight| weight.layout.bytes()).chain(vectors).sum()
 }

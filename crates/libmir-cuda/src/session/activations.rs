@@ -70,11 +70,16 @@ pub(super) struct Residual<'a> {
 }
 
 impl Residual<'_> {
-    /// The input of a product that begins with `norm`, and that norm unless it has been applied.
-    pub fn input<'n>(&self, norm: &'n NormWeight) -> (&DeviceBuffer<bf16>, Option<&'n NormWeight>) {
+    /// The input of a product that begins with any `norm`, and that norm unless it has been applied.
+    pub fn input<'n>(
+        &self,
+        norm: Option<&'n NormWeight>,
+    ) -> (&DeviceBuffer<bf16>, Option<&'n NormWeight>) {
         match &self.normed {
-            Some((applied, values)) if std::ptr::eq(*applied, norm) => (values, None),
-            _ => (&self.values, Some(norm)),
+            Some((applied, values)) if norm.is_some_and(|norm| std::ptr::eq(*applied, norm)) => {
+                (values, None)
+            }
+            _ => (&self.values, norm),
         }
     }
 

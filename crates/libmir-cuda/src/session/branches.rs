@@ -52,7 +52,7 @@ impl Branches {
     pub fn enter(&mut self, residual: &Residual, branch: &Branch) -> Result<DeviceBuffer<bf16>> {
         let width = branch.input.output_features;
         let mut projected = first_rows(&self.activations.projected, residual.rows, width)?;
-        self.project(residual.input(&branch.input_norm), &branch.input, &mut projected)?;
+        self.project(residual.input(branch.input_norm.as_deref()), &branch.input, &mut projected)?;
         Ok(projected)
     }
 
@@ -117,6 +117,6 @@ impl Branches {
     ) -> Result<Residual<'a>> {
         let next =
             next.filter(|next| self.is_deterministic || !next.projection.fuses_norm(residual.rows));
-        self.activations.residual(residual.rows, next.map(|next| next.norm))
+        self.activations.residual(residual.rows, next.and_then(|next| next.norm))
     }
 }

@@ -28,26 +28,18 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
 
     let mut codings = Vec::new();
     for (index, (layer, spec)) in weights.layers.iter().zip(&model.spec().layers).enumerate() {
-        let Some((attention, bounds)) = spec.attention().zip(weights.kv_bounds[index]) else {
-            codings.push(Fp8Coding::new());
+        let Some((shape, bounds)) = spec.mixer.kv().zip(weights.kv_bounds[index].as_ref()) else {
+            let owner = spec.mixer.kv().and_then(|shape| shape.shares);
+            codings.push(owner.map_or(Fp8Coding::new(), |owner| codings[owner]));
             continue;
         };
-        let &AttentionSpec { query_heads, kv_heads, head_size, shares, ref rope, .. } = attention;
-        if let Some(owner) = shares {
-            codings.push(codings[owner]);
-            continue;
-        }
-        let heads = stream.read(&branches.enter(&residual, &layer.attention)?)?;
-        let [keys, values] = [query_heads, query_heads + kv_heads].map(|first| {
-            let parts = heads.chunks(heads.len() / rows).map(|row| &row[first * head_size..]);
-            parts
-                .flat_map(|part| &part[..kv_heads * head_size])
-                .map(|it| it.to_f32())
-                .collect::<Vec<_>>()
+        let projected = stream.read(&branches.enter(&residual, &layer.attention)?)?;
+        let [key, value] =
+            bounds.scales(&projected.into_iter().map(bf16::to_f32).collect::<Vec<_>>());
+        let layout = kv_layout(kv_storage(limits, shape, 1)?)?;
+        let can_spread = spec.attention().is_some_and(|AttentionSpec { rope, .. }| {
+            !rope.is_interleaved && layout.can_spread_keys(rope.rotary_size / 2)
         });
-        let [key, value] = bounds.scales(limits.hidden_size, &keys, &values);
-        let layout = kv_layout(kv_storage(limits, attention, 1)?)?;
-        let can_spread = layout.can_spread_keys(rope.frequencies().len());
         codings.push(Fp8Coding::new().with_scales(key, value).with_spread_keys(can_spread));
     }
     Ok(codings)

@@ -3,18 +3,19 @@
 use libmir_models::SessionPlan;
 use libmir_runtime::backend::Limits;
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Embedding, EmbeddingOperands, TokenRecord};
+use mircuda_ops::{Embedding, EmbeddingOperands, RmsNorm, TokenRecord};
 
 use super::activations::{Residual, first_rows};
 use super::branches::Branches;
 use super::inputs::Inputs;
 use super::launches::{Launches, Operation};
-use super::mixers::Mixers;
+use super::layer_inputs::OwnInputs;
+use super::mixers::{Mixers, Room};
 use super::pool::KvPool;
 use super::routing::Dispatcher;
 use super::spans::SpanWriter;
 use crate::error::Result;
-use crate::model::{CudaModel, Entrance, Layer};
+use crate::model::{Branch, CudaModel, Entrance, Layer};
 use crate::plan::sizes::activation_rows;
 
 #[derive(Debug)]
@@ -23,13 +24,15 @@ pub(super) struct Decoder {
     stream: Stream,
     limits: Limits,
     embedding: Embedding,
+    norm: RmsNorm,
+    own_inputs: Option<OwnInputs>,
     pub spans: SpanWriter,
     pub kv: KvPool,
     mixers: Mixers,
     pub branches: Branches,
     /// Present if any layer has experts.
     pub dispatcher: Option<Dispatcher>,
-    /// In prefill, the last row of the residual stream of each sequence.
+    /// In prefill, the last row of each sequence, of the residual stream or of any other buffer.
     last_rows: DeviceBuffer<bf16>,
     logits: DeviceBuffer<bf16>,
     pub launches: Launches,
@@ -44,17 +47,21 @@ impl Decoder {
         let kv = KvPool::new(model, plan)?;
         let dispatcher =
             widths.routing.map(|it| Dispatcher::new(model, it, rows, limits.deterministic));
+        let own_inputs =
+            model.weights().layer_inputs.as_ref().map(|it| OwnInputs::new(backend, it, rows));
         Ok(Self {
             model: model.clone(),
             stream: stream.clone(),
             limits,
             embedding: Embedding::compile(backend.compiler())?,
+            norm: RmsNorm::compile(backend.compiler())?,
+            own_inputs: own_inputs.transpose()?,
             spans: SpanWriter::new(model, limits)?,
             mixers: Mixers::new(model, plan, &kv)?,
             kv,
             branches: Branches::new(backend, widths, rows, limits.deterministic)?,
             dispatcher: dispatcher.transpose()?,
-            last_rows: pool.allocate(stream, sequences * limits.hidden_size)?,
+            last_rows: pool.allocate(stream, sequences * widths.attended.max(widths.projected))?,
             logits: pool.allocate(stream, sequences * limits.vocabulary)?,
             launches: Launches::default(),
         })
@@ -68,24 +75,32 @@ impl Decoder {
         sampled: &DeviceBuffer<u32>,
     ) -> Result<DeviceBuffer<bf16>> {
         let (model, shape) = (self.model.clone(), inputs.shape);
-        let layers = &model.weights().layers;
+        let (layers, last_writer) = (&model.weights().layers, model.footprint().last_writer());
         self.launches.begin_step();
         let mut residual = self.embed(inputs, sampled)?;
         for (index, layer) in layers.iter().enumerate() {
-            let next = layers.get(index + 1).map(|next| next.attention.entrance());
             let mut attended = self.attend(inputs, &residual, index, layer)?;
-            if next.is_none() && shape.final_rows < shape.rows {
+            if index == last_writer && shape.final_rows < shape.rows {
                 (residual, attended) = self.narrow(inputs, &residual, &attended)?;
             }
             let middle = layer.feed_forward_entrance();
             residual = self.branches.leave(residual, &layer.attention, &attended, middle)?;
             self.launches.end(Operation::AttentionOutput(index));
-            residual = self.feed_forward(residual, index, layer, next)?;
+            let next = layers.get(index + 1).map(|next| next.attention.entrance());
+            residual = self.feed_forward(
+                residual,
+                index,
+                layer,
+                next.filter(|_| layer.input_branch.is_none()),
+            )?;
+            if let Some(branch) = &layer.input_branch {
+                residual = self.take_own_input(inputs, residual, (index, branch), next)?;
+            }
         }
 
         let mut last = residual.values;
         if shape.final_rows > shape.sequences {
-            last = self.select_last(inputs, &last, &self.last_rows)?;
+            last = self.select_last(inputs, &last)?;
         }
         let mut logits = self.logits(shape.sequences)?;
         self.head(&last, &mut logits)?;
@@ -109,21 +124,34 @@ impl Decoder {
     }
 
     fn embed(&mut self, inputs: &Inputs, sampled: &DeviceBuffer<u32>) -> Result<Residual<'static>> {
-        let mut residual = self.branches.activations.residual(inputs.shape.rows, None)?;
-        let lists = inputs.lists()?;
+        let (weights, activations) = (self.model.weights(), &self.branches.activations);
+        let (mut residual, lists) =
+            (activations.residual(inputs.shape.rows, None)?, inputs.lists()?);
+        let mut unnormed = activations.unnormed(residual.rows)?;
         let mut lookup = EmbeddingOperands {
             tokens: &lists.tokens,
             sampled: Some(sampled),
             record: Some(TokenRecord { slots: &lists.slots, token_ids: &mut self.kv.token_ids()? }),
-            table: &self.model.weights().embedding,
+            table: &weights.embedding,
             scale: self.model.spec().embedding_scale,
-            output: &mut residual.values,
+            output: if weights.embedding_norm.is_some() {
+                &mut unnormed
+            } else {
+                &mut residual.values
+            },
         };
         self.embedding.execute(&self.stream, &mut lookup)?;
+        if let Some(norm) = &weights.embedding_norm {
+            self.norm.execute(&self.stream, &unnormed, norm, &mut residual.values)?;
+        }
         for (first_row, span) in &inputs.spans {
             self.spans.write(&self.stream, span, *first_row, &mut residual.values)?;
         }
         self.launches.end(Operation::Embedding);
+        if let Some((own, weights)) = self.own_inputs.as_ref().zip(weights.layer_inputs.as_ref()) {
+            own.make(weights, (inputs, sampled), &residual, &mut self.branches)?;
+            self.launches.end(Operation::LayerInputs);
+        }
         Ok(residual)
     }
 
@@ -135,17 +163,30 @@ impl Decoder {
         index: usize,
         layer: &Layer,
     ) -> Result<DeviceBuffer<bf16>> {
-        let mut heads = self.branches.enter(residual, &layer.attention)?;
-        self.launches.end(Operation::Heads(index));
-        let mut attended = self.branches.attended(&layer.attention, residual.rows)?;
-        self.mixers.execute(
-            (index, layer),
-            (&mut self.kv, &inputs.batches),
-            &mut heads,
-            &mut attended,
-        )?;
-        self.launches.end(Operation::Attention(index));
-        Ok(attended)
+        let Self { kv, branches, launches, .. } = self;
+        let mut heads = branches.enter(residual, &layer.attention)?;
+        launches.end(Operation::Heads(index));
+        let batches =
+            if residual.rows < inputs.shape.rows { &inputs.narrowed } else { &inputs.batches };
+        self.mixers.execute((index, layer), Room { kv, batches, branches, launches }, &mut heads)
+    }
+
+    fn take_own_input<'a>(
+        &mut self,
+        inputs: &Inputs,
+        residual: Residual<'a>,
+        (index, branch): (usize, &Branch),
+        next: Option<Entrance<'a>>,
+    ) -> Result<Residual<'a>> {
+        let Some(own_inputs) = &self.own_inputs else { return Ok(residual) };
+        let mut own = own_inputs.of_layer(index, inputs.shape.rows)?;
+        if residual.rows < inputs.shape.rows {
+            own = self.select_last(inputs, &own)?;
+        }
+        self.branches.project((&residual.values, None), &branch.input, &mut own)?;
+        let residual = self.branches.leave(residual, branch, &own, next)?;
+        self.launches.end(Operation::InputBranch(index));
+        Ok(residual)
     }
 
     /// Keeps only each sequence's last row, of the residual stream and of `attended`.
@@ -155,22 +196,19 @@ impl Decoder {
         residual: &Residual,
         attended: &DeviceBuffer<bf16>,
     ) -> Result<(Residual<'static>, DeviceBuffer<bf16>)> {
-        let activations = &self.branches.activations;
-        let last = self.select_last(inputs, &residual.values, &self.last_rows)?;
-        let mut narrow = activations.residual(inputs.shape.sequences, None)?;
-        self.stream.copy(&last, &mut narrow.values)?;
-        // Attention has used up the queries, keys and values.
-        Ok((narrow, self.select_last(inputs, attended, &activations.projected)?))
+        let mut narrow = self.branches.activations.residual(inputs.shape.sequences, None)?;
+        self.stream.copy(&self.select_last(inputs, &residual.values)?, &mut narrow.values)?;
+        Ok((narrow, self.select_last(inputs, attended)?))
     }
 
-    /// Copies each sequence's last row of `values` to the start of `room`.
+    /// Copies each sequence's last row of `values`, over the last such copy.
     fn select_last(
         &self,
         inputs: &Inputs,
         values: &DeviceBuffer<bf16>,
-        room: &DeviceBuffer<bf16>,
     ) -> Result<DeviceBuffer<bf16>> {
-        let mut last = first_rows(room, inputs.shape.sequences, values.len() / inputs.shape.rows)?;
+        let mut last =
+            first_rows(&self.last_rows, inputs.shape.sequences, values.len() / inputs.shape.rows)?;
         self.embedding.select_rows(&self.stream, &inputs.lists()?.last_rows, values, &mut last)?;
         Ok(last)
     }

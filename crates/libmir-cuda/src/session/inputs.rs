@@ -10,8 +10,8 @@ use mircuda_ops::{Batch, BatchSequence, Embedding, SamplerRow, StagedBuffer};
 
 use super::adjustments::Adjustments;
 use super::shape::Shape;
-use crate::backend::CudaBackend;
 use crate::error::Result;
+use crate::model::CudaModel;
 use crate::plan::sizes::{activation_rows, batch_reaches, batch_sizes};
 use crate::sampling;
 
@@ -26,10 +26,12 @@ pub(super) struct Lists<T> {
     /// For each row, its token and the slot of that token's id.
     pub tokens: T,
     pub slots: T,
+    /// Where the RoPE has axes, the coordinates of each row, and of each sequence's last.
+    coordinates: [T; 2],
 }
 
 impl Lists<Range<usize>> {
-    fn places(Shape { sequences, rows, .. }: Shape) -> Self {
+    fn places(Shape { sequences, rows, .. }: Shape, has_axes: bool) -> Self {
         let mut end = 0;
         let mut next = |words| {
             end += words;
@@ -40,7 +42,12 @@ impl Lists<Range<usize>> {
             last_rows: next(sequences),
             tokens: next(rows),
             slots: next(rows),
+            coordinates: [rows, sequences].map(|count| next(if has_axes { 3 * count } else { 0 })),
         }
+    }
+
+    fn words(&self) -> usize {
+        self.coordinates[1].end
     }
 }
 
@@ -53,10 +60,13 @@ impl Lists<DeviceBuffer<u32>> {
 #[derive(Debug)]
 pub(super) struct Inputs {
     limits: Limits,
+    has_axes: bool,
     pub shape: Shape,
     words: StagedBuffer<u32>,
     /// One for each group of layers.
     pub batches: Vec<Batch>,
+    /// The same with only each sequence's last row, if any layer attends with those.
+    pub narrowed: Vec<Batch>,
     ends: StagedBuffer<u32>,
     /// Each with its first row.
     pub spans: Vec<(usize, EmbeddingSpan)>,
@@ -64,16 +74,23 @@ pub(super) struct Inputs {
 }
 
 impl Inputs {
-    pub fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
+    pub fn new(model: &CudaModel, limits: &Limits) -> Result<Self> {
+        let (backend, footprint) = (model.backend(), model.footprint());
+        let has_axes = footprint.has_axes();
         let (pool, stream) = (backend.pool(), backend.stream());
         let largest =
             Shape { rows: activation_rows(limits), ..Shape::uniform(limits.max_sequences, false) };
         let batch = |reach| Batch::reaching(pool, stream, batch_sizes(limits), 0, reach);
         Ok(Self {
             limits: *limits,
+            has_axes,
             shape: Shape::default(),
-            words: StagedBuffer::new(pool, stream, Lists::places(largest).slots.end)?,
+            words: StagedBuffer::new(pool, stream, Lists::places(largest, has_axes).words())?,
             batches: batch_reaches(limits).map(batch).collect::<Result<_, _>>()?,
+            narrowed: batch_reaches(limits)
+                .filter(|_| footprint.attends_narrowed())
+                .map(batch)
+                .collect::<Result<_, _>>()?,
             ends: StagedBuffer::new(pool, stream, limits.max_rows)?,
             spans: Vec::new(),
             adjustments: Adjustments::new(backend, limits)?,
@@ -90,41 +107,70 @@ impl Inputs {
     pub fn upload(
         &mut self,
         stream: &Stream,
-        step: &[SequenceStep],
+        step: &Step,
         shape: Shape,
         last: &LastStep,
     ) -> Result<()> {
-        let (places, page_size) = (Lists::places(shape), self.limits.page_size);
-        self.words
-            .upload(stream, places.slots.end, |words| fill(words, places, step, last, page_size))?;
+        let (places, sequences) = (Lists::places(shape, self.has_axes), step.sequences);
+        self.words.upload(stream, places.words(), |words| {
+            if self.has_axes {
+                fill_coordinates(words, &places, sequences);
+            }
+            fill(words, places, sequences, last, self.limits.page_size)
+        })?;
         if shape.is_adjusted {
-            self.adjustments.upload(stream, step, shape.sequences)?;
+            self.adjustments.upload(stream, sequences, shape.sequences)?;
         }
-        self.spans = place_spans(step);
-        let looks_ahead =
-            !shape.is_uniform() && self.spans.iter().any(|(_, span)| span.is_two_way());
-        let ends = looks_ahead.then(|| step.iter().flat_map(ends).collect::<Vec<_>>());
-        for (group, batch) in self.batches.iter_mut().enumerate() {
-            let blocks =
-                step.iter().map(|it| self.limits.blocks(it.table, group, it.first_position()));
-            let blocks: Vec<_> = blocks.collect();
-            let sequences = step.iter().zip(&blocks).map(|(sequence, pages)| BatchSequence {
-                rows: sequence.rows(),
-                length: sequence.table.token_count(),
-                pages,
-            });
-            let mut sequences: Vec<_> = sequences.collect();
-            sequences.resize(shape.sequences, BatchSequence::PADDING);
-            batch.upload(stream, &sequences, &[])?;
-            ends.iter().try_for_each(|ends| batch.set_ends(stream, ends, &mut self.ends))?;
-        }
+        self.spans =
+            step.placed_spans().into_iter().map(|(row, span)| (row, span.clone())).collect();
         self.shape = shape;
+        self.upload_batches(stream, sequences)
+    }
+
+    fn upload_batches(&mut self, stream: &Stream, step: &[SequenceStep]) -> Result<()> {
+        let ([all, last], limits, shape) = (self.lists()?.coordinates, &self.limits, self.shape);
+        // A graph must serve sequences with pictures too. Any other step is faster without coordinates.
+        let has_coordinates =
+            self.has_axes && (shape.is_uniform() || step.iter().any(SequenceStep::has_grid));
+        let describe = |batches: &mut [Batch], most_rows: usize, coordinates: DeviceBuffer<u32>| {
+            for (group, batch) in batches.iter_mut().enumerate() {
+                let sizes =
+                    step.iter().map(|it| (it.rows().min(most_rows), it.table.token_count()));
+                let blocks = step.iter().zip(sizes.clone());
+                let blocks: Vec<_> = blocks
+                    .map(|(it, (rows, length))| limits.blocks(it.table, group, length - rows))
+                    .collect();
+                let mut sequences: Vec<_> = sizes
+                    .zip(&blocks)
+                    .map(|((rows, length), pages)| BatchSequence { rows, length, pages })
+                    .collect();
+                sequences.resize(shape.sequences, BatchSequence::PADDING);
+                batch.upload(stream, &sequences, &[])?;
+                if has_coordinates {
+                    batch.set_coordinates(coordinates.view(..)?)?;
+                }
+            }
+            Result::<_>::Ok(())
+        };
+        describe(&mut self.batches, usize::MAX, all)?;
+        if shape.final_rows < shape.rows {
+            describe(&mut self.narrowed, 1, last)?;
+        }
+        if !shape.is_uniform() && self.spans.iter().any(|(_, span)| span.is_two_way()) {
+            let ends: Vec<_> =
+                step.iter().flat_map(SequenceStep::ends).map(|end| end as u32).collect();
+            self.batches
+                .iter_mut()
+                .try_for_each(|batch| batch.set_ends(stream, &ends, &mut self.ends))?;
+        }
         Ok(())
     }
 
     pub fn lists(&self) -> Result<Lists<DeviceBuffer<u32>>> {
-        let (places, words) = (Lists::places(self.shape), self.words.device());
+        let (places, words) = (Lists::places(self.shape, self.has_axes), self.words.device());
+        let [all, last] = places.coordinates.map(|place| words.view(place));
         Ok(Lists {
+            coordinates: [all?, last?],
             sampling: words.view(places.sampling)?,
             last_rows: words.view(places.last_rows)?,
             tokens: words.view(places.tokens)?,
@@ -167,24 +213,15 @@ fn fill(
     Ok(())
 }
 
-fn place_spans(step: &[SequenceStep]) -> Vec<(usize, EmbeddingSpan)> {
-    let (mut placed, mut first_row) = (Vec::new(), 0);
-    for sequence in step {
-        let row =
-            |span: &EmbeddingSpan| first_row + span.positions().start - sequence.first_position();
-        placed.extend(sequence.spans.iter().map(|span| (row(span), span.clone())));
-        first_row += sequence.rows();
+/// Those of padding are never read.
+fn fill_coordinates(words: &mut [u32], places: &Lists<Range<usize>>, step: &[SequenceStep]) {
+    let [mut all, mut last] = places.coordinates.clone();
+    for rows in step.iter().map(SequenceStep::coordinates) {
+        for (list, rows) in [(&mut all, &rows[..]), (&mut last, &rows[rows.len() - 1..])] {
+            rows.as_flattened()
+                .iter()
+                .zip(list)
+                .for_each(|(&coordinate, word)| words[word] = coordinate as u32);
+        }
     }
-    placed
-}
-
-/// The end of the keys that each of a sequence's rows may see.
-fn ends(sequence: &SequenceStep) -> Vec<u32> {
-    let first = sequence.first_position();
-    let mut ends: Vec<_> = (first as u32 + 1..=sequence.table.token_count() as u32).collect();
-    for span in sequence.spans.iter().filter(|span| span.is_two_way()) {
-        let positions = span.positions();
-        ends[positions.start - first..positions.end - first].fill(positions.end as u32);
-    }
-    ends
 }

@@ -14,8 +14,8 @@ use super::choice::Choices;
 use super::inputs::Inputs;
 use super::mailbox::{Mailbox, Wanted};
 use super::shape::Shape;
-use crate::backend::CudaBackend;
 use crate::error::Result;
+use crate::model::CudaModel;
 use crate::plan::sizes::LANES;
 
 /// The last step's lane, and the next one's.
@@ -23,8 +23,8 @@ use crate::plan::sizes::LANES;
 pub(super) struct Lanes([Box<Lane>; LANES]);
 
 impl Lanes {
-    pub fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
-        Ok(Self([Lane::new(backend, limits)?.into(), Lane::new(backend, limits)?.into()]))
+    pub fn new(model: &CudaModel, limits: &Limits) -> Result<Self> {
+        Ok(Self([Lane::new(model, limits)?.into(), Lane::new(model, limits)?.into()]))
     }
 
     pub fn last(&self) -> &Lane {
@@ -75,11 +75,12 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
+    fn new(model: &CudaModel, limits: &Limits) -> Result<Self> {
+        let backend = model.backend();
         Ok(Self {
             transfers: Stream::new(backend.context())?,
             handover: Event::new(backend.context())?,
-            inputs: Inputs::new(backend, limits)?,
+            inputs: Inputs::new(model, limits)?,
             choices: Choices::new(backend, limits.max_sequences)?,
             graphs: FxHashMap::default(),
         })

@@ -6,7 +6,9 @@ use mircuda::kernel_launches;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Operation {
     Embedding,
+    LayerInputs,
     Heads(usize),
+    Queries(usize),
     Attention(usize),
     AttentionOutput(usize),
     GateUp(usize),
@@ -14,6 +16,7 @@ pub(super) enum Operation {
     Router(usize),
     SharedGate(usize),
     Experts(usize),
+    InputBranch(usize),
     Logits,
     Sampling,
 }
@@ -22,7 +25,9 @@ impl Operation {
     pub fn name(self) -> &'static str {
         match self {
             Self::Embedding => "embedding",
+            Self::LayerInputs => "layer inputs",
             Self::Heads(_) => "qkv",
+            Self::Queries(_) => "queries",
             Self::Attention(_) => "attention",
             Self::AttentionOutput(_) => "output",
             Self::GateUp(_) => "gate/up",
@@ -30,6 +35,7 @@ impl Operation {
             Self::Router(_) => "router",
             Self::SharedGate(_) => "shared gate",
             Self::Experts(_) => "experts",
+            Self::InputBranch(_) => "own input",
             Self::Logits => "logits",
             Self::Sampling => "sampling",
         }

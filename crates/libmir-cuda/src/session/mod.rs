@@ -15,6 +15,7 @@ mod executor;
 mod inputs;
 mod lane;
 mod launches;
+mod layer_inputs;
 mod mailbox;
 mod mixers;
 mod pages;

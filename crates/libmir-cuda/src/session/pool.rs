@@ -46,14 +46,14 @@ impl KvPool {
         for (layer, (place, coding)) in plan.places().iter().zip(codings).enumerate() {
             let &LayerPlace { group, column, shelf, first_head, .. } = place;
             let halves = |start| [1, 2].map(|half| memory[2 * shelf + half].cast()?.view(start..));
-            let Some(attention) = model.spec().layers[layer].attention() else {
+            let Some(shape) = model.spec().layers[layer].mixer.kv() else {
                 let [even, odd] = halves(0);
                 let pages = StatePages::within([even?, odd?], token_bytes * limits.page_size)?;
                 layers.push(LayerPages::States(pages.with_first_column(column)));
                 continue;
             };
             let view = |first_block: usize, count| {
-                let spec = kv_storage(&limits, attention, count)?;
+                let spec = kv_storage(&limits, shape, count)?;
                 let head_bytes = spec.key_size() * limits.kv_element.bytes();
                 let start =
                     (first_block * token_bytes + first_head * head_bytes) * limits.page_size;

@@ -3,18 +3,29 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use libmir_models::Mixer;
+use libmir_models::{LatentShape, Mixer};
 use libmir_runtime::backend::Step;
-use mircuda::{KernelSpan, trace_kernels};
+use mircuda::{KernelSpan, bf16, trace_kernels};
+use mircuda_ops::LatentAttention;
 
 use super::launches::Operation;
 use super::state::CudaModelSession;
 use crate::error::Result;
-use crate::model::{Projection, Routed};
+use crate::model::{Mixing, Projection, Routed};
 
 /// The kernels that read weights or KV pages begin with one of these. Others move activations.
-const READERS: [&str; 8] =
-    ["streaming", "warpgroup", "tiled", "project", "reduce", "decode", "prefill", "delta"];
+const READERS: [&str; 10] = [
+    "streaming",
+    "warpgroup",
+    "tiled",
+    "project",
+    "reduce",
+    "decode",
+    "prefill",
+    "delta",
+    "head_product",
+    "latent",
+];
 
 /// One kernel of a step. Times count from the start of the step's first kernel.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -67,7 +78,19 @@ impl CudaModelSession {
         let projection = match operation {
             Operation::Embedding | Operation::Sampling => None,
             Operation::Heads(layer) => Some(&weights.layers[layer].attention.input),
-            Operation::Attention(layer) => return vec![self.remembered_bytes(layer, step)],
+            Operation::LayerInputs => weights.layer_inputs.as_ref().map(|it| &it.projection),
+            Operation::Queries(layer) => match &weights.layers[layer].mixing {
+                Mixing::Latent(_, queries) => queries.as_ref(),
+                _ => None,
+            },
+            Operation::Attention(layer) => return self.mixer_bytes(layer, step),
+            Operation::InputBranch(layer) => {
+                let both = weights.layers[layer]
+                    .input_branch
+                    .iter()
+                    .flat_map(|it| [&it.input, &it.output]);
+                return both.flat_map(product_bytes).collect();
+            }
             Operation::AttentionOutput(layer) => Some(&weights.layers[layer].attention.output),
             Operation::GateUp(layer) => mlp(layer).map(|mlp| &mlp.input),
             Operation::Down(layer) => mlp(layer).map(|mlp| &mlp.output),
@@ -82,17 +105,32 @@ impl CudaModelSession {
         projection.into_iter().flat_map(product_bytes).collect()
     }
 
-    /// The keys and values that a layer sees, or its states, which it also writes.
-    fn remembered_bytes(&self, layer: usize, step: &Step) -> usize {
-        let spec = match &self.model.spec().layers[layer].mixer {
-            Mixer::Attention(spec) => spec,
-            Mixer::Delta(spec) => return 2 * step.sequences.len() * spec.shape.state_bytes(),
+    /// The keys and values that a layer sees, with any matrices that make them, or its states, which it
+    /// also writes.
+    fn mixer_bytes(&self, layer: usize, step: &Step) -> Vec<usize> {
+        let seen = |window: Option<usize>, width: usize| {
+            let tokens = step.sequences.iter().map(|sequence| {
+                sequence
+                    .table
+                    .token_count()
+                    .min(window.unwrap_or(usize::MAX).saturating_add(sequence.rows() - 1))
+            });
+            tokens.sum::<usize>() * width * self.limits.kv_element.bytes()
         };
-        let window = spec.window.unwrap_or(usize::MAX);
-        let tokens = step.sequences.iter().map(|sequence| {
-            sequence.table.token_count().min(window.saturating_add(sequence.rows() - 1))
-        });
-        tokens.sum::<usize>() * 2 * spec.kv_heads * spec.head_size * self.limits.kv_element.bytes()
+        match &self.model.spec().layers[layer].mixer {
+            Mixer::Attention(spec) => vec![seen(spec.window, 2 * spec.kv_heads * spec.head_size)],
+            Mixer::Latent(spec) => {
+                let LatentShape { heads, latent_size, plain_size, value_size, .. } = spec.shape;
+                let [keys, values] = [plain_size, value_size]
+                    .map(|size| heads * size * latent_size * size_of::<bf16>());
+                let latents = seen(None, spec.shape.kept_size());
+                match step.sequences.iter().any(|it| it.rows() >= LatentAttention::EXPANDING_ROWS) {
+                    true => vec![keys, values, latents],
+                    false => vec![keys, latents, values],
+                }
+            }
+            Mixer::Delta(spec) => vec![2 * step.sequences.len() * spec.shape.state_bytes()],
+        }
     }
 }
 
@@ -102,7 +140,7 @@ fn product_bytes(projection: &Projection) -> impl Iterator<Item = usize> {
 
 /// Those of the distinct experts that were `chosen`.
 fn expert_bytes(routed: &Routed, chosen: Vec<u32>) -> Vec<usize> {
-    let experts = BTreeSet::from_iter(chosen).len();
+    let experts = BTreeSet::from_iter(chosen).len() + usize::from(routed.settings.shared.is_some());
     let banks = [&routed.gate_up, &routed.down].map(|bank| bank.layout());
     banks.map(|bank| bank.bytes() / bank.matrices() * experts).into()
 }

@@ -1,7 +1,7 @@
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
     BranchOutput, ExpertChoice, ExpertMlpOperands, Experts, NormedOutput, RouterOperands,
-    SigmoidGate,
+    RouterSettings, SigmoidGate,
 };
 
 use super::activations::Residual;
@@ -38,8 +38,8 @@ impl Scored<'_> {
     }
 }
 
-fn selections(layer: &Layer) -> usize {
-    layer.routed.as_ref().map_or(0, |routed| routed.settings.selections)
+fn assignments(layer: &Layer) -> usize {
+    layer.routed.as_ref().map_or(0, |routed| routed.settings.assignments())
 }
 
 impl Dispatcher {
@@ -52,7 +52,7 @@ impl Dispatcher {
         let backend = model.backend();
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
         let layers = model.weights().layers.iter();
-        let selected = layers.map(|layer| pool.allocate(stream, rows * selections(layer)));
+        let selected = layers.map(|layer| pool.allocate(stream, rows * assignments(layer)));
         Ok(Self {
             stream: stream.clone(),
             experts: Experts::prepare(compiler, pool, stream, widths.spec(rows)?)?
@@ -88,7 +88,7 @@ impl Dispatcher {
     ) -> Result<()> {
         let Some(projection) = &routed.shared_gate else { return Ok(()) };
         let mut gates = branches.activations.attended.view(..residual.rows)?;
-        branches.project(residual.input(&routed.input_norm), projection, &mut gates)?;
+        branches.project(residual.input(routed.input_norm.as_deref()), projection, &mut gates)?;
         Ok(self.gate.execute(&self.stream, &gates, activated)?)
     }
 
@@ -120,7 +120,7 @@ impl Dispatcher {
         Scored { layer, routed, logits, .. }: &Scored,
         (output, normed): (&mut DeviceBuffer<bf16>, Option<NormedOutput>),
     ) -> Result<()> {
-        let assignments = ..residual.rows * routed.settings.selections;
+        let assignments = ..residual.rows * routed.settings.assignments();
         let router = RouterOperands {
             logits,
             settings: &routed.settings,
@@ -128,7 +128,7 @@ impl Dispatcher {
             weights: &mut self.weights.view(assignments)?,
         };
         let choice = ExpertChoice::FromLogits(router);
-        let (input, norm) = residual.input(&routed.input_norm);
+        let (input, norm) = residual.input(routed.input_norm.as_deref());
         let Routed { gate_up, activation, down, epilogue, .. } = routed;
         let (activation, epilogue) = (*activation, *epilogue);
         let mut operands = ExpertMlpOperands {
@@ -147,10 +147,19 @@ impl Dispatcher {
 
     /// Waits for the experts that the first `rows(layer)` rows chose, in each routed one of `layers`.
     pub fn read(&self, layers: &[Layer], rows: impl Fn(usize) -> usize) -> Result<Vec<Vec<u32>>> {
-        let routed = layers.iter().enumerate().filter(|(_, layer)| layer.routed.is_some());
-        let read = |(index, layer)| {
-            let selected: &DeviceBuffer<u32> = &self.selected[index];
-            Ok(self.stream.read(&selected.view(..rows(index) * selections(layer))?)?)
+        let routed = layers
+            .iter()
+            .enumerate()
+            .filter_map(|(index, it)| Some((index, &it.routed.as_ref()?.settings)));
+        let read = |(index, settings): (usize, &RouterSettings)| {
+            let all = self
+                .stream
+                .read(&self.selected[index].view(..rows(index) * settings.assignments())?)?;
+            Ok(all
+                .chunks(settings.assignments())
+                .flat_map(|row| &row[..settings.selections])
+                .copied()
+                .collect())
         };
         routed.map(read).collect()
     }

@@ -7,8 +7,8 @@ pub(super) struct Shape {
     /// Both count any padding.
     pub sequences: usize,
     pub rows: usize,
-    /// The rows that leave the last layer. Once that has stored its keys and values, it drops all but
-    /// each sequence's last, unless some other is read back.
+    /// The rows that leave the last layer. Once all keys and values are stored, only each sequence's
+    /// last goes on, unless some other is read back.
     pub final_rows: usize,
     pub is_adjusted: bool,
 }

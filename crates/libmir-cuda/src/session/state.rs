@@ -67,7 +67,7 @@ impl CudaModelSession {
         backend.check_room(
             plan.pool_bytes().saturating_add(model.footprint().scratch_bytes(&limits)?),
         )?;
-        let (decoder, lanes) = (Decoder::new(model, &plan)?, Lanes::new(backend, &limits)?);
+        let (decoder, lanes) = (Decoder::new(model, &plan)?, Lanes::new(model, &limits)?);
         let chooser = Chooser::new(backend, &limits)?;
         Ok(Self {
             model: model.clone(),
@@ -138,11 +138,11 @@ impl CudaModelSession {
     }
 
     /// Waits for the experts that the last step's rows chose: `[rows, selections]` for each routed
-    /// layer. Unless a prompt's step read back all positions, the model's last layer has only each
-    /// sequence's last row. It is a diagnostic; running a model never needs it.
+    /// layer. Unless a prompt's step read back all positions, layers from the last that keeps keys
+    /// or a state have only each sequence's last row. It is a diagnostic; running a model never needs it.
     pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
         let (shape, layers) = (self.lanes.last().inputs.shape, &self.model.weights().layers);
-        let rows = |layer| match layer + 1 == layers.len() {
+        let rows = |layer| match layer >= self.model.footprint().last_writer() {
             _ if shape.is_uniform() => self.lengths.len(),
             true => shape.final_rows,
             false => shape.rows,
@@ -160,9 +160,7 @@ impl CudaModelSession {
     /// Uploads a checked step, padded to `shape`, and enqueues its kernels.
     fn launch(&mut self, step: &Step, shape: Shape) -> Result<()> {
         let Self { stream, lanes, decoder, chooser, last_step, .. } = self;
-        lanes.upload(|inputs, transfers| {
-            inputs.upload(transfers, step.sequences, shape, last_step)
-        })?;
+        lanes.upload(|inputs, transfers| inputs.upload(transfers, step, shape, last_step))?;
         decoder.kv.copy(step.copies.iter().copied())?;
         lanes.run(stream, |inputs, previous, choices| {
             let logits = decoder.forward(inputs, &previous.tokens)?;

@@ -1,11 +1,11 @@
 //! The promises of every executor, for each way in which layers remember.
 
 use libmir_cuda::CudaModelSession;
-use libmir_cuda::libmir_runtime::Uuid;
 use libmir_cuda::libmir_runtime::backend::{
     Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step, check_contract,
 };
-use libmir_cuda::libmir_runtime::kv::{Content, Lease};
+use libmir_cuda::libmir_runtime::kv::{Content, KvElement, Lease};
+use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
 
 use crate::support::{Fixture, backends, options, upload};
 
@@ -13,7 +13,8 @@ use crate::support::{Fixture, backends, options, upload};
 #[ignore = "needs a GPU"]
 fn sessions_keep_the_contract_and_deterministic_ones_to_the_bit() {
     for fixture in
-        ["llama", "mistral-sharded", "gemma4", "gemma4-shared-kv", "gpt-oss"].map(Fixture::open)
+        ["llama", "mistral-sharded", "gemma4", "gemma4-shared-kv", "gemma4-layer-inputs", "gpt-oss"]
+            .map(Fixture::open)
     {
         println!("{:?}", fixture.folder);
         for backend in backends() {
@@ -21,6 +22,26 @@ fn sessions_keep_the_contract_and_deterministic_ones_to_the_bit() {
             let open = |options| CudaModelSession::new(&model, options).unwrap();
             check_contract(open, fixture.tolerance());
             check_contract(|options| open(options.with_deterministic(true)), 0.0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_treatment_of_heads_keeps_it_to_the_bit_with_fp8_too() {
+    let names =
+        ["deepseek-v3", "deepseek-v3-plain-queries", "minimax-m2", "glm4", "ministral3", "olmo3"];
+    for (fixture, backend) in
+        names.map(Fixture::open).iter().flat_map(|it| backends().map(move |backend| (it, backend)))
+    {
+        println!("{:?}", fixture.folder);
+        let model = fixture.model(&backend);
+        for element in [KvElement::Bf16, KvElement::Fp8] {
+            let open = |it: SessionOptions| {
+                CudaModelSession::new(&model, it.with_deterministic(true).with_kv_element(element))
+                    .unwrap()
+            };
+            check_contract(open, 0.0);
         }
     }
 }

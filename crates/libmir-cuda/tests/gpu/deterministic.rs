@@ -117,6 +117,7 @@ fn a_quantized_fixture() {
 #[ignore = "needs a GPU"]
 fn routed_fixtures() {
     check(&Fixture::open("qwen3-moe").checkpoint, 70, KvElement::Bf16);
+    check(&Fixture::open("glm4-moe-lite").checkpoint, 300, KvElement::Bf16);
     check(&Fixture::open("gpt-oss-mxfp4").checkpoint, 70, KvElement::Bf16);
 }
 

@@ -32,7 +32,7 @@ fn logits(session: &mut impl Executor, tokens: &[u32], chunk: usize) -> Vec<f32>
 #[ignore = "needs a GPU"]
 fn fp8_pages_take_half_the_memory_and_cost_what_they_do_on_the_reference() {
     let narrow = options(1).with_kv_element(KvElement::Fp8);
-    for fixture in ["llama", "gemma3"].map(Fixture::open) {
+    for fixture in ["llama", "gemma3", "olmo2", "glm4"].map(Fixture::open) {
         let model = ReferenceModel::load(&fixture.checkpoint, |_, _| {}).unwrap();
         let [exact, rounded] = [options(1), narrow].map(|options| {
             logits(&mut ReferenceSession::new(&model, options).unwrap(), &fixture.tokens, 1)

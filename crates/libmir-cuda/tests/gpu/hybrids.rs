@@ -1,23 +1,13 @@
 //! Models with layers that keep a state.
 
-use libmir_cuda::libmir_runtime::backend::{Executor, Positions, check_contract};
+use libmir_cuda::libmir_runtime::SessionOptions;
+use libmir_cuda::libmir_runtime::backend::check_contract;
 use libmir_cuda::libmir_runtime::kv::KvElement;
-use libmir_cuda::libmir_runtime::{Engine, EngineOptions, RequestOptions, SessionOptions};
 use libmir_cuda::{CudaModel, CudaModelSession};
 use libmir_reference::{ReferenceModel, ReferenceSession};
 use serde_json::json;
 
-use crate::support::{Fixture, backends, options, relative_error};
-
-/// The logits of every position of each prompt, which all run together.
-fn logits(session: impl Executor, prompts: &[&[u32]]) -> Vec<Vec<f32>> {
-    let mut engine = Engine::new(session, EngineOptions::new()).unwrap();
-    for &prompt in prompts {
-        let request = RequestOptions::new().with_max_tokens(1).with_logits(Positions::All);
-        engine.submit(prompt, request).unwrap();
-    }
-    engine.run().unwrap().into_iter().map(|answer| answer.report.logits).collect()
-}
+use crate::support::{Fixture, backends, batch_logits, options, relative_error};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -30,7 +20,7 @@ fn logits_match_transformers_in_any_chunks_and_in_states_that_were_used_before()
             for rows in [1, 7, 256] {
                 let session =
                     CudaModelSession::new(&model, options(3).with_max_rows(rows)).unwrap();
-                logits(session, &prompts)
+                batch_logits(session, &prompts)
                     .iter()
                     .for_each(|logits| fixture.assert_logits(0, logits));
             }
@@ -70,12 +60,13 @@ fn published_head_sizes_match_the_reference_dense_and_quantized() {
     for checkpoint in [dense.clone(), dense.quantize("affine4-g128".parse().unwrap()).unwrap()] {
         let reference = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
         let reference = ReferenceSession::new(&reference, SessionOptions::new()).unwrap();
-        let expected = logits(reference, &[&prompt]).remove(0);
+        let expected = batch_logits(reference, &[&prompt[..]]).remove(0);
         for (backend, rows) in backends().flat_map(|backend| [(backend.clone(), 1), (backend, 150)])
         {
             let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
             let session = CudaModelSession::new(&model, SessionOptions::new().with_max_rows(rows));
-            let error = relative_error(&logits(session.unwrap(), &[&prompt])[0], &expected);
+            let error =
+                relative_error(&batch_logits(session.unwrap(), &[&prompt[..]])[0], &expected);
             assert!(error <= fixture.tolerance(), "off by {error} in steps of {rows}");
         }
     }

@@ -141,7 +141,7 @@ fn a_wrong_tensor_or_count_is_named() {
 #[ignore = "needs a GPU"]
 fn a_norm_takes_its_weight_from_a_checkpoint() {
     let checkpoint = Fixture::open("llama").checkpoint;
-    let spec = &checkpoint.spec().final_norm.weight;
+    let spec = checkpoint.spec().final_norm.weight.as_ref().unwrap();
     let (weights, input) = (checkpoint.vector(spec).unwrap(), random(1, 3 * spec.len));
     let normed = widen(&input);
     let expected = normed.chunks(spec.len).flat_map(|row| {

@@ -2,9 +2,10 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::{LockResult, RwLock, RwLockReadGuard};
 
-use libmir_cuda::libmir_models::Checkpoint;
-use libmir_cuda::libmir_runtime::SessionOptions;
+use libmir_cuda::libmir_models::{Checkpoint, Family, built_in};
+use libmir_cuda::libmir_runtime::backend::{Executor, Positions};
 use libmir_cuda::libmir_runtime::kv::BlockTable;
+use libmir_cuda::libmir_runtime::{Engine, EngineOptions, Prompt, RequestOptions, SessionOptions};
 use libmir_cuda::mircuda::{Context, DeviceBuffer, bf16};
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
 use safetensors::SafeTensors;
@@ -66,12 +67,16 @@ impl Fixture {
     }
 
     pub fn open(name: impl AsRef<Path>) -> Self {
+        Self::open_as(name, built_in)
+    }
+
+    pub fn open_as(name: impl AsRef<Path>, family: Family) -> Self {
         let folder = Path::new(FIXTURES).join(name);
         let bytes = std::fs::read(folder.join("expected.safetensors")).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let data = |name| file.tensor(name).unwrap().data();
         Self {
-            checkpoint: Checkpoint::open(&folder).unwrap(),
+            checkpoint: Checkpoint::open_as(&folder, family).unwrap(),
             folder,
             tokens: bytemuck::pod_collect_to_vec(data("tokens")),
             logits: bytemuck::pod_collect_to_vec(data("logits")),
@@ -128,12 +133,20 @@ impl Fixture {
         2.5 * self.bf16_error
     }
 
-    /// Checks the logits of consecutive positions.
+    /// The error at each of some consecutive positions.
+    pub fn errors(&self, first_position: usize, actual: &[f32]) -> impl Iterator<Item = f32> {
+        let width = self.vocabulary();
+        assert!(!actual.is_empty() && actual.len().is_multiple_of(width));
+        let expected = &self.logits[first_position * width..][..actual.len()];
+        actual
+            .chunks(width)
+            .zip(expected.chunks(width))
+            .map(|(row, expected)| relative_error(row, expected))
+    }
+
     #[track_caller]
     pub fn assert_logits(&self, first_position: usize, actual: &[f32]) {
-        assert!(!actual.is_empty() && actual.len().is_multiple_of(self.vocabulary()));
-        for (row, position) in actual.chunks(self.vocabulary()).zip(first_position..) {
-            let error = relative_error(row, &self.logits[position * row.len()..][..row.len()]);
+        for (error, position) in self.errors(first_position, actual).zip(first_position..) {
             assert!(error <= self.tolerance(), "{:?} is off by {error} at {position}", self.folder);
         }
     }
@@ -193,4 +206,17 @@ pub fn random(seed: u64, len: usize) -> Vec<bf16> {
 pub fn assert_refused<T>(result: Result<T, impl Display>, cause: &str) {
     let Err(error) = result else { panic!("it should be refused for {cause:?}") };
     assert!(error.to_string().contains(cause), "\"{error}\" should name {cause:?}");
+}
+
+/// The logits of every position of each prompt, which all run together.
+pub fn batch_logits(
+    session: impl Executor,
+    prompts: &[impl Into<Prompt> + Clone],
+) -> Vec<Vec<f32>> {
+    let mut engine = Engine::new(session, EngineOptions::new()).unwrap();
+    for prompt in prompts {
+        let request = RequestOptions::new().with_max_tokens(1).with_logits(Positions::All);
+        engine.submit(prompt.clone(), request).unwrap();
+    }
+    engine.run().unwrap().into_iter().map(|answer| answer.report.logits).collect()
 }

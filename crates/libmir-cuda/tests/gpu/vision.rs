@@ -1,9 +1,10 @@
 //! Images and spans, against transformers and against the reference.
 
 use std::fs;
+use std::slice::from_ref;
 
-use libmir_cuda::libmir_models::Image;
 use libmir_cuda::libmir_models::images::ImageProcessor;
+use libmir_cuda::libmir_models::{Checkpoint, Image};
 use libmir_cuda::libmir_runtime::backend::{
     EmbeddingSpan, Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step,
 };
@@ -16,7 +17,7 @@ use libmir_reference::{ReferenceModel, ReferenceSession};
 use serde_json::{Value, json};
 
 use crate::support::{
-    Fixture, assert_refused, backends, blank, random, read, relative_error, widen,
+    Fixture, assert_refused, backends, batch_logits, blank, random, read, relative_error, widen,
 };
 
 fn options() -> SessionOptions {
@@ -137,11 +138,15 @@ fn another_tower_matches_the_reference_at_extreme_shapes() {
     let (fixture, _) = fixture();
     let tower: Value = json!({"hidden_size": 40, "intermediate_size": 24, "num_hidden_layers": 1,
         "num_attention_heads": 48, "num_key_value_heads": 12, "head_dim": 8, "patch_size": 2});
-    let checkpoint = fixture.resized(json!({"vision_config": tower}));
-    let reference = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
+    check_tower(&fixture.resized(json!({"vision_config": tower})), [(180, 6), (6, 6), (12, 60)]);
+}
+
+/// Encodes random pictures of these widths and heights.
+pub fn check_tower(checkpoint: &Checkpoint, sizes: [(usize, usize); 3]) {
+    let reference = ReferenceModel::load(checkpoint, |_, _| {}).unwrap();
     for backend in backends() {
-        let mut encoder = CudaImageEncoder::load(&backend, &checkpoint).unwrap();
-        for (width, height) in [(180, 6), (6, 6), (12, 60)] {
+        let mut encoder = CudaImageEncoder::load(&backend, checkpoint).unwrap();
+        for (width, height) in sizes {
             let mut rng = fastrand::Rng::with_seed(3);
             let pixels: Vec<_> = (0..width * height * 3).map(|_| rng.u8(..)).collect();
             let image = Image::new(encoder.spec(), width, height, pixels).unwrap();
@@ -151,6 +156,22 @@ fn another_tower_matches_the_reference_at_extreme_shapes() {
             let error = relative_error(&read(&backend, &rows), &expected);
             assert!(error < 0.03, "{image:?} is off by {error}");
         }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_rows_of_a_span_get_the_own_inputs_of_the_padding_token() {
+    let fixture = Fixture::open("gemma4-layer-inputs");
+    let values = widen(&random(1, 6 * fixture.checkpoint.spec().hidden_size));
+    let prompt =
+        Prompt::from(&fixture.tokens[..20]).with_span(EmbeddingSpan::from_values(4..10, values));
+    let reference = ReferenceModel::load(&fixture.checkpoint, |_, _| {}).unwrap();
+    let expected =
+        batch_logits(ReferenceSession::new(&reference, options()).unwrap(), from_ref(&prompt));
+    for backend in backends() {
+        let actual = batch_logits(fixture.session(&backend, options()), from_ref(&prompt));
+        assert!(relative_error(&actual[0], &expected[0]) < fixture.tolerance());
     }
 }
 

@@ -9,7 +9,6 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-pub(crate) use self::rope::read_rope;
 use crate::{Error, Result, file};
 
 pub(crate) const MAIN_FILE: &str = "config.json";
@@ -18,9 +17,10 @@ pub(crate) const MAX_CONTEXT: usize = 1 << 30;
 /// How many characters of a refused value an error shows.
 const SHOWN_CHARACTERS: usize = 80;
 
-/// A JSON object of settings. A null setting counts as unset.
+/// A JSON object of settings. A null setting counts as unset, and one of the wrong kind is an error
+/// that names it.
 #[derive(Clone, Debug)]
-pub(crate) struct Config {
+pub struct Config {
     file: &'static str,
     settings: Map<String, Value>,
 }
@@ -46,6 +46,13 @@ impl Config {
         Ok(Self { file, settings: file::read_json(&folder.join(file))? })
     }
 
+    pub(crate) fn parse(json: &str) -> Result<Self> {
+        Ok(Self {
+            file: MAIN_FILE,
+            settings: file::parse_json(MAIN_FILE.as_ref(), json.as_bytes())?,
+        })
+    }
+
     /// A copy of those of `keys` that are set.
     pub(crate) fn only(&self, keys: &[&str]) -> Self {
         let settings = keys.iter().filter_map(|&key| Some((key.into(), self.get(key)?.clone())));
@@ -61,7 +68,8 @@ impl Config {
     }
 
     /// Fills in absent settings. An explicit null stays, since it turns a feature off.
-    pub(crate) fn with_defaults(mut self, defaults: Value) -> Self {
+    #[must_use]
+    pub fn with_defaults(mut self, defaults: Value) -> Self {
         if let Value::Object(defaults) = defaults {
             for (key, value) in defaults {
                 self.settings.entry(key).or_insert(value);
@@ -82,36 +90,42 @@ impl Config {
         self
     }
 
-    pub(crate) fn get(&self, key: &str) -> Option<&Value> {
+    /// A setting of any kind.
+    pub fn get(&self, key: &str) -> Option<&Value> {
         self.settings.get(key).filter(|value| !value.is_null())
     }
 
-    pub(crate) fn section(&self, key: &str) -> Result<Option<Self>> {
+    /// A nested object, such as `text_config`.
+    pub fn section(&self, key: &str) -> Result<Option<Self>> {
         self.typed(key, "an object", |value| {
             Some(Self { file: self.file, settings: value.as_object()?.clone() })
         })
     }
 
-    pub(crate) fn flag(&self, key: &str) -> Result<Option<bool>> {
+    /// True or false.
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
         self.typed(key, "true or false", Value::as_bool)
     }
 
-    pub(crate) fn text(&self, key: &str) -> Result<Option<&str>> {
+    /// A string.
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
         self.typed(key, "a string", Value::as_str)
     }
 
-    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
+    /// A list of strings.
+    pub fn texts(&self, key: &str) -> Result<Option<Vec<&str>>> {
         self.typed(key, "a list of strings", |value| {
             value.as_array()?.iter().map(Value::as_str).collect()
         })
     }
 
-    pub(crate) fn indices(&self, key: &str) -> Result<Option<Vec<usize>>> {
+    /// A list of whole numbers.
+    pub fn indices(&self, key: &str) -> Result<Option<Vec<usize>>> {
         self.typed(key, "a list of whole numbers", parse)
     }
 
     /// A whole number in `least..=most`.
-    pub(crate) fn whole(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
+    pub fn whole(&self, key: &str, least: usize, most: usize) -> Result<Option<usize>> {
         self.typed(key, &format!("a whole number from {least} to {most}"), |value| {
             let number = value.as_f64().filter(|number| number.fract() == 0.0)?;
             (least as f64..=most as f64).contains(&number).then_some(number as usize)
@@ -119,25 +133,29 @@ impl Config {
     }
 
     /// A whole number in `1..=most`.
-    pub(crate) fn size(&self, key: &str, most: usize) -> Result<Option<usize>> {
+    pub fn size(&self, key: &str, most: usize) -> Result<Option<usize>> {
         self.whole(key, 1, most)
     }
 
-    pub(crate) fn positive(&self, key: &str) -> Result<Option<f32>> {
+    /// A positive number.
+    pub fn positive(&self, key: &str) -> Result<Option<f32>> {
         self.typed(key, "a positive number", |value| {
             Some(value.as_f64()? as f32).filter(|number| number.is_normal() && *number > 0.0)
         })
     }
 
-    pub(crate) fn required_size(&self, key: &str, most: usize) -> Result<usize> {
+    /// Like [`size`](Self::size), for a setting that must be there.
+    pub fn required_size(&self, key: &str, most: usize) -> Result<usize> {
         self.size(key, most)?.ok_or_else(|| self.invalid(key, "a positive whole number"))
     }
 
-    pub(crate) fn required_positive(&self, key: &str) -> Result<f32> {
+    /// Like [`positive`](Self::positive), for a setting that must be there.
+    pub fn required_positive(&self, key: &str) -> Result<f32> {
         self.positive(key)?.ok_or_else(|| self.invalid(key, "a positive number"))
     }
 
-    pub(crate) fn invalid(&self, key: &str, expected: impl Into<String>) -> Error {
+    /// The error for a setting that is not what is `expected`.
+    pub fn invalid(&self, key: &str, expected: impl Into<String>) -> Error {
         Error::InvalidSetting {
             file: self.file,
             key: key.into(),
@@ -146,7 +164,8 @@ impl Config {
         }
     }
 
-    pub(crate) fn unsupported(&self, key: &str, supported: impl Into<String>) -> Error {
+    /// The error for a setting that would change the result, and is not among what is `supported`.
+    pub fn unsupported(&self, key: &str, supported: impl Into<String>) -> Error {
         Error::Unsupported {
             file: self.file,
             key: key.into(),

@@ -3,40 +3,59 @@
 use super::{Config, MAX_CONTEXT, parse};
 use crate::{Result, RopeScaling, RopeSpec};
 
-/// The rotation of one kind of layer.
-///
-/// `local_theta` names the older setting that gives these layers an unscaled rotation of their
-/// own, in the families that have one.
-pub(crate) fn read_rope(
-    config: &Config,
-    layer_type: &str,
-    local_theta: Option<&str>,
-    head_size: usize,
-) -> Result<RopeSpec> {
-    let mut rope = Config::default();
-    if let Some(parameters) = config.section("rope_parameters")? {
-        if parameters.settings.values().any(|value| value.is_object()) {
-            rope = parameters.section(layer_type)?.unwrap_or_default();
-        } else if local_theta.is_none() {
-            rope = parameters;
+const THETA: &str = "rope_theta";
+
+impl Config {
+    /// The rotation of heads of `head_size` in one kind of layer, such as `full_attention`. It reads the
+    /// spellings of transformers 4 and 5.
+    pub fn rope(&self, layer_type: &str, head_size: usize) -> Result<RopeSpec> {
+        self.rope_from(&self.rope_settings(layer_type, None)?, head_size)
+    }
+
+    /// `local_theta` names the older setting that gives these layers an unscaled rotation of their
+    /// own, in the families that have one.
+    pub(crate) fn rope_settings(
+        &self,
+        layer_type: &str,
+        local_theta: Option<&str>,
+    ) -> Result<Self> {
+        let mut rope = Self::default();
+        if let Some(parameters) = self.section("rope_parameters")? {
+            if parameters.settings.values().any(|value| value.is_object()) {
+                rope = parameters.section(layer_type)?.unwrap_or_default();
+            } else if local_theta.is_none() {
+                rope = parameters;
+            }
+        }
+        // As in transformers, the older spelling wins: users add it to a config to stretch a model.
+        if let (Some(scaling), None) = (self.section("rope_scaling")?, local_theta) {
+            if scaling.get("type").is_some() {
+                rope.settings.remove("rope_type");
+            }
+            rope.settings.extend(scaling.settings);
+        }
+        if rope.get(THETA).is_none() {
+            rope = rope.with(THETA, self.required_positive(local_theta.unwrap_or(THETA))?.into());
+        }
+        Ok(rope)
+    }
+
+    pub(crate) fn rope_from(&self, rope: &Self, head_size: usize) -> Result<RopeSpec> {
+        let theta = rope.required_positive(THETA)?;
+        let size = rotary_size(self, rope, head_size)?;
+        let scaling = scaling(self, rope, size)?;
+        // Proportional RoPE pairs the halves of the whole head, however few of the pairs turn.
+        let is_proportional = matches!(scaling, RopeScaling::Proportional { .. });
+        Ok(RopeSpec::new(if is_proportional { head_size } else { size }, theta, scaling))
+    }
+
+    /// A positive number, where transformers reads a zero as unset.
+    pub(crate) fn nonzero(&self, key: &str) -> Result<Option<f32>> {
+        match self.get(key).and_then(|value| value.as_f64()) {
+            Some(0.0) => Ok(None),
+            _ => self.positive(key),
         }
     }
-    // As in transformers, the older spelling wins: users add it to a config to stretch a model.
-    if let (Some(scaling), None) = (config.section("rope_scaling")?, local_theta) {
-        if scaling.get("type").is_some() {
-            rope.settings.remove("rope_type");
-        }
-        rope.settings.extend(scaling.settings);
-    }
-    let theta = match rope.positive("rope_theta")? {
-        Some(theta) => theta,
-        None => config.required_positive(local_theta.unwrap_or("rope_theta"))?,
-    };
-    let size = rotary_size(config, &rope, head_size)?;
-    let scaling = scaling(config, &rope, size)?;
-    // Proportional RoPE pairs the halves of the whole head, however few of the pairs turn.
-    let is_proportional = matches!(scaling, RopeScaling::Proportional { .. });
-    Ok(RopeSpec::new(if is_proportional { head_size } else { size }, theta, scaling))
 }
 
 fn rotary_size(config: &Config, rope: &Config, head_size: usize) -> Result<usize> {
@@ -93,11 +112,7 @@ fn yarn(config: &Config, rope: &Config) -> Result<RopeScaling> {
     let context = config.required_size("max_position_embeddings", MAX_CONTEXT)?;
     let factor = rope.positive("factor")?.unwrap_or(context as f32 / original_context as f32);
     let gain = |mscale: f32| 1.0 + 0.1 * mscale * factor.max(1.0).ln();
-    // transformers reads a zero in these settings as unset.
-    let nonzero = |key| match rope.get(key).and_then(|value| value.as_f64()) {
-        Some(0.0) => Ok(None),
-        _ => rope.positive(key),
-    };
+    let nonzero = |key| rope.nonzero(key);
     let amplitude = match (nonzero("mscale")?, nonzero("mscale_all_dim")?) {
         (Some(mscale), Some(all)) => gain(mscale) / gain(all),
         _ => gain(1.0),

@@ -68,7 +68,7 @@ impl Dialect for Gptq {
 
     fn covers(&self, module: &Module) -> bool {
         let has_head = self.settings.get("lm_head").is_some_and(|flag| flag == true);
-        module.role.is_bulk() || module.role == Role::Head && has_head
+        module.role.is_quantized_by_tools() || module.role == Role::Head && has_head
     }
 }
 

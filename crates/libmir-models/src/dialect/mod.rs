@@ -15,7 +15,7 @@ mod select;
 use std::collections::HashMap;
 
 use self::module::Module;
-pub(crate) use self::{modelopt::SIDE_FILE, module::is_stored, select::select};
+pub(crate) use self::{modelopt::SIDE_FILE, select::select};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
     config::{Config, parse},
@@ -40,7 +40,7 @@ pub(crate) trait Dialect {
     /// Whether the tool quantizes such a module unasked. Stored tensors speak for themselves, so
     /// only random weights go by this.
     fn covers(&self, module: &Module) -> bool {
-        module.role.is_bulk()
+        module.role.is_quantized_by_tools()
     }
 }
 

@@ -1,10 +1,8 @@
 //! NVIDIA's ModelOpt: `weight`, `weight_scale` and, for NVFP4, a `weight_scale_2` that multiplies.
 
-use std::path::Path;
-
 use super::{Dialect, Module, patterns::Patterns};
 use crate::{
-    Encoding, Result,
+    Encoding, ModelFiles, Result,
     config::{Config, parse},
     quantized::{Codes, Layout, Packed, Scales},
 };
@@ -35,11 +33,8 @@ impl ModelOpt {
         Ok(Self { settings, modules, ignored })
     }
 
-    pub(super) fn from_side_file(folder: &Path) -> Result<Option<Self>> {
-        if !folder.join(SIDE_FILE).exists() {
-            return Ok(None);
-        }
-        let settings = Config::read_file(folder, SIDE_FILE)?;
+    pub(super) fn from_side_file(files: &ModelFiles) -> Result<Option<Self>> {
+        let Some(settings) = files.side_file(SIDE_FILE)? else { return Ok(None) };
         let settings = settings.section("quantization")?.unwrap_or(settings);
         // The file is also written when only the KV cache is quantized.
         settings.get("quant_algo").is_some().then(|| Self::new(settings)).transpose()

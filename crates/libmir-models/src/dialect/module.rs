@@ -6,13 +6,13 @@ use safetensors::Dtype;
 
 use crate::{
     Encoding, Error, MatrixSpec, Result,
+    files::WEIGHTS,
     quantized::{Floats, Layout, Scales},
     spec::{Role, sibling_name},
     weights::{FLOAT_TYPES, Tensor, Tensors},
 };
 
 /// What the dialects call a module's values or codes, and its scales.
-const WEIGHTS: [&str; 4] = ["weight", "weight_packed", "qweight", "blocks"];
 const SCALES: [&str; 3] = ["scales", "weight_scale", "weight_scale_inv"];
 /// A multimodal decoder's prefix in the layouts of transformers 4 and 5. Tools write settings
 /// with one and tensors with the other.
@@ -24,11 +24,6 @@ pub(crate) struct Module<'a> {
     pub(super) role: Role,
     path: &'a str,
     tensors: &'a Tensors,
-}
-
-/// Whether a tensor is stored, as it is or in the codes of any dialect.
-pub(crate) fn is_stored(tensors: &Tensors, name: &str) -> bool {
-    WEIGHTS.iter().any(|part| tensors.contains_key(&sibling_name(name, part)))
 }
 
 impl<'a> Module<'a> {

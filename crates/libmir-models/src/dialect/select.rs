@@ -1,15 +1,14 @@
 //! Picks the dialect of a folder.
 
-use std::path::Path;
-
 use super::{Dialect, awq, compressed_tensors, fp8, gptq, mlx, modelopt, mxfp4};
-use crate::{Result, config::Config};
+use crate::{ModelFiles, Result, config::Config};
 
 const METHODS: &str =
     "methods: awq, compressed-tensors, fp8, gptq, modelopt, mxfp4, and none for MLX";
 
-/// The dialect that a folder announces, if any.
-pub(crate) fn select(folder: &Path, root: &Config) -> Result<Option<Box<dyn Dialect>>> {
+/// The dialect that a model's settings announce, if any.
+pub(crate) fn select(files: &ModelFiles) -> Result<Option<Box<dyn Dialect>>> {
+    let root = files.config();
     let text = root.section("text_config")?.unwrap_or_default();
     // MLX's own section comes first: a conversion may keep the section of its source.
     for (config, key) in [root, &text]
@@ -20,7 +19,7 @@ pub(crate) fn select(folder: &Path, root: &Config) -> Result<Option<Box<dyn Dial
             return by_method(settings).map(Some);
         }
     }
-    Ok(modelopt::ModelOpt::from_side_file(folder)?.map(|dialect| Box::new(dialect) as _))
+    Ok(modelopt::ModelOpt::from_side_file(files)?.map(|dialect| Box::new(dialect) as _))
 }
 
 fn by_method(settings: Config) -> Result<Box<dyn Dialect>> {

@@ -1,6 +1,6 @@
 //! What a family says of its routed layers.
 
-use super::Switch;
+use super::{Factor, Switch};
 
 /// The usual names of an MLP's gate, up and down projections.
 pub(super) const PROJECTIONS: [&str; 3] = ["gate_proj", "up_proj", "down_proj"];
@@ -16,10 +16,10 @@ pub(super) struct Experts {
     pub(super) width: &'static str,
     /// Whether the selected experts' weights sum to 1.
     pub(super) renormalized: Switch,
-    /// The setting n by which only every nth layer is routed.
-    pub(super) routed_every: Option<&'static str>,
-    /// The setting that lists further layers without experts.
-    pub(super) dense_layers: Option<&'static str>,
+    pub(super) sigmoid: Option<Sigmoid>,
+    /// Multiplies the weights.
+    pub(super) weight_scale: Factor,
+    pub(super) dense_layers: DenseLayers,
     /// Whether the router and the experts have biases.
     pub(super) bias: Switch,
     /// The router's module, under each name that tools give it. The published one comes first.
@@ -34,11 +34,38 @@ pub(super) struct Experts {
     pub(super) shared: Option<SharedExpert>,
 }
 
+/// A router that weighs by sigmoids.
+pub(super) struct Sigmoid {
+    /// The tensor of its biases, under each name that tools give it.
+    pub(super) biases: &'static [&'static str],
+    /// The settings of how many groups there are, and how many are kept.
+    pub(super) groups: Option<[&'static str; 2]>,
+}
+
+/// Which layers have no experts.
+#[derive(Clone, Copy)]
+pub(super) enum DenseLayers {
+    None,
+    /// All but every nth, with n in the first setting, and those that the second lists.
+    Listed(&'static str, &'static str),
+    /// The first ones, with their number in this setting.
+    First(&'static str),
+    /// Those that this setting calls `dense`, or without it the first.
+    Typed(&'static str),
+}
+
+/// The setting of a shared expert's width.
+#[derive(Clone, Copy)]
+pub(super) enum SharedWidth {
+    Features(&'static str),
+    /// In widths of an expert. With 0 there is none.
+    Experts(&'static str),
+}
+
 /// An expert that every token takes.
 pub(super) struct SharedExpert {
     pub(super) module: &'static str,
-    /// The setting of its width.
-    pub(super) width: &'static str,
+    pub(super) width: SharedWidth,
     /// The module that gives its weight.
     pub(super) gate: Option<&'static str>,
 }

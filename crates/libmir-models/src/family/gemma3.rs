@@ -1,8 +1,11 @@
 use serde_json::json;
 
-use super::{Factor, Family, Gate, Norms, Scales, SlidingLayers, Softcap, Switch, llama::LLAMA};
+use super::{
+    Blueprint, Every, Factor, Gate, HeadNorms, Norms, Rotation, Scales, SlidingLayers, Softcap,
+    Switch, llama::LLAMA,
+};
 
-pub(super) const GEMMA3: Family = Family {
+pub(super) const GEMMA3: Blueprint = Blueprint {
     model_type: "gemma3_text",
     multimodal_type: Some("gemma3"),
     defaults: || {
@@ -28,22 +31,20 @@ pub(super) const GEMMA3: Family = Family {
     activation: Gate::Named("hidden_activation"),
     mlp_bias: Switch::Off,
     norms: Norms {
-        attention: "input_layernorm",
         attention_output: Some("post_attention_layernorm"),
-        feed_forward: "pre_feedforward_layernorm",
+        feed_forward: Some("pre_feedforward_layernorm"),
         feed_forward_output: Some("post_feedforward_layernorm"),
-        query: Some("self_attn.q_norm"),
-        key: Some("self_attn.k_norm"),
-        value: false,
+        heads: HeadNorms::EachHead(Switch::On),
         offset: 1.0,
+        ..LLAMA.norms
     },
     scales: Scales {
         embedding: Factor::Setting("hidden_size", f32::sqrt),
         scores: Factor::Setting("query_pre_attn_scalar", |size| size.sqrt().recip()),
         ..LLAMA.scales
     },
-    sliding: Some((Switch::On, SlidingLayers::ExceptEvery("sliding_window_pattern"))),
-    local_theta: Some("rope_local_base_freq"),
+    sliding: Some((Switch::On, SlidingLayers::Except(Every::Nth("sliding_window_pattern")))),
+    rotation: Rotation { local_theta: Some("rope_local_base_freq"), ..LLAMA.rotation },
     logit_softcap: Some(Softcap::TextOnly("final_logit_softcapping")),
     ..LLAMA
 };

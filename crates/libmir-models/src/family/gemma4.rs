@@ -1,11 +1,12 @@
 use serde_json::json;
 
 use super::{
-    Beside, ExpertLayout, Experts, Factor, Family, FullLayers, Fusion, Norms, PROJECTIONS, Scales,
-    Sharing, Softcap, Switch, Tower, gemma3::GEMMA3, mixtral::MIXTRAL_EXPERTS,
+    Beside, Blueprint, ExpertLayout, Experts, Factor, FullLayers, Fusion, GatedTower, Norms,
+    PROJECTIONS, Rotation, Scales, Sharing, Softcap, Switch, Tower, gemma3::GEMMA3,
+    mixtral::MIXTRAL_EXPERTS,
 };
 
-pub(super) const GEMMA4: Family = Family {
+pub(super) const GEMMA4: Blueprint = Blueprint {
     model_type: "gemma4_text",
     multimodal_type: Some("gemma4"),
     defaults: || {
@@ -13,6 +14,8 @@ pub(super) const GEMMA4: Family = Family {
             "vocab_size": 262144,
             "hidden_size": 2304,
             "hidden_size_per_layer_input": 256,
+            "vocab_size_per_layer_input": 262144,
+            "pad_token_id": 0,
             "intermediate_size": 9216,
             "num_hidden_layers": 30,
             "num_attention_heads": 8,
@@ -35,7 +38,7 @@ pub(super) const GEMMA4: Family = Family {
             "tie_word_embeddings": true,
         })
     },
-    refused: &[("hidden_size_per_layer_input", "layers cannot have embeddings of their own")],
+    layer_inputs: Some("hidden_size_per_layer_input"),
     norms: Norms { value: true, offset: 0.0, ..GEMMA3.norms },
     scales: Scales { scores: Factor::Fixed(1.0), residual: Some("layer_scalar"), ..GEMMA3.scales },
     full_layers: Some(FullLayers {
@@ -48,7 +51,7 @@ pub(super) const GEMMA4: Family = Family {
         layers: "num_kv_shared_layers",
         double_mlp: Switch::Setting("use_double_wide_mlp"),
     }),
-    local_theta: None,
+    rotation: Rotation { local_theta: None, ..GEMMA3.rotation },
     logit_softcap: Some(Softcap::Always("final_logit_softcapping")),
     experts: Some(Experts {
         enabled: Switch::Setting("enable_moe_block"),
@@ -77,8 +80,8 @@ pub(super) const GEMMA4: Family = Family {
     ..GEMMA3
 };
 
-const TOWER: Tower = Tower {
-    family: Family {
+const TOWER: Tower = Tower::Gated(GatedTower {
+    family: Blueprint {
         model_type: "gemma4_vision",
         defaults: || {
             json!({
@@ -116,4 +119,4 @@ const TOWER: Tower = Tower {
     layers: "encoder",
     standardization: ["std_bias", "std_scale"],
     weight_suffix: ".linear.weight",
-};
+});

@@ -1,8 +1,8 @@
 use serde_json::json;
 
-use super::{Family, gemma4::GEMMA4};
+use super::{Blueprint, gemma4::GEMMA4};
 
-pub(super) const GEMMA4_UNIFIED: Family = Family {
+pub(super) const GEMMA4_UNIFIED: Blueprint = Blueprint {
     model_type: "gemma4_unified_text",
     multimodal_type: Some("gemma4_unified"),
     defaults: || {
@@ -12,6 +12,8 @@ pub(super) const GEMMA4_UNIFIED: Family = Family {
         defaults["sliding_window"] = json!(1024);
         defaults
     },
+    refused: &[("hidden_size_per_layer_input", "this family's layers have no inputs of their own")],
+    layer_inputs: None,
     experts: None,
     tower: None,
     ..GEMMA4

@@ -1,11 +1,11 @@
 use serde_json::json;
 
 use super::{
-    ExpertLayout, Experts, Family, Fusion, Gate, PROJECTIONS, SlidingLayers, Switch, llama::LLAMA,
-    mixtral::MIXTRAL_EXPERTS,
+    Blueprint, Every, ExpertLayout, Experts, Fusion, Gate, PROJECTIONS, SlidingLayers, Switch,
+    llama::LLAMA, mixtral::MIXTRAL_EXPERTS,
 };
 
-pub(super) const GPT_OSS: Family = Family {
+pub(super) const GPT_OSS: Blueprint = Blueprint {
     model_type: "gpt_oss",
     defaults: || {
         json!({
@@ -34,7 +34,7 @@ pub(super) const GPT_OSS: Family = Family {
         })
     },
     activation: Gate::Clamped { alpha: 1.702, limit: "swiglu_limit" },
-    sliding: Some((Switch::On, SlidingLayers::ExceptEvery("sliding_window_pattern"))),
+    sliding: Some((Switch::On, SlidingLayers::Except(Every::Nth("sliding_window_pattern")))),
     sinks: Some("self_attn.sinks"),
     experts: Some(Experts {
         bias: Switch::On,

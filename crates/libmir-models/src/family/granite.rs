@@ -2,9 +2,9 @@ use std::convert::identity;
 
 use serde_json::json;
 
-use super::{Factor, Family, Scales, llama::LLAMA};
+use super::{Blueprint, Factor, Scales, llama::LLAMA};
 
-pub(super) const GRANITE: Family = Family {
+pub(super) const GRANITE: Blueprint = Blueprint {
     model_type: "granite",
     defaults: || {
         let mut defaults = (LLAMA.defaults)();

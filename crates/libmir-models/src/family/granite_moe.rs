@@ -1,10 +1,11 @@
 use serde_json::json;
 
 use super::{
-    ExpertLayout, Experts, Family, Fusion, PROJECTIONS, granite::GRANITE, mixtral::MIXTRAL_EXPERTS,
+    Blueprint, ExpertLayout, Experts, Fusion, PROJECTIONS, granite::GRANITE,
+    mixtral::MIXTRAL_EXPERTS,
 };
 
-pub(super) const GRANITE_MOE: Family = Family {
+pub(super) const GRANITE_MOE: Blueprint = Blueprint {
     model_type: "granitemoe",
     defaults: || {
         let mut defaults = (GRANITE.defaults)();

@@ -1,8 +1,8 @@
 use serde_json::json;
 
-use super::{Factor, Family, Fused, Gate, Norms, Scales, Switch};
+use super::{Blueprint, Factor, Fused, Gate, HeadNorms, Norms, Rotation, Scales, Switch};
 
-pub(super) const LLAMA: Family = Family {
+pub(super) const LLAMA: Blueprint = Blueprint {
     model_type: "llama",
     multimodal_type: None,
     defaults: || {
@@ -19,20 +19,23 @@ pub(super) const LLAMA: Family = Family {
         })
     },
     refused: &[],
+    fixed: &[],
     activation: Gate::Named("hidden_act"),
     query_key_value_bias: Switch::Setting("attention_bias"),
     output_bias: Switch::Setting("attention_bias"),
     mlp_bias: Switch::Setting("mlp_bias"),
     fused: Fused { query_key_value: None, gate_up: None },
     norms: Norms {
-        attention: "input_layernorm",
+        attention: Some("input_layernorm"),
         attention_output: None,
-        feed_forward: "post_attention_layernorm",
+        feed_forward: Some("post_attention_layernorm"),
         feed_forward_output: None,
-        query: None,
-        key: None,
+        output_epsilon: "rms_norm_eps",
+        heads: HeadNorms::EachHead(Switch::Off),
+        embedding: false,
         value: false,
         offset: 0.0,
+        plain_final: false,
     },
     scales: Scales {
         embedding: Factor::Usual,
@@ -44,11 +47,19 @@ pub(super) const LLAMA: Family = Family {
     sliding: None,
     full_layers: None,
     sharing: None,
-    local_theta: None,
-    unrotated: None,
+    rotation: Rotation {
+        local_theta: None,
+        unrotated: None,
+        interleaved: Switch::Off,
+        size: None,
+        sections: None,
+        query_growth: None,
+    },
     sinks: None,
     attention_gate: None,
+    is_latent: false,
     delta: None,
+    layer_inputs: None,
     logit_softcap: None,
     experts: None,
     tower: None,

@@ -1,8 +1,8 @@
 use serde_json::json;
 
-use super::{Family, SlidingLayers, Switch, llama::LLAMA};
+use super::{Blueprint, SlidingLayers, Switch, llama::LLAMA};
 
-pub(super) const MISTRAL: Family = Family {
+pub(super) const MISTRAL: Blueprint = Blueprint {
     model_type: "mistral",
     defaults: || {
         json!({

@@ -1,8 +1,11 @@
 use serde_json::json;
 
-use super::{ExpertLayout, Experts, Family, Fusion, PROJECTIONS, Switch, mistral::MISTRAL};
+use super::{
+    Blueprint, DenseLayers, ExpertLayout, Experts, Factor, Fusion, PROJECTIONS, Switch,
+    mistral::MISTRAL,
+};
 
-pub(super) const MIXTRAL: Family = Family {
+pub(super) const MIXTRAL: Blueprint = Blueprint {
     model_type: "mixtral",
     defaults: || {
         json!({
@@ -30,8 +33,9 @@ pub(super) const MIXTRAL_EXPERTS: Experts = Experts {
     selected: "num_experts_per_tok",
     width: "intermediate_size",
     renormalized: Switch::On,
-    routed_every: None,
-    dense_layers: None,
+    sigmoid: None,
+    weight_scale: Factor::Usual,
+    dense_layers: DenseLayers::None,
     bias: Switch::Off,
     routers: &["block_sparse_moe.gate", "mlp.gate"],
     layouts: &[

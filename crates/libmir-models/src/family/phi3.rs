@@ -1,8 +1,8 @@
 use serde_json::json;
 
-use super::{Family, Fused, mistral::MISTRAL};
+use super::{Blueprint, Fused, mistral::MISTRAL};
 
-pub(super) const PHI3: Family = Family {
+pub(super) const PHI3: Blueprint = Blueprint {
     model_type: "phi3",
     defaults: || {
         json!({

@@ -1,8 +1,8 @@
 use serde_json::json;
 
-use super::{Family, SlidingLayers, Switch, llama::LLAMA};
+use super::{Blueprint, SlidingLayers, Switch, llama::LLAMA};
 
-pub(super) const QWEN2: Family = Family {
+pub(super) const QWEN2: Blueprint = Blueprint {
     model_type: "qwen2",
     defaults: || {
         json!({

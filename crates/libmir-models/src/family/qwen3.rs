@@ -1,6 +1,6 @@
-use super::{Family, Norms, Switch, qwen2::QWEN2};
+use super::{Blueprint, HeadNorms, Norms, Switch, qwen2::QWEN2};
 
-pub(super) const QWEN3: Family = Family {
+pub(super) const QWEN3: Blueprint = Blueprint {
     model_type: "qwen3",
     defaults: || {
         let mut defaults = (QWEN2.defaults)();
@@ -9,6 +9,6 @@ pub(super) const QWEN3: Family = Family {
     },
     query_key_value_bias: Switch::Setting("attention_bias"),
     output_bias: Switch::Setting("attention_bias"),
-    norms: Norms { query: Some("self_attn.q_norm"), key: Some("self_attn.k_norm"), ..QWEN2.norms },
+    norms: Norms { heads: HeadNorms::EachHead(Switch::On), ..QWEN2.norms },
     ..QWEN2
 };

@@ -1,8 +1,10 @@
 use serde_json::json;
 
-use super::{Delta, DeltaInputs, Family, Norms, qwen3::QWEN3};
+use super::{
+    AttentionGate, Blueprint, Delta, DeltaInputs, Norms, PlainTower, Rotation, Tower, qwen3::QWEN3,
+};
 
-pub(super) const QWEN3_5: Family = Family {
+pub(super) const QWEN3_5: Blueprint = Blueprint {
     model_type: "qwen3_5_text",
     multimodal_type: Some("qwen3_5"),
     defaults: || {
@@ -29,8 +31,10 @@ pub(super) const QWEN3_5: Family = Family {
     },
     norms: Norms { offset: 1.0, ..QWEN3.norms },
     sliding: None,
-    attention_gate: Some("attn_output_gate"),
+    attention_gate: Some(AttentionGate::AmongQueries("attn_output_gate")),
+    rotation: Rotation { sections: Some(("mrope_section", [11, 11, 10])), ..QWEN3.rotation },
     delta: Some(QWEN3_5_DELTA),
+    tower: Some(&TOWER),
     ..QWEN3
 };
 
@@ -48,3 +52,32 @@ pub(super) const QWEN3_5_DELTA: Delta = Delta {
     norm: "linear_attn.norm",
     output: "linear_attn.out_proj",
 };
+
+const TOWER: Tower = Tower::Plain(PlainTower {
+    defaults: || {
+        json!({
+            "depth": 27,
+            "hidden_size": 1152,
+            "intermediate_size": 4304,
+            "num_heads": 16,
+            "hidden_act": "gelu_pytorch_tanh",
+            "patch_size": 16,
+            "temporal_patch_size": 2,
+            "spatial_merge_size": 2,
+            "num_position_embeddings": 2304,
+            "vision_start_token_id": 248053,
+            "image_token_id": 248056,
+            "vision_end_token_id": 248054,
+            "size": { "shortest_edge": 65536, "longest_edge": 16777216 },
+            "image_mean": [0.5, 0.5, 0.5],
+            "image_std": [0.5, 0.5, 0.5],
+        })
+    },
+    modules: &["model.visual", "visual", "vision_tower"],
+    patch_projection: "patch_embed.proj",
+    positions: "pos_embed",
+    layers: "blocks",
+    merger: ["merger.norm", "merger.linear_fc1", "merger.linear_fc2"],
+    attention: ["norm1", "attn.qkv", "attn.proj"],
+    mlp: ["norm2", "mlp.linear_fc1", "mlp.linear_fc2"],
+});

@@ -1,8 +1,11 @@
 use serde_json::json;
 
-use super::{Experts, Family, SharedExpert, Switch, qwen3_5::QWEN3_5, qwen3_moe::QWEN3_EXPERTS};
+use super::{
+    Blueprint, DenseLayers, Experts, SharedExpert, SharedWidth, Switch, qwen3_5::QWEN3_5,
+    qwen3_moe::QWEN3_EXPERTS,
+};
 
-pub(super) const QWEN3_5_MOE: Family = Family {
+pub(super) const QWEN3_5_MOE: Blueprint = Blueprint {
     model_type: "qwen3_5_moe_text",
     multimodal_type: Some("qwen3_5_moe"),
     defaults: || {
@@ -18,8 +21,7 @@ pub(super) const QWEN3_5_MOE: Family = Family {
     },
     experts: Some(Experts {
         renormalized: Switch::On,
-        routed_every: None,
-        dense_layers: None,
+        dense_layers: DenseLayers::None,
         shared: Some(SHARED_EXPERT),
         ..QWEN3_EXPERTS
     }),
@@ -28,6 +30,6 @@ pub(super) const QWEN3_5_MOE: Family = Family {
 
 pub(super) const SHARED_EXPERT: SharedExpert = SharedExpert {
     module: "mlp.shared_expert",
-    width: "shared_expert_intermediate_size",
+    width: SharedWidth::Features("shared_expert_intermediate_size"),
     gate: Some("mlp.shared_expert_gate"),
 };

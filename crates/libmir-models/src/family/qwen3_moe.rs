@@ -1,11 +1,11 @@
 use serde_json::json;
 
 use super::{
-    ExpertLayout, Experts, Family, Fusion, PROJECTIONS, SlidingLayers, Switch,
+    Blueprint, DenseLayers, ExpertLayout, Experts, Fusion, PROJECTIONS, SlidingLayers, Switch,
     mixtral::MIXTRAL_EXPERTS, qwen3::QWEN3,
 };
 
-pub(super) const QWEN3_MOE: Family = Family {
+pub(super) const QWEN3_MOE: Blueprint = Blueprint {
     model_type: "qwen3_moe",
     defaults: || {
         json!({
@@ -34,8 +34,7 @@ pub(super) const QWEN3_EXPERTS: Experts = Experts {
     count: ["num_local_experts", "num_experts"],
     width: "moe_intermediate_size",
     renormalized: Switch::Setting("norm_topk_prob"),
-    routed_every: Some("decoder_sparse_step"),
-    dense_layers: Some("mlp_only_layers"),
+    dense_layers: DenseLayers::Listed("decoder_sparse_step", "mlp_only_layers"),
     routers: &["mlp.gate"],
     layouts: &[
         ExpertLayout::Separate("mlp.experts", PROJECTIONS),

@@ -1,13 +1,14 @@
 use serde_json::json;
 
 use super::{
-    Delta, DeltaInputs, Experts, Family,
+    Blueprint, Delta, DeltaInputs, Experts,
+    llama::LLAMA,
     qwen3_5::QWEN3_5_DELTA,
     qwen3_5_moe::{QWEN3_5_MOE, SHARED_EXPERT},
     qwen3_moe::QWEN3_EXPERTS,
 };
 
-pub(super) const QWEN3_NEXT: Family = Family {
+pub(super) const QWEN3_NEXT: Blueprint = Blueprint {
     model_type: "qwen3_next",
     multimodal_type: None,
     defaults: || {
@@ -28,5 +29,7 @@ pub(super) const QWEN3_NEXT: Family = Family {
         ..QWEN3_5_DELTA
     }),
     experts: Some(Experts { shared: Some(SHARED_EXPERT), ..QWEN3_EXPERTS }),
+    rotation: LLAMA.rotation,
+    tower: None,
     ..QWEN3_5_MOE
 };

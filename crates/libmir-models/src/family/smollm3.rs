@@ -1,8 +1,8 @@
 use serde_json::json;
 
-use super::{Family, SlidingLayers, Switch, Unrotated, llama::LLAMA};
+use super::{Blueprint, Every, Rotation, SlidingLayers, Switch, Unrotated, llama::LLAMA};
 
-pub(super) const SMOLLM3: Family = Family {
+pub(super) const SMOLLM3: Blueprint = Blueprint {
     model_type: "smollm3",
     defaults: || {
         json!({
@@ -20,7 +20,13 @@ pub(super) const SMOLLM3: Family = Family {
             "tie_word_embeddings": true,
         })
     },
-    unrotated: Some(Unrotated { zeros: "no_rope_layers", every: "no_rope_layer_interval" }),
+    rotation: Rotation {
+        unrotated: Some(Unrotated {
+            zeros: "no_rope_layers",
+            every: Every::Nth("no_rope_layer_interval"),
+        }),
+        ..LLAMA.rotation
+    },
     sliding: Some((Switch::Setting("use_sliding_window"), SlidingLayers::Unrotated)),
     ..LLAMA
 };

@@ -26,7 +26,12 @@ pub(crate) fn read_json<T: DeserializeOwned>(path: &Path) -> Result<T> {
     if bytes.len() as u64 > MAX_JSON_BYTES {
         return Err(malformed(path, format!("it is over the limit of {MAX_JSON_BYTES} bytes")));
     }
-    let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes);
+    parse_json(path, &bytes)
+}
+
+/// `path` names the bytes in errors.
+pub(crate) fn parse_json<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T> {
+    let text = bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes);
     refuse_lfs_pointer(path, text)?;
     let text = str::from_utf8(text).map_err(|error| malformed(path, error))?;
     let read = serde_json::from_str(text);

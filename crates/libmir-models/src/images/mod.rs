@@ -62,7 +62,7 @@ impl ImageProcessor {
     }
 
     /// Decodes a PNG, JPEG or WebP file, turns it as its EXIF data says, drops any alpha, and
-    /// resizes it to fill the model's budget of tokens.
+    /// resizes it as the model's own processor does.
     ///
     /// A file past [`MAX_FILE_BYTES`], [`MAX_PIXELS`] or [`MAX_SIDE`] is refused before decoding.
     pub fn read(&self, file: &[u8]) -> Result<Image> {
@@ -72,7 +72,7 @@ impl ImageProcessor {
     /// Reads only the header of a file, so that a server can refuse it before [`read`](Self::read).
     pub fn measure(&self, file: &[u8]) -> Result<ImageSize> {
         let [width, height] = decode::dimensions(file)?;
-        let tokens = resize::blocks(width, height, &self.spec).iter().product::<usize>();
+        let tokens = resize::blocks(width, height, &self.spec)?.iter().product::<usize>();
         let pixels = tokens * self.spec.block_size().pow(2);
         Ok(ImageSize { file_pixels: width * height, pixels, tokens })
     }
@@ -80,7 +80,7 @@ impl ImageProcessor {
     /// The prompt for `tokens` that hold one placeholder for each of `images`, as those of a chat
     /// template do. Each becomes the image's rows, between its opening and closing tokens.
     pub fn prompt(&self, tokens: &[u32], images: &[Image]) -> Result<Prompt> {
-        let ImageTokens { begin, placeholder, end } = self.spec.tokens;
+        let ImageTokens { begin, placeholder, end, are_in_template } = self.spec.tokens;
         self.check_placeholders(tokens, images, images.len())?;
         let (mut expanded, mut remaining) = (Vec::new(), images.iter());
         for &token in tokens {
@@ -88,7 +88,8 @@ impl ImageProcessor {
                 && let Some(image) = remaining.next()
             {
                 let rows = iter::repeat_n(placeholder, image.tokens());
-                expanded.extend([begin].into_iter().chain(rows).chain([end]));
+                let [begin, end] = [begin, end].map(|token| (!are_in_template).then_some(token));
+                expanded.extend(begin.into_iter().chain(rows).chain(end));
             } else {
                 expanded.push(token);
             }
@@ -116,7 +117,10 @@ impl ImageProcessor {
             end = start + placeholders;
             let identity = [&image.width().to_le_bytes(), image.pixels()].concat();
             let span = EmbeddingSpan::from_content(start..end, image.clone(), &identity);
-            prompt = prompt.with_span(span.with_two_way(self.spec.is_two_way));
+            let columns =
+                if self.spec.is_grid { image.width() / self.spec.block_size() } else { 0 };
+            prompt =
+                prompt.with_span(span.with_two_way(self.spec.is_two_way).with_columns(columns));
         }
         Ok(prompt)
     }

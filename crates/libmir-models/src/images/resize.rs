@@ -12,10 +12,10 @@ use crate::{Image, VisionSpec};
 /// Rows are scaled this many at a time, so that a large picture is never copied whole.
 const BAND_ROWS: usize = 256;
 
-/// Resizes a picture to the most blocks that keep its shape and fit in the budget.
+/// Resizes a picture to whole blocks that keep its shape and fit in the budget.
 pub(super) fn fit(picture: RgbImage, spec: &VisionSpec) -> Result<Image> {
     let (old_width, old_height) = (picture.width() as usize, picture.height() as usize);
-    let [width, height] = blocks(old_width, old_height, spec).map(|side| side * spec.block_size());
+    let [width, height] = blocks(old_width, old_height, spec)?.map(|side| side * spec.block_size());
     // Pillow scales rows first, and rounds to bytes before it scales columns.
     let mut pixels = Vec::with_capacity(width * old_height * 3);
     for band in picture.chunks(BAND_ROWS * old_width * 3) {
@@ -27,8 +27,33 @@ pub(super) fn fit(picture: RgbImage, spec: &VisionSpec) -> Result<Image> {
 }
 
 /// The columns and rows of blocks. The operations are in transformers' order, to round alike.
-pub(super) fn blocks(width: usize, height: usize, spec: &VisionSpec) -> [usize; 2] {
-    let (block, budget) = (spec.block_size(), spec.max_tokens);
+pub(super) fn blocks(width: usize, height: usize, spec: &VisionSpec) -> Result<[usize; 2]> {
+    let (block, most) = (spec.block_size(), spec.max_tokens);
+    let Some(pixels) = spec.kept_pixels else { return Ok(filling(width, height, block, most)) };
+    match keeping(width, height, block, pixels) {
+        [columns, rows] if columns * rows <= most => Ok([columns, rows]),
+        _ => {
+            let reason = format!("it is too narrow to keep its shape in {most} tokens");
+            Err(crate::Error::ImageSize { width, height, reason }.into())
+        }
+    }
+}
+
+/// The nearest size in whole blocks, unless that has too few pixels or too many.
+fn keeping(width: usize, height: usize, block: usize, [least, most]: [usize; 2]) -> [usize; 2] {
+    let (sides, area) = ([width, height].map(|side| side as f64), (width * height) as f64);
+    let nearest = sides.map(|side| (side / block as f64).round_ties_even() as usize);
+    let pixels = nearest[0] * nearest[1] * block * block;
+    if pixels > most {
+        sides.map(|side| ((side / (area / most as f64).sqrt() / block as f64) as usize).max(1))
+    } else if pixels < least {
+        sides.map(|side| (side * (least as f64 / area).sqrt() / block as f64).ceil() as usize)
+    } else {
+        nearest
+    }
+}
+
+fn filling(width: usize, height: usize, block: usize, budget: usize) -> [usize; 2] {
     let factor = ((budget * block * block) as f64 / (width * height) as f64).sqrt();
     let strip = (width.max(height) / width.min(height)).min(budget);
     match [width, height].map(|side| (factor * side as f64 / block as f64) as usize) {

@@ -32,7 +32,7 @@ fn page_shelves(spec: &DecoderSpec, members: &Members) -> usize {
 /// The first `keeping` of the sliding layers join those that keep all.
 fn group_layers(spec: &DecoderSpec, mut keeping: usize) -> Members {
     let layers =
-        spec.layers.iter().enumerate().filter_map(|(index, it)| Some((index, it.attention()?)));
+        spec.layers.iter().enumerate().filter_map(|(index, it)| Some((index, it.mixer.kv()?)));
     let owners = layers.filter(|(_, attention)| attention.shares.is_none());
     let window = |window: Option<usize>| window.filter(|&window| window < spec.max_context);
     let mut windows: Vec<_> =

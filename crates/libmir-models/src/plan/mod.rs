@@ -57,7 +57,7 @@ impl SessionPlan {
             }
         }
         for (index, layer) in spec.layers.iter().enumerate() {
-            places[index] = places[layer.attention().and_then(|it| it.shares).unwrap_or(index)];
+            places[index] = places[layer.mixer.kv().and_then(|it| it.shares).unwrap_or(index)];
         }
         let states = spec.layers.iter().enumerate();
         let states = states.filter_map(|(index, layer)| Some((index, layer.delta()?.shape)));

@@ -1,6 +1,6 @@
 //! Packs layers of different sizes into blocks of one size.
 
-use crate::spec::{AttentionSpec, DecoderSpec, DeltaShape, LayerSpec};
+use crate::spec::{DecoderSpec, DeltaShape, KvShape};
 
 /// The width of the shelf of a model that has only states.
 const STATE_WIDTH: usize = 1024;
@@ -31,7 +31,7 @@ pub(super) struct Shelves {
 impl Shelves {
     /// As few as hold the `layers` of the first group in one block.
     pub fn new(spec: &DecoderSpec, layers: &[usize]) -> Self {
-        let all = || spec.layers.iter().filter_map(LayerSpec::attention);
+        let all = || spec.layers.iter().filter_map(|layer| layer.mixer.kv());
         let grain = all().map(|attention| attention.head_size).fold(1, least_common_multiple);
         let width = all().map(elements).max().unwrap_or(STATE_WIDTH).next_multiple_of(grain);
         Self { count: pack(spec, layers, width).last().map_or(1, |(shelf, _)| shelf + 1), width }
@@ -76,7 +76,7 @@ fn pack(
     width: usize,
 ) -> impl Iterator<Item = (usize, usize)> {
     layers.iter().scan((0, 0_usize), move |(shelf, used), &layer| {
-        let attention = spec.layers[layer].attention()?;
+        let attention = spec.layers[layer].mixer.kv()?;
         let mut start = used.next_multiple_of(attention.head_size);
         if start + elements(attention) > width {
             (*shelf, start) = (*shelf + 1, 0);
@@ -86,8 +86,8 @@ fn pack(
     })
 }
 
-fn elements(attention: &AttentionSpec) -> usize {
-    attention.kv_heads * attention.head_size
+fn elements(attention: KvShape) -> usize {
+    attention.heads * attention.head_size
 }
 
 fn least_common_multiple(multiple: usize, size: usize) -> usize {

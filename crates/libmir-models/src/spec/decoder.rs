@@ -1,6 +1,8 @@
 //! A decoder and its layers.
 
 use super::feed_forward::FeedForwardSpec;
+use super::latent::LatentSpec;
+use super::layer_inputs::{InputBranchSpec, LayerInputsSpec};
 use super::mixer::{AttentionSpec, DeltaSpec, Mixer};
 use super::tensors::{MatrixSpec, NormSpec, VectorSpec};
 
@@ -20,8 +22,14 @@ pub struct DecoderSpec {
     pub embedding: MatrixSpec,
     /// Multiplies an embedding row. It is not rounded to the stored type.
     pub embedding_scale: f32,
+    /// Normalizes that product.
+    pub embedding_norm: Option<NormSpec>,
+    /// Makes an input of its own for each layer, all of which then have an `input_branch`.
+    pub layer_inputs: Option<LayerInputsSpec>,
     /// The layers, in order.
     pub layers: Vec<LayerSpec>,
+    /// How many more are stored after them, to guess further tokens. They do not run.
+    pub draft_layers: usize,
     /// Normalizes the last layer's output.
     pub final_norm: NormSpec,
     /// Turns hidden states into logits. Equals `embedding` when the two are tied.
@@ -37,26 +45,76 @@ pub struct DecoderSpec {
 #[non_exhaustive]
 pub struct LayerSpec {
     /// Normalizes the input of the mixer.
-    pub attention_norm: NormSpec,
+    pub attention_norm: Option<NormSpec>,
     /// Attention, or what takes its place.
     pub mixer: Mixer,
     /// Normalizes the output of the mixer, before it is added.
     pub attention_output_norm: Option<NormSpec>,
     /// Normalizes the input of the feed-forward branch.
-    pub feed_forward_norm: NormSpec,
+    pub feed_forward_norm: Option<NormSpec>,
     /// The feed-forward branch.
     pub feed_forward: FeedForwardSpec,
     /// Normalizes the output of the feed-forward branch, before it is added.
     pub feed_forward_output_norm: Option<NormSpec>,
     /// Multiplies each branch's output, before it is added. It is 1 where there are output norms.
     pub branch_scale: f32,
+    /// A third branch, which brings in the layer's own input.
+    pub input_branch: Option<InputBranchSpec>,
     /// One element, which multiplies the residual stream at the layer's end. Only a layer with a
     /// `feed_forward_output_norm` has it.
     pub residual_scale: Option<VectorSpec>,
 }
 
+impl DecoderSpec {
+    /// A decoder whose head is its embedding, with no scales. Set its fields for anything else.
+    pub fn new(
+        family: impl Into<String>,
+        embedding: MatrixSpec,
+        layers: Vec<LayerSpec>,
+        final_norm: NormSpec,
+        max_context: usize,
+    ) -> Self {
+        Self {
+            family: family.into(),
+            vocabulary: embedding.rows,
+            hidden_size: embedding.columns,
+            max_context,
+            head: embedding.clone(),
+            embedding,
+            embedding_scale: 1.0,
+            embedding_norm: None,
+            layer_inputs: None,
+            layers,
+            draft_layers: 0,
+            final_norm,
+            logit_scale: 1.0,
+            logit_softcap: None,
+        }
+    }
+}
+
 impl LayerSpec {
-    /// Its mixer, if that is attention.
+    /// A layer with no norms and no scales. Set its fields for those.
+    pub fn new(mixer: Mixer, feed_forward: FeedForwardSpec) -> Self {
+        Self {
+            attention_norm: None,
+            mixer,
+            attention_output_norm: None,
+            feed_forward_norm: None,
+            feed_forward,
+            feed_forward_output_norm: None,
+            branch_scale: 1.0,
+            input_branch: None,
+            residual_scale: None,
+        }
+    }
+
+    /// Its mixer, if that is latent attention.
+    pub fn latent(&self) -> Option<&LatentSpec> {
+        if let Mixer::Latent(latent) = &self.mixer { Some(latent) } else { None }
+    }
+
+    /// Its mixer, if that is grouped-query attention.
     pub fn attention(&self) -> Option<&AttentionSpec> {
         if let Mixer::Attention(attention) = &self.mixer { Some(attention) } else { None }
     }

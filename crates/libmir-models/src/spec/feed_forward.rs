@@ -1,6 +1,6 @@
 //! The feed-forward branch: one MLP, or experts behind a router.
 
-pub use mircuda_types::{GatedActivation as Activation, Weighting};
+pub use mircuda_types::{ExpertGroups, GatedActivation as Activation, Weighting};
 
 use super::{NormSpec, ProjectionSpec, VectorSpec};
 
@@ -46,7 +46,6 @@ pub struct RoutedSpec {
 
 /// An expert that every token takes, whose output is added to the others' sum.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct SharedExpertSpec {
     /// It may be wider than the others.
     pub mlp: MlpSpec,
@@ -69,14 +68,49 @@ pub struct RouterSpec {
     pub selected: usize,
     /// How logits become weights.
     pub weighting: Weighting,
+    /// Takes the place of the softmax.
+    pub sigmoid: Option<SigmoidSpec>,
+    /// Multiplies every weight.
+    pub weight_scale: f32,
     /// For each expert, a factor on its weight.
     pub expert_scales: Option<VectorSpec>,
+}
+
+/// Weighs each expert by the sigmoid of its logit, and ranks them by that plus a bias.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SigmoidSpec {
+    /// One for each expert.
+    pub biases: VectorSpec,
+    /// Limits the choice.
+    pub groups: ExpertGroups,
+}
+
+impl RoutedSpec {
+    /// Experts with no MLP beside them.
+    pub fn new(router: RouterSpec, experts: Vec<MlpSpec>) -> Self {
+        Self { router, experts, beside: None, shared: None }
+    }
+}
+
+impl RouterSpec {
+    /// A softmax over the experts' input, with no scales. Set its fields for anything else.
+    pub fn new(projection: ProjectionSpec, selected: usize, weighting: Weighting) -> Self {
+        Self {
+            projection,
+            norm: None,
+            logit_scale: 1.0,
+            selected,
+            weighting,
+            sigmoid: None,
+            weight_scale: 1.0,
+            expert_scales: None,
+        }
+    }
 }
 
 /// An MLP beside the experts. For the residual stream `x`, the branch is
 /// `mlp_output_norm(mlp(feed_forward_norm(x))) + experts_output_norm(experts(experts_norm(x)))`.
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct DenseBesideSpec {
     /// Every token passes through this.
     pub mlp: MlpSpec,
@@ -110,12 +144,19 @@ impl FeedForwardSpec {
 }
 
 impl MlpSpec {
-    pub(crate) fn new([gate, up, down]: [ProjectionSpec; 3], activation: Activation) -> Self {
+    /// Takes gate, up and down.
+    pub fn new([gate, up, down]: [ProjectionSpec; 3], activation: Activation) -> Self {
         Self { gate, up, down, activation }
     }
 
     /// Gate, up and down.
     pub fn projections(&self) -> [&ProjectionSpec; 3] {
         [&self.gate, &self.up, &self.down]
+    }
+
+    /// The same, but for an up that is part of the gate's weight.
+    pub(super) fn distinct(&self) -> impl Iterator<Item = &ProjectionSpec> {
+        let up = Some(&self.up).filter(|up| up.weight != self.gate.weight);
+        [&self.gate].into_iter().chain(up).chain([&self.down])
     }
 }

@@ -2,6 +2,7 @@
 
 pub use mircuda_types::DeltaShape;
 
+use super::latent::LatentSpec;
 use super::tensors::{NormSpec, ProjectionSpec, VectorSpec};
 use crate::RopeSpec;
 
@@ -11,8 +12,24 @@ use crate::RopeSpec;
 pub enum Mixer {
     /// It keeps keys and values for each token.
     Attention(AttentionSpec),
+    /// It keeps a latent for each token.
+    Latent(LatentSpec),
     /// It keeps one state for each sequence.
     Delta(DeltaSpec),
+}
+
+/// What a layer keeps of each token, as heads of keys and as many of values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KvShape {
+    /// Heads of keys, and of values.
+    pub heads: usize,
+    /// Elements in one head.
+    pub head_size: usize,
+    /// How many positions a query sees. `None` is all of them.
+    pub window: Option<usize>,
+    /// The earlier layer that keeps them in its place.
+    pub shares: Option<usize>,
 }
 
 /// Causal grouped-query attention.
@@ -38,9 +55,9 @@ pub struct AttentionSpec {
     pub gate: Option<ProjectionSpec>,
     /// Maps the heads back to the residual stream.
     pub output: ProjectionSpec,
-    /// Normalizes each query head, before RoPE.
+    /// Normalizes each query head before RoPE, or all together if it is as long as they are.
     pub query_norm: Option<NormSpec>,
-    /// Normalizes each key head, before RoPE.
+    /// The same for keys.
     pub key_norm: Option<NormSpec>,
     /// The epsilon of an RMSNorm without weights on each value head.
     pub value_norm_epsilon: Option<f32>,
@@ -68,7 +85,6 @@ pub struct AttentionSpec {
 /// output = norm(transpose(S) * q) * silu(gate)
 /// ```
 #[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
 pub struct DeltaSpec {
     /// Its heads.
     pub shape: DeltaShape,
@@ -105,6 +121,7 @@ impl Mixer {
                 let own = [key, value].into_iter().filter(|_| shares.is_none());
                 [query].into_iter().chain(own).chain(gate).collect()
             }
+            Self::Latent(LatentSpec { query, latent, .. }) => vec![query, latent],
             Self::Delta(DeltaSpec { query, key, value, gate, strength, step, .. }) => {
                 vec![query, key, value, gate, strength, step]
             }
@@ -113,9 +130,65 @@ impl Mixer {
 
     /// The projection back to the residual stream.
     pub fn output(&self) -> &ProjectionSpec {
-        let (Self::Attention(AttentionSpec { output, .. }) | Self::Delta(DeltaSpec { output, .. })) =
-            self;
-        output
+        match self {
+            Self::Attention(AttentionSpec { output, .. })
+            | Self::Latent(LatentSpec { output, .. })
+            | Self::Delta(DeltaSpec { output, .. }) => output,
+        }
+    }
+
+    /// What it keeps of each token, unless it has a state.
+    pub fn kv(&self) -> Option<KvShape> {
+        match *self {
+            Self::Attention(AttentionSpec {
+                kv_heads: heads, head_size, window, shares, ..
+            }) => Some(KvShape { heads, head_size, window, shares }),
+            Self::Latent(LatentSpec { shape, .. }) => {
+                Some(KvShape { heads: 1, head_size: shape.half_size(), window: None, shares: None })
+            }
+            Self::Delta(_) => None,
+        }
+    }
+
+    /// How it turns queries and keys, unless it has a state.
+    pub fn rope(&self) -> Option<&RopeSpec> {
+        match self {
+            Self::Attention(AttentionSpec { rope, .. }) | Self::Latent(LatentSpec { rope, .. }) => {
+                Some(rope)
+            }
+            Self::Delta(_) => None,
+        }
+    }
+}
+
+impl AttentionSpec {
+    /// Attention to all earlier tokens, with as many heads as its projections give, whose scores are
+    /// divided by the root of `head_size`. Set its fields for anything else.
+    pub fn new(
+        [query, key, value, output]: [ProjectionSpec; 4],
+        head_size: usize,
+        rope: RopeSpec,
+    ) -> Self {
+        let heads = |projection: &ProjectionSpec| projection.output_features() / head_size.max(1);
+        Self {
+            query_heads: heads(&query),
+            kv_heads: heads(&key),
+            head_size,
+            query,
+            shares: None,
+            key,
+            value,
+            gate: None,
+            output,
+            query_norm: None,
+            key_norm: None,
+            value_norm_epsilon: None,
+            rope,
+            scale: (head_size as f32).sqrt().recip(),
+            window: None,
+            two_way_spans: true,
+            sinks: None,
+        }
     }
 }
 

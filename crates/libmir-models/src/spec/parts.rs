@@ -11,13 +11,20 @@ pub(crate) enum Role {
     /// It has a few outputs, which decide what a token takes: a router, or a gate.
     Router,
     Expert,
+    /// It makes keys and values of a latent, and is used dense.
+    Expansion,
     Head,
 }
 
 impl Role {
-    /// Whether such matrices are the bulk of a model, which every tool quantizes.
+    /// Whether such matrices are the bulk of a model, which is worth quantizing.
     pub(crate) fn is_bulk(self) -> bool {
         matches!(self, Self::Projection | Self::Expert)
+    }
+
+    /// Whether every tool quantizes such matrices.
+    pub(crate) fn is_quantized_by_tools(self) -> bool {
+        self.is_bulk() || self == Self::Expansion
     }
 }
 
@@ -32,20 +39,25 @@ impl DecoderSpec {
         self.matrices_with_roles().map(|(matrix, _)| matrix)
     }
 
-    /// Every norm that has weights.
+    /// Every norm.
     pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
-        self.layers.iter().flat_map(LayerSpec::norms).chain([&self.final_norm])
+        let first = self.embedding_norm.iter().chain(self.layer_inputs.iter().map(|it| &it.norm));
+        first.chain(self.layers.iter().flat_map(LayerSpec::norms)).chain([&self.final_norm])
     }
 
     /// Every vector: biases, sinks, scales and the weights of norms.
     pub fn vectors(&self) -> impl Iterator<Item = &VectorSpec> {
-        let projections = self.layers.iter().flat_map(LayerSpec::projections);
-        let biases = projections.filter_map(|projection| projection.bias.as_ref());
+        let biases = self.projections().filter_map(|projection| projection.bias.as_ref());
+        let biases = biases.chain(self.layers.iter().filter_map(LayerSpec::router_biases));
         let sinks = self.layers.iter().filter_map(|layer| layer.attention()?.sinks.as_ref());
         let deltas = self.layers.iter().filter_map(LayerSpec::delta);
         let deltas = deltas.flat_map(|it| [&it.convolution, &it.log_rates, &it.step_biases]);
         let scales = self.layers.iter().flat_map(LayerSpec::scales);
-        biases.chain(sinks).chain(deltas).chain(scales).chain(self.norms().map(|norm| &norm.weight))
+        biases
+            .chain(sinks)
+            .chain(deltas)
+            .chain(scales)
+            .chain(self.norms().flat_map(|norm| &norm.weight))
     }
 
     /// The elements of all matrices and vectors. A tied head counts once.
@@ -61,14 +73,22 @@ impl DecoderSpec {
         let elements = |ProjectionSpec { weight, bias, .. }: &ProjectionSpec| {
             weight.elements() + bias.as_ref().map_or(0, |bias| bias.len as u64)
         };
-        self.parameter_count() - idle.flat_map(MlpSpec::projections).map(elements).sum::<u64>()
+        self.parameter_count() - idle.flat_map(MlpSpec::distinct).map(elements).sum::<u64>()
     }
 
     pub(crate) fn matrices_with_roles(&self) -> impl Iterator<Item = (&MatrixSpec, Role)> {
-        let projections = self.layers.iter().flat_map(LayerSpec::projections_with_roles);
+        let inputs = self.layer_inputs.iter().flat_map(|inputs| {
+            [(&inputs.table, Role::Embedding), (&inputs.projection.weight, Role::Projection)]
+        });
         std::iter::once((&self.embedding, Role::Embedding))
-            .chain(projections.map(|(projection, role)| (&projection.weight, role)))
+            .chain(inputs)
+            .chain(self.layers.iter().flat_map(LayerSpec::matrices_with_roles))
             .chain((!self.has_tied_head()).then_some((&self.head, Role::Head)))
+    }
+
+    fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
+        let inputs = self.layer_inputs.iter().map(|inputs| &inputs.projection);
+        inputs.chain(self.layers.iter().flat_map(LayerSpec::projections))
     }
 }
 
@@ -78,22 +98,25 @@ impl LayerSpec {
         self.projections_with_roles().map(|(projection, _)| projection)
     }
 
-    /// The layer's norms that have weights, in the order of use.
+    /// The layer's norms, in the order of use.
     pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
         let routed = self.feed_forward.routed();
         let beside = routed.and_then(|routed| routed.beside.as_ref());
         [
-            Some(&self.attention_norm),
+            self.attention_norm.as_ref(),
             self.attention().and_then(|it| it.query_norm.as_ref()),
             self.attention().and_then(|it| it.key_norm.as_ref().filter(|_| it.shares.is_none())),
+            self.latent().and_then(|it| it.query_expansion.as_ref()).map(|(norm, _)| norm),
+            self.latent().map(|latent| &latent.latent_norm),
             self.delta().map(|delta| &delta.norm),
             self.attention_output_norm.as_ref(),
-            Some(&self.feed_forward_norm),
+            self.feed_forward_norm.as_ref(),
             beside.map(|beside| &beside.mlp_output_norm),
             routed.and_then(|routed| routed.router.norm.as_ref()),
             beside.map(|beside| &beside.experts_norm),
             beside.map(|beside| &beside.experts_output_norm),
             self.feed_forward_output_norm.as_ref(),
+            self.input_branch.as_ref().map(|branch| &branch.output_norm),
         ]
         .into_iter()
         .flatten()
@@ -105,16 +128,28 @@ impl LayerSpec {
         router.into_iter().flat_map(|router| &router.expert_scales).chain(&self.residual_scale)
     }
 
-    pub(crate) fn projections_with_roles(&self) -> impl Iterator<Item = (&ProjectionSpec, Role)> {
+    pub(crate) fn router_biases(&self) -> Option<&VectorSpec> {
+        Some(&self.feed_forward.routed()?.router.sigmoid.as_ref()?.biases)
+    }
+
+    fn matrices_with_roles(&self) -> impl Iterator<Item = (&MatrixSpec, Role)> {
+        let expansion = self.latent().into_iter().flat_map(|latent| latent.expansion.matrices());
+        (self.projections_with_roles().map(|(projection, role)| (&projection.weight, role)))
+            .chain(expansion.map(|matrix| (matrix, Role::Expansion)))
+    }
+
+    fn projections_with_roles(&self) -> impl Iterator<Item = (&ProjectionSpec, Role)> {
         let routed = self.feed_forward.routed();
         let is_gate = |projection| {
             self.delta().is_some_and(|it| [&it.strength, &it.step].contains(&projection))
         };
         let role = |projection| if is_gate(projection) { Role::Router } else { Role::Projection };
-        let mixer = self.mixer.inputs().into_iter().chain([self.mixer.output()]);
+        let queries = self.latent().and_then(|it| it.query_expansion.as_ref()).map(|(_, it)| it);
+        let mixer = self.mixer.inputs().into_iter().chain(queries).chain([self.mixer.output()]);
+        let last = self.input_branch.iter().flat_map(|branch| [&branch.gate, &branch.output]);
         let dense = self.feed_forward.dense().into_iter().flat_map(MlpSpec::projections);
         let mut own: Vec<(&ProjectionSpec, _)> = Vec::new();
-        for projection in mixer.chain(dense) {
+        for projection in mixer.chain(dense).chain(last) {
             if own.iter().all(|(earlier, _)| earlier.weight != projection.weight) {
                 own.push((projection, role(projection)));
             }
@@ -124,6 +159,6 @@ impl LayerSpec {
         });
         let experts = routed.into_iter().flat_map(|routed| &routed.experts);
         (own.into_iter().chain(gates.map(|gate| (gate, Role::Router))))
-            .chain(experts.flat_map(MlpSpec::projections).map(|expert| (expert, Role::Expert)))
+            .chain(experts.flat_map(MlpSpec::distinct).map(|expert| (expert, Role::Expert)))
     }
 }

@@ -29,8 +29,10 @@ pub struct RowShare {
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct NormSpec {
-    /// The stored weights.
-    pub weight: VectorSpec,
+    /// The elements that it normalizes together.
+    pub size: usize,
+    /// The stored weights. Without them, they count as zero.
+    pub weight: Option<VectorSpec>,
     /// Added to the mean square.
     pub epsilon: f32,
     /// Added to each stored weight, by [`norm_weights`](crate::Checkpoint::norm_weights).
@@ -62,14 +64,15 @@ pub struct VectorSpec {
 }
 
 impl ProjectionSpec {
-    /// A projection whose bias, if it has one, is named after its weight.
-    pub(crate) fn new(weight: String, shape: [usize; 2], has_bias: bool) -> Self {
+    /// A projection of `[outputs, inputs]`, whose bias, if it has one, is named after its weight.
+    pub fn new(weight: impl Into<String>, shape: [usize; 2], has_bias: bool) -> Self {
+        let weight = weight.into();
         let bias = has_bias.then(|| VectorSpec::new(sibling_name(&weight, "bias"), shape[0]));
         Self { weight: MatrixSpec::new(weight, shape), bias, share: None }
     }
 
     /// The projections that it fuses. Its rows are blocks, each with so many rows of each in turn.
-    pub(crate) fn split<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
+    pub fn split<const N: usize>(&self, sizes: [usize; N]) -> [Self; N] {
         let (block, mut end) = (sizes.iter().sum(), 0);
         sizes.map(|size| {
             end += size;
@@ -82,7 +85,7 @@ impl ProjectionSpec {
         let all = self.weight.rows;
         let RowShare { block, rows } =
             self.share.clone().unwrap_or(RowShare { block: all, rows: 0..all });
-        (0..all).step_by(block).map(move |start| start + rows.start..start + rows.end)
+        (0..all).step_by(block.max(1)).map(move |start| start + rows.start..start + rows.end)
     }
 
     /// The width of its output.
@@ -91,10 +94,22 @@ impl ProjectionSpec {
     }
 }
 
+impl NormSpec {
+    /// A norm that multiplies by the tensor `weight` as it is.
+    pub fn new(weight: impl Into<String>, size: usize, epsilon: f32) -> Self {
+        Self { size, weight: Some(VectorSpec::new(weight, size)), epsilon, offset: 0.0 }
+    }
+
+    /// A norm that has no weights.
+    pub fn weightless(size: usize, epsilon: f32) -> Self {
+        Self { size, weight: None, epsilon, offset: 1.0 }
+    }
+}
+
 impl MatrixSpec {
     /// A matrix that is stored by itself.
-    pub(crate) fn new(name: String, [rows, columns]: [usize; 2]) -> Self {
-        Self { name, rows, columns, slice: None }
+    pub fn new(name: impl Into<String>, [rows, columns]: [usize; 2]) -> Self {
+        Self { name: name.into(), rows, columns, slice: None }
     }
 
     /// `rows * columns`.
@@ -105,8 +120,8 @@ impl MatrixSpec {
 
 impl VectorSpec {
     /// A vector that is stored by itself.
-    pub(crate) fn new(name: String, len: usize) -> Self {
-        Self { name, len, slice: None }
+    pub fn new(name: impl Into<String>, len: usize) -> Self {
+        Self { name: name.into(), len, slice: None }
     }
 }
 
@@ -121,6 +136,13 @@ pub(crate) fn sibling_name(weight: &str, part: &str) -> String {
 }
 
 impl ProjectionSpec {
+    /// Number `index` of the `count` projections of its shape that its tensors stack, as for experts.
+    #[must_use]
+    pub fn of_stack(self, index: usize, count: usize) -> Self {
+        let outputs = Outputs::all(self.weight.rows);
+        self.sliced(BankSlice { experts: count, expert: index, outputs, transposed: false })
+    }
+
     /// Turns the names of two banks into those of one expert's parts of them.
     pub(crate) fn sliced(mut self, slice: BankSlice) -> Self {
         let index = slice.index(self.weight.rows);

@@ -10,7 +10,7 @@ use self::tensor::Data;
 pub(crate) use self::{
     noise::{Noise, split_mix},
     random::{random_tensors, random_tower},
-    shards::map_tensors,
+    shards::{map_tensors, parse_tensors},
     tensor::{FLOAT_TYPES, Tensor, Tensors},
-    views::{convolution_views, expert_views, position_views},
+    views::{convolution_views, expert_views, tower_views},
 };

@@ -23,7 +23,10 @@ pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
     });
     let vectors = spec.vectors().map(|vector| (vector, 0.0, VECTOR_SPREAD));
     // Each of these replaces an entry before it.
-    let norms = spec.norms().map(|norm| (&norm.weight, 1.0 - norm.offset, VECTOR_SPREAD));
+    let norms =
+        spec.norms().filter_map(|it| Some((it.weight.as_ref()?, 1.0 - it.offset, VECTOR_SPREAD)));
+    // A bias would send most tokens to the same experts.
+    let routers = spec.layers.iter().filter_map(LayerSpec::router_biases).map(|it| (it, 0.0, 0.0));
     let scales = spec.layers.iter().flat_map(LayerSpec::scales);
     let scales = scales.map(|scale| (scale, 1.0, VECTOR_SPREAD));
     let deltas = spec.layers.iter().filter_map(LayerSpec::delta).flat_map(|delta| {
@@ -32,10 +35,11 @@ pub(crate) fn random_tensors(spec: &DecoderSpec, seed: u64) -> Tensors {
     });
     // Before a tied head, the final norm undoes the gain. Its signs are random, or else each token
     // would predict itself.
-    let final_norm = (gain.filter(|_| spec.has_tied_head()))
-        .map(|gain| (&spec.final_norm.weight, -spec.final_norm.offset, UNIT_SPREAD / gain));
-    let vectors = (vectors.chain(norms).chain(scales).chain(deltas).chain(final_norm))
-        .map(|(vector, centre, spread)| (&vector.name, vec![vector.len], centre, spread));
+    let final_norm = (gain.filter(|_| spec.has_tied_head()).zip(spec.final_norm.weight.as_ref()))
+        .map(|(gain, weight)| (weight, -spec.final_norm.offset, UNIT_SPREAD / gain));
+    let vectors =
+        (vectors.chain(norms).chain(routers).chain(scales).chain(deltas).chain(final_norm))
+            .map(|(vector, centre, spread)| (&vector.name, vec![vector.len], centre, spread));
     make_up(matrices.chain(vectors), seed)
 }
 
@@ -45,7 +49,10 @@ pub(crate) fn random_tower(spec: &VisionSpec, seed: u64) -> Tensors {
         let spread = UNIT_SPREAD / (matrix.columns as f32).sqrt();
         (&matrix.name, vec![matrix.rows, matrix.columns], 0.0, spread)
     });
-    let vectors = spec.vectors().map(|vector| (&vector.name, vec![vector.len], 1.0, VECTOR_SPREAD));
+    let vectors = spec.vectors().map(|vector| {
+        let centre = if vector.name.ends_with(".bias") { 0.0 } else { 1.0 };
+        (&vector.name, vec![vector.len], centre, VECTOR_SPREAD)
+    });
     make_up(matrices.chain(vectors), !seed)
 }
 

@@ -10,7 +10,7 @@ use std::{
 use safetensors::{SafeTensorError, SafeTensors, tensor::Metadata};
 use serde::Deserialize;
 
-use super::{Data, Tensor, Tensors};
+use super::{Data, Tensor, Tensors, tensor::Stored};
 use crate::{Error, Result, file};
 
 const SINGLE_FILE: &str = "model.safetensors";
@@ -98,7 +98,15 @@ fn map_shards(folder: &Path, listed: &Index) -> Result<Tensors> {
 }
 
 fn map_file(path: &Path) -> Result<Tensors> {
-    let file = Arc::new(file::map(path)?);
+    tensors_in(path, Stored::Mapped(file::map(path)?).into())
+}
+
+/// The tensors of a safetensors file in memory.
+pub(crate) fn parse_tensors(bytes: Vec<u8>) -> Result<Tensors> {
+    tensors_in(SINGLE_FILE.as_ref(), Stored::Owned(bytes).into())
+}
+
+fn tensors_in(path: &Path, file: Arc<Stored>) -> Result<Tensors> {
     let (header_bytes, metadata) =
         SafeTensors::read_metadata(&file).map_err(|error| explain(path, &file, &error))?;
     let start = LENGTH_BYTES + header_bytes;

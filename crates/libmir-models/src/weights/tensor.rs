@@ -1,6 +1,11 @@
 //! One tensor's elements. A file's bytes may have any alignment, so they are never cast in place.
 
-use std::{borrow::Cow, collections::HashMap, ops::Range, sync::Arc};
+use std::{
+    borrow::Cow,
+    collections::HashMap,
+    ops::{Deref, Range},
+    sync::Arc,
+};
 
 use half::{bf16, f16, slice::HalfFloatSliceExt};
 use memmap2::Mmap;
@@ -27,15 +32,32 @@ pub(crate) struct Tensor {
     pub(super) data: Data,
 }
 
+/// The bytes of one or more tensors.
+pub(super) enum Stored {
+    Mapped(Mmap),
+    Owned(Vec<u8>),
+}
+
+impl Deref for Stored {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Mapped(bytes) => bytes,
+            Self::Owned(bytes) => bytes,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub(super) enum Data {
     Mapped {
-        file: Arc<Mmap>,
+        file: Arc<Stored>,
         bytes: Range<usize>,
     },
     /// The elements lie in `bytes`, with these distances between rows and between columns.
     Strided {
-        file: Arc<Mmap>,
+        file: Arc<Stored>,
         bytes: Range<usize>,
         strides: [usize; 2],
     },
@@ -43,6 +65,13 @@ pub(super) enum Data {
 }
 
 impl Tensor {
+    /// `values` must fill `shape`.
+    pub(crate) fn from_values(shape: &[usize], values: &[f32]) -> Self {
+        let file = Arc::new(Stored::Owned(bytemuck::cast_slice(values).to_vec()));
+        let data = Data::Mapped { bytes: 0..file.len(), file };
+        Self { shape: shape.into(), dtype: Dtype::F32, data }
+    }
+
     pub(crate) fn check_type(&self, name: &str, types: &[Dtype]) -> Result<()> {
         if types.contains(&self.dtype) {
             return Ok(());

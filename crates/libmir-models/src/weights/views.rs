@@ -2,7 +2,7 @@
 
 use super::{FLOAT_TYPES, Tensor, Tensors};
 use crate::{
-    DecoderSpec, Error, LayerSpec, MatrixSpec, Result, VisionSpec,
+    DecoderSpec, Error, LayerSpec, MatrixSpec, PixelLayout, PositionTables, Result, VisionSpec,
     spec::{BankSlice, without_index},
 };
 
@@ -36,19 +36,32 @@ pub(crate) fn convolution_views(spec: &DecoderSpec, tensors: &Tensors) -> Result
         let (name, len) = (&delta.convolution.name, delta.convolution.len);
         let (channels, taps) = (delta.shape.channels(), delta.taps());
         let stored = stack(tensors, name, &[channels, taps, 1])
+            .or_else(|_| stack(tensors, name, &[len]))
             .or_else(|_| stack(tensors, name, &[channels, 1, taps]))?;
         Ok((name.clone(), stored.view(vec![len], 0, [len, 1])))
     });
     views.collect()
 }
 
-/// A view of each axis of a tower's table of positions.
-pub(crate) fn position_views(spec: &VisionSpec, tensors: &Tensors) -> Result<Tensors> {
-    let views = spec.positions.iter().enumerate().map(|(axis, table)| {
-        let shape = [spec.positions.len(), table.rows, table.columns];
-        Ok((table.name.clone(), stack(tensors, without_index(&table.name), &shape)?.entry(axis)))
-    });
-    views.collect()
+/// A view of each axis of a tower's table of positions, and of a patch projection that is stored as a
+/// convolution.
+pub(crate) fn tower_views(spec: &VisionSpec, tensors: &Tensors) -> Result<Tensors> {
+    let mut views = Tensors::new();
+    if let PositionTables::Axes(tables) = &spec.positions {
+        for (axis, table) in tables.iter().enumerate() {
+            let stored = stack(tensors, table.stored_name(), &[2, table.rows, table.columns])?;
+            views.insert(table.name.clone(), stored.entry(axis));
+        }
+    }
+    let MatrixSpec { name, rows, columns, .. } = &spec.patch_projection.weight;
+    if tensors.get(name).is_some_and(|tensor| tensor.shape.len() > 2) {
+        let (size, PixelLayout { frames, is_planar, .. }) = (spec.patch_size, spec.pixels);
+        let shape =
+            if is_planar { [*rows, 3, frames, size, size] } else { [*rows, frames, size, size, 3] };
+        let flat = stack(tensors, name, &shape)?.view(vec![*rows, *columns], 0, [*columns, 1]);
+        views.insert(name.clone(), flat);
+    }
+    Ok(views)
 }
 
 fn matrix_view(tensors: &Tensors, matrix: &MatrixSpec, slice: BankSlice) -> Result<Tensor> {

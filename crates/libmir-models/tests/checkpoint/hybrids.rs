@@ -68,7 +68,7 @@ fn settings_that_mean_nothing_for_text_change_nothing() {
 }
 
 #[test]
-fn a_wrapped_decoder_leaves_its_draft_head_and_tower_alone_and_takes_no_image() {
+fn a_wrapped_decoder_leaves_its_draft_head_and_tower_alone() {
     let folder = Folder::copy_of("qwen3.5").edit_tensors(|tensors| {
         assert!(tensors.iter().any(|tensor| tensor.name.starts_with("model.visual.")));
         for name in ["mtp.fc.weight", "mtp.layers.0.input_layernorm.weight"] {
@@ -77,9 +77,13 @@ fn a_wrapped_decoder_leaves_its_draft_head_and_tower_alone_and_takes_no_image() 
     });
     let checkpoint = folder.open().unwrap();
     assert_eq!(checkpoint.ignored_tensors(), [""; 0]);
-    let error = checkpoint.with_vision().unwrap_err();
+}
+
+#[test]
+fn a_wrapped_decoder_whose_tower_is_not_known_takes_no_image() {
+    let error = Folder::copy_of("muse-glimmer").open().unwrap().with_vision().unwrap_err();
     assert!(matches!(error, Error::NoVision { .. }));
-    assert_mentions(&error.to_string(), &["qwen3_5", "no images"]);
+    assert_mentions(&error.to_string(), &["muse_glimmer", "no images"]);
 }
 
 #[test]

@@ -84,8 +84,9 @@ fn a_read_must_fit_its_tensor_and_its_output() {
 fn gemma_norms_multiply_by_one_plus_the_stored_weight() {
     let checkpoint = Checkpoint::open(fixture("gemma3")).unwrap();
     let norm = &checkpoint.spec().final_norm;
-    let stored = values(checkpoint.tensor(&norm.weight.name).unwrap());
-    assert_eq!(checkpoint.vector(&norm.weight).unwrap(), stored);
+    let weight = norm.weight.as_ref().unwrap();
+    let stored = values(checkpoint.tensor(&weight.name).unwrap());
+    assert_eq!(checkpoint.vector(weight).unwrap(), stored);
     assert!(
         checkpoint
             .norm_weights(norm)

@@ -19,7 +19,7 @@ fn refusal(model_type: &str, settings: Value) -> String {
 
 #[test]
 fn an_unknown_architecture_is_refused_with_the_known_ones() {
-    assert_mentions(&refusal("mamba", json!({})), &["\"mamba\"", "llama, mistral, mistral3"]);
+    assert_mentions(&refusal("mamba", json!({})), &["\"mamba\"", "mistral, mistral3, mixtral"]);
     assert_mentions(
         &refusal("gemma3", json!({"text_config": {"model_type": "gemma2"}})),
         &["gemma2"],

@@ -35,7 +35,7 @@ fn decode_matches_transformers() {
 
 #[test]
 fn chunking_changes_no_bit() {
-    for name in ["gemma3-pattern", "qwen3-moe-stacked", "qwen3-next"] {
+    for name in ["gemma3-pattern", "qwen3-moe-stacked", "qwen3-next", "deepseek-v3"] {
         let Fixture { folder, tokens, .. } = Fixture::open(name);
         let logits = |chunk| logits_in_chunks(&folder, &tokens[..18], chunk);
         assert_eq!(logits(18), logits(1));

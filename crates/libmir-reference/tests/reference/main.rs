@@ -4,6 +4,7 @@ mod contract;
 mod engine;
 mod fixtures;
 mod fp8;
+mod grids;
 mod groups;
 mod knock_outs;
 mod logits;

@@ -105,6 +105,7 @@ impl Limits {
         if tokens < rows {
             return Err(Error::TokensNotCounted { tokens, rows });
         }
+        self.check_spans(sequence.earlier_spans, 0..tokens - rows)?;
         self.check_spans(sequence.spans, tokens - rows..tokens - drafts)?;
         self.check_table(sequence.table, tokens - rows)?;
         check_biases(sequence.biases, self.vocabulary)?;

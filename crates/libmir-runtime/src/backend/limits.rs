@@ -24,6 +24,8 @@ pub struct Limits {
     pub max_sequences: usize,
     /// The most new tokens in a step.
     pub max_rows: usize,
+    /// The most that an engine puts in one, unless a span needs more.
+    pub chunk_rows: usize,
     /// The most [drafts](super::SequenceStep::drafts) of a sequence in a step.
     pub max_drafts: usize,
     /// The number type of stored keys and values.
@@ -56,6 +58,7 @@ impl Limits {
             max_drafts: 0,
             max_sequences: options.max_sequences,
             max_rows: options.max_rows,
+            chunk_rows: options.chunk_rows.unwrap_or(usize::MAX).min(options.max_rows),
             kv_element: options.kv_element,
             deterministic: options.deterministic,
         })

@@ -13,6 +13,8 @@ pub struct SessionOptions {
     pub max_sequences: usize,
     /// The most new tokens in a step, and so the prefill chunk. Default: 2,048.
     pub max_rows: usize,
+    /// A smaller chunk for an engine, which leaves the rest of `max_rows` to spans. Default: none.
+    pub chunk_rows: Option<usize>,
     /// The longest sequence. The model's own context also limits it. Default: 4,096.
     pub max_context: usize,
     /// Ids from here on are never sampled: they pad a head that is wider than its tokenizer.
@@ -34,6 +36,7 @@ impl Default for SessionOptions {
             page_count: 256,
             max_sequences: 1,
             max_rows: 2048,
+            chunk_rows: None,
             max_context: 4096,
             sampled_vocabulary: None,
             kv_element: KvElement::Bf16,
@@ -90,6 +93,12 @@ impl SessionOptions {
         Self { max_rows, ..self }
     }
 
+    /// Sets [`chunk_rows`](Self::chunk_rows).
+    #[must_use]
+    pub fn with_chunk_rows(self, chunk_rows: usize) -> Self {
+        Self { chunk_rows: Some(chunk_rows), ..self }
+    }
+
     /// Sets [`max_context`](Self::max_context).
     #[must_use]
     pub fn with_max_context(self, max_context: usize) -> Self {
@@ -123,6 +132,7 @@ impl SessionOptions {
     pub fn check(&self) -> Result<()> {
         check_positive("max_sequences", self.max_sequences)?;
         check_positive("max_rows", self.max_rows)?;
+        self.chunk_rows.map_or(Ok(()), |rows| check_positive("chunk_rows", rows))?;
         check_positive("max_context", self.max_context)?;
         check_pages(self.page_size, self.page_count)?;
         self.sampled_vocabulary.map_or(Ok(()), |ids| check_positive("sampled_vocabulary", ids))

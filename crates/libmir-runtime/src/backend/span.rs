@@ -1,5 +1,6 @@
 use std::any::{Any, type_name};
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use crate::kv::Extra;
 pub struct EmbeddingSpan {
     positions: Range<usize>,
     is_two_way: bool,
+    columns: Option<NonZeroUsize>,
     content: Arc<dyn Any + Send + Sync>,
     /// The name of the content's type.
     kind: &'static str,
@@ -43,6 +45,7 @@ impl EmbeddingSpan {
         Self {
             positions,
             is_two_way: false,
+            columns: None,
             content: Arc::new(content),
             kind: type_name::<T>(),
             digest: Sha256::digest(identity).into(),
@@ -54,6 +57,32 @@ impl EmbeddingSpan {
     #[must_use]
     pub fn with_two_way(self, is_two_way: bool) -> Self {
         Self { is_two_way, ..self }
+    }
+
+    /// Lays its rows out as a picture's, with so many in each line. A model whose RoPE has axes then turns
+    /// each by its line and its column, and goes on after the longer side. Other models ignore it.
+    /// Default: 0, for rows that count as text does.
+    #[must_use]
+    pub fn with_columns(self, columns: usize) -> Self {
+        Self { columns: NonZeroUsize::new(columns), ..self }
+    }
+
+    /// How far each of its rows lies from its start: in time, in lines and in columns.
+    pub(super) fn offsets(&self) -> impl Iterator<Item = [usize; 3]> + use<> {
+        let columns = self.columns;
+        let offset = move |row| columns.map_or([row; 3], |width| [0, row / width, row % width]);
+        (0..self.positions.len()).map(offset)
+    }
+
+    /// How many fewer positions it takes than it has rows.
+    pub(super) fn saving(&self) -> usize {
+        let rows = self.positions.len();
+        self.columns.map_or(0, |width| rows - rows.div_ceil(width.get()).max(rows.min(width.get())))
+    }
+
+    /// Whether it has been given [columns](Self::with_columns).
+    pub fn is_grid(&self) -> bool {
+        self.columns.is_some()
     }
 
     /// Its tokens, counted from the start of the sequence.
@@ -78,7 +107,8 @@ impl EmbeddingSpan {
 
     /// What a [`PrefixCache`](crate::kv::PrefixCache) must know of it.
     pub fn extra(&self) -> Extra {
-        let content = [&self.digest[..], &[self.is_two_way.into()]].concat();
+        let columns = self.columns.map_or(0, NonZeroUsize::get).to_le_bytes();
+        let content = [&self.digest[..], &[self.is_two_way.into()], &columns].concat();
         Extra::new(self.positions.start, self.kind, content).with_length(self.positions.len())
     }
 
@@ -121,6 +151,7 @@ impl fmt::Debug for EmbeddingSpan {
             .debug_struct("EmbeddingSpan")
             .field("positions", &self.positions)
             .field("is_two_way", &self.is_two_way)
+            .field("columns", &self.columns)
             .field("kind", &self.kind)
             .finish_non_exhaustive()
     }

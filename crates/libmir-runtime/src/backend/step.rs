@@ -36,6 +36,9 @@ pub struct SequenceStep<'a> {
     pub drafts: &'a [u32],
     /// What replaces the embeddings of some of the new tokens, in the order of their positions.
     pub spans: &'a [EmbeddingSpan],
+    /// Its spans that have run before. Those with [columns](EmbeddingSpan::with_columns) decide how the
+    /// new tokens turn.
+    pub earlier_spans: &'a [EmbeddingSpan],
     /// The sequence's pages. Its token count includes the new tokens and the drafts.
     pub table: &'a BlockTable,
     /// How the next token is chosen.
@@ -72,6 +75,7 @@ impl<'a> SequenceStep<'a> {
             input,
             drafts: &[],
             spans: &[],
+            earlier_spans: &[],
             table,
             sampling,
             penalties: None,
@@ -95,6 +99,19 @@ impl<'a> SequenceStep<'a> {
     #[must_use]
     pub fn with_spans(self, spans: &'a [EmbeddingSpan]) -> Self {
         Self { spans, ..self }
+    }
+
+    /// Sets [`spans`](Self::spans) and [`earlier_spans`](Self::earlier_spans), from all spans of the
+    /// sequence in their order. Give any drafts first.
+    #[must_use]
+    pub fn among_spans(self, all: &'a [EmbeddingSpan]) -> Self {
+        let before = |length| all.partition_point(|span| span.positions().start < length);
+        let (first, end) = (before(self.first_position()), before(self.table.token_count()));
+        Self {
+            earlier_spans: &all[..first],
+            spans: all.get(first..end).unwrap_or_default(),
+            ..self
+        }
     }
 
     /// Sets [`penalties`](Self::penalties) and [`prompt_length`](Self::prompt_length).
@@ -158,6 +175,39 @@ impl<'a> SequenceStep<'a> {
     pub fn first_position(&self) -> usize {
         self.table.token_count().saturating_sub(self.rows())
     }
+
+    /// For each row of a checked step, the end of its two-way span, or else its next position.
+    pub fn ends(&self) -> Vec<usize> {
+        let first = self.first_position();
+        let mut ends: Vec<_> = (first + 1..=self.table.token_count()).collect();
+        for span in self.spans.iter().filter(|span| span.is_two_way()) {
+            let positions = span.positions();
+            ends[positions.start - first..positions.end - first].fill(positions.end);
+        }
+        ends
+    }
+
+    /// Whether any of its spans, so far, is a [grid](EmbeddingSpan::with_columns).
+    pub fn has_grid(&self) -> bool {
+        self.earlier_spans.iter().chain(self.spans).any(EmbeddingSpan::is_grid)
+    }
+
+    /// Where each row of a checked step lies for a RoPE with axes: in time, in lines and in columns.
+    pub fn coordinates(&self) -> Vec<[usize; 3]> {
+        let (first, mut all) = (self.first_position(), Vec::with_capacity(self.rows()));
+        let mut saved: usize = self.earlier_spans.iter().map(EmbeddingSpan::saving).sum();
+        let text = |all: &mut Vec<_>, end, saved| {
+            all.extend((first + all.len()..end).map(|position| [position - saved; 3]));
+        };
+        for span in self.spans {
+            let start = span.positions().start;
+            text(&mut all, start, saved);
+            all.extend(span.offsets().map(|offsets| offsets.map(|offset| start - saved + offset)));
+            saved += span.saving();
+        }
+        text(&mut all, self.table.token_count(), saved);
+        all
+    }
 }
 
 /// Which of a sequence's new tokens are read back.
@@ -220,6 +270,19 @@ impl<'a> Step<'a> {
     /// The spans of all sequences.
     pub fn spans(&self) -> impl Iterator<Item = &'a EmbeddingSpan> {
         self.sequences.iter().flat_map(|sequence| sequence.spans)
+    }
+
+    /// The same for a checked step, each with its first row among all of the step's.
+    pub fn placed_spans(&self) -> Vec<(usize, &'a EmbeddingSpan)> {
+        let (mut placed, mut first_row) = (Vec::new(), 0);
+        for sequence in self.sequences {
+            let row = |span: &EmbeddingSpan| {
+                first_row + span.positions().start - sequence.first_position()
+            };
+            placed.extend(sequence.spans.iter().map(|span| (row(span), span)));
+            first_row += sequence.rows();
+        }
+        placed
     }
 
     /// The number of new tokens in all sequences.

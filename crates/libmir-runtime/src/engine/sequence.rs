@@ -182,10 +182,9 @@ impl Sequence {
         let length = self.lease.token_count() - drafts.len();
         let input = self.tokens.get(length - rows..length).map_or(Input::Sampled, Input::Tokens);
         let id = Uuid::from_u128(self.id.0.into());
-        let spans = &self.spans[self.spans_before(length - rows)..self.spans_before(length)];
         let mut step = SequenceStep::new(id, input, self.lease.table(), SamplingLogits::None)
-            .with_spans(spans)
-            .with_drafts(drafts);
+            .with_drafts(drafts)
+            .among_spans(&self.spans);
         self.reports.add_to(&mut step, asked, &self.tokens);
         if length < self.tokens.len() {
             return step;

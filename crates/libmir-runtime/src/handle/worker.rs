@@ -73,7 +73,7 @@ impl<E: Executor> Worker<E> {
 
     /// Gives the engine enough of a submission's jobs to fill the steps in flight.
     fn feed(&mut self, id: Uuid) {
-        let window = MAX_STEPS_IN_FLIGHT * self.engine.executor().limits().max_rows;
+        let window = MAX_STEPS_IN_FLIGHT * self.engine.executor().limits().chunk_rows;
         while let Some(submission) = self.submissions.get_mut(&id) {
             let Some(next) = submission.next_job(window) else {
                 return submission.mailbox.accept();

@@ -1,10 +1,10 @@
 //! Each layer's window, heads and attention tensors.
 
-use super::{Layer, MAX_LAYERS, delta::LINEAR};
+use super::{Layer, MAX_LAYERS};
 use crate::{
-    AttentionSpec, Error, ProjectionSpec, Result,
+    AttentionSpec, Error, NormSpec, ProjectionSpec, Result,
     config::{Config, MAIN_FILE, MAX_CONTEXT},
-    family::{Architecture, SlidingLayers},
+    family::{Architecture, AttentionGate, HeadNorms, SlidingLayers, Switch},
 };
 
 pub(super) const MAX_HEADS: usize = 1 << 10;
@@ -12,6 +12,7 @@ pub(super) const MAX_HEAD_SIZE: usize = 1 << 12;
 
 pub(super) const FULL: &str = "full_attention";
 pub(super) const SLIDING: &str = "sliding_attention";
+const LINEAR: &str = "linear_attention";
 const HEAD_SIZE: &str = "head_dim";
 const KV_HEADS: &str = "num_key_value_heads";
 const PER_LAYER: &str = "per_layer_config";
@@ -45,9 +46,7 @@ impl Architecture {
             (None, SlidingLayers::From(key)) => {
                 Ok(window.is_some() && index >= config.whole(key, 0, MAX_LAYERS)?.unwrap_or(0))
             }
-            (None, SlidingLayers::ExceptEvery(key)) => {
-                Ok(!(index + 1).is_multiple_of(config.required_size(key, MAX_LAYERS)?))
-            }
+            (None, SlidingLayers::Except(every)) => Ok(!self.is_among(every, index)?),
         };
         let required_window = || config.required_size("sliding_window", MAX_CONTEXT);
         (0..count).map(|index| slides(index)?.then(required_window).transpose()).collect()
@@ -61,7 +60,6 @@ impl Layer<'_> {
         let (query_heads, kv_heads, head_size) = self.heads()?;
         let ([query, key, value], gate) = self.inputs(query_heads, kv_heads, head_size)?;
         let output_shape = [hidden_size, query_heads * head_size];
-        let head_norm = |module| model.norm(&self.name(module), head_size);
         Ok(AttentionSpec {
             query_heads,
             kv_heads,
@@ -72,15 +70,25 @@ impl Layer<'_> {
             value,
             gate,
             output: self.projection("self_attn.o_proj", output_shape, family.output_bias)?,
-            query_norm: family.norms.query.map(head_norm).transpose()?,
-            key_norm: family.norms.key.map(head_norm).transpose()?,
+            query_norm: self.head_norm("self_attn.q_norm", query_heads, head_size)?,
+            key_norm: self.head_norm("self_attn.k_norm", kv_heads, head_size)?,
             value_norm_epsilon: family.norms.value.then(|| model.epsilon()).transpose()?,
             rope: self.rope(head_size)?,
-            scale: model.factor(family.scales.scores)?.unwrap_or((head_size as f32).sqrt().recip()),
+            scale: model.factor(family.scales.scores, (head_size as f32).sqrt().recip())?,
             window,
             two_way_spans: window.is_some()
                 || family.full_layers.as_ref().is_none_or(|full| full.two_way_spans),
             sinks: family.sinks.map(|tensor| self.vector(tensor, query_heads)),
+        })
+    }
+
+    fn head_norm(&self, module: &str, heads: usize, head_size: usize) -> Result<Option<NormSpec>> {
+        let (model, module) = (self.model, self.name(module));
+        Ok(match model.family.norms.heads {
+            HeadNorms::EachHead(switch) if !model.is_on(switch)? => None,
+            HeadNorms::EachHead(_) => Some(model.norm(&module, head_size)?),
+            HeadNorms::AllHeads => Some(model.norm(&module, heads * head_size)?),
+            HeadNorms::Weightless => Some(NormSpec::weightless(head_size, model.epsilon()?)),
         })
     }
 
@@ -101,10 +109,14 @@ impl Layer<'_> {
         }
         let (query, gate) = match family.attention_gate {
             None => (input("self_attn.q_proj", queries)?, None),
-            Some(key) if config.flag(key)? == Some(false) => {
+            Some(AttentionGate::Module(module)) => {
+                let gate = self.projection(module, [queries, self.hidden_size], Switch::Off)?;
+                (input("self_attn.q_proj", queries)?, Some(gate))
+            }
+            Some(AttentionGate::AmongQueries(key)) if config.flag(key)? == Some(false) => {
                 return Err(config.unsupported(key, "this family's attention has a gate"));
             }
-            Some(_) => {
+            Some(AttentionGate::AmongQueries(_)) => {
                 let [query, gate] = input("self_attn.q_proj", 2 * queries)?.split([head_size; 2]);
                 (query, Some(gate))
             }

@@ -6,14 +6,12 @@ use crate::family::{Architecture, Delta, DeltaInputs, Switch};
 use crate::weights::Tensors;
 use crate::{DeltaShape, DeltaSpec, NormSpec, Result};
 
-pub(super) const LINEAR: &str = "linear_attention";
-
 /// They name the activations after the convolution and of the gate.
 const ACTIVATIONS: [&str; 2] = ["hidden_act", "output_gate_type"];
 
 impl Architecture {
     /// MLX adds the offset to the norms' weights when it moves the convolutions' taps to the middle axis.
-    pub(crate) fn stored_in(self, tensors: &Tensors) -> Self {
+    pub(in crate::family) fn stored_in(self, tensors: &Tensors) -> Self {
         let Some(delta) = &self.family.delta else { return self };
         let is_converted = tensors.iter().any(|(name, tensor)| {
             name.ends_with(delta.convolution) && matches!(tensor.shape[..], [_, (2..), 1])

@@ -1,10 +1,13 @@
 //! Each layer's MLP, or its router and experts.
 
-use super::{Layer, MAX_LAYERS};
+use super::{Layer, MAX_LAYERS, stored_or_first};
 use crate::{
-    Activation, DenseBesideSpec, FeedForwardSpec, MlpSpec, NormSpec, ProjectionSpec, Result,
-    RoutedSpec, RouterSpec, SharedExpertSpec, Weighting,
-    family::{Beside, ExpertLayout, Experts, Fusion, Gate, PROJECTIONS, SharedExpert, Switch},
+    Activation, DenseBesideSpec, ExpertGroups, FeedForwardSpec, MlpSpec, NormSpec, ProjectionSpec,
+    Result, RoutedSpec, RouterSpec, SharedExpertSpec, SigmoidSpec, Weighting,
+    family::{
+        Beside, DenseLayers, ExpertLayout, Experts, Fusion, Gate, PROJECTIONS, SharedExpert,
+        SharedWidth, Sigmoid, Switch,
+    },
     spec::{BankSlice, Outputs},
 };
 
@@ -45,7 +48,7 @@ impl Layer<'_> {
         Ok(MlpSpec::new([gate, up, down], self.activation()?))
     }
 
-    fn activation(&self) -> Result<Activation> {
+    pub(super) fn activation(&self) -> Result<Activation> {
         let config = &self.model.config;
         match self.model.family.activation {
             Gate::Clamped { alpha, limit } => {
@@ -60,12 +63,24 @@ impl Layer<'_> {
     }
 
     fn is_routed(&self, experts: &Experts) -> Result<bool> {
-        let config = &self.model.config;
-        let every = experts.routed_every.map_or(Ok(None), |key| config.size(key, MAX_LAYERS))?;
-        let dense = experts.dense_layers.map_or(Ok(None), |key| config.indices(key))?;
-        Ok(self.model.is_on(experts.enabled)?
-            && (self.index + 1).is_multiple_of(every.unwrap_or(1))
-            && !dense.unwrap_or_default().contains(&self.index))
+        let (config, index) = (&self.model.config, self.index);
+        let is_dense = match experts.dense_layers {
+            DenseLayers::None => false,
+            DenseLayers::Listed(every, listed) => {
+                config.indices(listed)?.unwrap_or_default().contains(&index)
+                    | !(index + 1).is_multiple_of(config.size(every, MAX_LAYERS)?.unwrap_or(1))
+            }
+            DenseLayers::First(key) => index < config.whole(key, 0, MAX_LAYERS)?.unwrap_or(0),
+            DenseLayers::Typed(key) => match config
+                .texts(key)?
+                .map(|types| types.get(index).copied())
+            {
+                None => index == 0,
+                Some(Some(kind @ ("dense" | "sparse"))) => kind == "dense",
+                Some(_) => return Err(config.invalid(key, "`dense` or `sparse` for each layer")),
+            },
+        };
+        Ok(self.model.is_on(experts.enabled)? && !is_dense)
     }
 
     fn routed(&self, experts: &Experts) -> Result<RoutedSpec> {
@@ -86,7 +101,7 @@ impl Layer<'_> {
             router: self.router(experts, bank.count)?,
             experts: (0..bank.count).map(|expert| self.expert(layout, bank, expert)).collect(),
             beside: experts.beside.as_ref().map(|norms| self.beside(norms)).transpose()?,
-            shared: experts.shared.as_ref().map(|shared| self.shared(shared, bank)).transpose()?,
+            shared: experts.shared.as_ref().map_or(Ok(None), |shared| self.shared(shared, bank))?,
         })
     }
 
@@ -96,20 +111,39 @@ impl Layer<'_> {
             (self.is_stored)(&format!("{}.weight", self.name(module)))
         });
         let epsilon = model.epsilon()?;
-        let norm = (experts.router_norm).map(|tensor| NormSpec {
-            weight: self.vector(tensor, hidden_size),
-            epsilon,
-            offset: 0.0,
-        });
+        let norm = experts.router_norm.map(|it| NormSpec::new(self.name(it), hidden_size, epsilon));
+        let selected = model.config.required_size(experts.selected, count)?;
         let renormalized = model.is_on(experts.renormalized)?;
         Ok(RouterSpec {
             projection: self.projection(module, [count, hidden_size], experts.bias)?,
             logit_scale: if norm.is_some() { (hidden_size as f32).sqrt().recip() } else { 1.0 },
             norm,
-            selected: model.config.required_size(experts.selected, count)?,
+            selected,
             weighting: if renormalized { Weighting::AmongSelected } else { Weighting::AmongAll },
+            sigmoid: experts
+                .sigmoid
+                .as_ref()
+                .map(|it| self.sigmoid(it, count, selected))
+                .transpose()?,
+            weight_scale: model.factor(experts.weight_scale, 1.0)?,
             expert_scales: experts.expert_scales.map(|tensor| self.vector(tensor, count)),
         })
+    }
+
+    fn sigmoid(&self, sigmoid: &Sigmoid, experts: usize, selected: usize) -> Result<SigmoidSpec> {
+        let (config, mut groups) = (&self.model.config, ExpertGroups::ONE);
+        if let Some([count, kept]) = sigmoid.groups {
+            groups.count = config.size(count, experts)?.unwrap_or(1);
+            groups.kept = config.size(kept, groups.count)?.unwrap_or(groups.count);
+            if !groups.suit(experts, selected) {
+                let expected = format!(
+                    "a divisor of {experts} that leaves {selected} experts in `{kept}` groups of two or more"
+                );
+                return Err(config.invalid(count, expected));
+            }
+        }
+        let biases = stored_or_first(sigmoid.biases, |tensor| (self.is_stored)(&self.name(tensor)));
+        Ok(SigmoidSpec { biases: self.vector(biases, experts), groups })
     }
 
     fn beside(&self, norms: &Beside) -> Result<DenseBesideSpec> {
@@ -121,15 +155,22 @@ impl Layer<'_> {
         })
     }
 
-    fn shared(&self, shared: &SharedExpert, bank: Bank) -> Result<SharedExpertSpec> {
-        let width = self.model.config.required_size(shared.width, MAX_MLP_WIDTH)?;
+    fn shared(&self, shared: &SharedExpert, bank: Bank) -> Result<Option<SharedExpertSpec>> {
+        let config = &self.model.config;
+        let width = match shared.width {
+            SharedWidth::Features(key) => config.required_size(key, MAX_MLP_WIDTH)?,
+            SharedWidth::Experts(key) => match config.whole(key, 0, MAX_MLP_WIDTH / bank.width)? {
+                None | Some(0) => return Ok(None),
+                Some(count) => count * bank.width,
+            },
+        };
         let projections =
             self.projections(&self.name(shared.module), PROJECTIONS, width, bank.has_bias);
         let gate = |module| self.projection(module, [1, self.hidden_size], Switch::Off);
-        Ok(SharedExpertSpec {
+        Ok(Some(SharedExpertSpec {
             mlp: MlpSpec::new(projections, bank.activation),
             gate: shared.gate.map(gate).transpose()?,
-        })
+        }))
     }
 
     fn expert(&self, layout: ExpertLayout, bank: Bank, expert: usize) -> MlpSpec {
@@ -143,10 +184,7 @@ impl Layer<'_> {
             }
             ExpertLayout::Stacked(module) => self
                 .projections(&self.name(module), PROJECTIONS, width, bank.has_bias)
-                .map(|whole| {
-                    let outputs = Outputs::all(whole.weight.rows);
-                    whole.sliced(slice(outputs, false))
-                }),
+                .map(|whole| whole.of_stack(expert, bank.count)),
             ExpertLayout::Fused(module, [gate_up, down], fusion) => {
                 let transposed = fusion == Fusion::InterleavedColumns;
                 let part = |tensor, shape, outputs| {
@@ -179,9 +217,4 @@ impl Layer<'_> {
             ProjectionSpec::new(format!("{parent}.{module}.weight"), shape, has_bias)
         })
     }
-}
-
-/// Without a match, the first choice serves random weights and the names in errors.
-fn stored_or_first<T: Copy>(choices: &[T], is_stored: impl Fn(T) -> bool) -> T {
-    choices.iter().copied().find(|&choice| is_stored(choice)).unwrap_or(choices[0])
 }

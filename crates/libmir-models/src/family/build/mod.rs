@@ -3,12 +3,16 @@
 mod attention;
 mod delta;
 mod feed_forward;
+mod gated_tower;
+mod latent;
+mod layer_inputs;
+mod plain_tower;
 mod rotation;
 mod sharing;
 mod vision;
 
-pub(crate) use self::vision::PROCESSOR_FILES;
-use super::{Architecture, Factor, Softcap, Switch};
+pub(crate) use self::vision::{PROCESSOR_FILES, tower};
+use super::{Architecture, Every, Factor, Softcap, Switch};
 use crate::{
     DecoderSpec, LayerSpec, MatrixSpec, Mixer, NormSpec, ProjectionSpec, Result, VectorSpec,
 };
@@ -39,14 +43,16 @@ struct Layer<'a> {
 
 impl Architecture {
     /// Describes the decoder. `is_stored` tells whether the checkpoint has a tensor.
-    pub(crate) fn decoder(&self, is_stored: impl Fn(&str) -> bool) -> Result<DecoderSpec> {
+    pub(super) fn decoder(&self, is_stored: impl Fn(&str) -> bool) -> Result<DecoderSpec> {
         let vocabulary = self.config.required_size("vocab_size", MAX_VOCABULARY)?;
         let hidden_size = self.config.required_size("hidden_size", MAX_HIDDEN_SIZE)?;
+        let norms = &self.family.norms;
+        let first_norm = norms.attention.or(norms.attention_output).unwrap_or_default();
         let (prefix, head) = LAYOUTS
             .into_iter()
-            .find(|(prefix, _)| is_stored(&format!("{prefix}.layers.0.input_layernorm.weight")))
+            .find(|(prefix, _)| is_stored(&format!("{prefix}.layers.0.{first_norm}.weight")))
             .unwrap_or(LAYOUTS[usize::from(self.multimodal)]);
-        let table = |name: &str| MatrixSpec::new(name.into(), [vocabulary, hidden_size]);
+        let table = |name: &str| MatrixSpec::new(name, [vocabulary, hidden_size]);
         let (mut embedding, mut head) =
             (table(&format!("{prefix}.embed_tokens.weight")), table(head));
         // A tied pair is stored under either name. Where both are stored, each is used.
@@ -61,17 +67,27 @@ impl Architecture {
                     .spec()
             })
             .collect::<Result<Vec<_>>>()?;
+        let final_norm = self.norm(&format!("{prefix}.norm"), hidden_size)?;
+        let offset = if norms.plain_final { 0.0 } else { final_norm.offset };
         Ok(DecoderSpec {
             family: self.family.model_type.into(),
             vocabulary,
             hidden_size,
             max_context: self.max_context(&layers)?,
             embedding,
-            embedding_scale: self.factor(self.family.scales.embedding)?.unwrap_or(1.0),
+            embedding_scale: self.factor(self.family.scales.embedding, 1.0)?,
+            embedding_norm: norms
+                .embedding
+                .then(|| NormSpec::weightless(hidden_size, final_norm.epsilon)),
+            layer_inputs: self.layer_inputs(prefix, [vocabulary, hidden_size], layers.len())?,
             layers,
-            final_norm: self.norm(&format!("{prefix}.norm"), hidden_size)?,
+            draft_layers: self
+                .config
+                .whole("num_nextn_predict_layers", 0, MAX_LAYERS)?
+                .unwrap_or(0),
+            final_norm: NormSpec { offset, ..final_norm },
             head,
-            logit_scale: self.factor(self.family.scales.logits)?.unwrap_or(1.0),
+            logit_scale: self.factor(self.family.scales.logits, 1.0)?,
             logit_softcap: self.logit_softcap()?,
         })
     }
@@ -84,21 +100,26 @@ impl Architecture {
         }
     }
 
-    /// A factor, unless it is the usual one.
-    fn factor(&self, factor: Factor) -> Result<Option<f32>> {
+    fn factor(&self, factor: Factor, usual: f32) -> Result<f32> {
         Ok(match factor {
-            Factor::Usual => None,
-            Factor::Fixed(value) => Some(value),
-            Factor::Setting(key, convert) => self.config.positive(key)?.map(convert),
+            Factor::Usual => usual,
+            Factor::Fixed(value) => value,
+            Factor::Times(key) => usual * self.config.positive(key)?.unwrap_or(1.0),
+            Factor::Setting(key, convert) => self.config.positive(key)?.map_or(usual, convert),
         })
     }
 
-    fn norm(&self, module: &str, len: usize) -> Result<NormSpec> {
-        Ok(NormSpec {
-            weight: VectorSpec::new(format!("{module}.weight"), len),
-            epsilon: self.epsilon()?,
-            offset: self.norm_offset,
+    fn is_among(&self, every: Every, layer: usize) -> Result<bool> {
+        let size = |key| self.config.required_size(key, MAX_LAYERS);
+        Ok(match every {
+            Every::Nth(key) => (layer + 1).is_multiple_of(size(key)?),
+            Every::FromLast(n) => (size("num_hidden_layers")? - 1 - layer).is_multiple_of(n),
         })
+    }
+
+    fn norm(&self, module: &str, size: usize) -> Result<NormSpec> {
+        let plain = NormSpec::new(format!("{module}.weight"), size, self.epsilon()?);
+        Ok(NormSpec { offset: self.norm_offset, ..plain })
     }
 
     fn epsilon(&self) -> Result<f32> {
@@ -110,14 +131,17 @@ impl Layer<'_> {
     fn spec(&self) -> Result<LayerSpec> {
         let (norms, scales) = (&self.model.family.norms, &self.model.family.scales);
         let norm = |module| self.norm(module);
+        let epsilon = self.model.config.required_positive(norms.output_epsilon)?;
+        let output_norm = |module| norm(module).map(|norm| NormSpec { epsilon, ..norm });
         Ok(LayerSpec {
-            attention_norm: norm(norms.attention)?,
+            attention_norm: norms.attention.map(norm).transpose()?,
             mixer: self.mixer()?,
-            attention_output_norm: norms.attention_output.map(norm).transpose()?,
-            feed_forward_norm: norm(norms.feed_forward)?,
+            attention_output_norm: norms.attention_output.map(output_norm).transpose()?,
+            feed_forward_norm: norms.feed_forward.map(norm).transpose()?,
             feed_forward: self.feed_forward()?,
-            feed_forward_output_norm: norms.feed_forward_output.map(norm).transpose()?,
-            branch_scale: self.model.factor(scales.branches)?.unwrap_or(1.0),
+            feed_forward_output_norm: norms.feed_forward_output.map(output_norm).transpose()?,
+            branch_scale: self.model.factor(scales.branches, 1.0)?,
+            input_branch: self.input_branch()?,
             residual_scale: scales.residual.map(|tensor| self.vector(tensor, 1)),
         })
     }
@@ -125,6 +149,7 @@ impl Layer<'_> {
     fn mixer(&self) -> Result<Mixer> {
         match &self.model.family.delta {
             Some(delta) if self.follows(delta)? => self.delta(delta).map(Mixer::Delta),
+            _ if self.model.family.is_latent => self.latent().map(Mixer::Latent),
             _ => self.attention().map(Mixer::Attention),
         }
     }
@@ -147,4 +172,9 @@ impl Layer<'_> {
     fn name(&self, relative: &str) -> String {
         format!("{}.layers.{}.{relative}", self.prefix, self.index)
     }
+}
+
+/// Without a match, the first choice serves random weights and the names in errors.
+fn stored_or_first<T: Copy>(choices: &[T], is_stored: impl Fn(T) -> bool) -> T {
+    choices.iter().copied().find(|&choice| is_stored(choice)).unwrap_or(choices[0])
 }

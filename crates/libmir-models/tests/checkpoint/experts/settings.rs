@@ -95,9 +95,8 @@ fn full_layers_keep_their_kv_heads_unless_keys_are_values() {
 }
 
 #[test]
-fn the_small_variants_of_gemma_4_are_refused_by_name() {
-    let refusal = spec("gemma4", json!({})).unwrap_err().to_string();
-    assert_mentions(&refusal, &["`hidden_size_per_layer_input` = 256", "not supported"]);
+fn gemma_4_has_layer_inputs_unless_it_says_otherwise_and_refuses_other_settings_by_name() {
+    assert_eq!(spec("gemma4", json!({})).unwrap().layer_inputs.unwrap().norm.size, 256);
     for (key, value) in [
         ("use_bidirectional_attention", json!("all")),
         ("per_layer_config", json!({"05": {"intermediate_size": 64}})),

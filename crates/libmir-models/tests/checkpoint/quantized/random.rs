@@ -56,8 +56,11 @@ fn a_config_alone_gives_the_encodings_that_its_tool_wrote() {
         for (spec, twin) in stored.spec().matrices().zip(random.spec().matrices()) {
             let [stored, random]: [Encoding; 2] =
                 [stored.matrix(spec), random.matrix(twin)].map(|one| one.unwrap().encoding());
-            // MLX does not list the modules that it was told to skip.
-            let is_skipped = stored == Encoding::Dense && folder.ends_with("mlx-affine-mixed");
+            // MLX does not list the modules that it was told to skip, nor a sigmoid router, which it cannot pack.
+            let is_router =
+                folder.ends_with("mlx-glm4-moe-lite") && spec.name.ends_with(".gate.weight");
+            let is_skipped =
+                stored == Encoding::Dense && (is_router || folder.ends_with("mlx-affine-mixed"));
             assert!(random == stored || is_skipped, "{} in {}", spec.name, folder.display());
         }
     }

@@ -43,8 +43,8 @@ impl Scheduler {
 
     /// While the prompt in `slot` has steps to go, lets short ones take up to half of each.
     pub(super) fn admit_beside(&mut self, slot: Slot, step: &mut PlannedStep) -> Result<()> {
-        let (long, kept_rows) = (&self.sequences[slot], self.limits.max_rows.div_ceil(2));
-        if long.pending_rows() <= self.limits.max_rows || long.least_rows() > 1 {
+        let (long, kept_rows) = (&self.sequences[slot], self.limits.chunk_rows.div_ceil(2));
+        if long.pending_rows() <= self.limits.chunk_rows || long.least_rows() > 1 {
             return Ok(());
         }
         let mut headroom = self.headroom() + self.cache.blocks_to_grow(&long.lease, kept_rows);
@@ -81,7 +81,7 @@ impl Scheduler {
         let (sequence, shared) = (&self.sequences[slot], lease.token_count());
         let needed = self.blocks_to_run(sequence, &lease) + claimed.max(*headroom);
         let is_full = needed > self.cache.free_blocks();
-        let has_rows = sequence.whole_length(shared + step.spare_rows) > shared;
+        let has_rows = sequence.whole_length(shared + self.span_room(step)) > shared;
         if is_full || !has_rows || self.will_be_cached(sequence, shared) {
             self.cache.release(&mut lease)?;
             return Ok(if is_full { Admission::LacksBlocks } else { Admission::Waits });
@@ -121,7 +121,7 @@ impl Scheduler {
         let (rows, snapshot) = match self.running[..] {
             [] => (sequence.longest_span(), 0),
             _ => (
-                limits.max_rows,
+                limits.chunk_rows.max(sequence.longest_span()),
                 usize::from(self.cache.has_prefix_cache()) * self.cache.state_blocks(),
             ),
         };
@@ -133,7 +133,7 @@ impl Scheduler {
     /// Whether a running request is computing much of what follows the `shared` tokens. Requests
     /// that arrive together then compute their common start once.
     fn will_be_cached(&self, sequence: &Sequence, shared: usize) -> bool {
-        let saving = (self.limits.max_rows / WORTH_WAITING_DIVISOR).max(1);
+        let saving = (self.limits.chunk_rows / WORTH_WAITING_DIVISOR).max(1);
         let end = (shared + saving).next_multiple_of(self.limits.page_size);
         if !self.cache.has_prefix_cache() || end > sequence.shareable().tokens.len() {
             return false;

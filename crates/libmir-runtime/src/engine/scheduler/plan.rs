@@ -42,7 +42,7 @@ impl Scheduler {
         let mut step = PlannedStep {
             copies: Vec::new(),
             parts: Vec::with_capacity(self.running.len()),
-            spare_rows: self.limits.max_rows,
+            spare_rows: self.limits.chunk_rows,
             spare_blocks: self.cache.free_blocks(),
         };
         let pending = |&slot: &Slot| self.sequences[slot].pending_rows();
@@ -107,11 +107,12 @@ impl Scheduler {
         let fork = sequence.fork_point.checked_sub(lease.token_count()).filter(|&left| left > 0);
         let stops = [cache.tokens_to_snapshot(lease), fork].into_iter().flatten();
         let pending = stops.fold(sequence.pending_rows(), usize::min);
-        let rows = cache.fitting_tokens(lease, pending.min(step.spare_rows), step.spare_blocks);
+        let room = step.spare_rows.max(sequence.least_rows().min(self.span_room(step)));
+        let rows = cache.fitting_tokens(lease, pending.min(room), step.spare_blocks);
         let length = sequence.whole_length(lease.token_count() + rows);
         let rows = length - lease.token_count();
         // Nobody overtakes a prompt that waits for room, or it might never get any.
-        step.spare_rows = if rows < pending { 0 } else { step.spare_rows - rows };
+        step.spare_rows = if rows < pending { 0 } else { step.spare_rows.saturating_sub(rows) };
         if rows > 0 {
             step.spare_blocks -= cache.blocks_to_grow(lease, rows);
             step.parts.push(Part {
@@ -121,6 +122,14 @@ impl Scheduler {
                 drafts: Vec::new(),
                 asked: Asked::default(),
             });
+        }
+    }
+
+    /// The longest span that the step could still take. One may go beyond the chunk, and then ends it.
+    pub(super) fn span_room(&self, step: &PlannedStep) -> usize {
+        match step.spare_rows {
+            0 => 0,
+            spare => spare + self.limits.max_rows - self.limits.chunk_rows,
         }
     }
 

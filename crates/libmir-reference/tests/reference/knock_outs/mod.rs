@@ -1,5 +1,7 @@
 //! A fixture proves a feature only if it fails without it, even at the tolerance of BF16 kernels.
 
+mod mixers;
+
 use std::{fs, path::Path};
 
 use serde_json::{Value, json};
@@ -8,7 +10,6 @@ use crate::support::{Fixture, logits_in_chunks};
 
 /// The multiple of a fixture's `bf16_error` that a GPU is allowed.
 const GPU_TOLERANCE: f32 = 2.5;
-const HYBRIDS: [&str; 3] = ["qwen3.5", "qwen3.5-moe", "qwen3-next"];
 
 fn assert_fails(fixture: &Fixture, changed: &Path, change: &str) {
     let error = fixture.error(&logits_in_chunks(changed, &fixture.tokens, usize::MAX));
@@ -244,66 +245,6 @@ fn proportional_rope() {
 }
 
 #[test]
-fn the_gates_convolution_and_norms_of_hybrids() {
-    let common = ["A_log", "dt_bias", "q_norm.weight", "k_norm.weight", "input_layernorm.weight"];
-    for name in HYBRIDS {
-        knock_out_tensors(name, &common, 0);
-        knock_out_tensors(name, &["linear_attn.norm.weight"], libmir_models::bf16::ONE.to_bits());
-    }
-    knock_out_tensors("qwen3.5", &["in_proj_a.weight", "in_proj_b.weight"], 0);
-    knock_out_tensors("qwen3-next", &["in_proj_ba.weight", "q_proj.bias"], 0);
-}
-
-#[test]
-fn each_tap_of_the_convolution() {
-    for (fixture, tap) in HYBRIDS.map(Fixture::open).iter().zip(0..) {
-        let copy = fixture.with_tensors("conv1d.weight", |bytes| {
-            bytes.chunks_mut(8).for_each(|taps| taps[2 * tap..][..2].fill(0));
-        });
-        assert_fails(fixture, copy.path(), "a tap");
-    }
-}
-
-#[test]
-fn the_memory_of_a_state_beyond_some_tokens() {
-    // This rate leaves about three quarters of a state after each token.
-    for fixture in HYBRIDS.map(Fixture::open) {
-        let rate = libmir_models::bf16::from_f32(-1.0).to_le_bytes();
-        let copy = fixture.with_tensors("A_log", |bytes| bytes.as_chunks_mut().0.fill(rate));
-        assert_fails(&fixture, copy.path(), "a short memory");
-    }
-}
-
-#[test]
-fn the_gate_of_attention() {
-    // Each has four query heads.
-    for fixture in HYBRIDS.map(Fixture::open) {
-        let copy = fixture.with_tensors("q_proj.weight", |bytes| {
-            bytes.chunks_mut(bytes.len() / 8).skip(1).step_by(2).for_each(|gate| gate.fill(0));
-        });
-        assert_fails(&fixture, copy.path(), "the gates");
-    }
-}
-
-#[test]
-fn the_partial_rope_of_hybrids() {
-    knock_out_settings(
-        "qwen3.5",
-        [("/text_config/rope_parameters/partial_rotary_factor", json!(1))],
-    );
-    knock_out_settings("qwen3.5-moe", [("/rope_parameters/partial_rotary_factor", json!(1))]);
-    knock_out_settings("qwen3-next", [("/partial_rotary_factor", json!(1))]);
-}
-
-#[test]
-fn shared_experts() {
-    for name in ["qwen3.5-moe", "qwen3-next"] {
-        knock_out_tensors(name, &["shared_expert.up_proj.weight", "shared_expert_gate.weight"], 0);
-    }
-    knock_out_settings("qwen3-next", [("/norm_topk_prob", json!(true))]);
-}
-
-#[test]
 fn the_settings_of_wrapped_decoders() {
     knock_out_settings(
         "mistral3",
@@ -343,4 +284,100 @@ fn phi_3s_window_and_longrope() {
             ("/rope_scaling/attention_factor", json!(1)),
         ],
     );
+}
+
+#[test]
+fn the_norms_of_olmo_and_its_stretch_of_full_layers() {
+    let norms = ["q_norm.weight", "k_norm.weight", "post_feedforward_layernorm.weight"];
+    knock_out_tensors("olmo2", &norms, libmir_models::bf16::ONE.to_bits());
+    knock_out_settings(
+        "olmo3",
+        [
+            ("/rope_scaling", json!(null)),
+            ("/sliding_window", json!(11)),
+            ("/rope_theta", json!(1000)),
+        ],
+    );
+}
+
+#[test]
+fn the_norms_biases_and_rope_of_glm_4() {
+    let norms = ["post_self_attn_layernorm.weight", "post_mlp_layernorm.weight"];
+    knock_out_tensors("glm4", &norms, libmir_models::bf16::ONE.to_bits());
+    knock_out_tensors("glm4", &["q_proj.bias"], 0);
+    knock_out_settings("glm4", [("/rope_parameters/partial_rotary_factor", json!(1))]);
+}
+
+#[test]
+fn the_growth_of_ministrals_queries() {
+    knock_out_settings(
+        "ministral3",
+        [
+            ("/text_config/rope_parameters/llama_4_scaling_beta", json!(0)),
+            ("/text_config/rope_parameters/mscale_all_dim", json!(null)),
+        ],
+    );
+}
+
+#[test]
+fn the_scales_gates_and_layers_of_muse_glimmer() {
+    knock_out_tensors(
+        "muse-glimmer",
+        &["self_attn.gate_proj.weight", "post_attention_layernorm.weight"],
+        0,
+    );
+    knock_out_settings(
+        "muse-glimmer",
+        [
+            ("/text_config/qk_scale_factor", json!(0.5)),
+            ("/text_config/output_multiplier", json!(1)),
+            ("/text_config/final_logit_softcapping", json!(20)),
+            ("/text_config/post_norm_eps", json!(1e-5)),
+            ("/text_config/sliding_window", json!(10)),
+            ("/text_config/layer_rope_theta", json!(vec![200; 5])),
+        ],
+    );
+}
+
+#[test]
+fn each_part_of_a_layers_own_input() {
+    let name = "gemma4-layer-inputs";
+    knock_out_tensors(
+        name,
+        &[
+            "embed_tokens_per_layer.weight",
+            "per_layer_model_projection.weight",
+            "per_layer_input_gate.weight",
+        ],
+        0,
+    );
+    let factors =
+        ["per_layer_projection_norm.weight", "post_per_layer_input_norm.weight", "layer_scalar"];
+    knock_out_tensors(name, &factors, libmir_models::bf16::ONE.to_bits());
+}
+
+#[test]
+fn the_biases_groups_and_scales_of_sigmoid_routers() {
+    for name in ["deepseek-v3", "glm4-moe", "glm4-moe-lite"] {
+        knock_out_tensors(name, &["e_score_correction_bias", "shared_experts.up_proj.weight"], 0);
+        knock_out_settings(
+            name,
+            [("/routed_scaling_factor", json!(1)), ("/norm_topk_prob", json!(false))],
+        );
+    }
+    knock_out_settings("deepseek-v3", [("/topk_group", json!(4)), ("/n_group", json!(3))]);
+    knock_out_settings("deepseek-v3-plain-queries", [("/norm_topk_prob", json!(true))]);
+    knock_out_tensors("minimax-m2", &["e_score_correction_bias"], 0);
+}
+
+#[test]
+fn the_heads_of_glm_4_moe_and_minimax() {
+    for name in ["glm4-moe", "minimax-m2"] {
+        knock_out_tensors(
+            name,
+            &["q_norm.weight", "k_norm.weight"],
+            libmir_models::bf16::ONE.to_bits(),
+        );
+        knock_out_settings(name, [("/rope_parameters/partial_rotary_factor", json!(1))]);
+    }
 }

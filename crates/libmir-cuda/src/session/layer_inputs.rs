@@ -1,0 +1,82 @@
+//! Makes the input that each layer has of its own.
+
+use mircuda::{DeviceBuffer, Stream, bf16};
+use mircuda_ops::{DealOperands, Dealer, Embedding, EmbeddingOperands};
+
+use super::activations::{Residual, first_rows};
+use super::branches::Branches;
+use super::inputs::Inputs;
+use crate::backend::CudaBackend;
+use crate::error::Result;
+use crate::model::LayerInputs;
+
+#[derive(Debug)]
+pub(super) struct OwnInputs {
+    stream: Stream,
+    embedding: Embedding,
+    dealer: Dealer,
+    /// The token that serves a span, for as many rows as one can have.
+    span_tokens: DeviceBuffer<u32>,
+    looked_up: DeviceBuffer<bf16>,
+    dealt: DeviceBuffer<bf16>,
+    size: usize,
+}
+
+impl OwnInputs {
+    pub fn new(
+        backend: &CudaBackend,
+        LayerInputs { spec, .. }: &LayerInputs,
+        rows: usize,
+    ) -> Result<Self> {
+        let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
+        Ok(Self {
+            stream: stream.clone(),
+            embedding: Embedding::compile(compiler)?,
+            dealer: Dealer::compile(compiler)?,
+            span_tokens: pool.upload(stream, &vec![spec.span_token; rows])?,
+            looked_up: pool.allocate(stream, rows.saturating_mul(spec.table.columns))?,
+            dealt: pool.allocate(stream, rows.saturating_mul(spec.table.columns))?,
+            size: spec.norm.size,
+        })
+    }
+
+    /// Enqueues those of all layers, for the step's `embedded` rows.
+    pub fn make(
+        &self,
+        LayerInputs { spec, table, projection, norm }: &LayerInputs,
+        (inputs, sampled): (&Inputs, &DeviceBuffer<u32>),
+        embedded: &Residual,
+        branches: &mut Branches,
+    ) -> Result<()> {
+        let (rows, width) = (embedded.rows, spec.table.columns);
+        let look_up = |tokens: &DeviceBuffer<u32>, first_row: usize| {
+            let output =
+                &mut self.looked_up.view(first_row * width..(first_row + tokens.len()) * width)?;
+            let (sampled, scale) = (Some(sampled), spec.table_scale);
+            self.embedding.execute(
+                &self.stream,
+                &mut EmbeddingOperands { tokens, sampled, record: None, table, scale, output },
+            )
+        };
+        look_up(&inputs.lists()?.tokens, 0)?;
+        for (first_row, span) in &inputs.spans {
+            look_up(&self.span_tokens.view(..span.positions().len())?, *first_row)?;
+        }
+        let mut projected = first_rows(&branches.activations.projected, rows, width)?;
+        branches.project((&embedded.values, None), projection, &mut projected)?;
+        let mut operands = DealOperands {
+            projected: &projected,
+            norm,
+            added: &first_rows(&self.looked_up, rows, width)?,
+            scale: spec.scale,
+            parts: width / self.size,
+            output: &mut first_rows(&self.dealt, rows, width)?,
+        };
+        Ok(self.dealer.execute(&self.stream, &mut operands)?)
+    }
+
+    /// That of one layer, in a step of so many `rows`.
+    pub fn of_layer(&self, layer: usize, rows: usize) -> Result<DeviceBuffer<bf16>> {
+        first_rows(&self.dealt.view(layer * rows * self.size..)?, rows, self.size)
+    }
+}

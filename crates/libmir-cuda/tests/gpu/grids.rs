@@ -1,0 +1,52 @@
+//! A tower of plain layers, and pictures whose rows turn by their lines and columns.
+
+use std::fs;
+
+use libmir_cuda::CudaModelSession;
+use libmir_cuda::libmir_models::images::ImageProcessor;
+use libmir_cuda::libmir_runtime::{Prompt, SessionOptions};
+use serde_json::json;
+
+use crate::support::{Fixture, backends, batch_logits};
+use crate::vision::check_tower;
+
+fn fixture() -> Fixture {
+    let mut fixture = Fixture::open("../vision-grid");
+    fixture.checkpoint = fixture.checkpoint.with_vision().unwrap();
+    fixture
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn image_files_give_the_logits_of_transformers_beside_text_and_through_decode() {
+    let fixture = fixture();
+    let processor = ImageProcessor::new(&fixture.checkpoint).unwrap();
+    let files = ["wide.png", "tall.webp"].map(|name| fs::read(fixture.folder.join(name)).unwrap());
+    let images = files.map(|file| processor.read(&file).unwrap());
+    let prompts = [
+        Prompt::from(&fixture.tokens[..7]),
+        processor.expanded_prompt(&fixture.tokens, &images).unwrap(),
+    ];
+    for backend in backends() {
+        let model = fixture.model(&backend);
+        for (rows, is_deterministic) in [(1, false), (5, false), (256, false), (1, true)] {
+            let options =
+                SessionOptions::new().with_chunk_rows(rows).with_deterministic(is_deterministic);
+            let session = CudaModelSession::new(&model, options).unwrap();
+            batch_logits(session, &prompts)
+                .iter()
+                .for_each(|logits| fixture.assert_logits(0, logits));
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn published_heads_match_the_reference_at_extreme_shapes() {
+    let tower = json!({"hidden_size": 216, "intermediate_size": 100, "depth": 1, "num_heads": 3,
+        "patch_size": 16, "out_hidden_size": 64, "num_position_embeddings": 49});
+    check_tower(
+        &fixture().resized(json!({ "vision_config": tower })),
+        [(384, 32), (32, 32), (64, 160)],
+    );
+}
