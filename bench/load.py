@@ -25,6 +25,27 @@ MEMORY_METRICS = {"host": "process_resident_memory_bytes", "device": "mir_device
 
 Json = dict[str, Any]
 
+# Random weights seldom end a string, so each has a limit. No answer reaches the end of the list.
+PERSON: Json = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer", "minimum": 0, "maximum": 120},
+    "role": {"enum": ["admin", "editor", "reader"]},
+    "phone": {"type": "string", "pattern": "^[0-9]{3}-[0-9]{4}$"},
+    "is_active": {"type": "boolean"},
+    "tags": {"type": "array", "items": {"type": "string", "maxLength": 20}, "maxItems": 3},
+    "biography": {"type": "string", "maxLength": 300},
+}
+SCHEMA: Json = {
+    "type": "array",
+    "minItems": 1000,
+    "items": {
+        "type": "object",
+        "properties": PERSON,
+        "required": list(PERSON),
+        "additionalProperties": False,
+    },
+}
+
 
 class LoadError(Exception):
     pass
@@ -108,6 +129,8 @@ async def time_streams(server: Server, args: argparse.Namespace) -> Json:
     """`tokens_per_second` covers the time in which all clients decode, as `mir bench` does."""
     prompts = [random.choices(TOKEN_IDS, k=args.prompt) for _ in range(args.clients)]
     bodies = [request(args.generate, True, prompt=prompt, temperature=0) for prompt in prompts]
+    for body in bodies[: args.constrained]:
+        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
     streams = await asyncio.gather(*(time_stream(server, body) for body in bodies))
     start = max(stream.tokens[0] for stream in streams)
     end = min(stream.tokens[-1] for stream in streams)
@@ -119,6 +142,7 @@ async def time_streams(server: Server, args: argparse.Namespace) -> Json:
     whole = max(stream.tokens[-1] for stream in streams) - streams[0].started
     return {
         "clients": args.clients,
+        "constrained": min(args.constrained, args.clients),
         "tokens_per_second": round(sum(rates), 1),
         "steady_seconds": round(end - start, 3),
         "tokens_per_second_with_prefill": round(args.clients * args.generate / whole, 1),
@@ -211,6 +235,7 @@ def parse_args() -> argparse.Namespace:
     mode.add_argument("--prompt", type=int, default=128, help="tokens of each prompt")
     mode.add_argument("--generate", type=int, default=256, help="tokens of each answer")
     mode.add_argument("--runs", type=int, default=3, help="timed runs, after one to warm up")
+    mode.add_argument("--constrained", type=int, default=0, help="clients with a JSON schema")
     mode.set_defaults(run=throughput)
     mode = modes.add_parser("soak", help="send mixed requests, drop a tenth, and look for leaks")
     mode.add_argument("--requests", type=int, default=5000)

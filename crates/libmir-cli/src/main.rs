@@ -1,6 +1,7 @@
 //! `mir` runs, checks and times language models. It uses the libraries' public API alone.
 
 mod bench;
+mod chat;
 mod doctor;
 mod file;
 mod flags;
@@ -12,6 +13,7 @@ mod logits;
 mod perplexity;
 mod progress;
 mod scoring;
+mod screen;
 mod serve;
 mod terminal;
 
@@ -30,7 +32,9 @@ const USAGE_ERROR: u8 = 2;
 enum Command {
     /// Stream a model's answer to a prompt, or answer a file of prompts
     Generate(generate::Args),
-    /// Serve a model over HTTP, with OpenAI's API
+    /// Talk with a model in the terminal
+    Chat(chat::Args),
+    /// Serve a model over HTTP, with OpenAI's and Anthropic's APIs
     Serve(serve::Args),
     /// Write the logits of given tokens, to compare with another engine
     Logits(logits::Args),
@@ -47,6 +51,7 @@ enum Command {
 fn main() -> ExitCode {
     let outcome = match Command::try_parse() {
         Ok(Command::Generate(args)) => generate::run(&args),
+        Ok(Command::Chat(args)) => chat::run(&args),
         Ok(Command::Serve(args)) => serve::run(&args),
         Ok(Command::Logits(args)) => logits::run(&args),
         Ok(Command::Perplexity(args)) => perplexity::run(&args),

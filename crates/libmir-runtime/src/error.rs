@@ -204,6 +204,9 @@ pub enum Error {
     /// A step was enqueued while the queue was full.
     #[error("too many steps are in flight: read one before enqueueing more")]
     TooManySteps,
+    /// A step with late masks was read or followed before it had them.
+    #[error("the last step awaits its masks")]
+    MasksAwaited,
     /// A result was asked for while no step was in flight.
     #[error("there is nothing to read: no step is in flight")]
     NothingToRead,
@@ -242,6 +245,9 @@ pub enum Error {
         /// The request named.
         request: RequestId,
     },
+    /// A request wants tokens or logits of a model that has no head.
+    #[error("the model was saved without its head, so it gives hidden states and no text")]
+    NoHead,
     /// A request has stop strings, but no text to find them in.
     #[error("stop strings need a text decoder")]
     NoDecoder,

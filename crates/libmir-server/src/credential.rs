@@ -1,7 +1,7 @@
 //! Who a request says that it comes from.
 
 use axum::http::header::AUTHORIZATION;
-use axum::http::{HeaderMap, StatusCode};
+use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use serde_json::{Value, json};
 use subtle::ConstantTimeEq;
 
@@ -13,8 +13,10 @@ const KEY_HEADERS: [&str; 3] = ["authorization", "api-key", "x-api-key"];
 /// Refuses a request that bears none of `keys`, if there are any. The time that it takes tells
 /// nothing of them but their lengths.
 pub fn check(headers: &HeaderMap, keys: &[String]) -> Result<()> {
-    let given = headers.get(AUTHORIZATION).and_then(|value| bearer_token(value.as_bytes()));
-    let is_given = |key: &String| given.is_some_and(|given| given.ct_eq(key.as_bytes()).into());
+    let bearer = headers.get(AUTHORIZATION).and_then(|value| bearer_token(value.as_bytes()));
+    let given = [bearer, headers.get("x-api-key").map(HeaderValue::as_bytes)];
+    let is_given =
+        |key: &String| given.iter().flatten().any(|given| given.ct_eq(key.as_bytes()).into());
     if keys.is_empty() || keys.iter().any(is_given) {
         return Ok(());
     }

@@ -1,11 +1,11 @@
-//! Errors as OpenAI's clients expect them.
+//! Errors as OpenAI's and Anthropic's clients expect them.
 
 use std::fmt::Display;
 
-use axum::Json;
 use axum::http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use libmir_models::text::Error as TextError;
 use libmir_runtime::{Error as EngineError, HandleError};
 use serde_json::{Value, json};
@@ -13,20 +13,33 @@ use serde_json::{Value, json};
 /// A message may quote the request, but never much of it.
 const MAX_MESSAGE_CHARACTERS: usize = 500;
 
+const TOO_LONG: &str = "context_length_exceeded";
+
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     status: StatusCode,
     message: String,
     field: Option<String>,
     code: Option<&'static str>,
+    /// What the log says in the place of a message that may hold any of the request.
+    summary: Option<&'static str>,
+    /// Whether the request asked for a stream.
+    is_of_stream: bool,
 }
 
 impl Error {
     pub fn new(status: StatusCode, message: impl Display) -> Self {
-        Self { status, message: shorten(message), field: None, code: None }
+        Self {
+            status,
+            message: shorten(message),
+            field: None,
+            code: None,
+            summary: None,
+            is_of_stream: false,
+        }
     }
 
     pub fn bad_request(message: impl Display) -> Self {
@@ -52,13 +65,32 @@ impl Error {
         }
     }
 
+    /// What ended an answer.
+    pub fn of_answer(error: EngineError) -> Self {
+        match error {
+            EngineError::Callback { .. } => {
+                Self::internal(error).summarized("its grammar or its decoder failed")
+            }
+            _ => Self::internal(error),
+        }
+    }
+
     /// What went wrong with the text in `field`, or with a setting.
     pub fn of_text(field: &str, error: TextError) -> Self {
         match error {
             TextError::Setting { name, cause } => Self::invalid(name, cause),
-            TextError::Message { field: inner, cause } => {
-                let dot = if inner.is_empty() { "" } else { "." };
-                Self::invalid(&format!("{field}{dot}{inner}"), cause)
+            TextError::Field { field, cause } => Self::invalid(&field, cause),
+            TextError::Unsupported { field, cause } => {
+                Self::invalid(&field, cause).with_code("unsupported_parameter")
+            }
+            TextError::NoCallSyntax => Self::invalid("tools", error),
+            TextError::Grammar { is_of_tools, .. } => {
+                let field = if is_of_tools { "tools" } else { "response_format" };
+                Self::invalid(field, error).summarized("the grammar cannot be enforced")
+            }
+            TextError::NoPooling { .. } => Self::invalid("model", error),
+            TextError::Template { .. } | TextError::Tokenizer { .. } => {
+                Self::invalid(field, error).summarized("the chat template or the tokenizer failed")
             }
             TextError::TooLong { .. } => Self::too_long(field, error),
             _ => Self::invalid(field, error),
@@ -66,7 +98,16 @@ impl Error {
     }
 
     pub fn too_long(field: &str, cause: impl Display) -> Self {
-        Self::invalid(field, cause).with_code("context_length_exceeded")
+        // Clients look for these words.
+        Self::invalid(field, format_args!("the prompt is too long: {cause}")).with_code(TOO_LONG)
+    }
+
+    pub fn of_stream(self, is_of_stream: bool) -> Self {
+        Self { is_of_stream, ..self }
+    }
+
+    pub fn is_overflow_of_stream(&self) -> bool {
+        self.is_of_stream && self.code == Some(TOO_LONG)
     }
 
     pub fn busy(message: impl Display) -> Self {
@@ -89,6 +130,31 @@ impl Error {
         Self { code: Some(code), ..self }
     }
 
+    pub fn summarized(self, summary: &'static str) -> Self {
+        Self { summary: Some(summary), ..self }
+    }
+
+    /// The message, up to where it first quotes a value.
+    pub fn cause(&self) -> String {
+        let field = self.field.as_ref().map(|field| format!("`{field}`: ")).unwrap_or_default();
+        let cause =
+            self.summary.unwrap_or(self.message.strip_prefix(&field).unwrap_or(&self.message));
+        let quotes = ["\"", " `", "{", "["].map(|quote| cause.find(quote).unwrap_or(cause.len()));
+        field + cause[..quotes.into_iter().fold(cause.len(), usize::min)].trim_end()
+    }
+
+    pub fn anthropic_body(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        json!({"type": "error", "error": {"type": kind, "message": self.message}})
+    }
+
     pub fn body(&self) -> Value {
         let kind = match self.status {
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -97,6 +163,12 @@ impl Error {
         };
         let Self { message, field, code, .. } = self;
         json!({"error": {"message": message, "type": kind, "param": field, "code": code}})
+    }
+}
+
+impl From<TextError> for Error {
+    fn from(error: TextError) -> Self {
+        Self::of_text("messages", error)
     }
 }
 
@@ -109,7 +181,7 @@ impl IntoResponse for Error {
             }
             _ => None,
         };
-        (self.status, header, Json(self.body())).into_response()
+        (self.status, header, Extension(self.clone()), Json(self.body())).into_response()
     }
 }
 

@@ -1,7 +1,8 @@
-//! OpenAI's HTTP API for an [`Engine`](libmir_runtime::Engine), on any executor.
+//! OpenAI's and Anthropic's HTTP APIs for an [`Engine`](libmir_runtime::Engine), on any executor.
 //!
-//! A [`Server`] answers `/v1/chat/completions`, `/v1/completions` and `/v1/models`, and has
-//! `/health` and Prometheus `/metrics`. The engine runs on a thread of its own.
+//! A [`Server`] answers chat completions, responses, messages, completions and embeddings, and has
+//! `/health` and Prometheus `/metrics`. The engine runs on a thread of its own. Each request is logged
+//! through `tracing`.
 //!
 //! ```
 //! use std::error::Error;
@@ -27,6 +28,7 @@ mod budget;
 mod credential;
 mod error;
 mod http;
+mod log;
 mod metrics;
 mod model;
 mod options;
@@ -35,5 +37,6 @@ mod response;
 mod server;
 mod workers;
 
+pub use axum;
 pub use options::{CacheSharing, ServerOptions};
 pub use server::Server;

@@ -4,11 +4,12 @@ use std::time::SystemTime;
 
 use axum::http::StatusCode;
 use libmir_models::images::ImageProcessor;
-use libmir_models::text::TextModel;
+use libmir_models::text::{Fields, TextModel};
 use libmir_runtime::backend::Limits;
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
+use crate::log::UnknownFields;
 
 /// Text has about four bytes to a token. One with more than this is not worth tokenizing.
 const MAX_BYTES_PER_TOKEN: usize = 16;
@@ -18,12 +19,20 @@ pub struct Model {
     pub text: TextModel,
     pub images: Option<ImageProcessor>,
     pub limits: Limits,
+    pub unknown_fields: UnknownFields,
     created: u64,
 }
 
 impl Model {
     pub fn new(name: String, text: TextModel, limits: Limits) -> Self {
-        Self { name, text, images: None, limits, created: unix_time() }
+        Self {
+            name,
+            text,
+            images: None,
+            limits,
+            unknown_fields: UnknownFields::default(),
+            created: unix_time(),
+        }
     }
 
     pub fn check_name(&self, name: &str) -> Result<()> {
@@ -31,7 +40,15 @@ impl Model {
             return Ok(());
         }
         let message = format!("this server has only the model `{}`, not `{name}`", self.name);
-        Err(Error::new(StatusCode::NOT_FOUND, message).at("model").with_code("model_not_found"))
+        Err(Error::new(StatusCode::NOT_FOUND, message)
+            .at("model")
+            .with_code("model_not_found")
+            .summarized("it is not the name of this model"))
+    }
+
+    /// Ignores the fields that were not taken.
+    pub fn ignore(&self, fields: Fields) {
+        self.unknown_fields.note(fields.into_rest().keys());
     }
 
     pub fn max_text_bytes(&self) -> usize {

@@ -19,9 +19,12 @@ pub enum CacheSharing {
 #[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerOptions {
-    /// If there are any, a request to `/v1` must bear one as `Authorization: Bearer KEY`.
-    /// Default: none.
+    /// If there are any, a request to the API must bear one, as `Authorization: Bearer KEY` or in
+    /// `x-api-key`. Default: none.
     pub api_keys: Vec<String>,
+    /// The origins whose pages a browser lets use the API, such as `https://chat.example`, or `*` for all.
+    /// Default: none.
+    pub allowed_origins: Vec<String>,
     /// Default: [`CacheSharing::User`].
     pub cache_sharing: CacheSharing,
     /// A larger body gets 413. Default: 16 MiB.
@@ -45,6 +48,7 @@ impl Default for ServerOptions {
     fn default() -> Self {
         Self {
             api_keys: Vec::new(),
+            allowed_origins: Vec::new(),
             cache_sharing: CacheSharing::default(),
             max_body_bytes: 16 << 20,
             max_queue: 512,
@@ -66,6 +70,13 @@ impl ServerOptions {
     #[must_use]
     pub fn with_api_key(mut self, api_key: impl Into<String>) -> Self {
         self.api_keys.push(api_key.into());
+        self
+    }
+
+    /// Adds to [`allowed_origins`](Self::allowed_origins).
+    #[must_use]
+    pub fn with_allowed_origin(mut self, origin: impl Into<String>) -> Self {
+        self.allowed_origins.push(origin.into());
         self
     }
 
@@ -117,6 +128,7 @@ impl fmt::Debug for ServerOptions {
         formatter
             .debug_struct("ServerOptions")
             .field("api_keys", &format_args!("{} hidden", self.api_keys.len()))
+            .field("allowed_origins", &self.allowed_origins)
             .field("cache_sharing", &self.cache_sharing)
             .field("max_body_bytes", &self.max_body_bytes)
             .field("max_queue", &self.max_queue)

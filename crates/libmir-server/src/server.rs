@@ -1,6 +1,7 @@
 use std::sync::Arc;
 use std::{fmt, io};
 
+use axum::Router;
 use libmir_models::images::ImageProcessor;
 use libmir_models::text::TextModel;
 use libmir_runtime::backend::Executor;
@@ -8,6 +9,7 @@ use libmir_runtime::{Engine, EngineHandle, HandleOptions};
 use tokio::net::TcpListener;
 use tokio::task::spawn_blocking;
 
+use crate::admission::Intake;
 use crate::http;
 use crate::metrics::{DeviceMemory, Metrics};
 use crate::model::Model;
@@ -16,12 +18,15 @@ use crate::options::ServerOptions;
 /// A client is dropped when it is this many tokens behind, for each of its answers.
 const MAX_BACKLOG: usize = 4096;
 
+type Routes = Box<dyn FnOnce(EngineHandle) -> Router + Send + Sync>;
+
 /// Serves one model over HTTP/1.1.
 pub struct Server<E: Executor> {
     model: Model,
     engine: Engine<E>,
     options: ServerOptions,
     device_memory: Option<DeviceMemory>,
+    routes: Vec<Routes>,
 }
 
 impl<E: Executor + Send + 'static> Server<E> {
@@ -35,7 +40,7 @@ impl<E: Executor + Send + 'static> Server<E> {
     ) -> Self {
         engine.limit_vocabulary(text.tokenizer().vocabulary());
         let model = Model::new(name.into(), text, *engine.executor().limits());
-        Self { model, engine, options, device_memory: None }
+        Self { model, engine, options, device_memory: None, routes: Vec::new() }
     }
 
     /// Takes images in chats, as data URLs. The engine's model must have its vision tower.
@@ -54,17 +59,28 @@ impl<E: Executor + Send + 'static> Server<E> {
         Self { device_memory: Some(Box::new(read)), ..self }
     }
 
+    /// Adds the routes that `build` makes with a handle to the engine. They need the API key, and are
+    /// logged. Like axum's `merge`, [`serve`](Self::serve) panics if one has the path of another.
+    #[must_use]
+    pub fn with_routes(
+        mut self,
+        build: impl FnOnce(EngineHandle) -> Router + Send + Sync + 'static,
+    ) -> Self {
+        self.routes.push(Box::new(build));
+        self
+    }
+
     /// Serves until `shutdown` completes. Then it takes no more connections, finishes the requests
     /// that it has, and drops the engine.
     ///
     /// It needs a Tokio runtime with I/O and time enabled. It fails at once if the model's chat
-    /// template does not parse, and also if the engine's thread cannot start, or has panicked.
+    /// template does not parse or an allowed origin is none, and also if the engine's thread cannot start, or has panicked.
     pub async fn serve(
         self,
         listener: TcpListener,
         shutdown: impl Future<Output = ()>,
     ) -> io::Result<()> {
-        let Self { model, engine, options, device_memory } = self;
+        let Self { model, engine, options, device_memory, routes } = self;
         model.text.check_chat_templates().map_err(io::Error::other)?;
         let metrics = Arc::new(Metrics::new(model.limits.page_count, device_memory));
         let observed = metrics.clone();
@@ -74,7 +90,11 @@ impl<E: Executor + Send + 'static> Server<E> {
             .with_observer(move |step| observed.count_step(step));
         let (engine, thread) = EngineHandle::spawn(engine, bounds)?;
         let client_timeout = options.client_timeout;
-        let router = http::router(model, engine, metrics, options);
+        let added = routes
+            .into_iter()
+            .map(|build| build(engine.clone()))
+            .fold(Router::new(), Router::merge);
+        let router = http::router(Intake::new(model, engine, metrics, options), added)?;
         http::accept(listener, router, client_timeout, shutdown).await;
         let joined = spawn_blocking(|| thread.join()).await?;
         joined.map_err(|_| io::Error::other("the engine's thread panicked"))

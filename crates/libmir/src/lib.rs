@@ -41,7 +41,7 @@ pub use device::{Device, DeviceChoice};
 pub use error::{Error, Result};
 #[cfg(feature = "hub")]
 pub use hub::{Hub, HubError};
-pub use libmir_models::text::{Chat, RequestOverrides};
+pub use libmir_models::text::{Call, Chat, Grammar, Message, RequestOverrides, ToolChoice};
 pub use libmir_runtime::{Answer, Delta, Engine, EngineHandle, Event, HandleOptions};
 pub use model::Model;
 pub use needs::Needs;
@@ -58,4 +58,5 @@ pub use {libmir_cuda, libmir_models, libmir_reference, libmir_runtime};
 #[doc = include_str!("../../../README.md")]
 #[doc = include_str!("../../../docs/loading.md")]
 #[doc = include_str!("../../../docs/images.md")]
+#[doc = include_str!("../../../docs/tools.md")]
 struct Manual;

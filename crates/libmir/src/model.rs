@@ -77,7 +77,7 @@ impl Model {
         overrides: &RequestOverrides,
     ) -> Result<RequestId> {
         let prompt = self.text.encode_chat(chat)?;
-        let options = self.text.request(&prompt, overrides)?;
+        let options = self.text.request(&prompt, &overrides.clone().for_chat(chat)?)?;
         Ok(engine.submit(prompt, options)?)
     }
 

@@ -1,7 +1,9 @@
 use std::path::PathBuf;
 
 use libmir_cuda::mircuda::KernelPath;
+use libmir_models::text::CallSyntax;
 use libmir_models::{Family, Quantization, built_in};
+use serde_json::{Map, Value};
 
 use crate::device::DeviceChoice;
 #[cfg(feature = "hub")]
@@ -31,6 +33,12 @@ pub struct LoadOptions {
     pub random_weights: bool,
     /// Where the tokenizer, chat template and generation settings are. Default: with the model.
     pub text_folder: Option<PathBuf>,
+    /// A file with a chat template, which takes the place of the model's.
+    pub chat_template: Option<PathBuf>,
+    /// Variables of the template, for each chat that does not set them.
+    pub template_variables: Map<String, Value>,
+    /// How the model writes calls of tools. Default: as its template shows.
+    pub call_syntax: Option<&'static CallSyntax>,
     pub(crate) observer: Observer,
 }
 
@@ -58,6 +66,9 @@ impl Default for LoadOptions {
             vision: Vision::Off,
             random_weights: false,
             text_folder: None,
+            chat_template: None,
+            template_variables: Map::new(),
+            call_syntax: None,
             observer: Observer::default(),
         }
     }

@@ -2,7 +2,7 @@ use std::fmt;
 
 use libmir_cuda::CudaModelSession;
 use libmir_reference::ReferenceSession;
-use libmir_runtime::backend::{EmbeddingSpan, Executor, Limits, Step, StepOutput};
+use libmir_runtime::backend::{EmbeddingSpan, Executor, Limits, Step, StepOutput, TokenMask};
 
 use crate::error::{Error, Result};
 
@@ -52,6 +52,10 @@ impl Executor for Session {
 
     fn enqueue(&mut self, step: &Step) -> Result<()> {
         on_either!(self, session => Ok(session.enqueue(step)?))
+    }
+
+    fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<()> {
+        on_either!(self, session => Ok(session.give_masks(masks)?))
     }
 
     fn read(&mut self) -> Result<StepOutput> {

@@ -50,7 +50,16 @@ impl StoredModel {
 
     /// Reads the tokenizer, the chat template and the generation settings.
     pub fn read_text(&self) -> Result<TextModel> {
-        Ok(TextModel::open(self.options.text_folder.as_ref().unwrap_or(&self.folder))?)
+        let LoadOptions { text_folder, chat_template, template_variables, call_syntax, .. } =
+            &self.options;
+        let mut text = TextModel::open(text_folder.as_ref().unwrap_or(&self.folder))?;
+        if let Some(path) = chat_template {
+            text = text.with_chat_template(path)?;
+        }
+        if let Some(syntax) = call_syntax {
+            text = text.with_call_syntax(syntax);
+        }
+        Ok(text.with_variables(template_variables.clone()))
     }
 
     /// Opens the device that the options choose.

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use libmir::{Error, Result, Session};
-use libmir_runtime::backend::{Executor, Input, Limits, Step, StepOutput};
+use libmir_runtime::backend::{Executor, Input, Limits, Step, StepOutput, TokenMask};
 
 pub struct Watched<'a> {
     session: &'a mut Session,
@@ -37,6 +37,10 @@ impl Executor for Watched<'_> {
             self.routing.push(session.read_routing()?);
         }
         Ok(())
+    }
+
+    fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<()> {
+        self.session.give_masks(masks)
     }
 
     fn read(&mut self) -> Result<StepOutput> {

@@ -5,12 +5,14 @@ mod model;
 mod pool;
 mod sampling;
 mod session;
+mod template;
 
 pub use images::ImageArgs;
-pub use model::{DeviceArgs, ModelArgs};
+pub use model::{DEFAULT_MODEL, DeviceArgs, ModelArgs};
 pub use pool::PoolArgs;
 pub use sampling::SamplingArgs;
 pub use session::{KvType, SessionArgs};
+pub use template::TemplateArgs;
 
 /// An error in one line, with flags in place of the library's names for its settings.
 pub fn explain(error: &anyhow::Error) -> String {

@@ -8,6 +8,9 @@ use libmir_models::Quantization;
 
 use crate::progress::Display;
 
+/// That of the commands which need no model to be named.
+pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
+
 #[derive(clap::Args)]
 pub struct ModelArgs {
     /// A folder or a Hugging Face id

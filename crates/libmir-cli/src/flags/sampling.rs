@@ -2,7 +2,7 @@
 
 use std::num::ParseIntError;
 
-use libmir_models::text::SamplingOverrides;
+use libmir_models::text::{SamplingDefaults, SamplingOverrides};
 
 #[derive(clap::Args)]
 pub struct SamplingArgs {
@@ -34,6 +34,12 @@ pub struct SamplingArgs {
 }
 
 impl SamplingArgs {
+    /// Refuses flags that no model could take.
+    pub fn check(&self) -> libmir_runtime::Result<()> {
+        let (flags, none) = (self.overrides(), SamplingDefaults::default());
+        flags.sampling(&none).and(flags.penalties(&none)).map(drop)
+    }
+
     pub fn overrides(&self) -> SamplingOverrides {
         let mut flags = SamplingOverrides::default().with_seed(self.seed);
         flags.temperature = self.temperature;

@@ -1,15 +1,19 @@
+use std::io::{IsTerminal, stdin};
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
-use libmir_models::text::{RequestOverrides, SamplingDefaults};
+use libmir_models::text::{Grammar, RequestOverrides};
 use libmir_runtime::RequestOptions;
 use libmir_runtime::backend::MAX_CANDIDATES;
 
-use crate::flags::{ImageArgs, ModelArgs, PoolArgs, SamplingArgs, SessionArgs};
+use super::lines::MAX_TEXT_BYTES;
+use crate::file;
+use crate::flags::{
+    DEFAULT_MODEL, ImageArgs, ModelArgs, PoolArgs, SamplingArgs, SessionArgs, TemplateArgs,
+};
 
-const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const DEFAULT_MAX_TOKENS: usize = 1024;
 
 #[derive(clap::Args)]
@@ -24,6 +28,8 @@ pub struct Args {
     pub pool: PoolArgs,
     #[command(flatten)]
     pub images: ImageArgs,
+    #[command(flatten)]
+    pub template: TemplateArgs,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     pub system: Option<String>,
@@ -43,29 +49,27 @@ pub struct Args {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     #[arg(value_parser = NonEmptyStringValueParser::new())]
     stop: Vec<String>,
+    /// Answer in JSON that meets this schema, or the one in this file
+    #[arg(long, value_name = "SCHEMA")]
+    json_schema: Option<String>,
     #[command(flatten)]
     sampling: SamplingArgs,
     /// Answer a file of JSON lines, each with `prompt` or `messages`, with a line of JSON each
     #[arg(long, value_name = "FILE", conflicts_with_all = ["prompt", "image"])]
     pub prompts: Option<PathBuf>,
     /// Add to those lines each token's log-probability, and those of the N best tokens
-    #[arg(long, value_name = "N", conflicts_with = "prompt")]
+    #[arg(long, value_name = "N", conflicts_with = "prompt", requires = "prompts")]
     #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(..=MAX_CANDIDATES as u64))]
     pub logprobs: Option<usize>,
-    /// The user's message
-    #[arg(required_unless_present = "prompts")]
-    pub prompt: Option<String>,
+    /// The user's message. Without it, or with -, standard input is read
+    prompt: Option<String>,
 }
 
 impl Args {
-    /// Refuses flags that no model could take.
-    pub fn check(&self) -> Result<()> {
-        let (flags, none) = (self.sampling.overrides(), SamplingDefaults::default());
-        flags.sampling(&none).and(flags.penalties(&none))?;
-        Ok(RequestOptions::check_stop_strings(&self.stop)?)
-    }
-
-    pub fn overrides(&self, is_raw: bool) -> RequestOverrides {
+    /// What the flags ask of each answer. It refuses those that no model could take.
+    pub fn overrides(&self) -> Result<RequestOverrides> {
+        self.sampling.check()?;
+        RequestOptions::check_stop_strings(&self.stop)?;
         let mut overrides = RequestOverrides::new().with_sampling(self.sampling.overrides());
         overrides.max_tokens = self.max_tokens.map(NonZeroUsize::get);
         overrides.default_max_tokens = Some(DEFAULT_MAX_TOKENS);
@@ -73,9 +77,35 @@ impl Args {
         overrides.logit_bias = self.logit_bias.clone();
         overrides.stop_strings = self.stop.clone();
         overrides.log_probabilities = self.logprobs;
-        overrides.is_raw = is_raw;
-        overrides
+        overrides.grammar = self.json_schema.as_deref().map(read_schema).transpose()?;
+        Ok(overrides)
     }
+
+    /// The user's message, from the command line or else from standard input.
+    pub fn message(&self) -> Result<String> {
+        match self.prompt.as_deref() {
+            Some(text) if text != file::STDIN => return Ok(text.into()),
+            None if stdin().is_terminal() => {
+                bail!("there is no prompt: give <PROMPT>, pipe it in, or use --prompts")
+            }
+            _ => {}
+        }
+        let text = file::read_text(Path::new(file::STDIN), MAX_TEXT_BYTES)?;
+        // The line break that ends a file is no part of its text.
+        let text = text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text);
+        ensure!(
+            !text.is_empty(),
+            "there is no prompt: <PROMPT> is not given, and standard input is empty"
+        );
+        Ok(text.into())
+    }
+}
+
+fn read_schema(given: &str) -> Result<Grammar> {
+    let is_inline = given.trim_start().starts_with('{');
+    let text =
+        if is_inline { given.into() } else { file::read_text(Path::new(given), MAX_TEXT_BYTES)? };
+    Ok(Grammar::JsonSchema(serde_json::from_str(&text).context("--json-schema is not JSON")?))
 }
 
 fn parse_bias(text: &str) -> Result<(u32, f32)> {

@@ -5,28 +5,28 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use libmir::Session;
+use libmir::{RequestOverrides, Session};
 use libmir_runtime::backend::Executor;
 use libmir_runtime::{AnswerCollector, Engine, Statistics};
 use rayon::prelude::*;
 
 use super::args::Args;
-use super::lines::{self, Content};
+use super::lines::{self, Content, Task};
 use super::output::Output;
 use super::prompt::{Encoder, Prompt};
 use super::service::Service;
 use crate::terminal::note;
 
-pub fn run(args: &Args, path: &Path) -> Result<()> {
-    let lines = lines::read(path)?;
-    let (numbers, contents): (Vec<_>, Vec<_>) = lines.contents.into_iter().unzip();
-    let (service, prompts) = Service::start(args, |encoder| Ok(encode(encoder, contents)))?;
+pub fn run(args: &Args, path: &Path, flags: &RequestOverrides) -> Result<()> {
+    let lines = lines::read(path, flags)?;
+    let (labels, tasks): (Vec<_>, Vec<_>) = lines.tasks.into_iter().unzip();
+    let (service, prompts) = Service::start(args, |encoder| Ok(encode(encoder, tasks)))?;
     let mut engine = service.engine(prompts.iter().flatten())?;
     for field in &lines.ignored_fields {
-        note(format_args!("only `prompt` and `messages` are read, so `{field}` is ignored"));
+        note(format_args!("`{field}` is no setting of a prompt, so it is ignored"));
     }
 
-    let mut output = Output::new(numbers, args.logprobs.is_some());
+    let mut output = Output::new(labels, args.logprobs.is_some());
     let started = Instant::now();
     serve(&service, &mut engine, prompts, &mut output)?;
     let generated = output.finish()?;
@@ -34,12 +34,13 @@ pub fn run(args: &Args, path: &Path) -> Result<()> {
     Ok(())
 }
 
-fn encode(encoder: &Encoder, contents: Vec<Result<Content>>) -> Vec<Result<Prompt>> {
-    let encode = |content: Result<Content>| match content? {
-        Content::Text(text) => encoder.text(&text),
-        Content::Messages(messages) => encoder.chat(messages),
+fn encode(encoder: &Encoder, tasks: Vec<Result<Task>>) -> Vec<Result<Prompt>> {
+    let encode = |Task { content, chat, overrides }| match content {
+        Content::Text(text) if encoder.args.raw => encoder.text(&text, overrides),
+        Content::Text(text) => encoder.chat(chat, vec![encoder.message(&text)], overrides),
+        Content::Messages(messages) => encoder.chat(chat, messages, overrides),
     };
-    contents.into_par_iter().map(encode).collect()
+    tasks.into_par_iter().map(|task| encode(task?)).collect()
 }
 
 fn serve(

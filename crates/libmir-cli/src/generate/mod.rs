@@ -14,9 +14,9 @@ pub use self::args::Args;
 
 pub fn run(args: &Args) -> Result<()> {
     // Flags out of range are refused before a model is fetched.
-    args.check()?;
+    let overrides = args.overrides()?;
     match &args.prompts {
-        Some(path) => batch::run(args, path),
-        None => single::run(args, args.prompt.as_deref().unwrap_or_default()),
+        Some(path) => batch::run(args, path, &overrides),
+        None => single::run(args, &args.message()?, overrides),
     }
 }

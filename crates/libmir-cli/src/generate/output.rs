@@ -5,10 +5,20 @@ use std::collections::BTreeMap;
 use anyhow::{Error, Result, bail};
 use indicatif::ProgressBar;
 use libmir_runtime::backend::{LogProbabilities, TokenLogProbability};
-use libmir_runtime::{Answer, FinishReason};
+use libmir_runtime::{Answer, ToolCall};
 use serde::Serialize;
+use serde_json::{Value, json};
 
+use super::lines::Label;
 use crate::terminal::{one_line, print, progress_bar};
+
+#[derive(Serialize)]
+struct Labelled {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<Value>,
+    #[serde(flatten)]
+    line: Line,
+}
 
 #[derive(Serialize)]
 #[serde(untagged)]
@@ -19,6 +29,8 @@ enum Line {
         finish_reason: &'static str,
         #[serde(skip_serializing_if = "String::is_empty")]
         reasoning: String,
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        tool_calls: Vec<Value>,
         #[serde(skip_serializing_if = "Option::is_none")]
         logprobs: Option<Vec<Position>>,
     },
@@ -51,8 +63,7 @@ impl Position {
 }
 
 pub struct Output {
-    /// Each prompt's line in its file.
-    numbers: Vec<usize>,
+    labels: Vec<Label>,
     has_logprobs: bool,
     /// Lines that wait for an earlier one, by index.
     early: BTreeMap<usize, Line>,
@@ -64,11 +75,11 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn new(numbers: Vec<usize>, has_logprobs: bool) -> Self {
+    pub fn new(labels: Vec<Label>, has_logprobs: bool) -> Self {
         let bar = progress_bar("answering", "{pos}/{len}");
-        bar.set_length(numbers.len() as u64);
+        bar.set_length(labels.len() as u64);
         Self {
-            numbers,
+            labels,
             has_logprobs,
             early: BTreeMap::new(),
             written: 0,
@@ -80,16 +91,22 @@ impl Output {
     }
 
     pub fn answer(&mut self, index: usize, answer: Answer) -> Result<()> {
-        let Answer { text, reasoning, tokens, log_probabilities, outcome, .. } = answer;
+        let Answer { text, reasoning, calls, tokens, log_probabilities, outcome, .. } = answer;
         let finish_reason = match outcome {
-            Ok(FinishReason::Stop(_) | FinishReason::StopString(_)) => "stop",
-            Ok(_) => "length",
+            Ok(reason) if reason.is_cut_off() => "length",
+            Ok(_) if calls.is_empty() => "stop",
+            Ok(_) => "tool_calls",
             Err(error) => return self.refuse(index, &error.into()),
         };
         self.generated += tokens.len();
         let positions = tokens.iter().zip(log_probabilities).map(Position::new);
         let logprobs = self.has_logprobs.then(|| positions.collect());
-        self.put(index, Line::Answer { text, tokens, finish_reason, reasoning, logprobs })
+        let call = |call: ToolCall| json!({"type": "function", "function": {"name": call.name, "arguments": call.arguments}});
+        let tool_calls = calls.into_iter().map(call).collect();
+        self.put(
+            index,
+            Line::Answer { text, tokens, finish_reason, reasoning, tool_calls, logprobs },
+        )
     }
 
     pub fn refuse(&mut self, index: usize, error: &Error) -> Result<()> {
@@ -108,12 +125,12 @@ impl Output {
         self.bar.inc(1);
         self.early.insert(index, line);
         while let Some(line) = self.early.remove(&self.written) {
+            let Label { number, id } = &mut self.labels[self.written];
             if let Line::Failure { error } = &line {
-                let number = self.numbers[self.written];
                 self.first_failure.get_or_insert_with(|| format!("line {number}: {error}"));
                 self.failures += 1;
             }
-            let json = serde_json::to_string(&line)?;
+            let json = serde_json::to_string(&Labelled { id: id.take(), line })?;
             self.bar.suspend(|| print(json + "\n"))?;
             self.written += 1;
         }

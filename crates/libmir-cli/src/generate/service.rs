@@ -20,7 +20,7 @@ impl<'a> Service<'a> {
         args: &'a Args,
         encode: impl FnOnce(&Encoder) -> Result<T> + Send,
     ) -> Result<(Self, T)> {
-        let options = args.model.options().with_vision(args.images.vision());
+        let options = args.template.apply(args.model.options()).with_vision(args.images.vision());
         let stored = StoredModel::open(&args.model.source, options)?;
         let checkpoint = stored.checkpoint();
         let whole = args.session.options().with_max_context(checkpoint.spec().max_context);
@@ -40,8 +40,7 @@ impl<'a> Service<'a> {
     }
 
     pub fn submit(&self, engine: &mut Engine<Session>, prompt: Prompt) -> Result<RequestId> {
-        let overrides = self.args.overrides(prompt.is_raw);
-        let options = self.model.text().request(&prompt.input.tokens, &overrides)?;
+        let options = self.model.text().request(&prompt.input.tokens, &prompt.overrides)?;
         Ok(engine.submit(prompt.input, options)?)
     }
 

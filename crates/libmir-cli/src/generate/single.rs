@@ -3,29 +3,24 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use libmir::Session;
-use libmir_runtime::{Delta, Engine, Event, FinishReason};
+use libmir::{RequestOverrides, Session};
+use libmir_runtime::{Engine, Event, FinishReason};
 
 use super::args::Args;
 use super::service::Service;
-use crate::terminal::{aside, note, print};
+use crate::screen::Screen;
 
-pub fn run(args: &Args, text: &str) -> Result<()> {
+pub fn run(args: &Args, text: &str, overrides: RequestOverrides) -> Result<()> {
     let started = Instant::now();
-    let (service, prompt) = Service::start(args, |encoder| encoder.text(text))?;
+    let (service, prompt) = Service::start(args, |encoder| encoder.text(text, overrides))?;
     let (mut engine, prompt_tokens) = (service.engine([&prompt])?, prompt.demand.prompt);
     service.submit(&mut engine, prompt)?;
 
     let mut screen = Screen::default();
     let mut arrivals = Vec::new();
     let streamed = stream(&mut engine, &mut screen, &mut arrivals);
-    let ended = screen.answer("\n");
-    match streamed? {
-        FinishReason::Length => note("the answer was cut off at its limit: see --max-tokens"),
-        FinishReason::Context => note("the answer was cut off: the model's context is full"),
-        _ => {}
-    }
-    ended?;
+    let ended = screen.end(streamed.as_ref().ok().copied());
+    streamed.and(ended)?;
     service.report(&speed(started, prompt_tokens, &arrivals));
     Ok(())
 }
@@ -44,32 +39,6 @@ fn stream(
                 _ => {}
             }
         }
-    }
-}
-
-#[derive(Default)]
-struct Screen {
-    in_reasoning: bool,
-}
-
-impl Screen {
-    fn show(&mut self, delta: &Delta) -> Result<()> {
-        match delta {
-            Delta::Answer(text) => return self.answer(text),
-            Delta::Reasoning(text) => {
-                self.in_reasoning = true;
-                aside(text);
-            }
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn answer(&mut self, text: &str) -> Result<()> {
-        if std::mem::take(&mut self.in_reasoning) {
-            aside("\n");
-        }
-        print(text)
     }
 }
 

@@ -5,11 +5,14 @@ use libmir_server::{CacheSharing, ServerOptions};
 
 #[derive(clap::Args)]
 pub struct ClientArgs {
-    /// What requests to /v1 must bear as `Authorization: Bearer KEY`. For several keys, repeat it
-    /// or give one a line
+    /// What requests must bear, as `Authorization: Bearer KEY` or in `x-api-key`. For several keys,
+    /// repeat it or give one a line
     #[arg(long, value_name = "KEY", env = "MIR_API_KEY", hide_env_values = true)]
     #[arg(value_parser = keys)]
     api_key: Vec<String>,
+    /// Let the pages of this origin use the API from a browser, or all pages for *. May be repeated
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    allow_origin: Vec<String>,
     /// Which requests reuse each other's cached prompts, and so can learn them
     #[arg(long, value_name = "WHO", default_value = "user")]
     cache_sharing: Sharing,
@@ -49,6 +52,7 @@ impl ClientArgs {
             .with_max_body_bytes(self.max_body)
             .with_prompt_memory(self.prompt_memory)
             .with_answer_memory(self.answer_memory);
+        let options = self.allow_origin.iter().fold(options, ServerOptions::with_allowed_origin);
         let keys = self.api_key.iter().flat_map(|text| lines(text));
         keys.fold(options, ServerOptions::with_api_key)
     }

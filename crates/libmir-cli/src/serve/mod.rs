@@ -1,11 +1,13 @@
 //! `mir serve`
 
 mod clients;
+mod log;
 
 use std::net::ToSocketAddrs;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::pin::pin;
+use std::thread;
 
 use anyhow::{Context, Result, anyhow, bail};
 use libmir::{Capacity, Model, Session, StoredModel, Vision};
@@ -19,7 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use self::clients::ClientArgs;
-use crate::flags::{ModelArgs, PoolArgs, SessionArgs};
+use crate::flags::{ModelArgs, PoolArgs, SessionArgs, TemplateArgs};
 use crate::gpu::used_memory;
 use crate::load::Load;
 use crate::terminal::note;
@@ -31,16 +33,20 @@ const NETWORK_THREADS: usize = 2;
 const LISTEN_BACKLOG: u32 = 4096;
 
 #[derive(clap::Args)]
+#[command(mut_arg("model", |model| model.required(false).default_value(".").hide_default_value(true)))]
 pub struct Args {
     #[command(flatten)]
     model: ModelArgs,
+    /// The model, in the place of --model
+    #[arg(value_name = "MODEL", conflicts_with = "model", required_unless_present = "model")]
+    named: Option<PathBuf>,
     /// The address to listen on. 0.0.0.0 lets other machines in
     #[arg(long, default_value = "127.0.0.1")]
     host: String,
     /// The port to listen on, or 0 for any free one
     #[arg(long, default_value = "8000")]
     port: u16,
-    /// The model's name in the API [default: --model as it is written]
+    /// The model's name in the API [default: the model as it is written]
     #[arg(long)]
     name: Option<String>,
     /// Use random weights, so that config.json and a tokenizer are enough
@@ -49,6 +55,8 @@ pub struct Args {
     /// Take the tokenizer, chat template and sampling settings from this folder
     #[arg(long, value_name = "FOLDER")]
     tokenizer: Option<PathBuf>,
+    #[command(flatten)]
+    template: TemplateArgs,
     #[command(flatten)]
     session: SessionArgs,
     #[command(flatten)]
@@ -69,11 +77,17 @@ pub struct Args {
     no_prefix_cache: bool,
 }
 
+impl Args {
+    fn source(&self) -> &Path {
+        self.named.as_ref().unwrap_or(&self.model.source)
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
     let (host, port) = (&args.host, args.port);
     let cannot_listen = || format!("cannot listen on {host}:{port}");
     let socket = bind(host, port).with_context(cannot_listen)?;
-    let server = load(args)?;
+    let (server, _log) = (load(args)?, log::start());
     let runtime =
         Builder::new_multi_thread().worker_threads(NETWORK_THREADS).enable_all().build()?;
     let outcome = runtime.block_on(async {
@@ -103,7 +117,7 @@ fn load(args: &Args) -> Result<Server<Session>> {
     let model = Model::from_parts(&stored, text, stored.load_weights(&stored.open_device()?)?);
     let (engine, checkpoint) = (start_engine(args, &model, capacity)?, model.checkpoint());
 
-    let name = args.name.clone().unwrap_or_else(|| args.model.source.display().to_string());
+    let name = args.name.clone().unwrap_or_else(|| args.source().display().to_string());
     let mut server = Server::new(name, model.text().clone(), engine, args.clients.options());
     if checkpoint.vision().is_some() {
         server = server.with_images(ImageProcessor::new(checkpoint)?);
@@ -116,9 +130,9 @@ fn load(args: &Args) -> Result<Server<Session>> {
 
 fn open(args: &Args) -> Result<StoredModel> {
     let vision = if args.no_images { Vision::Off } else { Vision::IfUsable };
-    let mut options = args.model.options().with_vision(vision);
+    let mut options = args.template.apply(args.model.options()).with_vision(vision);
     (options.random_weights, options.text_folder) = (args.random_weights, args.tokenizer.clone());
-    Ok(StoredModel::open(&args.model.source, options)?)
+    Ok(StoredModel::open(args.source(), options)?)
 }
 
 fn start_engine(args: &Args, model: &Model, capacity: Capacity) -> Result<Engine<Session>> {
@@ -145,8 +159,9 @@ async fn serve(server: Server<Session>, listener: TcpListener) -> Result<()> {
     let (stop, stopped) = oneshot::channel();
     let signals = pin!(async {
         next_signal().await;
-        note("finishing the running requests; another signal ends them");
         let _ = stop.send(());
+        // Standard error may be full, and must not hold up the end.
+        thread::spawn(|| note("finishing the running requests; another signal ends them"));
         next_signal().await;
     });
     tokio::select! {

@@ -1,5 +1,6 @@
 //! `mir` on the CPU, with no network.
 
+mod chat;
 mod folder;
 mod generate;
 mod hub;

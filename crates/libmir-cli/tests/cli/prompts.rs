@@ -140,11 +140,10 @@ fn log_probabilities_list_each_token_with_the_best_ones() {
 
 #[test]
 fn a_field_without_meaning_is_noted() {
-    let model =
-        with_prompts(r#"{"prompt": "Hello there", "id": 1, "messages": null, "temperature": 9}"#);
+    let model = with_prompts(r#"{"prompt": "Hello there", "messages": null, "mood": 9}"#);
     let (line, notes) = generate(&model, "").succeeds();
     assert_eq!(serde_json::from_str::<Value>(&line).unwrap(), expected_line("chat"));
-    assert!(notes.contains("`temperature` is ignored"), "{notes}");
+    assert!(notes.contains("`mood` is no setting"), "{notes}");
 }
 
 #[test]

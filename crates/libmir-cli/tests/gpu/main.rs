@@ -128,3 +128,28 @@ fn bench_counts_the_distinct_experts() {
 fn a_gpu_that_is_not_there_is_an_error() {
     mir(&format!("generate --model {CHAT_MODEL} --device cuda:99 Hi")).fails_with("99");
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn grammars_hold_beside_free_answers_and_change_none_of_them() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let answers = |is_constrained: bool| {
+        let line = |seed: usize| {
+            let regex = (is_constrained && seed.is_multiple_of(2))
+                .then(|| format!("([a-z][0-9]){{{}}}", 1 + seed / 4));
+            serde_json::json!({"prompt": "Hello there", "seed": seed, "guided_regex": regex})
+                .to_string()
+        };
+        let file = folder.path().join("prompts.jsonl");
+        std::fs::write(&file, Vec::from_iter((0..40).map(line)).join("\n")).unwrap();
+        let flags = "--device cuda --deterministic --temperature 1 --max-tokens 24 --max-batch 12";
+        mir(&format!("generate --model {CHAT_MODEL} {flags} --prompts")).arg(file).json_lines()
+    };
+    for (seed, (free, mixed)) in answers(false).into_iter().zip(answers(true)).enumerate() {
+        let (pairs, rest) = mixed["text"].as_str().unwrap().as_bytes().as_chunks();
+        let is_pair =
+            |[letter, digit]: &[u8; 2]| letter.is_ascii_lowercase() && digit.is_ascii_digit();
+        let matches = pairs.len() == 1 + seed / 4 && rest.is_empty() && pairs.iter().all(is_pair);
+        assert!(if seed.is_multiple_of(2) { matches } else { mixed == free }, "{seed}: {mixed}");
+    }
+}

@@ -34,7 +34,7 @@ class Replica:
     """Serves the model `tiny` on a free port until the test ends."""
 
     def __init__(self, test: TestCase, *flags: str | Path, model: Path = MODEL) -> None:
-        command = [MIR, "serve", "--model", model, "--name", "tiny", "--device", "cpu"]
+        command = [MIR, "serve", model, "--name", "tiny", "--device", "cpu"]
         process = subprocess.Popen(
             [*command, "--port", "0", *flags], stderr=subprocess.PIPE, text=True
         )

@@ -58,8 +58,24 @@ class OpenAiTest(TestCase):
         with self.assertRaises(openai.NotFoundError):
             self.client.models.retrieve("an/other")
         with self.assertRaises(openai.BadRequestError) as refusal:
-            self.client.completions.create(model="tiny", prompt="Hi", echo=True)
-        self.assertEqual(refusal.exception.param, "echo")
+            self.client.completions.create(model="tiny", prompt="Hi", suffix="end")
+        self.assertEqual(refusal.exception.param, "suffix")
+
+
+class LogTest(TestCase):
+    def test_each_request_gets_a_line_without_its_text(self) -> None:
+        replica = Replica(self)
+        create = client(self, replica.port).chat.completions.create
+        for _ in range(2):
+            create(model="tiny", messages=HELLO, max_tokens=3, extra_body={"mood": "Hello"})
+        with self.assertRaises(openai.BadRequestError):
+            create(model="tiny", messages=HELLO, extra_body={"top_p": "Hello"})
+        replica.process.terminate()
+        log = "".join(replica.process.stderr or [])
+        self.assertEqual(log.count('"mood" is not known'), 1)
+        self.assertRegex(log, "completions status=200 prompt_tokens=21 .*generated_tokens=3 ")
+        self.assertRegex(log, "status=400 .*cause=.`top_p`: is not valid")
+        self.assertNotIn("Hello", log)
 
 
 class ClientsTest(TestCase):

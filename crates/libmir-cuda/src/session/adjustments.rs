@@ -1,4 +1,6 @@
-use libmir_runtime::backend::{Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES, SequenceStep};
+use libmir_runtime::backend::{
+    Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES, SequenceStep, Step, TokenMask,
+};
 use mircuda::Stream;
 use mircuda_ops::{AdjustmentRow, ScoreRow, StagedBuffer, TokenBias};
 
@@ -39,12 +41,12 @@ impl Adjustments {
             || sequence.log_probabilities.is_some()
     }
 
-    /// Enqueues the upload for a checked step that is padded to `size` sequences.
-    pub fn upload(&mut self, stream: &Stream, step: &[SequenceStep], size: usize) -> Result<()> {
+    /// Enqueues the upload for a checked step that is padded to `size` sequences, but not of late masks.
+    pub fn upload(&mut self, stream: &Stream, step: &Step, size: usize) -> Result<()> {
         let (mut rows, mut scores) =
             (vec![AdjustmentRow::NEUTRAL; size], vec![ScoreRow::SKIP; size]);
         let (mut masks, mut biases, mut prefixes) = (Vec::new(), Vec::new(), Vec::new());
-        for ((sequence, row), score) in step.iter().zip(&mut rows).zip(&mut scores) {
+        for ((sequence, row), score) in step.sequences.iter().zip(&mut rows).zip(&mut scores) {
             let (first_bias, position) = (biases.len(), sequence.answer_position());
             for bias in sequence.biases.iter().filter(|bias| bias.applies_at(position)) {
                 let prefix = prefixes.len()..prefixes.len() + bias.prefix().len();
@@ -55,7 +57,7 @@ impl Adjustments {
             *row = penalties_of(sequence).with_biases(first_bias..biases.len())?;
             if let Some(mask) = sequence.allowed {
                 *row = row.with_mask(masks.len() as u32);
-                masks.push(mask.words());
+                masks.push(mask);
             }
             *score = sequence.log_probabilities.map_or(ScoreRow::SKIP, ScoreRow::best);
         }
@@ -65,9 +67,13 @@ impl Adjustments {
             self.biases.write(stream, &biases)?;
             self.prefixes.write(stream, &prefixes)?;
         }
+        if step.has_late_masks { Ok(()) } else { self.upload_masks(stream, &masks) }
+    }
+
+    pub fn upload_masks(&mut self, stream: &Stream, masks: &[&TokenMask]) -> Result<()> {
         self.masks.upload(stream, masks.len() * self.mask_words, |words| {
             for (target, mask) in words.chunks_mut(self.mask_words).zip(masks) {
-                target.copy_from_slice(mask);
+                target.copy_from_slice(mask.words());
             }
             Ok::<_, Error>(())
         })

@@ -56,7 +56,7 @@ impl Chooser {
         })
     }
 
-    /// Enqueues one launch, or three if the step is adjusted.
+    /// Enqueues the three launches of an adjusted step.
     pub fn choose(
         &mut self,
         stream: &Stream,
@@ -66,9 +66,6 @@ impl Chooser {
         choices: &mut Choices,
     ) -> Result<()> {
         let (rows, vocabulary) = (inputs.lists()?.sampling()?, self.vocabulary);
-        if !inputs.shape.is_adjusted {
-            return self.sample(stream, logits, &rows, choices);
-        }
         let adjustments = &inputs.adjustments;
 
         let mut adjusted = self.spare_logits.view(..logits.len())?;

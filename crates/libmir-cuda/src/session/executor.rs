@@ -2,7 +2,7 @@
 
 use libmir_runtime::Error as RuntimeError;
 use libmir_runtime::backend::{
-    EmbeddingSpan, Executor, Limits, MAX_STEPS_IN_FLIGHT, Step, StepOutput,
+    EmbeddingSpan, Executor, Limits, MAX_STEPS_IN_FLIGHT, Step, StepOutput, TokenMask,
 };
 
 use super::state::CudaModelSession;
@@ -26,24 +26,48 @@ impl Executor for CudaModelSession {
         let mut mailbox = self.take_mailbox()?;
         self.run(step)?;
         let lane = self.lanes.last();
-        let posted = lane.post(&mut mailbox, &self.wanted).and_then(|()| {
+        let posted = match step.has_late_masks {
+            true => Ok(()),
+            false => lane.post(&mut mailbox, &self.wanted),
+        };
+        let posted = posted.and_then(|()| {
             self.reporter.post(&mut self.decoder, step, lane.inputs.shape, &mut mailbox.reports)
         });
         if let Err(error) = posted {
-            // The step has replaced the sampled tokens, which a retry would take for its input.
-            self.remember(&[])?;
-            return Err(error);
+            return self.give_up_step(error);
         }
         self.unread.push_back(mailbox);
+        self.awaited_masks = step.late_masks();
+        Ok(())
+    }
+
+    fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<()> {
+        self.limits.check_late_masks(masks, self.awaited_masks)?;
+        self.lanes.last_mut().upload_masks(masks)?;
+        self.choose_adjusted()?;
+        let mailbox = self.unread.back_mut().ok_or(RuntimeError::NothingToRead)?;
+        self.lanes.last().post(mailbox, &self.wanted)?;
+        self.awaited_masks = None;
         Ok(())
     }
 
     fn read(&mut self) -> Result<StepOutput> {
         let mailbox = self.unread.pop_front().ok_or(RuntimeError::NothingToRead)?;
+        if self.unread.is_empty() && self.awaited_masks.take().is_some() {
+            return self.give_up_step(RuntimeError::MasksAwaited.into());
+        }
         self.collect(mailbox)
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
         self.decoder.kv.copy(self.limits.page_copies(from, to)?)
+    }
+}
+
+impl CudaModelSession {
+    /// The last step has replaced the sampled tokens, which a retry would take for its input.
+    fn give_up_step<T>(&mut self, error: Error) -> Result<T> {
+        self.lanes.last().hand_back(&self.stream)?;
+        self.remember(&[]).and(Err(error))
     }
 }

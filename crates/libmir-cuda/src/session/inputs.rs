@@ -99,7 +99,8 @@ impl Inputs {
 
     /// The shape of a checked step.
     pub fn shape_of(step: &Step, limits: &Limits) -> Shape {
-        Shape::of(step, limits.max_sequences, step.sequences.iter().any(Adjustments::are_wanted_by))
+        let is_adjusted = step.sequences.iter().any(Adjustments::are_wanted_by);
+        Shape::of(step, limits.max_sequences, is_adjusted || step.has_late_masks)
     }
 
     /// Enqueues the upload of checked sequences, padded to `shape`. Padding touches no KV page. It has no
@@ -119,7 +120,7 @@ impl Inputs {
             fill(words, places, sequences, last, self.limits.page_size)
         })?;
         if shape.is_adjusted {
-            self.adjustments.upload(stream, sequences, shape.sequences)?;
+            self.adjustments.upload(stream, step, shape.sequences)?;
         }
         self.spans =
             step.placed_spans().into_iter().map(|(row, span)| (row, span.clone())).collect();

@@ -6,7 +6,7 @@
 
 use std::collections::hash_map::Entry;
 
-use libmir_runtime::backend::Limits;
+use libmir_runtime::backend::{Limits, TokenMask};
 use mircuda::{Event, Graph, Stream};
 use rustc_hash::FxHashMap;
 
@@ -51,15 +51,19 @@ impl Lanes {
 
     /// Runs that step on `stream`. `forward` enqueues its kernels, from its inputs and the last step's
     /// choices to its own. If that fails, the last step stays the last.
+    ///
+    /// The lane's copies do not wait for those kernels until [`Lane::work`] or [`Lane::hand_back`] follows,
+    /// so that masks can arrive while they run.
     pub fn run(
         &mut self,
         stream: &Stream,
         forward: impl FnOnce(&Inputs, &Choices, &mut Choices) -> Result<()>,
     ) -> Result<()> {
         let [last, next] = &mut self.0;
-        next.work(stream, |lane| {
-            lane.launch(stream, |inputs, own| forward(inputs, &last.choices, own))
-        })?;
+        next.hand_over(stream)?;
+        if let Err(error) = next.launch(stream, |inputs, own| forward(inputs, &last.choices, own)) {
+            return next.hand_back(stream).and(Err(error));
+        }
         self.0.swap(0, 1);
         Ok(())
     }
@@ -92,12 +96,24 @@ impl Lane {
         stream: &Stream,
         enqueue: impl FnOnce(&mut Self) -> Result<()>,
     ) -> Result<()> {
-        self.transfers.record(&self.handover)?;
-        stream.wait(&self.handover)?;
+        self.hand_over(stream)?;
         let outcome = enqueue(self);
+        self.hand_back(stream).and(outcome)
+    }
+
+    fn hand_over(&self, stream: &Stream) -> Result<()> {
+        self.transfers.record(&self.handover)?;
+        Ok(stream.wait(&self.handover)?)
+    }
+
+    /// Puts the lane's later copies after all that `stream` holds.
+    pub fn hand_back(&self, stream: &Stream) -> Result<()> {
         stream.record(&self.handover)?;
-        self.transfers.wait(&self.handover)?;
-        outcome
+        Ok(self.transfers.wait(&self.handover)?)
+    }
+
+    pub fn upload_masks(&mut self, masks: &[&TokenMask]) -> Result<()> {
+        self.inputs.adjustments.upload_masks(&self.transfers, masks)
     }
 
     /// Enqueues the copy of its choices to the host.

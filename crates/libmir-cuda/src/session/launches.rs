@@ -56,7 +56,11 @@ impl Launches {
         self.ends.clear();
     }
 
+    /// A step that replays a graph has been noted to its end, and adds nothing.
     pub fn end(&mut self, operation: Operation) {
+        if matches!(self.ends.last(), Some((Operation::Sampling, _))) {
+            return;
+        }
         self.ends.push((operation, kernel_launches() - self.first));
     }
 }

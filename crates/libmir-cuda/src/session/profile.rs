@@ -48,6 +48,7 @@ impl CudaModelSession {
     ///
     /// It needs CUPTI: see [`trace_kernels`].
     pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelProfile>> {
+        let step = &step.with_late_masks(false);
         self.lanes.forget_next_graphs();
         let mut spans = trace_kernels(&self.stream.clone(), || self.run(step))?.into_iter();
         let mut routing = self.read_routing()?.into_iter();

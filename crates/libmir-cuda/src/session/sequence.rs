@@ -85,6 +85,7 @@ impl CudaModelSession {
         table: &BlockTable,
         sampling: SamplingLogits,
     ) -> Result<&DeviceBuffer<bf16>> {
+        self.limits.check_head()?;
         self.run(&Step::new(&[SequenceStep::new(id, input, table, sampling)]))?;
         Ok(self.logits())
     }

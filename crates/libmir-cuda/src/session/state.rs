@@ -12,7 +12,7 @@ use mircuda_ops::{SamplerRow, StagedBuffer};
 use super::choice::Chooser;
 use super::decoder::Decoder;
 use super::inputs::Inputs;
-use super::lane::Lanes;
+use super::lane::{Lane, Lanes};
 use super::launches::Operation;
 use super::mailbox::{Mailbox, Wanted};
 use super::reports::Reporter;
@@ -26,7 +26,8 @@ use crate::sampling;
 ///
 /// Its own methods run one sequence and leave the results on the device. As an
 /// [`Executor`](libmir_runtime::backend::Executor) it runs batches and reads them back. Either way a
-/// decode step without spans is one CUDA graph, and nothing waits for the device unless it says so.
+/// decode step without spans is one CUDA graph, and nothing waits for the device unless it says so. With
+/// penalties, biases, masks or log-probabilities, tokens are chosen by three launches behind the graph.
 ///
 /// The content of an [`EmbeddingSpan`](libmir_runtime::backend::EmbeddingSpan) is one of:
 ///
@@ -50,6 +51,8 @@ pub struct CudaModelSession {
     sampled: DeviceBuffer<u32>,
     resampling: StagedBuffer<SamplerRow>,
     pub(super) unread: VecDeque<Mailbox>,
+    /// The number of masks that the last step awaits.
+    pub(super) awaited_masks: Option<usize>,
     spare_mailboxes: Vec<Mailbox>,
 }
 
@@ -63,7 +66,7 @@ impl CudaModelSession {
         let backend = model.backend();
         let (pool, stream) = (backend.pool(), backend.stream());
         let plan = model.footprint().session(&options)?;
-        let limits = *plan.limits();
+        let limits = plan.limits().with_late_masks();
         backend.check_room(
             plan.pool_bytes().saturating_add(model.footprint().scratch_bytes(&limits)?),
         )?;
@@ -84,6 +87,7 @@ impl CudaModelSession {
             decoder,
             resampling: StagedBuffer::new(pool, stream, limits.max_sequences)?,
             unread: VecDeque::new(),
+            awaited_masks: None,
             spare_mailboxes: Vec::new(),
         })
     }
@@ -93,6 +97,7 @@ impl CudaModelSession {
     ///
     /// It touches no KV page, but the last step's logits and tokens are lost.
     pub fn warm_up(&mut self) -> Result<()> {
+        self.check_no_masks_awaited()?;
         self.remember(&[])?;
         let most = self.limits.max_sequences;
         for bucket in (1..=most).map(|size| bucket(size, most)).collect::<BTreeSet<_>>() {
@@ -116,6 +121,7 @@ impl CudaModelSession {
 
     /// Samples the last logits anew, with no penalty or mask, and returns [`sampled`](Self::sampled).
     pub fn sample(&mut self, policy: SamplingLogits) -> Result<&DeviceBuffer<u32>> {
+        self.check_no_masks_awaited()?;
         if self.lengths.is_empty() {
             return Err(Error::NoLogits);
         }
@@ -151,6 +157,7 @@ impl CudaModelSession {
     }
 
     pub(super) fn run(&mut self, step: &Step) -> Result<()> {
+        self.check_no_masks_awaited()?;
         self.limits.check_step(step)?;
         step.spans().try_for_each(|span| self.decoder.spans.check(&self.stream, span))?;
         self.launch(step, Inputs::shape_of(step, &self.limits))?;
@@ -164,10 +171,32 @@ impl CudaModelSession {
         decoder.kv.copy(step.copies.iter().copied())?;
         lanes.run(stream, |inputs, previous, choices| {
             let logits = decoder.forward(inputs, &previous.tokens)?;
-            chooser.choose(stream, &logits, inputs, &decoder.kv.token_ids()?, choices)?;
-            decoder.launches.end(Operation::Sampling);
+            if !shape.is_adjusted {
+                chooser.sample(stream, &logits, &inputs.lists()?.sampling()?, choices)?;
+                decoder.launches.end(Operation::Sampling);
+            }
             Ok(())
-        })
+        })?;
+        match (shape.is_adjusted, step.has_late_masks) {
+            (false, _) => lanes.last().hand_back(stream),
+            (true, false) => self.choose_adjusted(),
+            (true, true) => Ok(()),
+        }
+    }
+
+    /// Enqueues the end of the last step, which was adjusted.
+    pub(super) fn choose_adjusted(&mut self) -> Result<()> {
+        let Self { stream, lanes, decoder, chooser, .. } = self;
+        lanes.last_mut().work(stream, |Lane { inputs, choices, .. }| {
+            let logits = decoder.logits(inputs.shape.sequences)?;
+            chooser.choose(stream, &logits, inputs, &decoder.kv.token_ids()?, choices)
+        })?;
+        decoder.launches.end(Operation::Sampling);
+        Ok(())
+    }
+
+    fn check_no_masks_awaited(&self) -> Result<()> {
+        self.awaited_masks.map_or(Ok(()), |_| Err(libmir_runtime::Error::MasksAwaited.into()))
     }
 
     pub(super) fn remember(&mut self, sequences: &[SequenceStep]) -> Result<()> {

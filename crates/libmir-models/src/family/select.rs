@@ -125,9 +125,16 @@ fn refuse_unimplemented(config: &Config) -> Result<()> {
     if config.flag("is_causal")? == Some(false) {
         return Err(config.unsupported("is_causal", "attention must be causal"));
     }
-    let generates = |class: &&str| GENERATING_CLASSES.iter().any(|end| class.ends_with(end));
-    if !config.texts("architectures")?.unwrap_or_default().iter().all(generates) {
-        return Err(config.unsupported("architectures", "the model must generate text"));
+    // An embedding model is saved as its family's bare decoder, such as `Qwen3Model`.
+    let family = config.get("model_type").and_then(Value::as_str).unwrap_or_default();
+    let bare = family.replace('_', "") + "Model";
+    let is_decoder = |class: &&str| {
+        GENERATING_CLASSES.iter().any(|end| class.ends_with(end))
+            || class.replace('_', "").eq_ignore_ascii_case(&bare)
+    };
+    if !config.texts("architectures")?.unwrap_or_default().iter().all(is_decoder) {
+        return Err(config
+            .unsupported("architectures", "the model must generate text, or be a bare decoder"));
     }
     Ok(())
 }

@@ -45,6 +45,7 @@ impl SessionPlan {
         options.sampled_vocabulary = options.sampled_vocabulary.or(vocabulary);
         let mut limits =
             Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
+        limits.has_head = !spec.lacks_head;
 
         let members = frugal_groups(spec);
         let shelves = Shelves::new(spec, &members[0].1);

@@ -34,6 +34,8 @@ pub struct DecoderSpec {
     pub final_norm: NormSpec,
     /// Turns hidden states into logits. Equals `embedding` when the two are tied.
     pub head: MatrixSpec,
+    /// Whether the checkpoint has no head, so that `head` only stands in and no token can be chosen.
+    pub lacks_head: bool,
     /// Multiplies the logits, before any cap.
     pub logit_scale: f32,
     /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.
@@ -87,6 +89,7 @@ impl DecoderSpec {
             layers,
             draft_layers: 0,
             final_norm,
+            lacks_head: false,
             logit_scale: 1.0,
             logit_softcap: None,
         }

@@ -30,9 +30,25 @@ pub enum Error {
     #[error("the conversation's text is over the limit of {limit} bytes")]
     TooLong { limit: usize },
 
-    /// A message is malformed. `field` is a path within it, which is empty for the whole.
+    /// A field of a request is malformed. `field` is its path, which is empty for the whole.
     #[error("{} {cause}", if field.is_empty() { "it".into() } else { format!("`{field}`") })]
-    Message { field: String, cause: String },
+    Field { field: String, cause: String },
+
+    /// A field of a request asks for something that is not there.
+    #[error("`{field}` {cause}")]
+    Unsupported { field: String, cause: String },
+
+    /// A chat has tools, but the template shows no [`CallSyntax`](super::CallSyntax).
+    #[error("this model cannot call tools: its chat template shows no known syntax for calls")]
+    NoCallSyntax,
+
+    /// The answer's grammar, or that of the tools' schemas, cannot be compiled.
+    #[error("the {} cannot be enforced: {cause}", if *is_of_tools { "tools' schemas" } else { "grammar" })]
+    Grammar { is_of_tools: bool, cause: String },
+
+    /// The model's files describe no embedding that can be made.
+    #[error("this model gives no embeddings: {reason}")]
+    NoPooling { reason: String },
 
     /// One of a request's overrides is invalid.
     #[error("invalid {name}: {cause}")]
@@ -44,6 +60,10 @@ pub enum Error {
 }
 
 impl Error {
+    pub(super) fn field(field: impl Into<String>, cause: impl ToString) -> Self {
+        Self::Field { field: field.into(), cause: cause.to_string() }
+    }
+
     pub(super) fn setting(name: &'static str, cause: impl ToString) -> Self {
         Self::Setting { name, cause: cause.to_string() }
     }

@@ -18,8 +18,18 @@ pub const TOKENIZER_FILE: &str = vocabulary::TOKENIZER_FILE;
 pub const TOKENIZER_CONFIG_FILE: &str = CONFIG_FILE;
 
 /// The other files, beside `config.json`, that are read where a model has them.
-pub const OPTIONAL_FILES: &[&str] =
-    &[GENERATION_CONFIG, SPECIAL_TOKENS, ADDED_TOKENS, TEMPLATE, TOOL_TEMPLATE, PROCESSOR_TEMPLATE];
+pub const OPTIONAL_FILES: &[&str] = &[
+    GENERATION_CONFIG,
+    SPECIAL_TOKENS,
+    ADDED_TOKENS,
+    TEMPLATE,
+    TOOL_TEMPLATE,
+    PROCESSOR_TEMPLATE,
+    MODULES,
+];
+
+/// Lists the stages of an embedding model.
+pub(super) const MODULES: &str = "modules.json";
 
 pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(super) const TEMPLATE: &str = "chat_template.jinja";
@@ -33,7 +43,7 @@ pub(super) fn optional_template(folder: &Path, name: &str) -> Result<Option<Stri
     Ok(path.exists().then(|| read_template(&path)).transpose()?)
 }
 
-fn read_template(path: &Path) -> crate::Result<String> {
+pub(super) fn read_template(path: &Path) -> crate::Result<String> {
     let bytes = map(path)?;
     if bytes.len() > MAX_TEMPLATE_BYTES {
         return Err(malformed(path, format!("it is over the limit of {MAX_TEMPLATE_BYTES} bytes")));

@@ -1,7 +1,6 @@
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
-use super::{Error, Result};
+use super::{Fields, Result};
 
 /// Who speaks in a [`Message`].
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -55,6 +54,46 @@ pub enum Content {
     Image(Value),
 }
 
+/// An earlier call of a tool, in a [`Message`] of the model's.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Call {
+    /// What its result refers to it by.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// Its arguments.
+    pub arguments: Map<String, Value>,
+}
+
+impl Call {
+    /// `arguments` are an object, or the text of one. Any others count as none, so that a call which was
+    /// cut off does not spoil the rest of its conversation.
+    pub fn new(
+        id: impl Into<String>,
+        name: impl Into<String>,
+        arguments: impl Into<Value>,
+    ) -> Self {
+        let arguments = match arguments.into() {
+            Value::Object(members) => members,
+            other => serde_json::from_str(other.as_str().unwrap_or_default()).unwrap_or_default(),
+        };
+        Self { id: id.into(), name: name.into(), arguments }
+    }
+
+    fn read(mut fields: Fields) -> Result<Self> {
+        let id: String = fields.take("id")?.unwrap_or_default();
+        let mut function =
+            if fields.has("name") { fields } else { fields.take_object("function")? };
+        Ok(Self::new(id, function.require::<String>("name")?, function.take_value("arguments")))
+    }
+
+    fn into_json(self) -> Value {
+        let function = json!({"name": self.name, "arguments": self.arguments});
+        json!({"id": self.id, "type": "function", "function": function})
+    }
+}
+
 /// One turn of a conversation, whichever API it came through.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -67,8 +106,10 @@ pub struct Message {
     pub name: Option<String>,
     /// What the model thought before it answered.
     pub reasoning: Option<String>,
-    /// The calls that the model made, as the template takes them.
-    pub tool_calls: Vec<Value>,
+    /// The calls that the model made.
+    pub tool_calls: Vec<Call>,
+    /// The id of the call whose result this is.
+    pub tool_call_id: Option<String>,
     /// Further fields, which the template gets as they are.
     pub others: Map<String, Value>,
 }
@@ -76,9 +117,18 @@ pub struct Message {
 impl Message {
     /// A message of plain text.
     pub fn new(role: impl Into<Role>, text: impl Into<String>) -> Self {
-        let (name, reasoning, tool_calls, others) = Default::default();
-        let (role, content) = (role.into(), vec![Content::Text(text.into())]);
-        Self { role, content, name, reasoning, tool_calls, others }
+        Self { content: vec![Content::Text(text.into())], ..Self::empty(role) }
+    }
+
+    /// A message that holds nothing yet.
+    pub fn empty(role: impl Into<Role>) -> Self {
+        let (content, name, reasoning, tool_calls, tool_call_id, others) = Default::default();
+        Self { role: role.into(), content, name, reasoning, tool_calls, tool_call_id, others }
+    }
+
+    /// The result of the call with this id.
+    pub fn result(id: impl Into<String>, text: impl Into<String>) -> Self {
+        Self { tool_call_id: Some(id.into()), ..Self::new(Role::Tool, text) }
     }
 
     /// Puts the places of so many images before the content.
@@ -90,21 +140,24 @@ impl Message {
 
     /// Reads a message of OpenAI's API. A null field counts as absent.
     pub fn from_json(message: Value) -> Result<Self> {
-        let mut fields = Fields::new(String::new(), message)?;
-        let role = fields.require_text("role")?.as_str().into();
-        let tool_calls: Vec<_> = fields.take("tool_calls", "a list")?.unwrap_or_default();
-        let content = match fields.members.shift_remove("content") {
-            Some(Value::String(text)) => vec![Content::Text(text)],
-            Some(Value::Array(parts)) => {
-                parts.into_iter().enumerate().map(part).collect::<Result<_>>()?
-            }
-            None if !tool_calls.is_empty() => Vec::new(),
-            _ => return Err(fields.invalid("content", "a string or a list of parts")),
-        };
-        let name = fields.take("name", "a string")?;
-        let reasoning = fields.take("reasoning", "a string")?;
-        let reasoning = fields.take("reasoning_content", "a string")?.or(reasoning);
-        Ok(Self { role, content, name, reasoning, tool_calls, others: fields.members })
+        Self::read(Fields::new("", message)?)
+    }
+
+    /// The same, with errors that name the message's place in a request.
+    pub fn read(mut fields: Fields) -> Result<Self> {
+        let mut message = Self::empty(fields.require::<String>("role")?.as_str());
+        match fields.take_parts("content")? {
+            Some(parts) => message.content = parts.into_iter().map(part).collect::<Result<_>>()?,
+            None if matches!(message.role, Role::Assistant | Role::Tool) => {}
+            None => return Err(fields.invalid("content", "must be a string or a list of parts")),
+        }
+        let calls = fields.take_objects("tool_calls")?.into_iter().map(Call::read);
+        message.tool_calls = calls.collect::<Result<_>>()?;
+        message.tool_call_id = fields.take("tool_call_id")?;
+        message.name = fields.take("name")?;
+        let reasoning = fields.take("reasoning")?;
+        message.reasoning = fields.take("reasoning_content")?.or(reasoning);
+        Ok(Self { others: fields.into_rest(), ..message })
     }
 
     /// The message as chat templates take it. They disagree on the name of the reasoning.
@@ -115,7 +168,8 @@ impl Message {
         });
         let parts: Vec<_> = parts.collect();
         let content = joined_text(&parts).map_or_else(|| parts.into(), Value::String);
-        let calls = (!self.tool_calls.is_empty()).then(|| self.tool_calls.into());
+        let has_calls = !self.tool_calls.is_empty();
+        let calls = has_calls.then(|| self.tool_calls.into_iter().map(Call::into_json).collect());
         let fields = [
             ("role", Some(self.role.name().into())),
             ("content", Some(content)),
@@ -123,6 +177,7 @@ impl Message {
             ("reasoning", self.reasoning.clone().map(Value::String)),
             ("reasoning_content", self.reasoning.map(Value::String)),
             ("tool_calls", calls),
+            ("tool_call_id", self.tool_call_id.map(Value::String)),
         ];
         let fields = fields.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?)));
         fields.chain(self.others).collect()
@@ -135,41 +190,11 @@ pub(super) fn joined_text(parts: &[Value]) -> Option<String> {
     Some(lines.collect::<Option<Vec<_>>>()?.join("\n"))
 }
 
-fn part((index, part): (usize, Value)) -> Result<Content> {
-    let mut fields = Fields::new(format!("content[{index}]"), part)?;
-    match fields.require_text("type")?.as_str() {
-        "text" => fields.require_text("text").map(Content::Text),
-        "image_url" | "image" => Ok(Content::Image(fields.members.into())),
-        _ => Err(fields.invalid("type", "text or image_url")),
-    }
-}
-
-/// The members of an object that have not been taken, and its path in the message.
-struct Fields {
-    path: String,
-    members: Map<String, Value>,
-}
-
-impl Fields {
-    fn new(path: String, object: Value) -> Result<Self> {
-        let Value::Object(mut members) = object else {
-            return Err(Error::Message { field: path, cause: "must be an object".into() });
-        };
-        members.retain(|_, value| !value.is_null());
-        Ok(Self { path, members })
-    }
-
-    fn take<T: DeserializeOwned>(&mut self, key: &str, expected: &str) -> Result<Option<T>> {
-        let value = self.members.shift_remove(key).map(serde_json::from_value);
-        value.transpose().map_err(|_| self.invalid(key, expected))
-    }
-
-    fn require_text(&mut self, key: &str) -> Result<String> {
-        self.take(key, "a string")?.ok_or_else(|| self.invalid(key, "a string"))
-    }
-
-    fn invalid(&self, key: &str, expected: &str) -> Error {
-        let field = if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) };
-        Error::Message { field, cause: format!("must be {expected}") }
+fn part(mut fields: Fields) -> Result<Content> {
+    match fields.require::<String>("type")?.as_str() {
+        "text" => fields.require("text").map(Content::Text),
+        "refusal" => fields.require("refusal").map(Content::Text),
+        "image_url" | "image" => Ok(Content::Image(fields.into_rest().into())),
+        _ => Err(fields.invalid("type", "must be text or image_url")),
     }
 }

@@ -1,14 +1,16 @@
 use std::{path::Path, sync::Arc};
 
 use jiff::ZonedDateTime;
-use libmir_runtime::RequestOptions;
+use serde_json::{Map, Value};
 
 use super::{
-    Chat, Error, RequestOverrides, Result, SamplingDefaults, Splitter, Syntax, Tokenizer,
+    CallSyntax, Chat, Error, Pooling, Result, SamplingDefaults, Syntax, Tokenizer,
+    files::read_template,
     generation::GenerationSettings,
-    jinja::Setting,
+    grammar::Vocabulary,
+    jinja::{Context, Setting},
     prompt::{self, Controls, Disguise},
-    template::Templates,
+    template::{Template, Templates},
 };
 
 /// All that a model's folder says about text.
@@ -16,8 +18,13 @@ use super::{
 pub struct TextModel {
     tokenizer: Tokenizer,
     templates: Templates,
-    generation: GenerationSettings,
+    /// Those of every chat that does not set them.
+    variables: Map<String, Value>,
+    calls: Option<&'static CallSyntax>,
+    pooling: Result<Pooling, String>,
     controls: Controls,
+    pub(super) generation: GenerationSettings,
+    pub(super) vocabulary: Vocabulary,
 }
 
 impl TextModel {
@@ -26,15 +33,58 @@ impl TextModel {
         let folder = folder.as_ref();
         let tokenizer = Tokenizer::open(folder)?;
         let templates = Templates::read(folder, tokenizer.named_tokens())?;
-        let generation = GenerationSettings::read(folder, &tokenizer)?;
-        let syntax = Syntax::choose(&templates.text(), |sign| tokenizer.token_id(sign).is_some());
-        Ok(Self::new(tokenizer.with_syntax(syntax), templates, generation))
+        let pooling = Pooling::open(folder).map_err(|error| match error {
+            Error::NoPooling { reason } => reason,
+            other => other.to_string(),
+        });
+        let model = Self {
+            generation: GenerationSettings::read(folder, &tokenizer)?,
+            vocabulary: Vocabulary::new(&tokenizer, &[], std::iter::empty()),
+            controls: Controls::default(),
+            variables: Map::new(),
+            calls: None,
+            pooling,
+            tokenizer,
+            templates,
+        };
+        Ok(model.with_shown_syntaxes())
+    }
+
+    /// Takes the chat template in the file at `path` in place of its own, with the syntaxes that it shows.
+    pub fn with_chat_template(self, path: impl AsRef<Path>) -> Result<Self> {
+        let templates =
+            Templates::only(read_template(path.as_ref())?, self.tokenizer.named_tokens());
+        Ok(Self { templates, ..self }.with_shown_syntaxes())
+    }
+
+    /// Gives the template these variables, where a chat does not set them.
+    #[must_use]
+    pub fn with_variables(self, variables: Map<String, Value>) -> Self {
+        Self { variables, ..self }
     }
 
     /// Reads replies by `syntax`, and not by the one that the template or the tokenizer shows.
     #[must_use]
     pub fn with_syntax(self, syntax: &'static Syntax) -> Self {
-        Self::new(self.tokenizer.with_syntax(syntax), self.templates, self.generation)
+        let calls = self.calls;
+        self.with_syntaxes(syntax, calls)
+    }
+
+    /// Reads calls of tools by `calls`, and not by the syntax that the template shows.
+    #[must_use]
+    pub fn with_call_syntax(self, calls: &'static CallSyntax) -> Self {
+        let syntax = self.tokenizer.syntax();
+        self.with_syntaxes(syntax, Some(calls))
+    }
+
+    /// How the model writes calls of tools, if that is known.
+    pub fn call_syntax(&self) -> Option<&'static CallSyntax> {
+        self.calls
+    }
+
+    /// How the model makes embeddings, or why it makes none.
+    pub fn pooling(&self) -> Result<&Pooling> {
+        self.pooling.as_ref().map_err(|reason| Error::NoPooling { reason: reason.clone() })
     }
 
     /// The model's tokenizer.
@@ -53,17 +103,6 @@ impl TextModel {
         &self.generation.sampling
     }
 
-    /// The options of one answer to `prompt`: all of the model's generation settings with the
-    /// caller's laid over them, and a decoder that tells reasoning from the answer.
-    pub fn request(&self, prompt: &[u32], overrides: &RequestOverrides) -> Result<RequestOptions> {
-        let decoder = if overrides.is_raw {
-            Splitter::from(self.tokenizer.detokenizer(prompt)?)
-        } else {
-            self.tokenizer.splitter(prompt)?
-        };
-        Ok(self.generation.request(prompt.len(), overrides)?.with_decoder(decoder))
-    }
-
     /// Fails if a chat template does not parse. [`open`](Self::open) accepts such a model, since it
     /// still takes raw prompts.
     pub fn check_chat_templates(&self) -> Result<()> {
@@ -76,13 +115,13 @@ impl TextModel {
     }
 
     /// The conversation as text, byte for byte as transformers renders it. But where a template
-    /// would lose a message's content, as a string or as a list of parts, it gets the other form.
+    /// would refuse or lose a part of it, such as a second call or a list of parts, that gets another form.
     ///
     /// The text no longer tells a message from the template. For a prompt, use
     /// [`encode_chat`](Self::encode_chat).
     pub fn render_chat(&self, chat: &Chat) -> Result<String> {
         let template = self.templates.select(chat)?;
-        template.render(template.context(chat), &setting(chat))
+        template.render_chat(chat, self.context(template, chat)?, &setting(chat))
     }
 
     /// The conversation as a prompt.
@@ -91,21 +130,44 @@ impl TextModel {
     /// tools and variables are encoded as plain text. Otherwise the ids are those of transformers.
     pub fn encode_chat(&self, chat: &Chat) -> Result<Vec<u32>> {
         let (template, setting) = (self.templates.select(chat)?, setting(chat));
-        let mut context = template.context(chat);
-        let mut text = template.render(context.clone(), &setting)?;
+        let mut context = self.context(template, chat)?;
+        let mut text = template.render_chat(chat, context.clone(), &setting)?;
         let disguise = Disguise::new(&self.controls, &text)?;
         if disguise.hide(&mut context) {
             let stand_ins = Arc::clone(&disguise.stand_ins);
             let setting = Setting { stand_ins, max_bytes: None, ..setting };
-            text = disguise.mark(&text, &template.render(context, &setting)?)?;
+            text = disguise.mark(&text, &template.render_chat(chat, context, &setting)?)?;
         }
         prompt::encode(self.tokenizer.inner(), &self.controls, &text, &disguise.stand_ins)
             .map_err(Error::tokenizer)
     }
 
-    fn new(tokenizer: Tokenizer, templates: Templates, generation: GenerationSettings) -> Self {
-        let controls = Controls::new(&tokenizer, &templates.text());
-        Self { tokenizer, templates, generation, controls }
+    fn context(&self, template: &Template, chat: &Chat) -> Result<Context> {
+        let mut context = template.context(chat, self.calls)?;
+        for (name, value) in &self.variables {
+            context.entry(name).or_insert_with(|| value.clone());
+        }
+        Ok(context)
+    }
+
+    fn with_shown_syntaxes(self) -> Self {
+        let text = self.templates.text();
+        let syntax = Syntax::choose(&text, |sign| self.tokenizer.token_id(sign).is_some());
+        self.with_syntaxes(syntax, CallSyntax::choose(&text))
+    }
+
+    fn with_syntaxes(
+        mut self,
+        syntax: &'static Syntax,
+        calls: Option<&'static CallSyntax>,
+    ) -> Self {
+        self.templates.forget_habits();
+        let tokenizer = self.tokenizer.with_syntax(syntax);
+        let controls = Controls::new(&tokenizer, &self.templates.text(), calls);
+        let of_calls = tokenizer.marker_tokens(calls.into_iter().flat_map(CallSyntax::markers));
+        let markers = controls.tokens().chain(of_calls.into_iter().map(|(token, _)| token));
+        let vocabulary = Vocabulary::new(&tokenizer, &self.generation.stop_tokens, markers);
+        Self { tokenizer, calls, controls, vocabulary, ..self }
     }
 }
 

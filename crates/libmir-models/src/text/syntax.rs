@@ -2,6 +2,10 @@
 
 use State::{Answer, Body, Gap, Header, LateOpening, Opening, Reasoning, Response, Start};
 
+/// Texts that follow each other, of which any may be a token. A grammar has exactly these. The reader of
+/// calls takes any blank text between them.
+pub(super) type Pieces = &'static [&'static str];
+
 /// Where in a reply its next text falls.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum State {
@@ -21,6 +25,8 @@ pub(super) enum State {
     Header,
     /// At the end of a header.
     Body,
+    /// In calls of tools, which a reader of their own follows.
+    Call,
 }
 
 /// In any of the states `from`, `marker` leads to the state `to`. Elsewhere it means nothing.
@@ -41,18 +47,21 @@ pub struct Syntax {
     rules: &'static [&'static [Rule]],
     /// A header with any of these words starts text that is not for the user.
     pub(super) aside_words: &'static [&'static str],
+    /// What a grammar puts around the reasoning, and before the answer.
+    pub(super) thought: [Pieces; 2],
+    pub(super) before_answer: Pieces,
 }
 
-const fn rule(from: &'static [State], marker: &'static str, to: State) -> Rule {
+pub(super) const fn rule(from: &'static [State], marker: &'static str, to: State) -> Rule {
     Rule { from, marker, to }
 }
 
 /// Reasoning between two markers, at the start of a reply. A prompt may have opened it.
 const fn block(open: &'static str, close: &'static str) -> [Rule; 2] {
-    [rule(&[Start, Opening], open, Opening), rule(&[Start, Opening, Reasoning], close, Gap)]
+    [rule(&[Start, Opening], open, Opening), rule(&[Start, Opening, Reasoning, Gap], close, Gap)]
 }
 
-const ANYWHERE: &[State] = &[Start, Header, Reasoning, Answer];
+const ANYWHERE: &[State] = &[Start, Header, Reasoning, Gap, Answer];
 
 const SYNTAXES: &[Syntax] = &[
     // gpt-oss
@@ -64,9 +73,15 @@ const SYNTAXES: &[Syntax] = &[
             rule(ANYWHERE, "<|channel|>", Header),
             rule(ANYWHERE, "<|end|>", Header),
             rule(&[Start], "to=", Header),
+            rule(&[Header], "<|constrain|>", Header),
             rule(&[Start, Header], "<|message|>", Body),
         ]],
         aside_words: &["analysis", "to="],
+        thought: [
+            &["<|channel|>", "analysis", "<|message|>"],
+            &["<|end|>", "<|start|>", "assistant"],
+        ],
+        before_answer: &["<|channel|>", "final", "<|message|>"],
     },
     // Gemma 4
     Syntax {
@@ -80,7 +95,8 @@ const SYNTAXES: &[Syntax] = &[
                 rule(&[Opening], "thought", Reasoning),
             ],
         ],
-        aside_words: &[],
+        thought: [&["<|channel>"], &["<channel|>"]],
+        ..Syntax::PLAIN
     },
     // Granite 3.3
     Syntax {
@@ -90,26 +106,30 @@ const SYNTAXES: &[Syntax] = &[
             &block("<think>", "</think>"),
             &[rule(&[Start, Gap], "<response>", Response), rule(&[Response], "</response>", Gap)],
         ],
-        aside_words: &[],
+        thought: [&["<think>"], &["</think>"]],
+        ..Syntax::PLAIN
     },
     // Qwen3, DeepSeek, GLM and many others
     Syntax {
         name: "think",
         signs: &["</think>"],
         rules: &[&block("<think>", "</think>")],
-        aside_words: &[],
+        thought: [&["<think>"], &["</think>"]],
+        ..Syntax::PLAIN
     },
     Syntax {
         name: "mistral",
         signs: &["[/THINK]"],
         rules: &[&block("[THINK]", "[/THINK]")],
-        aside_words: &[],
+        thought: [&["[THINK]"], &["[/THINK]"]],
+        ..Syntax::PLAIN
     },
     Syntax {
         name: "seed",
         signs: &["</seed:think>"],
         rules: &[&block("<seed:think>", "</seed:think>")],
-        aside_words: &[],
+        thought: [&["<seed:think>"], &["</seed:think>"]],
+        ..Syntax::PLAIN
     },
     Syntax::PLAIN,
 ];
@@ -121,7 +141,14 @@ pub(super) const HANDOVERS: [&str; 6] =
 
 impl Syntax {
     /// It has no markers: all text is the answer.
-    pub const PLAIN: Self = Self { name: "plain", signs: &[], rules: &[], aside_words: &[] };
+    pub const PLAIN: Self = Self {
+        name: "plain",
+        signs: &[],
+        rules: &[],
+        aside_words: &[],
+        thought: [&[], &[]],
+        before_answer: &[],
+    };
 
     /// All that are known.
     pub fn all() -> &'static [Self] {

@@ -69,6 +69,11 @@ impl Tokenizer {
         self.inner.decode(tokens, true).map_err(Error::tokenizer)
     }
 
+    /// Like [`decode`](Self::decode), with the spellings of control tokens.
+    pub fn decode_with_controls(&self, tokens: &[u32]) -> Result<String> {
+        self.inner.decode(tokens, false).map_err(Error::tokenizer)
+    }
+
     /// What one token spells in the middle of a text, which may be part of a character. A control
     /// token gives its spelling, and an unknown id nothing.
     pub fn token_bytes(&self, token: u32) -> Result<Vec<u8>> {

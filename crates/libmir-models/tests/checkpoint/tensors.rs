@@ -42,6 +42,17 @@ fn a_tied_head_is_the_embedding_under_either_name() {
 }
 
 #[test]
+fn a_model_that_was_saved_without_its_head_gives_only_hidden_states() {
+    let folder = Folder::copy_of("llama-biases-f16").without_tensor(HEAD).edit_tensors(|tensors| {
+        tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("model.", ""));
+    });
+    let folder =
+        folder.edit_json(CONFIG, |config| config["architectures"][0] = "LlamaModel".into());
+    let plan = folder.open().unwrap().plan(&Default::default()).unwrap();
+    assert_mentions(&plan.limits().check_head().unwrap_err().to_string(), &["without its head"]);
+}
+
+#[test]
 fn a_stored_head_wins_over_the_tie_flag() {
     let checkpoint = Checkpoint::open(fixture("llama-stored-head")).unwrap();
     assert_eq!(

@@ -14,14 +14,17 @@ fn a_message_takes_the_form_that_templates_read() {
         cleaned(json!({"role": "developer", "content": [text("a"), text("b")], "name": null})),
         json!({"role": "system", "content": "a\nb"})
     );
+    let call = |arguments| json!({"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}});
     let image = json!({"type": "image_url", "image_url": {"url": "data:,"}});
     assert_eq!(
         cleaned(json!({"role": "user", "content": [image, text("a")], "mood": 1})),
         json!({"role": "user", "content": [{"type": "image"}, text("a")], "mood": 1})
     );
     assert_eq!(
-        cleaned(json!({"role": "assistant", "tool_calls": [{}], "reasoning": "so"})),
-        json!({"role": "assistant", "content": "", "tool_calls": [{}],
+        cleaned(
+            json!({"role": "assistant", "tool_calls": [call(json!("{\"a\": 1}"))], "reasoning": "so"})
+        ),
+        json!({"role": "assistant", "content": "", "tool_calls": [call(json!({"a": 1}))],
                "reasoning": "so", "reasoning_content": "so"})
     );
 }
@@ -37,6 +40,6 @@ fn a_malformed_message_is_refused_with_its_field() {
         (json!({"role": "user", "content": [{"type": "text", "text": 1}]}), "content[0].text"),
     ] {
         let error = Message::from_json(message).unwrap_err();
-        assert!(matches!(&error, Error::Message { field, .. } if field == path), "{error}");
+        assert!(matches!(&error, Error::Field { field, .. } if field == path), "{error}");
     }
 }

@@ -29,13 +29,30 @@ impl Limits {
                 return Err(Error::DuplicateSequence { id: sequence.id });
             }
             self.check_sequence(sequence)?;
+            if sequence.scored.is_some() || step.rows_read(sequence)[1].is_some() {
+                self.check_head()?;
+            }
         }
         if rows > self.max_rows {
             return Err(Error::TooManyRows { rows, max_rows: self.max_rows });
         }
+        let is_taken = self.takes_late_masks || !step.has_late_masks;
+        check_setting("has_late_masks", true, is_taken, "false for this executor")?;
         let mut copied = step.copies.iter().flat_map(|copy| [copy.from, copy.to]);
         copied.try_for_each(|block| self.check_block(block))?;
         self.check_slots(step.sequences)
+    }
+
+    /// Checks that there are as many `masks` as a step has `awaited`, and that each fits.
+    pub fn check_late_masks(&self, masks: &[&TokenMask], awaited: Option<usize>) -> Result<()> {
+        let (count, expected) = (masks.len(), "as many as a step awaits");
+        check_setting("the number of late masks", count, awaited == Some(count), expected)?;
+        masks.iter().try_for_each(|mask| self.check_mask(mask))
+    }
+
+    /// Refuses to give tokens or logits unless the model [has a head](Self::has_head).
+    pub fn check_head(&self) -> Result<()> {
+        self.has_head.then_some(()).ok_or(Error::NoHead)
     }
 
     /// Checks that there are tokens, that they fit in the context, and that the model has each.

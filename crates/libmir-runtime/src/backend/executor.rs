@@ -1,4 +1,4 @@
-use super::{EmbeddingSpan, Limits, Step, StepOutput};
+use super::{EmbeddingSpan, Limits, Step, StepOutput, TokenMask};
 
 /// The most steps that may be enqueued and not yet read.
 pub const MAX_STEPS_IN_FLIGHT: usize = 2;
@@ -31,6 +31,16 @@ pub trait Executor {
     /// are unread.
     fn enqueue(&mut self, step: &Step) -> Result<(), Self::Error>;
 
+    /// Lets the last step, which has [late masks](Step::has_late_masks), choose its tokens. There is a
+    /// mask for each of its sequences that had one, in their order.
+    ///
+    /// Until then, to enqueue another step or to read this one fails with
+    /// [`MasksAwaited`](crate::Error::MasksAwaited). Only an executor that
+    /// [takes late masks](Limits::takes_late_masks) needs it, and one that wraps such an executor.
+    fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<(), Self::Error> {
+        Ok(self.limits().check_late_masks(masks, None)?)
+    }
+
     /// Waits for the oldest unread step and returns its output. That step leaves the queue even
     /// if it failed.
     ///
@@ -55,6 +65,10 @@ impl<E: Executor + ?Sized> Executor for &mut E {
 
     fn enqueue(&mut self, step: &Step) -> Result<(), Self::Error> {
         (**self).enqueue(step)
+    }
+
+    fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<(), Self::Error> {
+        (**self).give_masks(masks)
     }
 
     fn read(&mut self) -> Result<StepOutput, Self::Error> {

@@ -10,6 +10,8 @@ pub struct Limits {
     pub vocabulary: usize,
     /// Ids from here on are never sampled. At most `vocabulary`.
     pub sampled_vocabulary: usize,
+    /// Whether its logits mean anything. An embedding model may give hidden states alone.
+    pub has_head: bool,
     /// The length of a row of hidden states.
     pub hidden_size: usize,
     /// The longest sequence.
@@ -28,6 +30,8 @@ pub struct Limits {
     pub chunk_rows: usize,
     /// The most [drafts](super::SequenceStep::drafts) of a sequence in a step.
     pub max_drafts: usize,
+    /// Whether a step may have [late masks](super::Step::has_late_masks).
+    pub takes_late_masks: bool,
     /// The number type of stored keys and values.
     pub kv_element: KvElement,
     /// Whether a sequence's logits are the same to the bit however it is batched and chunked.
@@ -36,7 +40,7 @@ pub struct Limits {
 
 impl Limits {
     /// Checks `options`, and narrows them to a model of these sizes, whose layers keep all tokens. It
-    /// takes no drafts.
+    /// takes no drafts and no late masks.
     pub fn new(
         options: &SessionOptions,
         vocabulary: usize,
@@ -50,12 +54,14 @@ impl Limits {
         Ok(Self {
             vocabulary,
             sampled_vocabulary: options.sampled_vocabulary.unwrap_or(vocabulary).min(vocabulary),
+            has_head: true,
             hidden_size,
             max_context: options.max_context.min(model_context),
             page_size: options.page_size,
             page_count: options.page_count,
             groups: CacheGroups::new(),
             max_drafts: 0,
+            takes_late_masks: false,
             max_sequences: options.max_sequences,
             max_rows: options.max_rows,
             chunk_rows: options.chunk_rows.unwrap_or(usize::MAX).min(options.max_rows),
@@ -74,5 +80,11 @@ impl Limits {
     #[must_use]
     pub fn with_max_drafts(self, max_drafts: usize) -> Self {
         Self { max_drafts, ..self }
+    }
+
+    /// Sets [`takes_late_masks`](Self::takes_late_masks).
+    #[must_use]
+    pub fn with_late_masks(self) -> Self {
+        Self { takes_late_masks: true, ..self }
     }
 }

@@ -241,12 +241,16 @@ pub struct Step<'a> {
     pub readback: Readback,
     /// Copies of blocks that run first, in this order.
     pub copies: &'a [PageCopy],
+    /// Whether its sequences' masks only hold the place of those that
+    /// [`give_masks`](super::Executor::give_masks) brings. The model runs meanwhile, so a mask may depend
+    /// on a token that has not been read.
+    pub has_late_masks: bool,
 }
 
 impl<'a> Step<'a> {
     /// A step that reads back tokens and candidates alone.
     pub fn new(sequences: &'a [SequenceStep<'a>]) -> Self {
-        Self { sequences, readback: Readback::Nothing, copies: &[] }
+        Self { sequences, readback: Readback::Nothing, copies: &[], has_late_masks: false }
     }
 
     /// Sets [`readback`](Self::readback).
@@ -259,6 +263,18 @@ impl<'a> Step<'a> {
     #[must_use]
     pub fn with_copies(self, copies: &'a [PageCopy]) -> Self {
         Self { copies, ..self }
+    }
+
+    /// Sets [`has_late_masks`](Self::has_late_masks).
+    #[must_use]
+    pub fn with_late_masks(self, has_late_masks: bool) -> Self {
+        Self { has_late_masks, ..self }
+    }
+
+    /// The number of masks that are to come, if they are late.
+    pub fn late_masks(&self) -> Option<usize> {
+        let masked = self.sequences.iter().filter(|sequence| sequence.allowed.is_some());
+        self.has_late_masks.then(|| masked.count())
     }
 
     /// Which of a sequence's hidden states are read back, and which of its logits.

@@ -12,12 +12,21 @@ pub enum FinishReason {
     Stop(u32),
     /// The text reached the stop string of this index.
     StopString(usize),
+    /// The answer has its [`max_calls`](super::RequestOptions::max_calls).
+    Calls,
     /// The answer reached [`max_tokens`](super::RequestOptions::max_tokens).
     Length,
     /// The sequence fills the context, or the whole KV pool.
     Context,
     /// The request was cancelled.
     Cancelled,
+}
+
+impl FinishReason {
+    /// Whether the answer would have gone on.
+    pub fn is_cut_off(self) -> bool {
+        matches!(self, Self::Length | Self::Context | Self::Cancelled)
+    }
 }
 
 /// A request's token counts.
@@ -30,6 +39,8 @@ pub struct Usage {
     pub cached_tokens: usize,
     /// Tokens of the answer. A stop token is not one.
     pub generated_tokens: usize,
+    /// Those of them that spell its reasoning.
+    pub reasoning_tokens: usize,
     /// Drafts that steps confirmed, each of which spared the request a step.
     pub accepted_drafts: usize,
 }
@@ -55,6 +66,12 @@ pub enum Delta {
     Answer(String),
     /// Text that the model writes for itself.
     Reasoning(String),
+    /// A call of the tool with this name begins.
+    Call(String),
+    /// More of the JSON object that holds the last call's arguments.
+    Arguments(String),
+    /// Those arguments are whole. A call that is cut off or garbled has no end.
+    CallEnd,
     /// The spelling of a control token or a marker. It is no part of any text, but a stop string
     /// may spell it.
     Control(String),
@@ -80,8 +97,36 @@ impl Delta {
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        let (Self::Answer(text) | Self::Reasoning(text) | Self::Control(text)) = self;
-        text.is_empty()
+        use Delta::{Answer, Arguments, Control, Reasoning};
+        matches!(self, Answer(text) | Reasoning(text) | Arguments(text) | Control(text) if text.is_empty())
+    }
+}
+
+/// A model's call of a tool.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// The tool's name, as the model wrote it.
+    pub name: String,
+    /// The text of a JSON object, or the start of one.
+    pub arguments: String,
+    /// Whether the arguments are whole.
+    pub is_complete: bool,
+}
+
+impl ToolCall {
+    /// Adds to a reply's `calls` what `deltas` say of them.
+    pub fn gather(calls: &mut Vec<Self>, deltas: &[Delta]) {
+        for delta in deltas {
+            match (delta, calls.last_mut()) {
+                (Delta::Call(name), _) => {
+                    calls.push(Self { name: name.clone(), ..Self::default() })
+                }
+                (Delta::Arguments(text), Some(call)) => call.arguments += text,
+                (Delta::CallEnd, Some(call)) => call.is_complete = true,
+                _ => {}
+            }
+        }
     }
 }
 
@@ -124,6 +169,8 @@ pub enum Event {
         outcome: Result<FinishReason>,
         /// Its token counts.
         usage: Usage,
+        /// Those of the stop token that ended it, if the request asked for them.
+        log_probabilities: Option<LogProbabilities>,
     },
 }
 
@@ -157,6 +204,8 @@ pub struct Answer {
     pub text: String,
     /// The reasoning that the decoder told apart from it.
     pub reasoning: String,
+    /// The calls of tools that the decoder found.
+    pub calls: Vec<ToolCall>,
     /// One for each token, if the request asked for them.
     pub log_probabilities: Vec<LogProbabilities>,
     /// All the rows that it asked for.
@@ -179,6 +228,7 @@ struct Partial {
     tokens: Vec<u32>,
     text: String,
     reasoning: String,
+    calls: Vec<ToolCall>,
     log_probabilities: Vec<LogProbabilities>,
     report: Report,
 }
@@ -203,6 +253,7 @@ impl AnswerCollector {
                 partial.tokens.push(token);
                 partial.text.push_str(&text);
                 partial.reasoning.push_str(&Delta::reasoning_in(&deltas));
+                ToolCall::gather(&mut partial.calls, &deltas);
                 partial.log_probabilities.extend(log_probabilities);
                 None
             }
@@ -213,16 +264,18 @@ impl AnswerCollector {
                 all.prompt_log_probabilities.extend(report.prompt_log_probabilities);
                 None
             }
-            Event::Finished { request, text: rest, deltas, outcome, usage } => {
-                let Partial { tokens, text, reasoning, log_probabilities, report } =
+            Event::Finished { request, text: rest, deltas, outcome, usage, .. } => {
+                let Partial { tokens, text, reasoning, mut calls, log_probabilities, report } =
                     self.unfinished.remove(&request).unwrap_or_default();
                 let text = text + &rest;
                 let reasoning = reasoning + &Delta::reasoning_in(&deltas);
+                ToolCall::gather(&mut calls, &deltas);
                 Some(Answer {
                     request,
                     tokens,
                     text,
                     reasoning,
+                    calls,
                     log_probabilities,
                     report,
                     outcome,

@@ -3,7 +3,7 @@
 use super::event::FinishReason;
 use super::request::{Prompt, RequestOptions, longest_span};
 use crate::backend::Limits;
-use crate::error::{Error, Result, check_positive, check_setting};
+use crate::error::{Error, Result, check_setting};
 
 /// Where a request ends, unless something stops it before.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ impl Length {
         let (prompt_tokens, rows) = (prompt.tokens.len(), longest_span(&prompt.spans));
         let max_tokens = max_tokens(options, prompt_tokens)?;
         let (last_step, reason) =
-            match max_tokens.map(|count| prompt_tokens.saturating_add(count - 1)) {
+            match max_tokens.map(|count| prompt_tokens.saturating_add(count.max(1) - 1)) {
                 Some(length) if length <= max_context => (length, FinishReason::Length),
                 Some(_) => (max_context, FinishReason::Context),
                 None => (limits.longest_sequence(rows).max(prompt_tokens), FinishReason::Context),
@@ -45,7 +45,6 @@ impl Length {
 }
 
 fn max_tokens(options: &RequestOptions, prompt_tokens: usize) -> Result<Option<usize>> {
-    options.max_tokens.map_or(Ok(()), |count| check_positive("max_tokens", count))?;
     let Some(length) = options.max_length else { return Ok(options.max_tokens) };
     check_setting("max_length", length, length > prompt_tokens, "more than the prompt's tokens")?;
     Ok(Some(options.max_tokens.unwrap_or(usize::MAX).min(length - prompt_tokens)))

@@ -14,7 +14,7 @@ mod text;
 use std::collections::VecDeque;
 use std::fmt;
 
-pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Report, Usage};
+pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Report, ToolCall, Usage};
 pub use options::{EngineOptions, Statistics};
 pub use request::{Constraint, Drafter, Prompt, RequestOptions};
 use scheduler::{PlannedStep, Scheduler};
@@ -30,7 +30,7 @@ use crate::error::{Error, Result};
 /// The next step is enqueued before this one is read, so a device does not wait for the host. When
 /// pages run out, the newest request gives up its own, and later goes on where it stopped.
 ///
-/// The engine starts no thread, and is `Send` if its executor is. To keep the executor, lend it as
+/// The engine has no thread of its own, and is `Send` if its executor is. To keep the executor, lend it as
 /// `&mut`: a dropped engine leaves no step in flight.
 ///
 /// ```
@@ -171,7 +171,7 @@ impl<E: Executor> Engine<E> {
 
     fn enqueue(&mut self, planned: &PlannedStep) -> Result<(), E::Error> {
         let sequences = self.scheduler.sequences(planned);
-        let mut step = Step::new(&sequences);
+        let mut step = Step::new(&sequences).with_late_masks(planned.has_late_masks);
         // An executor of one group need know no blocks, since each is a page.
         if self.executor.limits().groups.len() == 1 {
             planned
@@ -192,7 +192,16 @@ impl<E: Executor> Engine<E> {
         let output = self.executor.read()?;
         let completed = self.scheduler.complete(planned, output);
         self.in_flight.pop_front();
-        Ok(completed?)
+        completed?;
+        self.give_masks()
+    }
+
+    /// Brings the masks of the step in flight, which depend on the tokens that were just read.
+    fn give_masks(&mut self) -> Result<(), E::Error> {
+        match self.in_flight.back().filter(|planned| planned.has_late_masks) {
+            Some(planned) => self.executor.give_masks(&self.scheduler.masks(planned)),
+            None => Ok(()),
+        }
     }
 
     /// Waits for the steps whose results nobody wants. A lasting fault shows again in a later call.

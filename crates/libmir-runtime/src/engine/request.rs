@@ -1,4 +1,5 @@
 use std::fmt;
+use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -64,9 +65,12 @@ impl<T: Into<Vec<u32>>> From<T> for Prompt {
 
 /// Limits each token of an answer, as a grammar does.
 ///
-/// The next mask depends on the last token, so while a constrained request decodes, the engine
-/// reads each step before it enqueues another.
+/// The constraints of a batch advance together, on Rayon's threads. An executor that
+/// [takes late masks](crate::backend::Limits::takes_late_masks) runs the next step meanwhile.
 pub trait Constraint: Send {
+    /// Learns the size of the session's sampled vocabulary, before its first mask is read.
+    fn begin(&mut self, _vocabulary: usize) {}
+
     /// The tokens that may come next, over the session's sampled vocabulary. To end the answer,
     /// allow a stop token; a mask that allows nothing fails the request.
     fn allowed(&self) -> &TokenMask;
@@ -107,7 +111,7 @@ impl<F: FnMut(&[u32], usize) -> Vec<u32> + Send> Drafter for F {
 #[derive(Default)]
 #[non_exhaustive]
 pub struct RequestOptions {
-    /// The most tokens to generate. Default: as many as the context and the KV pool hold.
+    /// The most tokens to generate. With 0, only the prompt runs. Default: as many as the context and the KV pool hold.
     pub max_tokens: Option<usize>,
     /// The most tokens of the prompt and the answer together. Default: as for `max_tokens`.
     pub max_length: Option<usize>,
@@ -146,12 +150,17 @@ pub struct RequestOptions {
     /// Texts that end the answer, and are cut from its text: up to 64, of 1 to 1,024 bytes each.
     /// They need a [`decoder`](Self::decoder).
     pub stop_strings: Vec<String>,
+    /// Ends the answer once its decoder has given so many whole calls. Default: any number.
+    pub max_calls: Option<NonZeroUsize>,
     /// Gives the answer's text. Without it, events carry tokens alone.
     pub decoder: Option<Box<dyn TextDecoder>>,
     /// Requests share cached pages only with those of an equal scope. A hit shows in the usage and
     /// in latency, so give each client its own. Default: a fork has its source's, and all other
     /// requests have one in common.
     pub cache_scope: Option<Arc<[u8]>>,
+    /// Requests with a lower number start sooner, and are preempted later. A fork never comes before its
+    /// source. Default: 0.
+    pub priority: i32,
 }
 
 impl RequestOptions {
@@ -213,6 +222,12 @@ impl RequestOptions {
     #[must_use]
     pub fn with_cache_scope(self, scope: impl AsRef<[u8]>) -> Self {
         Self { cache_scope: Some(scope.as_ref().into()), ..self }
+    }
+
+    /// Sets [`priority`](Self::priority).
+    #[must_use]
+    pub fn with_priority(self, priority: i32) -> Self {
+        Self { priority, ..self }
     }
 
     /// Sets [`sampling`](Self::sampling).

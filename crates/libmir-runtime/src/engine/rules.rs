@@ -1,6 +1,6 @@
 //! What bans and biases the tokens of one answer.
 
-use super::callback::guard;
+use super::callback::{contain, guard};
 use super::request::{Constraint, RequestOptions};
 use crate::backend::{Bias, Limits, MAX_BIASES, TokenMask, check_biases};
 use crate::error::{Error, Result};
@@ -12,6 +12,8 @@ pub(super) struct Rules {
     constraint: Option<Box<dyn Constraint>>,
     /// The constraint's latest mask, within the fixed one.
     constrained: Option<TokenMask>,
+    /// The chosen token, until the constraint has taken it.
+    pending: Option<u32>,
 }
 
 impl Rules {
@@ -38,8 +40,11 @@ impl Rules {
             banned.into_iter().for_each(|token| mask.forbid(token));
             mask
         });
-        let mut rules =
-            Self { biases, fixed, constraint: options.constraint.take(), constrained: None };
+        let mut constraint = options.constraint.take();
+        if let Some(constraint) = &mut constraint {
+            contain("constraint", || constraint.begin(limits.sampled_vocabulary))?;
+        }
+        let mut rules = Self { biases, fixed, constraint, constrained: None, pending: None };
         rules.fetch_mask(limits).map(|()| rules)
     }
 
@@ -52,9 +57,20 @@ impl Rules {
         self.constrained.as_ref().or(self.fixed.as_ref())
     }
 
-    /// Takes the token that was chosen.
-    pub fn advance(&mut self, token: u32, limits: &Limits) -> Result<()> {
-        let Some(constraint) = &mut self.constraint else { return Ok(()) };
+    /// Keeps the token that was chosen for [`advance`](Self::advance).
+    pub fn note(&mut self, token: u32) {
+        self.pending = self.is_constrained().then_some(token);
+    }
+
+    pub fn is_behind(&self) -> bool {
+        self.pending.is_some()
+    }
+
+    /// Works out the mask that follows the noted token.
+    pub fn advance(&mut self, limits: &Limits) -> Result<()> {
+        let Some((constraint, token)) = self.constraint.as_mut().zip(self.pending.take()) else {
+            return Ok(());
+        };
         guard("constraint", || constraint.advance(token))?;
         self.fetch_mask(limits)
     }
@@ -88,6 +104,6 @@ fn length_biases(
         biases.extend(options.length_decay.map(decay));
     }
     let last = |(token, count)| Bias::force(token).with_positions(count - 1..count);
-    biases.extend(options.last_token.zip(max_tokens).map(last));
+    biases.extend(options.last_token.zip(max_tokens.filter(|&count| count > 0)).map(last));
     biases
 }

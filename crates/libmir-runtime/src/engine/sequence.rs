@@ -13,14 +13,18 @@ use super::text::TextStream;
 use crate::RequestId;
 use crate::backend::{
     EmbeddingSpan, Input, Limits, LogProbabilities, Penalties, SamplingLogits, SequenceStep,
-    check_log_probabilities,
+    TokenMask, check_log_probabilities,
 };
 use crate::error::Result;
 use crate::kv::{Content, Extra, Lease};
 
+/// A request's priority and id. The lowest is served first.
+pub(super) type Rank = (i32, RequestId);
+
 /// A request from its submission until its pages are free.
 pub(super) struct Sequence {
     pub id: RequestId,
+    pub priority: i32,
     /// The prompt, and the answer as far as it has been read.
     pub tokens: Vec<u32>,
     spans: Vec<EmbeddingSpan>,
@@ -47,7 +51,7 @@ pub(super) struct Sequence {
     sampling: SamplingLogits,
     penalties: Option<Penalties>,
     log_probabilities: Option<usize>,
-    rules: Rules,
+    pub rules: Rules,
     drafter: Option<Box<dyn Drafter>>,
     stop_tokens: Vec<u32>,
     text: TextStream,
@@ -64,6 +68,12 @@ impl Sequence {
     ) -> Result<Self> {
         limits.check_tokens(&prompt.tokens)?;
         limits.check_spans(&prompt.spans, 0..prompt.tokens.len())?;
+        let needs_head = options.max_tokens != Some(0)
+            || options.logits.is_some()
+            || options.prompt_log_probabilities.is_some();
+        if needs_head {
+            limits.check_head()?;
+        }
         let mut best_tokens =
             options.log_probabilities.iter().chain(&options.prompt_log_probabilities);
         best_tokens.try_for_each(|&count| check_log_probabilities(count))?;
@@ -79,6 +89,7 @@ impl Sequence {
         extras.extend(options.cache_scope.clone().map(|scope| Extra::new(0, "cache scope", scope)));
         Ok(Self {
             id,
+            priority: options.priority,
             tokens: prompt.tokens,
             spans: prompt.spans,
             extras,
@@ -101,8 +112,12 @@ impl Sequence {
             rules,
             drafter: options.drafter.filter(|_| can_draft),
             stop_tokens: options.stop_tokens,
-            text: TextStream::new(id, options.decoder, options.stop_strings)?,
+            text: TextStream::new(id, options.decoder, options.stop_strings, options.max_calls)?,
         })
+    }
+
+    pub fn rank(&self) -> Rank {
+        (self.priority, self.id)
     }
 
     /// Its prompt with the answer so far.
@@ -151,11 +166,21 @@ impl Sequence {
             .map_or(self.pending_rows().min(1), |span| span.len())
     }
 
-    /// Whether its next mask or its next drafts depend on a token that has not been read.
-    pub fn awaits_token(&self) -> bool {
-        (self.rules.is_constrained() || self.drafter.is_some())
+    /// Whether its next step cannot be enqueued before a token has been read.
+    pub fn awaits_token(&self, limits: &Limits) -> bool {
+        (self.rules.is_constrained() && !limits.takes_late_masks || self.drafter.is_some())
             && self.lease.token_count() >= self.tokens.len()
             && self.pending_rows() > 0
+    }
+
+    /// Whether the mask that follows `length` tokens depends on one that has not been read.
+    pub fn awaits_mask(&self, length: usize) -> bool {
+        self.rules.is_constrained() && length > self.tokens.len()
+    }
+
+    /// The mask of a step that takes it to `length` tokens. There is none within the prompt.
+    pub fn mask(&self, length: usize) -> Option<&TokenMask> {
+        self.rules.allowed().filter(|_| length >= self.tokens.len())
     }
 
     /// Whether it may outgrow its pages at all.
@@ -194,7 +219,7 @@ impl Sequence {
             penalties: self.penalties,
             prompt_length: self.prompt_length,
             biases: &self.rules.biases,
-            allowed: self.rules.allowed(),
+            allowed: self.mask(length),
             log_probabilities: self.log_probabilities,
             ..step
         }
@@ -205,17 +230,20 @@ impl Sequence {
         &mut self,
         token: u32,
         log_probabilities: Option<LogProbabilities>,
-        limits: &Limits,
         events: &mut Vec<Event>,
     ) -> Result<Option<FinishReason>> {
+        if self.length.max_tokens == Some(0) {
+            return Ok(Some(FinishReason::Length));
+        }
         if self.stop_tokens.contains(&token) {
+            self.text.stop_figures = log_probabilities;
             return Ok(Some(FinishReason::Stop(token)));
         }
         let (event, stop) = self.text.push(token, log_probabilities)?;
         self.tokens.push(token);
         events.push(event);
-        if let Some(index) = stop {
-            return Ok(Some(FinishReason::StopString(index)));
+        if stop.is_some() {
+            return Ok(stop);
         }
         if self.tokens.len() > self.length.last_step {
             return Ok(Some(self.length.reason));
@@ -223,7 +251,8 @@ impl Sequence {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return Ok(Some(FinishReason::Length));
         }
-        self.rules.advance(token, limits).map(|()| None)
+        self.rules.note(token);
+        Ok(None)
     }
 
     /// Ends the request, and gives its last event.
@@ -233,6 +262,7 @@ impl Sequence {
             prompt_tokens: self.prompt_length,
             cached_tokens: self.cached_tokens.unwrap_or(0),
             generated_tokens: self.tokens.len() - self.prompt_length,
+            reasoning_tokens: self.text.reasoning_tokens(),
             accepted_drafts: self.accepted_drafts,
         };
         self.text.finish(outcome, usage)

@@ -116,7 +116,7 @@ impl<E: Executor> Worker<E> {
     /// a poisoned device none ever does.
     fn probe(&mut self) {
         if self.status.lock().failure.is_some() {
-            let _ = self.engine.submit([0], RequestOptions::new().with_max_tokens(1));
+            let _ = self.engine.submit([0], RequestOptions::new().with_max_tokens(0));
         }
     }
 
@@ -129,7 +129,10 @@ impl<E: Executor> Worker<E> {
         }
         let mut status = self.status.lock();
         status.statistics = self.engine.statistics();
-        if outcome.is_err() || report.tokens > 0 {
+        let has_run = |event: &Event| {
+            matches!(event, Event::Finished { outcome: Ok(FinishReason::Length), .. })
+        };
+        if report.tokens > 0 || outcome.as_ref().map_or(true, |events| events.iter().any(has_run)) {
             let cause = outcome.as_ref().err().map(E::Error::to_string);
             status.failure = cause.map(|cause| HandleError::Failing { cause });
         }

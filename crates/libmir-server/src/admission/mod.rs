@@ -2,9 +2,10 @@
 
 mod answers;
 mod body;
+mod embeddings;
 mod intake;
 mod prompts;
 
-pub use answers::Answers;
+pub use answers::{Answers, Sent};
 pub use body::discard;
 pub use intake::Intake;

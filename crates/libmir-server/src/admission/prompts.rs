@@ -1,55 +1,98 @@
 //! Turns a request's prompts into jobs. Each prompt and each image takes a turn of its own on the
 //! workers, so other requests get theirs between them, and a refusal spares the rest.
 
+use std::mem::take;
 use std::sync::Arc;
 
-use libmir_models::Image;
 use libmir_runtime::{Job, Prompt};
 
+use super::answers::Sent;
 use crate::budget::Share;
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::request::{Endpoint, ImageFile, ImageUrl, Request, Settings, Source};
+use crate::request::{Format, ImageFile, ImageUrl, Settings, Source};
 use crate::workers::Pools;
 
+/// Compiling a grammar takes about as long for each of its bytes as tokenizing does for so many.
+const GRAMMAR_WORK: usize = 16;
+
 pub struct Prompts<'a> {
-    endpoint: Endpoint,
-    settings: Arc<Settings>,
-    model: &'a Arc<Model>,
-    pools: &'a Pools,
-    memory: &'a mut Share,
+    /// The one that a refusal names.
+    pub field: &'static str,
+    /// The answers that each keep a copy of a prompt. With none, it need not fit in the context.
+    pub answers: usize,
+    pub model: &'a Arc<Model>,
+    pub pools: &'a Pools,
+    /// What the prompts take.
+    pub memory: Share,
 }
 
-impl<'a> Prompts<'a> {
-    /// Adds what the jobs take to `memory`.
-    pub async fn jobs(
-        request: Request,
-        model: &'a Arc<Model>,
-        pools: &'a Pools,
-        memory: &'a mut Share,
-    ) -> Result<Vec<Job>> {
-        let Request { format, settings, sources, mut image_urls } = request;
-        memory.grow(format.answers * settings.bytes())?;
-        let (endpoint, settings) = (format.endpoint, settings.into());
-        let (mut prompts, mut jobs) = (Self { endpoint, settings, model, pools, memory }, vec![]);
-        for source in sources {
-            jobs.push(prompts.job(source, std::mem::take(&mut image_urls)).await?);
-        }
-        Ok(jobs)
+impl Prompts<'_> {
+    pub async fn job(
+        &mut self,
+        source: Source,
+        settings: Arc<Settings>,
+        format: &Format,
+    ) -> Result<(Job, Sent)> {
+        self.memory.grow(self.answers * settings.bytes())?;
+        let text = match &source {
+            Source::Text { text, .. } if format.echoes_prompt => Some(text.clone()),
+            _ => None,
+        };
+        let prompt = self.prompt(source).await?;
+        let (field, model, Format { echoes_prompt, lists_ids, .. }) =
+            (self.field, self.model.clone(), format);
+        let (echoes, is_repeated) = (*echoes_prompt, *echoes_prompt || *lists_ids);
+        let size =
+            settings.grammar_bytes * GRAMMAR_WORK + if echoes { prompt.tokens.len() } else { 0 };
+        let assemble = move || {
+            let mut sent = Sent { length: prompt.tokens.len(), ..Sent::default() };
+            if is_repeated {
+                sent.tokens = prompt.tokens[..].into();
+            }
+            if echoes {
+                sent.text =
+                    text.map_or_else(|| model.text.tokenizer().decode(&sent.tokens), Ok)?.into();
+            }
+            let answers = settings.options(&prompt.tokens, &model.text);
+            Ok((Job::new(prompt, answers.map_err(|error| Error::of_text(field, error))?), sent))
+        };
+        let (job, sent) = self.pools.text.run(size, assemble).await?;
+        self.memory.grow(size_of_val(&*sent.tokens) + sent.text.len())?;
+        Ok((job, sent))
     }
 
-    async fn job(&mut self, source: Source, image_urls: Vec<ImageUrl>) -> Result<Job> {
-        let before = self.memory.bytes();
-        let (files, image_tokens) = self.open_images(image_urls).await?;
+    /// Encodes it, and puts its images in the places that the template has marked.
+    pub async fn prompt(&mut self, mut source: Source) -> Result<Prompt> {
+        let (before, urls) = (
+            self.memory.bytes(),
+            match &mut source {
+                Source::Chat { images, .. } => Some(take(images)),
+                _ => None,
+            },
+        );
+        let is_chat = urls.is_some();
+        let (files, image_tokens) = self.open_images(urls.unwrap_or_default()).await?;
         let tokens = self.encode(source).await?;
         self.reserve_tokens(tokens.len() + image_tokens)?;
         let mut images = Vec::new();
         for file in files {
             images.push(self.pools.pixels.run(file.work(), || file.read()).await?);
         }
-        let (endpoint, settings, model) =
-            (self.endpoint, self.settings.clone(), self.model.clone());
-        let assemble = move || assemble(endpoint, tokens, &images, &settings, &model);
+        let (field, model, must_fit) = (self.field, self.model.clone(), self.answers > 0);
+        let assemble = move || {
+            let prompt = match model.images.as_ref().filter(|_| is_chat) {
+                Some(processor) => processor
+                    .prompt(&tokens, &images)
+                    .map_err(|error| Error::invalid(field, error))?,
+                None => Prompt::from(tokens),
+            };
+            if must_fit {
+                let checked = model.limits.check_tokens(&prompt.tokens);
+                checked.map_err(|error| Error::of_engine(field, error.into()))?;
+            }
+            Ok(prompt)
+        };
         self.pools.bytes.run(self.memory.bytes() - before, assemble).await
     }
 
@@ -64,7 +107,7 @@ impl<'a> Prompts<'a> {
         if tokens > context {
             let cause =
                 format!("{count} images take {tokens} tokens, over the context of {context}");
-            return Err(Error::too_long("messages", cause));
+            return Err(Error::too_long(self.field, cause));
         }
         self.memory.grow(files.iter().map(|file| file.size.bytes()).sum())?;
         Ok((files, tokens))
@@ -74,38 +117,17 @@ impl<'a> Prompts<'a> {
         if let Source::Tokens(tokens) = source {
             return Ok(tokens);
         }
-        let (field, model, size) =
-            (self.endpoint.prompt_field(), self.model.clone(), source.size());
+        let (field, model, size) = (self.field, self.model.clone(), source.size());
         let encode =
             move || source.encode(&model.text).map_err(|error| Error::of_text(field, error));
         self.pools.text.run(size, encode).await
     }
 
-    /// Each answer keeps its own copy of the prompt.
     fn reserve_tokens(&mut self, count: usize) -> Result<()> {
-        let fits = self.model.limits.check_context(count);
-        fits.map_err(|error| Error::too_long(self.endpoint.prompt_field(), error))?;
-        self.memory.grow(self.settings.answers * count * size_of::<u32>())
+        if self.answers > 0 {
+            let fits = self.model.limits.check_context(count);
+            fits.map_err(|error| Error::too_long(self.field, error))?;
+        }
+        self.memory.grow(self.answers.max(1) * count * size_of::<u32>())
     }
-}
-
-/// Puts the images in the places that the template has marked, and adds the answers.
-fn assemble(
-    endpoint: Endpoint,
-    tokens: Vec<u32>,
-    images: &[Image],
-    settings: &Settings,
-    model: &Model,
-) -> Result<Job> {
-    let field = endpoint.prompt_field();
-    let prompt = match model.images.as_ref().filter(|_| endpoint == Endpoint::Chat) {
-        Some(processor) => processor.prompt(&tokens, images),
-        None => Ok(Prompt::from(tokens)),
-    };
-    let prompt = prompt.map_err(|error| Error::invalid(field, error))?;
-    let checked = model.limits.check_tokens(&prompt.tokens);
-    checked.map_err(|error| Error::of_engine(field, error.into()))?;
-    let options = |index| settings.options(&prompt.tokens, index, &model.text);
-    let answers: Result<Vec<_>, _> = (0..settings.answers).map(options).collect();
-    Ok(Job::new(prompt, answers.map_err(|error| Error::of_text(field, error))?))
 }

@@ -1,6 +1,8 @@
 //! Connections and routes.
 
 mod connections;
+mod cors;
+mod guard;
 mod routes;
 mod socket;
 

@@ -1,42 +1,46 @@
 //! What each path does.
 
+use std::io;
 use std::sync::Arc;
 
 use axum::body::Body;
-use axum::extract::{self, Path, State, rejection::PathRejection};
+use axum::extract::{Path, State, rejection::PathRejection};
 use axum::http::header::CONTENT_TYPE;
 use axum::http::{HeaderMap, Method, StatusCode, Uri};
-use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
-use axum::{Json, Router};
-use libmir_runtime::EngineHandle;
+use axum::{Extension, Json, Router, middleware};
 use serde_json::{Value, json};
 use tokio::task::spawn_blocking;
 
-use crate::admission::{self, Intake};
+use super::cors;
+use super::guard::guard;
+use crate::admission::Intake;
 use crate::error::{Error, Result};
-use crate::metrics::{self, Metrics};
-use crate::model::Model;
-use crate::options::ServerOptions;
-use crate::request::Endpoint;
-use crate::{credential, response};
+use crate::log::Record;
+use crate::request::{Caller, Endpoint, Inputs, read_counted, read_tokenized};
+use crate::{credential, metrics, response};
 
 type App = State<Arc<Intake>>;
 
-pub fn router(
-    model: Model,
-    engine: EngineHandle,
-    metrics: Arc<Metrics>,
-    options: ServerOptions,
-) -> Router {
-    let shared = Arc::new(Intake::new(model, engine, metrics, options));
-    let answer = |endpoint| post(move |app, headers, body| answer(app, endpoint, headers, body));
-    Router::new()
+/// The program's own routes are `added` behind the keys.
+pub fn router(intake: Intake, added: Router) -> io::Result<Router> {
+    let shared = Arc::new(intake);
+    let answer = |endpoint| {
+        post(move |app, record, headers, body| answer(app, endpoint, record, headers, body))
+    };
+    let router = Router::new()
         .route("/v1/chat/completions", answer(Endpoint::Chat))
         .route("/v1/completions", answer(Endpoint::Text))
+        .route("/v1/responses", answer(Endpoint::Responses))
+        .route("/v1/messages", answer(Endpoint::Messages))
+        .route("/v1/messages/count_tokens", post(count_tokens))
+        .route("/v1/embeddings", post(embed))
         .route("/v1/models", get(list_models))
         .route("/v1/models/{*name}", get(show_model))
+        .route("/tokenize", post(tokenize))
+        .route("/detokenize", post(detokenize))
+        .merge(added.with_state(()))
         .route_layer(middleware::from_fn_with_state(shared.clone(), guard))
         .route("/health", get(health))
         .route("/metrics", get(show_metrics))
@@ -44,30 +48,77 @@ pub fn router(
         .method_not_allowed_fallback(|method, uri| {
             no_route(StatusCode::METHOD_NOT_ALLOWED, method, uri)
         })
-        .with_state(shared)
+        .with_state(shared.clone());
+    Ok(match &shared.options.allowed_origins[..] {
+        [] => router,
+        origins => router.layer(cors::layer(origins)?),
+    })
 }
 
-/// Checks the key, and counts the response.
-async fn guard(State(app): App, request: extract::Request, next: Next) -> Response {
-    let response = match credential::check(request.headers(), &app.options.api_keys) {
-        Ok(()) => next.run(request).await,
-        Err(refusal) => {
-            admission::discard(request.into_body().into_data_stream());
-            refusal.into_response()
-        }
-    };
-    app.metrics.responses.get_or_create(&[("status", response.status().as_u16())]).inc();
-    response
+fn caller(app: &Intake, headers: &HeaderMap) -> Caller {
+    Caller { credential: credential::of(headers), sharing: app.options.cache_sharing }
 }
 
 async fn answer(
     State(app): App,
     endpoint: Endpoint,
+    Extension(record): Extension<Record>,
     headers: HeaderMap,
     body: Body,
 ) -> Result<Response> {
-    let admitted = app.admit(endpoint, credential::of(&headers), body).await?;
-    response::respond(&app, admitted.format(), app.clone().submit(admitted)).await
+    let outcome = match app.admit(endpoint, caller(&app, &headers), body).await {
+        Ok(admitted) => {
+            response::respond(&app, admitted.format.clone(), app.clone().submit(admitted, record))
+                .await
+        }
+        Err(error) => Err(error),
+    };
+    match outcome {
+        Err(error) if endpoint == Endpoint::Responses && error.is_overflow_of_stream() => {
+            Ok(response::report_overflow(&app, &error))
+        }
+        outcome => outcome,
+    }
+}
+
+async fn embed(
+    State(app): App,
+    Extension(record): Extension<Record>,
+    headers: HeaderMap,
+    body: Body,
+) -> Result<Response> {
+    let caller = caller(&app, &headers);
+    let (inputs, _share) =
+        app.read(body, |fields, model| Inputs::read(fields, caller, model)).await?;
+    response::respond_with_embeddings(&app, inputs, record).await
+}
+
+async fn count_tokens(State(app): App, body: Body) -> Result<Json<Value>> {
+    let (source, _share) = app.read(body, read_counted).await?;
+    Ok(Json(json!({"input_tokens": app.tokenize("messages", source).await?.len()})))
+}
+
+async fn tokenize(State(app): App, body: Body) -> Result<Json<Value>> {
+    let (source, _share) = app.read(body, read_tokenized).await?;
+    let tokens = app.tokenize("prompt", source).await?;
+    Ok(Json(
+        json!({"count": tokens.len(), "max_model_len": app.model.limits.max_context, "tokens": tokens}),
+    ))
+}
+
+async fn detokenize(State(app): App, body: Body) -> Result<Json<Value>> {
+    let decode = app.read(body, |mut fields, model| {
+        let (tokens, tokenizer) = (fields.require::<Vec<u32>>("tokens")?, model.text.tokenizer());
+        let vocabulary = tokenizer.vocabulary();
+        match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+            Some(token) => Err(Error::invalid(
+                "tokens",
+                format!("token {token} is outside the vocabulary of {vocabulary}"),
+            )),
+            None => Ok(tokenizer.decode_with_controls(&tokens)?),
+        }
+    });
+    Ok(Json(json!({"prompt": decode.await?.0})))
 }
 
 async fn list_models(State(app): App) -> Json<Value> {

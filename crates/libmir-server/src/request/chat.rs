@@ -1,75 +1,73 @@
-//! The prompt of `/v1/chat/completions`.
+//! The request of `/v1/chat/completions`.
 
 use std::mem::take;
 
-use libmir_models::text::{Chat, Content, Message, Role};
-use serde_json::{Value, json};
+use libmir_models::text::{Content, Fields, Message, RequestOverrides, Role};
+use serde_json::json;
 
-use super::fields::Fields;
-use super::images::ImageUrls;
+use super::conversation::Conversation;
+use super::format::MAX_TOP_TOKENS;
 use super::source::Source;
 use crate::error::{Error, Result};
 use crate::model::Model;
 
-/// Some templates look at every message for each message.
-const MAX_MESSAGES: usize = 4096;
-
-/// A template's work on a message or a part, in bytes of text that take as long to tokenize.
-const ITEM_SIZE: usize = 128;
-
-/// Takes the last of the fields.
-pub fn read(mut fields: Fields, model: &Model, images: &mut ImageUrls) -> Result<Source> {
-    let mut chat = Box::new(Chat::new());
-    chat.variables = fields.take("chat_template_kwargs")?.unwrap_or_default();
-    let messages: Vec<Value> = fields.require("messages")?;
-    fields.finish()?;
-    if !(1..=MAX_MESSAGES).contains(&messages.len()) {
-        let cause = format!("must have 1 to {MAX_MESSAGES} messages, not {}", messages.len());
-        return Err(Error::invalid("messages", cause));
+pub fn read(
+    fields: &mut Fields,
+    model: &Model,
+    overrides: &mut RequestOverrides,
+) -> Result<Source> {
+    refuse_missing_features(fields)?;
+    let top = fields.take_count("top_logprobs", 0..=MAX_TOP_TOKENS)?.unwrap_or(0);
+    overrides.log_probabilities = match fields.take_flag("logprobs")? {
+        false if top > 0 => {
+            return Err(Error::invalid("top_logprobs", "needs `logprobs` to be true"));
+        }
+        are_wanted => are_wanted.then_some(top),
+    };
+    let mut conversation = Conversation::new(model, "messages");
+    conversation.chat.reasoning_effort = fields.take_object("reasoning")?.take("effort")?;
+    conversation.chat.take_settings(fields)?;
+    if let Some(documents) = fields.take_value("documents") {
+        conversation.chat.variables.insert("documents".into(), documents);
     }
-    let mut items = 0;
-    for (index, value) in messages.into_iter().enumerate() {
-        let message = message(&format!("messages[{index}]"), value, images)?;
-        items += message.content.len().max(1);
-        chat.push(message);
+    if !fields.has("messages") {
+        return Err(Error::invalid("messages", "is missing"));
     }
-
-    let variables = json!(chat.variables).to_string().len();
-    let text = chat.messages.iter().map(text_bytes).sum();
-    model.check_text_length("chat_template_kwargs", variables)?;
-    model.check_text_length("messages", text)?;
-    // A template may write a variable for each message, as it does `eos_token`.
-    let written = (variables * chat.messages.len()).min(model.max_text_bytes());
-    chat.max_bytes = Some(model.max_text_bytes());
-    Ok(Source::Chat { chat, size: text + written + items * ITEM_SIZE })
+    for fields in fields.take_objects("messages")? {
+        let message = message(fields, model, &mut conversation)?;
+        conversation.push(message)?;
+    }
+    conversation.finish()
 }
 
-/// Refuses what the server does not support, and takes out the images.
-fn message(path: &str, value: Value, images: &mut ImageUrls) -> Result<Message> {
-    let mut message = Message::from_json(value).map_err(|error| Error::of_text(path, error))?;
-    let mut others = Fields::left(path, take(&mut message.others));
-    if !matches!(message.role, Role::System | Role::User | Role::Assistant) {
-        return Err(others.invalid("role", "must be system, developer, user or assistant"));
-    }
-    if !message.tool_calls.is_empty() {
-        return Err(others.unsupported("tool_calls", "is not supported, except as []"));
-    }
+fn refuse_missing_features(fields: &mut Fields) -> Result<()> {
+    fields.allow_only("functions", &[json!([])])?;
+    fields.allow_only("function_call", &[json!("none"), json!("auto")])?;
+    fields.allow_only("modalities", &[json!(["text"])])?;
+    fields.allow_only("echo", &[json!(false)])?;
+    fields.allow_only("add_special_tokens", &[json!(false)])?;
+    let mut missing = ["audio", "web_search_options", "chat_template"].into_iter();
+    Ok(missing.try_for_each(|name| fields.allow_only(name, &[]))?)
+}
+
+/// Takes out the images, and all that no template should see.
+fn message(mut fields: Fields, model: &Model, conversation: &mut Conversation) -> Result<Message> {
+    ["audio", "function_call"].iter().try_for_each(|name| fields.allow_only(name, &[]))?;
     // A client may send back a whole message that it got.
-    others.allow_only("annotations", &[json!([])])?;
-    others.finish()?;
+    ["annotations", "refusal", "parsed", "cache_control"]
+        .iter()
+        .for_each(|name| drop(fields.take_value(name)));
+    let [role, content] = ["role", "content"].map(|name| fields.path(name));
+    let mut message = Message::read(fields)?;
+    if matches!(message.role, Role::Other(_)) {
+        return Err(Error::invalid(&role, "must be system, developer, user, assistant or tool"));
+    }
+    model.unknown_fields.note(take(&mut message.others).keys());
     for (index, part) in message.content.iter_mut().enumerate() {
         if let Content::Image(part) = part {
-            images.take(Fields::at(&format!("{path}.content[{index}]"), part.take())?)?;
+            let mut part = Fields::new(&format!("{content}[{index}]"), part.take())?;
+            conversation.detailed_image(part.take_object("image_url")?, "url")?;
         }
     }
     Ok(message)
-}
-
-fn text_bytes(value: &Value) -> usize {
-    match value {
-        Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().map(text_bytes).sum(),
-        Value::Object(fields) => fields.values().map(text_bytes).sum(),
-        _ => 0,
-    }
 }

@@ -3,43 +3,8 @@
 use data_url::DataUrl;
 use libmir_models::Image;
 use libmir_models::images::{ImageProcessor, ImageSize};
-use serde_json::json;
 
-use super::fields::Fields;
 use crate::error::{Error, Result};
-
-const MAX_IMAGES: usize = 32;
-
-/// Gathers a chat's images, and decodes none.
-pub struct ImageUrls<'a> {
-    processor: Option<&'a ImageProcessor>,
-    pub urls: Vec<ImageUrl>,
-}
-
-impl<'a> ImageUrls<'a> {
-    pub fn new(processor: Option<&'a ImageProcessor>) -> Self {
-        Self { processor, urls: Vec::new() }
-    }
-
-    /// Takes the fields of a message's part.
-    pub fn take(&mut self, mut part: Fields) -> Result<()> {
-        let path = part.path("image_url");
-        let Some(processor) = self.processor.cloned() else {
-            return Err(Error::invalid(&path, "this model takes no images"));
-        };
-        if self.urls.len() == MAX_IMAGES {
-            return Err(Error::invalid(&path, format!("a chat may have {MAX_IMAGES} images")));
-        }
-        let mut fields = Fields::at(&path, part.require("image_url")?)?;
-        fields.allow_only("detail", &[json!("auto"), json!("high")])?;
-        self.urls.push(ImageUrl {
-            processor,
-            path: fields.path("url"),
-            url: fields.require("url")?,
-        });
-        fields.finish().and(part.finish())
-    }
-}
 
 pub struct ImageUrl {
     processor: ImageProcessor,
@@ -49,6 +14,10 @@ pub struct ImageUrl {
 }
 
 impl ImageUrl {
+    pub fn new(processor: ImageProcessor, path: String, url: String) -> Self {
+        Self { processor, path, url }
+    }
+
     pub fn bytes(&self) -> usize {
         self.url.len()
     }

@@ -1,58 +1,104 @@
-//! A whole request.
+//! A whole request for answers.
 
-use serde_json::Value;
+use std::num::NonZeroUsize;
 
-use super::fields::Fields;
+use libmir_models::text::{Fields, Grammar, RequestOverrides};
+use serde_json::json;
+
 use super::format::{Endpoint, Format};
-use super::images::{ImageUrl, ImageUrls};
+use super::scope::Caller;
 use super::settings::Settings;
 use super::source::Source;
-use super::{chat, scope, text};
-use crate::error::Result;
+use super::{chat, messages, responses, text};
+use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::options::CacheSharing;
 
 /// The most answers of one request, over all its prompts.
 const MAX_ANSWERS: usize = 128;
+
+/// They have no bearing on the answer.
+const HINTS: [&str; 13] = [
+    "store",
+    "verbosity",
+    "service_tier",
+    "prediction",
+    "cache_control",
+    "cache_prompt",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "prompt_cache_options",
+    "client_metadata",
+    "include",
+    "truncation",
+    "context_management",
+];
 
 pub struct Request {
     pub format: Format,
     pub settings: Settings,
     pub sources: Vec<Source>,
-    /// Only a chat has any, and it has one source.
-    pub image_urls: Vec<ImageUrl>,
 }
 
 impl Request {
     /// `capacity` is the number of answers that an empty queue holds.
     pub fn parse(
         endpoint: Endpoint,
-        body: Value,
-        (credential, sharing): (Value, CacheSharing),
+        mut fields: Fields,
+        caller: Caller,
         model: &Model,
         capacity: usize,
     ) -> Result<Self> {
-        let mut fields = Fields::root(body)?;
-        if let Some(name) = fields.take::<String>("model")? {
-            model.check_name(&name)?;
-        }
-        let max_answers = MAX_ANSWERS.min(capacity);
-        let cache_scope = scope::take(&mut fields, credential, sharing);
-        let settings = Settings::take(&mut fields, endpoint, max_answers, cache_scope)?;
-        let mut images = ImageUrls::new(model.images.as_ref());
+        HINTS.iter().for_each(|name| drop(fields.take_value(name)));
+        let cache_scope = caller.take_scope(&mut fields);
+        let mut format =
+            Format { endpoint, is_streamed: fields.take_flag("stream")?, ..Format::default() };
+        format.streams_usage = fields.take_object("stream_options")?.take_flag("include_usage")?;
+        let has_choices = matches!(endpoint, Endpoint::Chat | Endpoint::Text);
+        let max_answers = if has_choices { MAX_ANSWERS.min(capacity) } else { 1 };
+        let answers = fields
+            .take_count("n", 1..=max_answers)?
+            .and_then(NonZeroUsize::new)
+            .unwrap_or(NonZeroUsize::MIN);
+        format.lists_ids = has_choices && fields.take_flag("return_token_ids")?;
+        fields.allow_only("prompt_logprobs", &[])?;
+
+        let mut overrides = RequestOverrides::new();
         let sources = match endpoint {
-            Endpoint::Chat => vec![chat::read(fields, model, &mut images)?],
-            Endpoint::Text => text::read(fields, model, max_answers / settings.answers)?,
+            Endpoint::Text => {
+                text::read(&mut fields, model, max_answers / answers, &mut format, &mut overrides)?
+            }
+            Endpoint::Chat => vec![chat::read(&mut fields, model, &mut overrides)?],
+            Endpoint::Responses => {
+                vec![responses::read(&mut fields, model, &mut format, &mut overrides)?]
+            }
+            Endpoint::Messages => vec![messages::read(&mut fields, model, &mut overrides)?],
         };
-        let format = Format {
-            endpoint,
-            is_streamed: settings.is_streamed,
-            streams_usage: settings.streams_usage,
-            top_tokens: settings.top_tokens(),
-            answers_per_prompt: settings.answers,
-            answers: settings.answers * sources.len(),
-            least_tokens: settings.least_tokens().min(model.limits.max_context),
-        };
-        Ok(Self { format, settings, sources, image_urls: images.urls })
+        overrides.take_settings(&mut fields)?;
+        model.ignore(fields);
+
+        let mut grammar_bytes = overrides.grammar.as_ref().map_or(0, grammar_bytes);
+        if let [Source::Chat { chat, .. }] = &sources[..] {
+            if overrides.max_tokens == Some(0) {
+                return Err(Error::invalid("max_tokens", "must be at least 1 in a chat"));
+            }
+            overrides = overrides.for_chat(chat)?;
+            grammar_bytes += json!(chat.tools).to_string().len();
+        }
+        format.top_tokens = overrides.log_probabilities;
+        format.stop_strings.clone_from(&overrides.stop_strings);
+        (format.answers_per_prompt, format.answers) =
+            (answers.get(), answers.get() * sources.len());
+        let settings = Settings { answers, overrides, cache_scope, grammar_bytes };
+        format.least_tokens = settings.least_tokens().min(model.limits.max_context);
+        Ok(Self { format, settings, sources })
+    }
+}
+
+fn grammar_bytes(grammar: &Grammar) -> usize {
+    match grammar {
+        Grammar::JsonSchema(schema) => schema.to_string().len(),
+        Grammar::Regex(text) | Grammar::Lark(text) => text.len(),
+        Grammar::Choice(texts) => texts.iter().map(String::len).sum(),
+        _ => 0,
     }
 }

@@ -1,10 +1,20 @@
 use libmir_models::text::{Chat, Result, TextModel};
 
+use super::images::ImageUrl;
+
 /// A prompt as the client sent it.
 pub enum Source {
     Tokens(Vec<u32>),
-    Text(String),
-    Chat { chat: Box<Chat>, size: usize },
+    /// With or without the tokens that the tokenizer puts around a text.
+    Text {
+        text: String,
+        adds_tokens: bool,
+    },
+    Chat {
+        chat: Box<Chat>,
+        size: usize,
+        images: Vec<ImageUrl>,
+    },
 }
 
 impl Source {
@@ -12,7 +22,7 @@ impl Source {
     pub fn size(&self) -> usize {
         match self {
             Self::Tokens(_) => 0,
-            Self::Text(text) => text.len(),
+            Self::Text { text, .. } => text.len(),
             Self::Chat { size, .. } => *size,
         }
     }
@@ -21,7 +31,8 @@ impl Source {
     pub fn encode(self, model: &TextModel) -> Result<Vec<u32>> {
         match self {
             Self::Tokens(tokens) => Ok(tokens),
-            Self::Text(text) => model.tokenizer().encode(&text),
+            Self::Text { text, adds_tokens: true } => model.tokenizer().encode(&text),
+            Self::Text { text, .. } => model.tokenizer().encode_without_added_tokens(&text),
             Self::Chat { chat, .. } => model.encode_chat(&chat),
         }
     }

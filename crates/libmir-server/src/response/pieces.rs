@@ -19,6 +19,11 @@ pub fn value(value: Result<impl Serialize>) -> Pieces {
     Box::new(once(value.and_then(|value| text(&value))))
 }
 
+/// One that is made only when it is written.
+pub fn later<T: Serialize>(make: impl FnOnce() -> T + Send + 'static) -> Pieces {
+    Box::new(once_with(|| text(&make())))
+}
+
 pub fn list(items: impl Iterator<Item = Pieces> + Send + 'static) -> Pieces {
     let separated = items
         .enumerate()

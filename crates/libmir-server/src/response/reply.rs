@@ -1,106 +1,49 @@
-//! What has arrived of a client's answers, and has not been sent.
+//! What the response of each API does with the engine's updates.
 
-use std::sync::Arc;
+use libmir_runtime::{Update, Usage, Uuid};
+use serde_json::Value;
 
-use libmir_runtime::{Event, Update, Usage, Uuid};
-use serde::Serialize;
-use serde_json::{Value, json};
+use super::pieces::Pieces;
+use crate::admission::Sent;
+use crate::error::{Error, Result};
 
-use super::choice::Draft;
-use super::pieces::{self, Pieces};
-use crate::error::Result;
-use crate::model::{Model, unix_time};
-use crate::request::{Endpoint, Format};
+/// What has arrived of a client's answers, and has not been sent.
+pub trait Reply: Send {
+    fn begin(&mut self, prompts: &[Sent], events: &mut Events);
 
-/// A response, or one chunk of it, but for its choices.
-#[derive(Serialize)]
-struct Envelope<'a> {
-    id: &'a str,
-    object: &'static str,
-    created: u64,
-    model: &'a str,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    usage: Option<Value>,
+    fn add(&mut self, update: Update, events: &mut Events) -> Result<()>;
+
+    /// These two end a stream.
+    fn end(&mut self, usage: Usage, events: &mut Events) -> Result<()>;
+    fn fail(&mut self, error: &Error, events: &mut Events);
+
+    fn whole(self: Box<Self>, usage: Usage) -> Pieces;
 }
 
-pub struct Reply {
-    pub format: Format,
-    model: Arc<Model>,
-    id: String,
-    created: u64,
-    drafts: Vec<Draft>,
-    usage: Usage,
+/// The text of server-sent events, unless the response is not streamed.
+pub struct Events(pub Option<String>);
+
+impl Events {
+    pub fn are_wanted(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub fn send(&mut self, data: &str) {
+        self.0.iter_mut().for_each(|text| text.extend(["data: ", data, "\n\n"]));
+    }
+
+    /// Sends an object under the name of its `type`.
+    pub fn send_typed(&mut self, event: impl FnOnce() -> Value) {
+        if let Some(text) = &mut self.0 {
+            let event = event();
+            *text += &format!(
+                "event: {}\ndata: {event}\n\n",
+                event["type"].as_str().unwrap_or_default()
+            );
+        }
+    }
 }
 
-impl Reply {
-    pub fn new(model: Arc<Model>, format: Format) -> Self {
-        let prefix = if format.endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        Self {
-            format,
-            model,
-            id: format!("{prefix}-{}", Uuid::new_v4().simple()),
-            created: unix_time(),
-            drafts: (0..format.answers).map(Draft::new).collect(),
-            usage: Usage::default(),
-        }
-    }
-
-    pub fn add(&mut self, update: Update) -> Result<()> {
-        if let Event::Finished { usage, .. } = update.event {
-            self.usage.generated_tokens += usage.generated_tokens;
-            // A prompt counts once, however many answers it has.
-            if update.index.is_multiple_of(self.format.answers_per_prompt) {
-                self.usage.prompt_tokens += usage.prompt_tokens;
-                self.usage.cached_tokens += usage.cached_tokens;
-            }
-        }
-        self.drafts[update.index].add(update.event)
-    }
-
-    /// Whether answer `index` is a chat's that has yet to name its role.
-    pub fn lacks_role(&self, index: usize) -> bool {
-        self.format.endpoint == Endpoint::Chat && !self.drafts[index].has_begun
-    }
-
-    /// What has arrived of answer `index`.
-    pub fn take_chunk(&mut self, index: usize) -> Pieces {
-        let choice = self.drafts[index].take(self.format, self.model.text.tokenizer());
-        self.envelope(std::iter::once(choice), None)
-    }
-
-    pub fn usage_chunk(&self) -> Pieces {
-        self.envelope(std::iter::empty(), Some(self.usage()))
-    }
-
-    pub fn whole(mut self) -> Pieces {
-        let (format, model) = (self.format, self.model.clone());
-        let drafts = std::mem::take(&mut self.drafts).into_iter();
-        let choices = drafts.map(move |mut draft| draft.take(format, model.text.tokenizer()));
-        self.envelope(choices, Some(self.usage()))
-    }
-
-    fn envelope(
-        &self,
-        choices: impl Iterator<Item = Pieces> + Send + 'static,
-        usage: Option<Value>,
-    ) -> Pieces {
-        let object = match self.format.endpoint {
-            Endpoint::Chat if self.format.is_streamed => "chat.completion.chunk",
-            Endpoint::Chat => "chat.completion",
-            Endpoint::Text => "text_completion",
-        };
-        let Self { id, created, model, .. } = self;
-        let envelope = Envelope { id, object, created: *created, model: &model.name, usage };
-        pieces::object(&envelope, [("choices", pieces::list(choices))])
-    }
-
-    fn usage(&self) -> Value {
-        let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = self.usage;
-        json!({
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": generated_tokens,
-            "total_tokens": prompt_tokens + generated_tokens,
-            "prompt_tokens_details": {"cached_tokens": cached_tokens},
-        })
-    }
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}{}", Uuid::new_v4().simple())
 }

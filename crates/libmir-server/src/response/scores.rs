@@ -3,7 +3,7 @@
 use libmir_models::text::Tokenizer;
 use libmir_runtime::backend::{LogProbabilities, TokenLogProbability};
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Value, json};
 
 use super::pieces::{self, Pieces};
 use crate::error::{Error, Result};
@@ -11,8 +11,8 @@ use crate::error::{Error, Result};
 /// JSON has no infinity, and this is what OpenAI writes for it.
 const IMPOSSIBLE: f32 = -9999.0;
 
-/// A token of an answer, with its figures.
-pub type Scored = (u32, LogProbabilities);
+/// A token with its figures, of which a prompt's first has none.
+pub type Scored = (u32, Option<LogProbabilities>);
 
 /// The memory of one, in a vector that may be half empty.
 pub fn scored_bytes(top_tokens: usize) -> usize {
@@ -21,21 +21,23 @@ pub fn scored_bytes(top_tokens: usize) -> usize {
 
 pub fn for_chat(scored: Vec<Scored>, tokenizer: &Tokenizer) -> Pieces {
     let content = column(scored, tokenizer, Position::new);
-    pieces::object(&Map::new(), [("content", content)])
+    pieces::object(&json!({"refusal": null}), [("content", content)])
 }
 
 /// Moves `offset` past the tokens' characters.
 pub fn for_text(scored: Vec<Scored>, tokenizer: &Tokenizer, offset: &mut usize) -> Result<Pieces> {
     let mut columns = Columns::default();
     for (token, figures) in &scored {
-        let chosen = Score::new(*token, figures.chosen, tokenizer)?;
+        let chosen = Score::new(*token, figures.as_ref().map_or(0.0, |it| it.chosen), tokenizer)?;
         columns.text_offset.push(*offset);
         *offset += chosen.bytes.iter().filter(|&&byte| starts_character(byte)).count();
-        columns.token_logprobs.push(chosen.logprob);
+        columns.token_logprobs.push(figures.is_some().then_some(chosen.logprob));
         columns.tokens.push(chosen.token);
     }
     let top = column(scored, tokenizer, |scored, tokenizer| {
-        let Position { chosen, top_logprobs } = Position::new(scored, tokenizer)?;
+        let Some(Position { chosen, top_logprobs }) = Position::new(scored, tokenizer)? else {
+            return Ok(Value::Null);
+        };
         let top = top_logprobs.into_iter().chain([chosen]);
         Ok(Value::from_iter(top.map(|score| (score.token, score.logprob))))
     });
@@ -52,23 +54,25 @@ struct Position {
 #[derive(Default, Serialize)]
 struct Columns {
     tokens: Vec<String>,
-    token_logprobs: Vec<f32>,
+    token_logprobs: Vec<Option<f64>>,
     text_offset: Vec<usize>,
 }
 
 #[derive(Serialize)]
 struct Score {
     token: String,
-    logprob: f32,
+    /// Wide, so that every writer gives the same digits: clients compare these for equality.
+    logprob: f64,
     bytes: Vec<u8>,
 }
 
 impl Position {
-    fn new((token, figures): &Scored, tokenizer: &Tokenizer) -> Result<Self> {
+    fn new((token, figures): &Scored, tokenizer: &Tokenizer) -> Result<Option<Self>> {
+        let Some(figures) = figures else { return Ok(None) };
         let top = figures.top.iter();
         let top = top.map(|best| Score::new(best.token, best.log_probability, tokenizer));
         let chosen = Score::new(*token, figures.chosen, tokenizer)?;
-        Ok(Self { chosen, top_logprobs: top.collect::<Result<_>>()? })
+        Ok(Some(Self { chosen, top_logprobs: top.collect::<Result<_>>()? }))
     }
 }
 
@@ -80,7 +84,7 @@ impl Score {
             Ok(text) => text.into(),
             Err(_) => format!("bytes:{}", bytes.escape_ascii()),
         };
-        Ok(Self { token, logprob: log_probability.max(IMPOSSIBLE), bytes })
+        Ok(Self { token, logprob: log_probability.max(IMPOSSIBLE).into(), bytes })
     }
 }
 

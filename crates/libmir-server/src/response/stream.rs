@@ -1,8 +1,9 @@
-//! Server-sent events: a chunk for each token, and one that ends each answer.
+//! Server-sent events.
 
 use std::convert::Infallible;
 use std::time::Duration;
 
+use axum::Extension;
 use axum::body::Body;
 use axum::response::{IntoResponse, Response};
 use futures_util::future::ready;
@@ -10,8 +11,7 @@ use futures_util::stream::{iter, unfold};
 use futures_util::{FutureExt, Stream, StreamExt};
 use tokio::time::timeout;
 
-use super::pieces::Pieces;
-use super::reply::Reply;
+use super::reply::{Events, Reply};
 use crate::admission::Answers;
 use crate::error::{Error, Result};
 
@@ -24,11 +24,10 @@ const HEADERS: [(&str, &str); 3] = [
 
 /// Clients skip it, and proxies see that the stream is alive.
 const COMMENT: &str = ": keep-alive\n\n";
-const DONE: &str = "data: [DONE]\n\n";
 
 /// A refusal has its own status, unless it takes so long that the stream has had to begin.
 pub async fn respond(
-    reply: Reply,
+    mut reply: Box<dyn Reply>,
     submission: impl Future<Output = Result<Answers>> + Send + 'static,
     keep_alive: Duration,
 ) -> Result<Response> {
@@ -37,9 +36,9 @@ pub async fn respond(
         Ok(answers) => (None, ready(Ok(answers?)).boxed()),
         Err(_) => (Some(COMMENT.into()), submission),
     };
-    let writes = submission.map(|answers| match answers {
+    let writes = submission.map(move |answers| match answers {
         Ok(answers) => writes(reply, answers).left_stream(),
-        Err(error) => iter([failure(&error)]).right_stream(),
+        Err(error) => iter([failure(&mut *reply, &error)]).right_stream(),
     });
     let writes = unfold(writes.flatten_stream().boxed(), move |mut writes| async move {
         let write = timeout(keep_alive, writes.next()).await;
@@ -49,40 +48,39 @@ pub async fn respond(
     Ok((HEADERS, body).into_response())
 }
 
-/// The chunks of updates that arrive together share one write, so a busy server catches up.
-fn writes(reply: Reply, answers: Answers) -> impl Stream<Item = String> {
-    unfold(Some((reply, answers)), |state| async {
+/// A stream that only tells of an error.
+pub fn refuse(reply: &mut dyn Reply, error: &Error) -> Response {
+    (HEADERS, Extension(error.clone()), failure(reply, error)).into_response()
+}
+
+/// The events of updates that arrive together share one write, so a busy server catches up.
+fn writes(mut reply: Box<dyn Reply>, answers: Answers) -> impl Stream<Item = String> {
+    let mut first = Events(Some(String::new()));
+    reply.begin(&answers.prompts, &mut first);
+    let later = unfold(Some((reply, answers)), |state| async {
         let (mut reply, mut answers) = state?;
-        let mut events = String::new();
-        Some(match write_next(&mut reply, &mut answers, &mut events).await {
-            Err(error) => (events + &failure(&error), None),
-            Ok(()) if answers.are_over() => (events + DONE, None),
-            Ok(()) => (events, Some((reply, answers))),
-        })
-    })
-}
-
-async fn write_next(reply: &mut Reply, answers: &mut Answers, events: &mut String) -> Result<()> {
-    for update in answers.next().await? {
-        let index = update.index;
-        // OpenAI's client takes the first chunk for an empty one, and would count its scores twice.
-        if reply.lacks_role(index) {
-            write(reply.take_chunk(index), events)?;
+        let mut events = Events(Some(String::new()));
+        let outcome = write_next(&mut *reply, &mut answers, &mut events).await;
+        if let Err(error) = &outcome {
+            answers.fail(error);
+            reply.fail(error, &mut events);
         }
-        reply.add(update)?;
-        write(reply.take_chunk(index), events)?;
-    }
-    if answers.are_over() && reply.format.streams_usage {
-        write(reply.usage_chunk(), events)?;
-    }
-    Ok(())
+        Some((events.0?, (outcome.is_ok() && !answers.are_over()).then_some((reply, answers))))
+    });
+    iter(first.0).chain(later).filter(|text| ready(!text.is_empty()))
 }
 
-fn write(chunk: Pieces, events: &mut String) -> Result<()> {
-    events.extend(["data: ", &chunk.collect::<Result<String>>()?, "\n\n"]);
-    Ok(())
+async fn write_next(
+    reply: &mut dyn Reply,
+    answers: &mut Answers,
+    events: &mut Events,
+) -> Result<()> {
+    answers.next().await?.into_iter().try_for_each(|update| reply.add(update, events))?;
+    if answers.are_over() { reply.end(answers.usage(), events) } else { Ok(()) }
 }
 
-fn failure(error: &Error) -> String {
-    format!("data: {}\n\n{DONE}", error.body())
+fn failure(reply: &mut dyn Reply, error: &Error) -> String {
+    let mut events = Events(Some(String::new()));
+    reply.fail(error, &mut events);
+    events.0.unwrap_or_default()
 }

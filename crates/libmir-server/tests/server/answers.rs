@@ -22,12 +22,13 @@ fn joined(chunks: &[Value], index: usize, pointer: &str) -> String {
 fn a_chat_gets_the_answer_of_transformers() {
     let (server, expected) = (reference(), expected("chat"));
     let answer = server.answer(CHAT, &hello(CHAT, json!({"model": "tiny"})));
-    let message = json!({"role": "assistant", "content": expected["text"]});
+    let message = json!({"role": "assistant", "content": expected["text"], "refusal": null});
     let choice =
         json!({"index": 0, "message": message, "logprobs": null, "finish_reason": "length"});
     assert_eq!(answer["choices"], json!([choice]));
     assert_eq!([&answer["object"], &answer["model"]], ["chat.completion", "tiny"]);
     let mut usage = json!({"prompt_tokens": 21, "completion_tokens": 24, "total_tokens": 45});
+    usage["completion_tokens_details"] = json!({"reasoning_tokens": 0});
     usage["prompt_tokens_details"] = json!({"cached_tokens": 0});
     assert_eq!(answer["usage"], usage);
 

@@ -1,7 +1,9 @@
 //! Servers on loopback, on the CPU reference or on a scripted executor.
 
+mod agents;
 mod answers;
 mod clients;
+mod extensions;
 mod faults;
 mod images;
 mod models;
@@ -9,5 +11,6 @@ mod overload;
 mod properties;
 mod refusals;
 mod scopes;
+mod scoring;
 mod script;
 mod support;

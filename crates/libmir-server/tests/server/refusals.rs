@@ -9,16 +9,24 @@ use crate::support::{CHAT, Running, TEXT, error, hello, read_head};
 fn a_field_that_cannot_be_honoured_is_named() {
     let server = Running::reference(ServerOptions::new());
     for (path, name, value, cause) in [
-        (CHAT, "tools", json!([{"type": "function"}]), "not supported"),
-        (CHAT, "tool_choice", json!("required"), "not supported"),
-        (CHAT, "response_format", json!({"type": "json_object"}), "not supported"),
+        (
+            CHAT,
+            "tools",
+            json!([{"type": "function", "function": {"name": "f"}}]),
+            "cannot call tools",
+        ),
+        (CHAT, "tool_choice", json!("required"), "that `tools` lacks"),
+        (CHAT, "response_format", json!({"type": "xml"}), "must have the type"),
+        (CHAT, "response_format", json!({"type": "json_object", "schema": {"not": {}}}), "not"),
+        (CHAT, "functions", json!([{"name": "f"}]), "not supported"),
+        (CHAT, "reasoning_effort", json!("some"), "unknown variant"),
+        (CHAT, "stop_token_ids", json!([512]), "outside the vocabulary"),
+        (CHAT, "use_beam_search", json!(true), "not supported"),
         (CHAT, "logit_bias", json!({"five": 1}), "token ids to numbers"),
         (CHAT, "logit_bias", json!({"-5": 1}), "token ids to numbers"),
         (CHAT, "logit_bias", json!({"512": 1}), "512"),
         (CHAT, "logit_bias", Value::from_iter((0..1025).map(|id| (id.to_string(), 1))), "1024"),
         (CHAT, "min_tokens", json!(-1), "at least 0"),
-        (CHAT, "temprature", json!(1), "not supported"),
-        (CHAT, "prompt", json!("Hi"), "not supported"),
         (CHAT, "temperature", json!(-1), "at least 0"),
         (CHAT, "temperature", json!(1e300), "finite"),
         (CHAT, "top_p", json!("all"), "invalid type"),
@@ -27,7 +35,8 @@ fn a_field_that_cannot_be_honoured_is_named() {
         (CHAT, "seed", json!(0.5), "invalid"),
         (CHAT, "n", json!(0), "from 1 to 128"),
         (CHAT, "n", json!(129), "from 1 to 128"),
-        (CHAT, "max_tokens", json!(-1), "at least 1"),
+        (CHAT, "max_tokens", json!(-2), "at least 0"),
+        (CHAT, "max_tokens", json!(0), "at least 1"),
         (CHAT, "top_logprobs", json!(1), "needs `logprobs`"),
         (CHAT, "stop", json!(""), "from 1 to 1024 bytes"),
         (CHAT, "stop", json!(vec!["a"; 65]), "at most 64"),
@@ -36,7 +45,7 @@ fn a_field_that_cannot_be_honoured_is_named() {
         (CHAT, "messages", json!([]), "1 to 4096"),
         (CHAT, "chat_template_kwargs", json!({"a": "a".repeat(3000)}), "limit of 2048"),
         (TEXT, "logprobs", json!(21), "from 0 to 20"),
-        (TEXT, "echo", json!(true), "not supported"),
+        (TEXT, "suffix", json!("end"), "not supported"),
         (TEXT, "best_of", json!(2), "not supported"),
         (TEXT, "prompt", json!([]), "no tokens"),
         (TEXT, "prompt", json!([1, "a"]), "must be a string"),
@@ -57,13 +66,16 @@ fn a_bad_message_is_named_by_its_path() {
     for (message, path) in [
         (json!("Hi"), ""),
         (json!({"content": "Hi"}), ".role"),
-        (json!({"role": "tool", "content": "Hi"}), ".role"),
+        (json!({"role": "function", "content": "Hi"}), ".role"),
         (json!({"role": "user", "content": 1}), ".content"),
-        (json!({"role": "assistant", "content": "", "tool_calls": [{}]}), ".tool_calls"),
+        (
+            json!({"role": "assistant", "content": "", "tool_calls": [{}]}),
+            ".tool_calls[0].function.name",
+        ),
         (with_part(json!({"type": "input_audio"})), ".content[0].type"),
         (
             with_part(json!({"type": "image_url", "image_url": {"url": ""}})),
-            ".content[0].image_url",
+            ".content[0].image_url.url",
         ),
     ] {
         let (path, body) = (format!("messages[0]{path}"), json!({"messages": [message]}));
@@ -80,6 +92,7 @@ fn a_long_prompt_is_refused_and_a_huge_one_is_not_tokenized() {
         for (path, body) in [(CHAT, chat), (TEXT, json!({"prompt": text}))] {
             let error = error(server.post(path, &body), 400, cause);
             assert_eq!(error["code"], "context_length_exceeded");
+            assert!(error["message"].as_str().unwrap().contains("the prompt is too long"));
         }
     }
 }
@@ -97,7 +110,7 @@ fn a_body_must_be_a_json_object_of_bounded_shape() {
     }
     server.answer(TEXT, &json!({"prompt": format!("\"{}", "[".repeat(40))}));
     error(server.get(CHAT), 405, "no GET /v1/chat/completions");
-    error(server.get("/v1/embeddings"), 404, "no GET /v1/embeddings");
+    error(server.get("/v1/files"), 404, "no GET /v1/files");
 }
 
 #[test]

@@ -59,6 +59,7 @@ pub fn gather(supply: &impl Supply, folder: &Path, order: Order) -> Result<()> {
     }
     if needs.text {
         text::OPTIONAL_FILES.iter().try_for_each(optional)?;
+        text::Pooling::files(folder).iter().try_for_each(|file| optional(&file.as_str()))?;
         supply.obtain(text::TOKENIZER_CONFIG_FILE, Odds::Likely)?;
         require(supply, text::TOKENIZER_FILE)?;
     }

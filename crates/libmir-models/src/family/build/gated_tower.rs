@@ -94,6 +94,7 @@ impl Architecture {
         prefix: &str,
         hidden_size: usize,
     ) -> Result<Vec<LayerSpec>> {
+        let prefix = &format!("{prefix}.");
         let layer = |index| {
             let is_stored = &|_: &str| false;
             let mut spec =

@@ -16,7 +16,7 @@ impl Architecture {
         let Some(size) = self.layer_input_size()? else { return Ok(None) };
         let rows = self.config.whole("vocab_size_per_layer_input", vocabulary, MAX_VOCABULARY)?;
         let span_token = self.config.whole("pad_token_id", 0, vocabulary - 1)?.unwrap_or(0) as u32;
-        let (width, weight) = (layers * size, |module| format!("{prefix}.{module}.weight"));
+        let (width, weight) = (layers * size, |module| format!("{prefix}{module}.weight"));
         Ok(Some(LayerInputsSpec {
             table: MatrixSpec::new(
                 weight("embed_tokens_per_layer"),
@@ -30,7 +30,7 @@ impl Architecture {
                 false,
             ),
             projection_scale: (hidden_size as f32).sqrt().recip(),
-            norm: self.norm(&format!("{prefix}.per_layer_projection_norm"), size)?,
+            norm: self.norm(&format!("{prefix}per_layer_projection_norm"), size)?,
             scale: FRAC_1_SQRT_2,
         }))
     }

@@ -23,11 +23,13 @@ const MAX_HIDDEN_SIZE: usize = 1 << 17;
 const MAX_VOCABULARY: usize = 1 << 22;
 
 /// The prefix of the decoder's tensors and the name of its head: alone, and then inside a
-/// multimodal checkpoint in the layouts of transformers 4 and 5.
-const LAYOUTS: [(&str, &str); 3] = [
-    ("model", "lm_head.weight"),
-    ("language_model.model", "language_model.lm_head.weight"),
-    ("model.language_model", "lm_head.weight"),
+/// multimodal checkpoint in the layouts of transformers 4 and 5. The last is that of a model which was
+/// saved without its head, as embedding models are.
+const LAYOUTS: [(&str, &str); 4] = [
+    ("model.", "lm_head.weight"),
+    ("language_model.model.", "language_model.lm_head.weight"),
+    ("model.language_model.", "lm_head.weight"),
+    ("", "lm_head.weight"),
 ];
 
 /// One layer of a model.
@@ -50,13 +52,14 @@ impl Architecture {
         let first_norm = norms.attention.or(norms.attention_output).unwrap_or_default();
         let (prefix, head) = LAYOUTS
             .into_iter()
-            .find(|(prefix, _)| is_stored(&format!("{prefix}.layers.0.{first_norm}.weight")))
+            .find(|(prefix, _)| is_stored(&format!("{prefix}layers.0.{first_norm}.weight")))
             .unwrap_or(LAYOUTS[usize::from(self.multimodal)]);
         let table = |name: &str| MatrixSpec::new(name, [vocabulary, hidden_size]);
         let (mut embedding, mut head) =
-            (table(&format!("{prefix}.embed_tokens.weight")), table(head));
+            (table(&format!("{prefix}embed_tokens.weight")), table(head));
         // A tied pair is stored under either name. Where both are stored, each is used.
-        if self.tied && !is_stored(&head.name) {
+        let lacks_head = prefix.is_empty() && !self.tied && !is_stored(&head.name);
+        if lacks_head || self.tied && !is_stored(&head.name) {
             head = embedding.clone();
         } else if self.tied && !is_stored(&embedding.name) {
             embedding = head.clone();
@@ -67,7 +70,7 @@ impl Architecture {
                     .spec()
             })
             .collect::<Result<Vec<_>>>()?;
-        let final_norm = self.norm(&format!("{prefix}.norm"), hidden_size)?;
+        let final_norm = self.norm(&format!("{prefix}norm"), hidden_size)?;
         let offset = if norms.plain_final { 0.0 } else { final_norm.offset };
         Ok(DecoderSpec {
             family: self.family.model_type.into(),
@@ -87,6 +90,7 @@ impl Architecture {
                 .unwrap_or(0),
             final_norm: NormSpec { offset, ..final_norm },
             head,
+            lacks_head,
             logit_scale: self.factor(self.family.scales.logits, 1.0)?,
             logit_softcap: self.logit_softcap()?,
         })
@@ -170,7 +174,7 @@ impl Layer<'_> {
 
     /// The full name of one of the layer's modules or tensors.
     fn name(&self, relative: &str) -> String {
-        format!("{}.layers.{}.{relative}", self.prefix, self.index)
+        format!("{}layers.{}.{relative}", self.prefix, self.index)
     }
 }
 

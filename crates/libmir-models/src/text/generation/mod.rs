@@ -2,6 +2,7 @@
 
 mod biases;
 mod defaults;
+mod fields;
 mod overrides;
 mod request;
 mod settings;

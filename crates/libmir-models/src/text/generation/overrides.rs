@@ -1,9 +1,12 @@
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 use libmir_runtime::Result;
 use libmir_runtime::backend::{Penalties, Sampling};
 
 use super::defaults::SamplingDefaults;
+use crate::text::tools::Toolbox;
+use crate::text::{self, Chat, Grammar};
 
 /// A user's sampling settings. Those that are `None` come from the model's [`SamplingDefaults`].
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -88,6 +91,16 @@ pub struct RequestOverrides {
     pub log_probabilities: Option<usize>,
     /// Whether the answer continues the prompt's text. It is then no reply, and has no reasoning.
     pub is_raw: bool,
+    /// What the answer must be. Under one, `min_tokens` and `ignore_eos` hold for as long as it can go on.
+    pub grammar: Option<Grammar>,
+    /// Whether the text spells those control tokens that are no markers.
+    pub spells_controls: bool,
+    /// Reports the same figures as `log_probabilities` for the prompt's tokens.
+    pub prompt_log_probabilities: Option<usize>,
+    /// A lower number is served sooner. Default: 0.
+    pub priority: i32,
+    pub(in crate::text) toolbox: Option<Arc<Toolbox>>,
+    pub(in crate::text) continues_message: bool,
 }
 
 impl RequestOverrides {
@@ -100,6 +113,21 @@ impl RequestOverrides {
     #[must_use]
     pub fn with_max_tokens(self, max_tokens: usize) -> Self {
         Self { max_tokens: Some(max_tokens), ..self }
+    }
+
+    /// Sets [`grammar`](Self::grammar).
+    #[must_use]
+    pub fn with_grammar(self, grammar: Grammar) -> Self {
+        Self { grammar: Some(grammar), ..self }
+    }
+
+    /// Adds what `chat` says of its reply: the tools that it may or must call, and whether it goes on
+    /// with the last message.
+    pub fn for_chat(self, chat: &Chat) -> text::Result<Self> {
+        let tools = chat.tools.as_deref().unwrap_or_default();
+        let toolbox =
+            Toolbox::new(tools, chat.tool_choice.clone(), chat.parallel_calls)?.map(Arc::new);
+        Ok(Self { toolbox, continues_message: chat.continue_final_message, ..self })
     }
 
     /// Sets [`sampling`](Self::sampling).

@@ -7,7 +7,7 @@ use super::{overrides::RequestOverrides, settings::GenerationSettings};
 use crate::text::{Error, Result};
 
 impl GenerationSettings {
-    /// All of a request but its decoder.
+    /// All of a request but its decoder and its constraint.
     pub fn request(
         &self,
         prompt_tokens: usize,
@@ -24,6 +24,8 @@ impl GenerationSettings {
         let checked = RequestOptions::check_stop_strings(&options.stop_strings);
         checked.map_err(|cause| Error::setting("stop", cause))?;
         options.log_probabilities = given.log_probabilities;
+        options.prompt_log_probabilities = given.prompt_log_probabilities;
+        options.priority = given.priority;
         self.set_lengths(&mut options, given)?;
         Ok(options)
     }

@@ -1,6 +1,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::text::Tokenizer;
+use crate::text::{CallSyntax, Tokenizer};
 
 /// A model writes its calls between these, and clients send them back as text.
 const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
@@ -9,7 +9,7 @@ const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 ///
 /// Those are the special ones, and the added ones that look like a tag and that the template or the
 /// model's replies use. Other added tokens, such as a run of spaces, are text.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(in crate::text) struct Controls {
     by_id: BTreeMap<u32, String>,
     /// Sorted.
@@ -21,7 +21,7 @@ pub(in crate::text) struct Controls {
 }
 
 impl Controls {
-    pub fn new(tokenizer: &Tokenizer, template: &str) -> Self {
+    pub fn new(tokenizer: &Tokenizer, template: &str, calls: Option<&CallSyntax>) -> Self {
         let markers = tokenizer.syntax().rules().map(|rule| rule.marker);
         let markers: BTreeSet<_> = markers.collect();
         let is_tag = |spelling: &str| {
@@ -37,14 +37,22 @@ impl Controls {
         let by_id: BTreeMap<_, _> =
             controls.map(|(&id, token)| (id, token.content.clone())).collect();
 
+        // Where a template writes no calls, they become part of their message's text.
+        let calls = calls.filter(|_| !template.contains("tool_calls"));
+        let of_spelled_calls = calls.map(CallSyntax::markers).unwrap_or_default();
         let in_replies = |&(&id, spelling): &(&u32, &String)| {
             let spelling = spelling.as_str();
             tokenizer.is_text(id) && (markers.contains(spelling) || CALL_TAGS.contains(&spelling))
+                || of_spelled_calls.contains(&spelling)
         };
         let of_replies = by_id.iter().filter(in_replies).map(|(_, text)| text.clone()).collect();
         let spellings = Vec::from_iter(by_id.values().cloned().collect::<BTreeSet<_>>());
         let initials = spellings.iter().filter_map(|spelling| spelling.chars().next()).collect();
         Self { by_id, spellings, initials, of_replies }
+    }
+
+    pub fn tokens(&self) -> impl Iterator<Item = u32> {
+        self.by_id.keys().copied()
     }
 
     pub(super) fn spelling(&self, token: u32) -> Option<&str> {

@@ -1,6 +1,8 @@
 use libmir_runtime::{CallbackError, Delta, TextDecoder};
 
+use super::calls::Calls;
 use super::parser::Parser;
+use crate::text::syntax::State;
 use crate::text::{Detokenizer, Result, Syntax, Tokenizer};
 
 /// A template opens a reply within so many tokens of its end.
@@ -36,24 +38,37 @@ pub struct Splitter {
     parser: Parser,
     /// What has been read and not yet returned.
     deltas: Vec<Delta>,
+    /// Whether a control token that is no marker gives its spelling as text.
+    pub(in crate::text) spells_controls: bool,
 }
 
 impl From<Detokenizer> for Splitter {
     fn from(detokenizer: Detokenizer) -> Self {
-        Self { detokenizer, parser: Parser::new(&Syntax::PLAIN, Vec::new()), deltas: Vec::new() }
+        let parser = Parser::new(&Syntax::PLAIN, Vec::new());
+        Self { detokenizer, parser, deltas: Vec::new(), spells_controls: false }
     }
 }
 
 impl Tokenizer {
     /// Starts to decode the reply to the chat `prompt`, with its reasoning kept apart.
     pub fn splitter(&self, prompt: &[u32]) -> Result<Splitter> {
-        let markers = self.syntax().rules().map(|rule| rule.marker);
-        let tokens = markers.filter_map(|marker| Some((self.added_token_id(marker)?, marker)));
-        let parser = Parser::new(self.syntax(), tokens.collect());
+        let tokens = self.marker_tokens(self.syntax().rules().map(|rule| rule.marker));
+        let parser = Parser::new(self.syntax(), tokens);
         let fresh = Splitter { parser, ..self.detokenizer(&[])?.into() };
         let opened =
             fresh.clone().read_opening(&prompt[prompt.len().saturating_sub(OPENING_TOKENS)..])?;
         Ok(Splitter { parser: opened.unwrap_or(fresh.parser), ..fresh })
+    }
+
+    /// Those of the `markers` that have a token of their own.
+    pub(in crate::text) fn marker_tokens(
+        &self,
+        markers: impl IntoIterator<Item = &'static str>,
+    ) -> Vec<(u32, &'static str)> {
+        markers
+            .into_iter()
+            .filter_map(|marker| Some((self.added_token_id(marker)?, marker)))
+            .collect()
     }
 }
 
@@ -68,6 +83,23 @@ impl Splitter {
     pub fn finish(mut self) -> Result<Option<Piece>> {
         self.read_end()?;
         Ok(self.next_piece())
+    }
+
+    pub(in crate::text) fn expect_calls(&mut self, calls: Calls) {
+        let tokens = self.detokenizer.tokenizer().marker_tokens(calls.syntax.markers());
+        self.parser.expect_calls(calls, tokens);
+    }
+
+    /// Goes on with the answer in which `prompt` ends.
+    pub(in crate::text) fn continue_answer(&mut self, prompt: &[u32]) -> Result<()> {
+        self.detokenizer = self.detokenizer.tokenizer().detokenizer(prompt)?;
+        self.parser.state = State::Answer;
+        Ok(())
+    }
+
+    /// Where the next text falls.
+    pub(in crate::text) fn state(&self) -> State {
+        self.parser.state
     }
 
     /// The parser behind a prompt that ends in a marker, as when a template opens the reasoning.
@@ -94,6 +126,10 @@ impl Splitter {
             }
         }
         match self.detokenizer.tokenizer().control_spelling(token) {
+            Some(spelling) if self.spells_controls => {
+                let spelling = spelling.to_owned();
+                self.parser.push_text(&(self.detokenizer.flush()? + &spelling), &mut self.deltas);
+            }
             Some(spelling) => self.deltas.push(Delta::Control(spelling.into())),
             None => self.parser.push_text(&self.detokenizer.push(token)?, &mut self.deltas),
         }

@@ -77,6 +77,41 @@ pub(super) fn rules_decide_the_token<E: Executor>(harness: &mut Harness<E>) {
     }
 }
 
+pub(super) fn late_masks_decide_the_token<E: Executor>(harness: &mut Harness<E>) {
+    let only = |token| {
+        let mut mask = TokenMask::none(SAMPLED_VOCABULARY);
+        mask.allow(token);
+        mask
+    };
+    let (stale, favour) = (only(9), [Bias::force(4)]);
+    let mut leases = [3, 3, 3].map(|tokens| harness.lease(tokens));
+    let inputs = [Input::Tokens(&[5, 6, 7]), Input::Sampled, Input::Sampled, Input::Sampled];
+    for (token, input) in (10..).zip(inputs) {
+        let part = |index: usize| sequence(index as u128, input, leases[index].table());
+        let parts = [
+            part(0).with_allowed(&stale),
+            part(1).with_biases(&favour, 3),
+            part(2).with_allowed(&stale).with_log_probabilities(0),
+        ];
+        let (step, executor) = (Step::new(&parts).with_late_masks(true), &mut harness.executor);
+        let is_taken = executor.enqueue(&step).is_ok();
+        assert_eq!(
+            is_taken, harness.limits.takes_late_masks,
+            "the limits say if masks may be late"
+        );
+        if !is_taken {
+            return;
+        }
+        assert!(executor.enqueue(&step).is_err(), "no step follows one that awaits its masks");
+        assert!(executor.give_masks(&[&stale]).is_err(), "too few masks are refused");
+        executor.give_masks(&[&only(token), &only(token + 10)]).expect("the masks are taken");
+        let output = executor.read().expect("a step is read once it has its masks");
+        assert_eq!(output.tokens, [token, 4, token + 10], "late masks hold");
+        assert!(output.log_probabilities[2].is_some(), "figures come with late masks");
+        leases.iter_mut().for_each(|lease| harness.grow(lease, 1));
+    }
+}
+
 pub(super) fn a_draw_follows_its_seed<E: Executor>(harness: &mut Harness<E>) {
     // So high a temperature makes all tokens as likely, and the biases fix their order.
     let order = |token| Bias::new(token, -STRONG * 1.1_f32.powi(token as i32));

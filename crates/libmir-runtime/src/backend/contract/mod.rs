@@ -18,7 +18,7 @@ use super::options::SessionOptions;
 ///
 /// At the first promise that is broken, which the message names.
 pub fn check_contract<E: Executor>(mut open: impl FnMut(SessionOptions) -> E, tolerance: f32) {
-    let promises: [fn(&mut Harness<E>); 11] = [
+    let promises: [fn(&mut Harness<E>); 12] = [
         steps::chunks_change_nothing,
         steps::sequences_share_a_step_in_any_order,
         steps::a_step_goes_on_from_an_unread_token,
@@ -28,6 +28,7 @@ pub fn check_contract<E: Executor>(mut open: impl FnMut(SessionOptions) -> E, to
         memory::tokens_are_taken_back,
         memory::whole_pages_are_copied,
         choices::rules_decide_the_token,
+        choices::late_masks_decide_the_token,
         choices::a_draw_follows_its_seed,
         choices::each_sequence_gets_its_own_rows,
     ];

@@ -163,9 +163,9 @@ impl Scheduler {
             self.totals.cached_tokens += shared as u64;
             self.totals.prefix_hits += u64::from(shared > 0);
         }
-        self.waiting.remove(&sequence.id);
-        let id = sequence.id;
-        let place = self.running.partition_point(|&other| self.sequences[other].id < id);
+        let rank = sequence.rank();
+        self.waiting.remove(&rank);
+        let place = self.running.partition_point(|&other| self.sequences[other].rank() < rank);
         self.running.insert(place, slot);
         Ok(())
     }

@@ -1,8 +1,8 @@
 //! Decides what each step runs, and keeps the books. It never touches an executor.
 //!
-//! Requests are served in the order of their ids: the oldest waiting one is admitted next, and the
-//! newest running one is preempted first. Since any request fits in the pool alone, the oldest always
-//! goes on. Only short prompts overtake others, and only while a long one runs.
+//! Requests are served in the order of their priorities, and then of their ids: the first waiting one is
+//! admitted next, and the last running one is preempted first. Since any request fits in the pool alone,
+//! the first always goes on. Only short prompts overtake others, and only while a long one runs.
 
 mod admission;
 mod plan;
@@ -17,7 +17,7 @@ use slab::Slab;
 use super::event::{Event, FinishReason};
 use super::options::{EngineOptions, Statistics};
 use super::request::{Prompt, RequestOptions};
-use super::sequence::Sequence;
+use super::sequence::{Rank, Sequence};
 use crate::RequestId;
 use crate::backend::Limits;
 use crate::error::{Error, Result};
@@ -36,9 +36,9 @@ pub(super) struct Scheduler {
     sequences: Slab<Sequence>,
     /// The requests that have not ended.
     slots: FxHashMap<RequestId, Slot>,
-    /// Oldest first.
+    /// By rank.
     running: Vec<Slot>,
-    waiting: BTreeMap<RequestId, Slot>,
+    waiting: BTreeMap<Rank, Slot>,
     /// The free blocks that the next waiting request did not fit in, unless a request has left since.
     too_few_blocks: Option<usize>,
     next_id: u64,
@@ -80,9 +80,13 @@ impl Scheduler {
         let id = RequestId(self.next_id);
         let mut sequence = Sequence::new(id, prompt, options, self.vocabulary, &self.limits)?;
         sequence.source = source;
+        let rank = sequence.rank();
+        if self.waiting.first_key_value().is_some_and(|(&first, _)| rank < first) {
+            self.too_few_blocks = None;
+        }
         let slot = self.sequences.insert(sequence);
         self.slots.insert(id, slot);
-        self.waiting.insert(id, slot);
+        self.waiting.insert(rank, slot);
         self.next_id += 1;
         Ok(id)
     }
@@ -94,6 +98,7 @@ impl Scheduler {
             sequence.fork_point = sequence.whole_length(sequence.tokens.len() - 1);
         }
         options.cache_scope = options.cache_scope.or_else(|| sequence.cache_scope.clone());
+        options.priority = options.priority.max(sequence.priority);
         let prompt = sequence.to_prompt();
         self.submit(prompt, options, Some(source))
     }
@@ -132,7 +137,7 @@ impl Scheduler {
         let sequence = &mut self.sequences[slot];
         self.events.push(sequence.finish(outcome));
         self.slots.remove(&sequence.id);
-        if self.waiting.remove(&sequence.id).is_none() {
+        if self.waiting.remove(&sequence.rank()).is_none() {
             self.running.retain(|&running| running != slot);
         }
     }

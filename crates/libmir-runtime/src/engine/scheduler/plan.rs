@@ -1,7 +1,7 @@
 //! Fills one step.
 
 use super::{Scheduler, Slot};
-use crate::backend::SequenceStep;
+use crate::backend::{SequenceStep, TokenMask};
 use crate::engine::reports::Asked;
 use crate::error::Result;
 use crate::kv::PageCopy;
@@ -20,6 +20,8 @@ pub(super) struct Part {
 pub(crate) struct PlannedStep {
     /// They run before it.
     pub copies: Vec<PageCopy>,
+    /// Whether a mask depends on a token of the step before.
+    pub has_late_masks: bool,
     pub(super) parts: Vec<Part>,
     /// The rows that the step could still take.
     pub(super) spare_rows: usize,
@@ -37,10 +39,11 @@ impl Scheduler {
             if has_unread {
                 return Ok(None);
             }
-            self.preempt_newest()?;
+            self.preempt_last()?;
         }
         let mut step = PlannedStep {
             copies: Vec::new(),
+            has_late_masks: false,
             parts: Vec::with_capacity(self.running.len()),
             spare_rows: self.limits.chunk_rows,
             spare_blocks: self.cache.free_blocks(),
@@ -73,11 +76,16 @@ impl Scheduler {
             .collect()
     }
 
+    /// The masks of the step's sequences, as they are now.
+    pub fn masks(&self, step: &PlannedStep) -> Vec<&TokenMask> {
+        step.parts.iter().filter_map(|part| self.sequences[part.slot].mask(part.length)).collect()
+    }
+
     /// Whether every running sequence has what its next row needs.
     fn can_continue(&self) -> bool {
         let mut needed = 0;
         for sequence in self.running.iter().map(|&slot| &self.sequences[slot]) {
-            if sequence.awaits_token() {
+            if sequence.awaits_token(&self.limits) {
                 return false;
             }
             needed += self.cache.blocks_to_grow(&sequence.lease, sequence.least_rows());
@@ -86,10 +94,10 @@ impl Scheduler {
     }
 
     /// The victim keeps its tokens, and later runs those that the prefix cache has lost.
-    fn preempt_newest(&mut self) -> Result<()> {
+    fn preempt_last(&mut self) -> Result<()> {
         let Some(slot) = self.running.pop() else { return Ok(()) };
         let sequence = &mut self.sequences[slot];
-        self.waiting.insert(sequence.id, slot);
+        self.waiting.insert(sequence.rank(), slot);
         self.totals.preemptions += 1;
         self.too_few_blocks = None;
         self.cache.release(&mut sequence.lease)
@@ -158,6 +166,7 @@ impl Scheduler {
             self.cache.grow(&mut sequence.lease, part.rows + part.drafts.len())?;
             part.asked = sequence.reports.ask(part.length - part.rows..part.length);
             sequence.unread += 1;
+            step.has_late_masks |= sequence.awaits_mask(part.length);
         }
         for part in step.parts.iter().filter(|_| self.limits.groups.has_state()) {
             let lease = &mut self.sequences[part.slot].lease;

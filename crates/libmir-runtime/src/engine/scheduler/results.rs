@@ -1,9 +1,12 @@
 //! Takes what a step has produced.
 
+use rayon::prelude::*;
+
 use super::Scheduler;
 use super::plan::{Part, PlannedStep};
 use crate::backend::{AcceptedDraft, LogProbabilities, NO_TOKEN, StepOutput};
 use crate::engine::event::{Event, FinishReason, Report};
+use crate::engine::rules::Rules;
 use crate::error::{Error, Result};
 use crate::kv::Content;
 
@@ -37,6 +40,23 @@ impl Scheduler {
                 }
             }
             self.retire(part.slot)?;
+        }
+        self.advance_constraints()
+    }
+
+    /// Works out the masks that follow the new tokens. A batch's would outlast a step on one thread.
+    fn advance_constraints(&mut self) -> Result<()> {
+        let rules = self.sequences.iter_mut().map(|(slot, sequence)| (slot, &mut sequence.rules));
+        let behind: Vec<_> = rules.filter(|(_, rules)| rules.is_behind()).collect();
+        let limits = &self.limits;
+        let advance = |(slot, rules): (_, &mut Rules)| Some((slot, rules.advance(limits).err()?));
+        let failures: Vec<_> = match behind.len() {
+            0 | 1 => behind.into_iter().filter_map(advance).collect(),
+            _ => behind.into_par_iter().filter_map(advance).collect(),
+        };
+        for (slot, error) in failures {
+            self.end(slot, Err(error));
+            self.retire(slot)?;
         }
         Ok(())
     }
@@ -78,7 +98,7 @@ impl Scheduler {
                 figures.top.retain(|best| (best.token as usize) < self.vocabulary);
             }
             sequence.accepted_drafts += usize::from(index > 0);
-            outcome = sequence.accept(token, figures, &self.limits, &mut self.events);
+            outcome = sequence.accept(token, figures, &mut self.events);
             if outcome != Ok(None) {
                 break;
             }

@@ -3,6 +3,9 @@
 mod pattern;
 mod stop_strings;
 
+use std::mem::take;
+use std::num::NonZeroUsize;
+
 use self::stop_strings::StopStrings;
 pub(super) use self::stop_strings::check_stop_strings;
 use super::callback::guard;
@@ -41,6 +44,12 @@ pub(super) struct TextStream {
     request: RequestId,
     /// `None` for a request that has no text, and once it has ended.
     text: Option<Box<(Box<dyn TextDecoder>, StopStrings)>>,
+    calls_left: usize,
+    reasoning_tokens: usize,
+    /// The last tokens, which have given no text yet.
+    silent_tokens: usize,
+    /// Those of the stop token.
+    pub stop_figures: Option<LogProbabilities>,
 }
 
 impl TextStream {
@@ -48,25 +57,36 @@ impl TextStream {
         request: RequestId,
         decoder: Option<Box<dyn TextDecoder>>,
         stops: Vec<String>,
+        max_calls: Option<NonZeroUsize>,
     ) -> Result<Self> {
         check_stop_strings(&stops)?;
         if decoder.is_none() && !stops.is_empty() {
             return Err(Error::NoDecoder);
         }
         let text = decoder.map(|decoder| Box::new((decoder, StopStrings::new(stops))));
-        Ok(Self { request, text })
+        let calls_left = max_calls.map_or(usize::MAX, NonZeroUsize::get);
+        Ok(Self {
+            request,
+            text,
+            calls_left,
+            reasoning_tokens: 0,
+            silent_tokens: 0,
+            stop_figures: None,
+        })
     }
 
-    /// The event of the next token, and the index of the stop string that it completes.
+    /// The event of the next token, and the reason if its text ends the answer.
     pub fn push(
         &mut self,
         token: u32,
         log_probabilities: Option<LogProbabilities>,
-    ) -> Result<(Event, Option<usize>)> {
-        let (deltas, stop) = match self.text.as_deref_mut() {
+    ) -> Result<(Event, Option<FinishReason>)> {
+        let (mut deltas, stop) = match self.text.as_deref_mut() {
             Some((decoder, stops)) => stops.cut(guard(DECODER, || decoder.push_deltas(token))?),
             None => (Vec::new(), None),
         };
+        let stop = self.cut_calls(&mut deltas).or(stop.map(FinishReason::StopString));
+        self.count_reasoning(&deltas);
         if stop.is_some() {
             self.text = None;
         }
@@ -89,6 +109,32 @@ impl TextStream {
             }
         }
         let (request, text) = (self.request, Delta::answer_in(&deltas));
-        Event::Finished { request, text, deltas, outcome, usage }
+        let log_probabilities = self.stop_figures.take();
+        Event::Finished { request, text, deltas, outcome, usage, log_probabilities }
+    }
+
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning_tokens
+    }
+
+    /// Drops what follows the last call that the answer may have.
+    fn cut_calls(&mut self, deltas: &mut Vec<Delta>) -> Option<FinishReason> {
+        let is_last = |delta: &Delta| {
+            self.calls_left -= usize::from(*delta == Delta::CallEnd);
+            self.calls_left == 0
+        };
+        let last = deltas.iter().position(is_last)?;
+        deltas.truncate(last + 1);
+        Some(FinishReason::Calls)
+    }
+
+    /// A token that gives no text counts with the text that follows it.
+    fn count_reasoning(&mut self, deltas: &[Delta]) {
+        self.silent_tokens += 1;
+        match deltas.iter().find(|delta| !matches!(delta, Delta::Control(_))) {
+            Some(Delta::Reasoning(_)) => self.reasoning_tokens += take(&mut self.silent_tokens),
+            Some(_) => self.silent_tokens = 0,
+            None => {}
+        }
     }
 }

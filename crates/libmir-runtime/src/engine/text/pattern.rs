@@ -25,6 +25,11 @@ impl Pattern {
         self.places.front().copied()
     }
 
+    /// Gives up the match so far.
+    pub fn forget(&mut self) {
+        self.places.clear();
+    }
+
     /// Takes the answer's text from `place` on, and says where the string starts, if it is whole.
     pub fn find_in_text(&mut self, text: &str, place: usize) -> Option<usize> {
         text.bytes().zip(place..).find_map(|(byte, place)| {

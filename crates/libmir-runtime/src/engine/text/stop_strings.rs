@@ -14,7 +14,7 @@ pub fn check_stop_strings(stops: &[String]) -> Result<()> {
     })
 }
 
-/// Looks for stop strings in an answer's text and its control tokens, but not in reasoning.
+/// Looks for stop strings in an answer's text and its control tokens, but not in reasoning or calls.
 pub struct StopStrings {
     patterns: Vec<Pattern>,
     /// The longest end of the answer that begins a stop string.
@@ -43,6 +43,11 @@ impl StopStrings {
                     let found = self.first(|pattern| pattern.find_in_control(&spelling, end));
                     shown.extend(found.is_none().then_some(Delta::Control(spelling)));
                     found
+                }
+                Delta::Call(_) => {
+                    self.patterns.iter_mut().for_each(Pattern::forget);
+                    shown.extend(self.release_up_to(end).into_iter().chain([delta]));
+                    continue;
                 }
                 other => {
                     shown.push(other);

@@ -275,11 +275,13 @@ proptest! {
         max_sequences in 1..7usize,
         max_rows in 1..24usize,
         prefix_cache in prop::bool::weighted(0.7),
+        takes_late_masks in prop::bool::weighted(0.7),
         groups in groups(),
         actions in collection::vec(action(), 1..60),
     ) {
         let options = EngineOptions::new().with_prefix_cache(prefix_cache);
-        let engine = Engine::new(Toy::new(page_count, max_sequences, max_rows).with_groups(groups), options)?;
+        let toy = Toy::new(page_count, max_sequences, max_rows).with_groups(groups);
+        let engine = Engine::new(toy.with_late_masks(takes_late_masks), options)?;
         let (live, collector) = Default::default();
         let mut client = Client { engine, page_count, live, collector };
         actions.into_iter().for_each(|action| client.act(action));

@@ -14,7 +14,6 @@ fn a_request_that_can_never_run_is_refused_with_its_numbers() {
     assert_eq!(refuse(&[], up_to(1)), "the input has no tokens");
     assert_eq!(refuse(&[1; 41], up_to(1)), "41 tokens do not fit in the context of 40");
     assert_eq!(refuse(&[1, 13], up_to(1)), "token 13 is outside the vocabulary of 13 tokens");
-    assert_eq!(refuse(&[1], up_to(0)), "max_tokens is 0, but must be at least 1");
     assert_eq!(
         refuse(&[1; 3], up_to(7)),
         "a prompt of 3 tokens and an answer of 7 need 3 KV pages of 4 tokens, but the pool has 2"

@@ -1,3 +1,4 @@
+use libmir_runtime::backend::TokenMask;
 use libmir_runtime::kv::Extra;
 use libmir_runtime::{Engine, EngineOptions, Error, FinishReason, Prompt, RequestOptions};
 
@@ -13,6 +14,41 @@ fn a_prompt_is_chunked_beside_decodes_and_steps_overlap() {
     let toy = engine.executor();
     assert_eq!(toy.steps, [[2, 3], [1, 4], [1, 4], [1, 1], [1, 1]]);
     assert_eq!(toy.overlapped, toy.steps.len() - 1);
+}
+
+#[test]
+fn constrained_steps_overlap_if_masks_may_be_late() {
+    for takes_late_masks in [true, false] {
+        let toy = Toy::new(20, 4, 8).with_late_masks(takes_late_masks);
+        let mut engine = Engine::new(toy, EngineOptions::new()).unwrap();
+        let constrained = up_to(5).with_constraint(TokenMask::all(POISON as usize));
+        assert_eq!(answer(&mut engine, [1, 2], constrained).tokens, greedy(&[1, 2], 5));
+        assert_eq!(engine.executor().overlapped, if takes_late_masks { 4 } else { 0 });
+    }
+}
+
+#[test]
+fn a_lower_priority_number_starts_sooner_but_no_fork_before_its_source() {
+    let mut engine = engine(20, 1, 8);
+    let mut ids = Vec::from_iter(
+        [0, 1, -1, 0]
+            .map(|priority| engine.submit([1, 2], up_to(2).with_priority(priority)).unwrap()),
+    );
+    ids.push(engine.fork(ids[1], up_to(2).with_priority(-5)).unwrap());
+    let mut order = Vec::new();
+    while !engine.is_idle() {
+        order.extend(engine.step().unwrap().iter().map(|event| event.request()));
+    }
+    order.dedup();
+    assert_eq!(order, [2, 0, 3, 1, 4].map(|index| ids[index]));
+}
+
+#[test]
+fn an_answer_of_no_tokens_runs_its_prompt() {
+    let mut engine = engine(20, 1, 8);
+    let empty = answer(&mut engine, [3; 9], up_to(0));
+    assert_eq!((empty.tokens, empty.outcome), (vec![], Ok(FinishReason::Length)));
+    assert_eq!(answer(&mut engine, [3; 9], up_to(1)).usage.cached_tokens, 8);
 }
 
 #[test]

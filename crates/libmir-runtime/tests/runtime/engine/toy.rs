@@ -130,6 +130,8 @@ pub struct Toy {
     queue: VecDeque<Work>,
     sampled: HashMap<Uuid, u32>,
     calls: usize,
+    /// The number of masks that the last step awaits.
+    awaited: Option<usize>,
     /// The call of `enqueue` or `read` that fails.
     pub failing_call: Option<usize>,
     /// The rows of each sequence of each step.
@@ -152,6 +154,7 @@ impl Toy {
             queue: VecDeque::new(),
             sampled: HashMap::new(),
             calls: 0,
+            awaited: None,
             failing_call: None,
             steps: Vec::new(),
             overlapped: 0,
@@ -162,6 +165,13 @@ impl Toy {
     pub fn with_groups(self, groups: CacheGroups) -> Self {
         let limits = self.limits.with_groups(groups).unwrap().with_max_drafts(5);
         Self { limits, pages: vec![[NO_TOKEN; PAGE_SIZE]; limits.block_count()], ..self }
+    }
+
+    pub fn with_late_masks(self, takes_them: bool) -> Self {
+        Self {
+            limits: if takes_them { self.limits.with_late_masks() } else { self.limits },
+            ..self
+        }
     }
 
     pub fn unread(&self) -> usize {
@@ -276,7 +286,7 @@ impl Executor for Toy {
 
     fn enqueue(&mut self, step: &Step) -> Result<()> {
         self.limits.check_step(step).unwrap();
-        assert!(self.unread() < MAX_STEPS_IN_FLIGHT);
+        assert!(self.unread() < MAX_STEPS_IN_FLIGHT && self.awaited.is_none());
         self.count_call()?;
         let rows: Vec<_> = step.sequences.iter().map(|it| Row::new(it, &self.limits)).collect();
         step.copies.iter().try_for_each(|copy| self.copy_page(copy.from, copy.to))?;
@@ -284,6 +294,15 @@ impl Executor for Toy {
         self.overlapped += self.unread();
         self.steps.push(step.sequences.iter().map(SequenceStep::rows).collect());
         self.queue.push_back(Work::Step(rows));
+        self.awaited = step.late_masks();
+        Ok(())
+    }
+
+    fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<()> {
+        self.limits.check_late_masks(masks, self.awaited.take()).unwrap();
+        let Some(Work::Step(rows)) = self.queue.back_mut() else { panic!("no step is last") };
+        let stale = rows.iter_mut().filter_map(|row| row.choice.allowed.as_mut());
+        stale.zip(masks).for_each(|(stale, mask)| stale.clone_from(mask));
         Ok(())
     }
 
@@ -291,6 +310,9 @@ impl Executor for Toy {
         loop {
             match self.queue.pop_front().expect("a step is in flight") {
                 Work::Copy(from, to) => self.pages[to as usize] = self.pages[from as usize],
+                Work::Step(_) if self.queue.is_empty() && self.awaited.take().is_some() => {
+                    return Err(Error::MasksAwaited);
+                }
                 Work::Step(rows) => {
                     self.count_call()?;
                     return Ok(self.run(&rows));
