@@ -93,6 +93,14 @@ pub enum Error {
     #[error("this {family} model takes no images: it has no supported vision tower")]
     NoVision { family: String },
 
+    /// A model's own drafter was asked for, and its checkpoint has none.
+    #[error("this {family} checkpoint has no head for multi-token prediction")]
+    NoDraftHead { family: String },
+
+    /// A drafter was made for another model.
+    #[error("the drafter does not fit the model: {reason}")]
+    DrafterMismatch { reason: String },
+
     /// Pixels do not have a size that a tower takes.
     #[error("an image of {width} x {height} pixels cannot be encoded: {reason}")]
     ImageSize { width: usize, height: usize, reason: String },

@@ -49,10 +49,11 @@ pub use plan::{KvBounds, LayerPlace, SessionPlan};
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{QueryGrowth, RopeScaling, RopeSpec};
 pub use spec::{
-    Activation, AttentionSpec, AverageSpec, DecoderSpec, DeltaShape, DeltaSpec, DenseBesideSpec,
+    Activation, AttentionSpec, AverageSpec, BlockConvolution, BlockSpec, ChainEntry, ChainSpec,
+    ClusterSpec, DecoderSpec, DeltaShape, DeltaSpec, DenseBesideSpec, DraftMethod, DraftingSpec,
     Expansion, ExpertGroups, FeedForwardSpec, Gelu, ImageTokens, InputBranchSpec, KvShape,
     LatentShape, LatentSpec, LayerInputsSpec, LayerNormSpec, LayerSpec, MatrixSpec, Merger, Mixer,
     MlpSpec, NormSpec, PixelLayout, PlainLayerSpec, PlainMlpSpec, PositionTables, ProjectionSpec,
-    RoutedSpec, RouterSpec, RowShare, SharedExpertSpec, SigmoidSpec, StandardizationSpec,
-    TowerLayers, VectorSpec, VisionSpec, Weighting,
+    RoutedSpec, RouterSpec, RowShare, SelectorSpec, SharedExpertSpec, SigmoidSpec,
+    StandardizationSpec, TokenTable, TowerLayers, VectorSpec, VisionSpec, Weighting,
 };

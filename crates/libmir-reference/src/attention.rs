@@ -60,8 +60,9 @@ impl KvCache {
         let unwritten = vec![0.0; 2 * spec.kv_heads * spec.head_size];
         let attend_place = |(&place, queries): (&Place, &[f32])| {
             let (next, slot) = (place.position + 1, pool.slots(self.place, place));
-            let end = if spec.two_way_spans { place.end } else { next };
-            let seen: Vec<_> = (next.saturating_sub(spec.window.unwrap_or(next))..end)
+            let end = if spec.two_way_spans { place.end } else { next.min(place.end) };
+            let start = next.saturating_sub(spec.window.unwrap_or(next)).max(place.start);
+            let seen: Vec<_> = (start..end)
                 .map(|position| slot(position).filter(|slot| slot.len() == unwritten.len()))
                 .map(|slot| slot.unwrap_or(&unwritten).split_at(unwritten.len() / 2))
                 .collect();

@@ -41,7 +41,7 @@ impl Choice {
                     sequence.prompt_length,
                 );
             }
-            sequence.allowed.inspect(|allowed| apply_mask(&mut adjusted, allowed));
+            sequence.allowed_after(index).inspect(|allowed| apply_mask(&mut adjusted, allowed));
             let token = choose_token(&adjusted, sequence.sampling, length);
             let figures =
                 sequence.log_probabilities.and_then(|best| log_probabilities(logits, token, best));

@@ -32,10 +32,13 @@ impl ReferenceModel {
 
         // A state is each head's matrix, and then the inputs that the convolution reaches over.
         let (matrices, mut row, mut output) = (shape.value_width() * shape.key_size, 0, Vec::new());
-        for sequence in places.chunk_by(|left, right| std::ptr::eq(left.table, right.table)) {
+        for sequence in places.chunk_by(|left, right| left.sequence == right.sequence) {
             let mut state = pool.state(layer, sequence[0]).unwrap_or_default();
             state.resize(matrices + taps.len(), 0.0);
-            for _ in sequence {
+            for &place in sequence {
+                if place.is_draft {
+                    pool.keep_state(layer, place, state.clone());
+                }
                 let (heads, inputs) = state.split_at_mut(matrices);
                 let own =
                     parts.iter().flat_map(|part| part.chunks(part.len() / places.len()).nth(row));

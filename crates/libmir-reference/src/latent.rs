@@ -37,8 +37,9 @@ impl ReferenceModel {
 
             let slot = pool.slots(cache.place, place);
             let slot = |position| slot(position).filter(|slot| slot.len() == unwritten.len());
-            let seen: Vec<_> =
-                (0..place.end).map(|position| slot(position).unwrap_or(&unwritten)).collect();
+            let seen: Vec<_> = (place.start..place.end)
+                .map(|position| slot(position).unwrap_or(&unwritten))
+                .collect();
             let scores = seen.iter().map(|kept| spec.scale * math::dot(&query, kept));
             let mixed =
                 weighted_sum(&math::softmax(scores.collect(), None), seen.into_iter(), latent_size);

@@ -27,6 +27,7 @@
 mod attention;
 mod choice;
 mod delta;
+mod drafter;
 mod error;
 mod feed_forward;
 mod latent;
@@ -41,6 +42,7 @@ mod sampler;
 mod session;
 mod vision;
 
+pub use drafter::Draft;
 pub use error::{Error, Result};
 pub use logits::{adjust_logits, apply_mask, log_probabilities};
 pub use model::ReferenceModel;

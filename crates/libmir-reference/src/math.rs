@@ -48,6 +48,12 @@ pub(crate) fn linear(input: &[f32], weight: Matrix) -> Result<Vec<f32>> {
     Ok((0..rows).flat_map(|row| transposed[row..].iter().step_by(rows).copied()).collect())
 }
 
+/// Joins matrices of so many `rows`, row by row.
+pub(crate) fn side_by_side(parts: &[Vec<f32>], rows: usize) -> Vec<f32> {
+    let row = |row| parts.iter().flat_map(move |part| part.chunks(part.len() / rows).nth(row));
+    (0..rows).flat_map(row).collect::<Vec<_>>().concat()
+}
+
 /// Adds `addend` to `values`, repeating it for each row if it is one row.
 pub(crate) fn add(values: &mut [f32], addend: &[f32]) {
     for (value, addend) in values.iter_mut().zip(addend.iter().cycle()) {

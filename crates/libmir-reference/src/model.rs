@@ -56,33 +56,53 @@ impl ReferenceModel {
         let probe = self.norm(KvBounds::probe(*hidden_size), &layers[index].attention_norm)?;
         let inputs = layers[index].mixer.inputs().into_iter().map(|it| self.project(&probe, it));
         let projected =
-            side_by_side(&inputs.collect::<Result<Vec<_>>>()?, probe.len() / hidden_size);
+            math::side_by_side(&inputs.collect::<Result<Vec<_>>>()?, probe.len() / hidden_size);
         Ok(Some(bounds.scales(&projected)))
     }
 
     /// Runs each row of embeddings at its place, and gives the hidden states after the final norm.
-    /// `tokens` has none for the rows of a span.
+    /// `tokens` has none for the rows of a span. `observe` sees the stream after each number of layers.
     pub(crate) fn forward(
         &self,
         (mut residual, tokens): (Vec<f32>, &[Option<u32>]),
         places: &[Place],
         (caches, pool): (&[KvCache], &mut Pool),
+        mut observe: impl FnMut(usize, &[f32]),
     ) -> Result<Vec<f32>> {
         let own_inputs = self.layer_inputs(tokens, &residual)?;
-        for ((layer, cache), own_input) in self.spec().layers.iter().zip(caches).zip(own_inputs) {
-            self.layer(layer, &mut residual, &own_input, |input| match &layer.mixer {
-                Mixer::Attention(spec) => self.attend(spec, input, places, (cache, pool)),
-                Mixer::Latent(spec) => self.attend_to_latents(spec, input, places, (cache, pool)),
-                Mixer::Delta(spec) => self.delta(spec, input, places, (cache.place, pool)),
-            })?;
+        observe(0, &residual);
+        for (index, layer) in self.spec().layers.iter().enumerate() {
+            let mix = |input: &[f32]| self.mix(layer, input, places, (&caches[index], pool));
+            self.layer(layer, &mut residual, &own_inputs[index], mix)?;
+            observe(index + 1, &residual);
         }
         self.norm(residual, &self.spec().final_norm)
     }
 
+    /// The output of a layer's heads.
+    pub(crate) fn mix(
+        &self,
+        layer: &LayerSpec,
+        input: &[f32],
+        places: &[Place],
+        (cache, pool): (&KvCache, &mut Pool),
+    ) -> Result<Vec<f32>> {
+        match &layer.mixer {
+            Mixer::Attention(spec) => self.attend(spec, input, places, (cache, pool)),
+            Mixer::Latent(spec) => self.attend_to_latents(spec, input, places, (cache, pool)),
+            Mixer::Delta(spec) => self.delta(spec, input, places, (cache.place, pool)),
+        }
+    }
+
     pub(crate) fn logits(&self, hidden: &[f32]) -> Result<Vec<f32>> {
-        let mut logits = math::linear(hidden, self.checkpoint.matrix(&self.spec().head)?)?;
-        math::scale(&mut logits, self.spec().logit_scale);
-        if let Some(cap) = self.spec().logit_softcap {
+        self.logits_of(self.spec(), hidden)
+    }
+
+    /// Those of a decoder whose head is among its tensors.
+    pub(crate) fn logits_of(&self, spec: &DecoderSpec, hidden: &[f32]) -> Result<Vec<f32>> {
+        let mut logits = math::linear(hidden, self.checkpoint.matrix(&spec.head)?)?;
+        math::scale(&mut logits, spec.logit_scale);
+        if let Some(cap) = spec.logit_softcap {
             logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
         }
         Ok(logits)
@@ -193,7 +213,7 @@ impl ReferenceModel {
         let (matrix, rows) =
             (self.checkpoint.matrix(&spec.weight)?, input.len() / spec.weight.columns);
         let parts = spec.runs().map(|run| math::linear(input, matrix.view(run)?));
-        let mut output = side_by_side(&parts.collect::<Result<Vec<_>>>()?, rows);
+        let mut output = math::side_by_side(&parts.collect::<Result<Vec<_>>>()?, rows);
         if let Some(bias) = &spec.bias {
             let all = self.checkpoint.vector(bias)?;
             math::add(&mut output, &spec.runs().map(|run| &all[run]).collect::<Vec<_>>().concat());
@@ -212,10 +232,4 @@ impl ReferenceModel {
         }
         Ok(values)
     }
-}
-
-/// Joins matrices of so many `rows`, row by row.
-fn side_by_side(parts: &[Vec<f32>], rows: usize) -> Vec<f32> {
-    let row = |row| parts.iter().flat_map(move |part| part.chunks(part.len() / rows).nth(row));
-    (0..rows).flat_map(row).collect::<Vec<_>>().concat()
 }

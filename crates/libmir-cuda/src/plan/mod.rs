@@ -20,7 +20,7 @@ use sizes::Widths;
 pub(crate) use tower::{IMAGE_PAGE_SIZE, PlainLayerPlan, TowerPlan, TowerSizes};
 pub(crate) use weights::{ProjectionPlan, WeightPlan};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 /// How a checkpoint's tensors become weights on a GPU, and what memory that and its sessions take.
 ///
@@ -41,6 +41,9 @@ impl<'a> CudaPlan<'a> {
     /// Plans the decoder, and the tower of a checkpoint [with vision](Checkpoint::with_vision).
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
         let spec = checkpoint.spec();
+        if checkpoint.drafter().is_some() || spec.drafting().is_some() {
+            return Err(Error::Unsupported("drafters".into()));
+        }
         let embedding = WeightPlan::table(checkpoint, &spec.embedding)?;
         let layers = spec.layers.iter().map(|layer| LayerPlan::new(checkpoint, layer));
         let layers = layers.collect::<Result<Vec<_>>>()?;

@@ -44,6 +44,18 @@ pub(super) struct Blueprint {
     pub(super) logit_softcap: Option<Softcap>,
     pub(super) experts: Option<Experts>,
     pub(super) tower: Option<&'static Tower>,
+    pub(super) draft_head: Option<DraftHead>,
+}
+
+/// The modules of a head for multi-token prediction, whose layer is like the last one with attention.
+#[derive(Clone, Copy)]
+pub(super) struct DraftHead {
+    /// Its own module, which holds `layers.0`. Without one it is the layer after the decoder's last.
+    pub(super) module: Option<&'static str>,
+    pub(super) embedding_norm: &'static str,
+    pub(super) feature_norm: &'static str,
+    pub(super) entry: &'static str,
+    pub(super) final_norm: &'static str,
 }
 
 /// Where the activation comes from.

@@ -1,8 +1,8 @@
 use serde_json::json;
 
 use super::{
-    Blueprint, DenseLayers, Experts, Factor, Rotation, SharedExpert, SharedWidth, Sigmoid, Switch,
-    llama::LLAMA, qwen3_moe::QWEN3_EXPERTS,
+    Blueprint, DenseLayers, DraftHead, Experts, Factor, Rotation, SharedExpert, SharedWidth,
+    Sigmoid, Switch, llama::LLAMA, qwen3_moe::QWEN3_EXPERTS,
 };
 
 pub(super) const DEEPSEEK_V3: Blueprint = Blueprint {
@@ -41,6 +41,13 @@ pub(super) const DEEPSEEK_V3: Blueprint = Blueprint {
     rotation: Rotation { interleaved: Switch::Setting("rope_interleave"), ..LLAMA.rotation },
     is_latent: true,
     experts: Some(DEEPSEEK_EXPERTS),
+    draft_head: Some(DraftHead {
+        module: None,
+        embedding_norm: "enorm",
+        feature_norm: "hnorm",
+        entry: "eh_proj",
+        final_norm: "shared_head.norm",
+    }),
     ..LLAMA
 };
 

@@ -63,4 +63,5 @@ pub(super) const LLAMA: Blueprint = Blueprint {
     logit_softcap: None,
     experts: None,
     tower: None,
+    draft_head: None,
 };

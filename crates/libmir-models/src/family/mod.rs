@@ -4,6 +4,7 @@ mod blueprint;
 mod build;
 mod deepseek_v3;
 mod delta;
+mod drafters;
 mod experts;
 mod gemma3;
 mod gemma4;
@@ -34,11 +35,12 @@ mod select;
 mod smollm3;
 mod switch;
 
-pub(crate) use self::build::{PROCESSOR_FILES, tower};
+pub(crate) use self::build::{PROCESSOR_FILES, draft_head, tower};
+pub(crate) use self::drafters::drafter;
 use self::{
     blueprint::{
-        AttentionGate, Blueprint, Every, FullLayers, Fused, Gate, GatedTower, HeadNorms, Norms,
-        PlainTower, Rotation, Scales, Sharing, SlidingLayers, Softcap, Tower, Unrotated,
+        AttentionGate, Blueprint, DraftHead, Every, FullLayers, Fused, Gate, GatedTower, HeadNorms,
+        Norms, PlainTower, Rotation, Scales, Sharing, SlidingLayers, Softcap, Tower, Unrotated,
     },
     delta::{Delta, DeltaInputs},
     experts::{

@@ -1,7 +1,8 @@
 use serde_json::json;
 
 use super::{
-    AttentionGate, Blueprint, Delta, DeltaInputs, Norms, PlainTower, Rotation, Tower, qwen3::QWEN3,
+    AttentionGate, Blueprint, Delta, DeltaInputs, DraftHead, Norms, PlainTower, Rotation, Tower,
+    qwen3::QWEN3,
 };
 
 pub(super) const QWEN3_5: Blueprint = Blueprint {
@@ -35,6 +36,13 @@ pub(super) const QWEN3_5: Blueprint = Blueprint {
     rotation: Rotation { sections: Some(("mrope_section", [11, 11, 10])), ..QWEN3.rotation },
     delta: Some(QWEN3_5_DELTA),
     tower: Some(&TOWER),
+    draft_head: Some(DraftHead {
+        module: Some("mtp"),
+        embedding_norm: "pre_fc_norm_embedding",
+        feature_norm: "pre_fc_norm_hidden",
+        entry: "fc",
+        final_norm: "norm",
+    }),
     ..QWEN3
 };
 

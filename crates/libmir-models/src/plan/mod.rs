@@ -4,6 +4,8 @@ mod bounds;
 mod groups;
 mod shelves;
 
+use std::borrow::Cow;
+
 use libmir_runtime::backend::Limits;
 use libmir_runtime::kv::{CacheGroups, KvStorageSpec, Retention};
 use libmir_runtime::{Error, SessionOptions};
@@ -13,7 +15,7 @@ use self::groups::frugal_groups;
 pub use self::shelves::LayerPlace;
 use self::shelves::Shelves;
 use crate::checkpoint::Checkpoint;
-use crate::spec::DecoderSpec;
+use crate::spec::{DecoderSpec, Mixer};
 
 /// A session's limits, and where its layers keep their keys and values. Making one needs no device.
 ///
@@ -28,9 +30,21 @@ pub struct SessionPlan {
 }
 
 impl Checkpoint {
-    /// The plan of a session with these options.
+    /// The plan of a session with these options. The layers of any drafter follow the model's.
     pub fn plan(&self, options: &SessionOptions) -> Result<SessionPlan, Error> {
-        SessionPlan::new(self.spec(), self.tokenizer_vocabulary(), options)
+        let mut spec = Cow::Borrowed(self.spec());
+        if let Some(drafter) = self.drafter().map(Self::spec) {
+            let reads_target =
+                drafter.drafting().and_then(|it| it.chain()).is_some_and(|it| it.reads_target);
+            let first = if reads_target { 0 } else { spec.layers.len() };
+            for mut layer in drafter.layers.iter().cloned() {
+                if let Mixer::Attention(attention) = &mut layer.mixer {
+                    attention.shares = attention.shares.map(|lender| first + lender);
+                }
+                spec.to_mut().layers.push(layer);
+            }
+        }
+        SessionPlan::new(&spec, self.tokenizer_vocabulary(), options)
     }
 }
 
@@ -41,6 +55,10 @@ impl SessionPlan {
         vocabulary: Option<usize>,
         options: &SessionOptions,
     ) -> Result<Self, Error> {
+        if spec.drafting().is_some() {
+            let (value, expected) = ("a drafter".into(), "one that runs alone");
+            return Err(Error::InvalidSetting { name: "the model", value, expected });
+        }
         let mut options = *options;
         options.sampled_vocabulary = options.sampled_vocabulary.or(vocabulary);
         let mut limits =

@@ -25,6 +25,7 @@ impl DecoderSpec {
 
     fn check_ends(&self) -> Checked {
         let Self { vocabulary, hidden_size: hidden, .. } = *self;
+        require(self.drafting.is_none(), "a drafter runs only beside its target")?;
         sizes(
             "the vocabulary, hidden size, context and layers",
             [vocabulary, hidden, self.max_context, self.layers.len()],

@@ -1,5 +1,6 @@
 //! A decoder and its layers.
 
+use super::drafting::DraftingSpec;
 use super::feed_forward::FeedForwardSpec;
 use super::latent::LatentSpec;
 use super::layer_inputs::{InputBranchSpec, LayerInputsSpec};
@@ -28,7 +29,7 @@ pub struct DecoderSpec {
     pub layer_inputs: Option<LayerInputsSpec>,
     /// The layers, in order.
     pub layers: Vec<LayerSpec>,
-    /// How many more are stored after them, to guess further tokens. They do not run.
+    /// How many more are stored after them, to guess further tokens. They are no part of it.
     pub draft_layers: usize,
     /// Normalizes the last layer's output.
     pub final_norm: NormSpec,
@@ -40,6 +41,7 @@ pub struct DecoderSpec {
     pub logit_scale: f32,
     /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.
     pub logit_softcap: Option<f32>,
+    pub(crate) drafting: Option<DraftingSpec>,
 }
 
 /// A branch that mixes tokens and then a feed-forward branch, each added to the residual stream.
@@ -92,7 +94,14 @@ impl DecoderSpec {
             lacks_head: false,
             logit_scale: 1.0,
             logit_softcap: None,
+            drafting: None,
         }
+    }
+
+    /// How it is fed, if it runs only as another's drafter. Its embedding, its head and the input of its
+    /// first mixer may then have other sizes than a decoder's.
+    pub fn drafting(&self) -> Option<&DraftingSpec> {
+        self.drafting.as_ref()
     }
 }
 

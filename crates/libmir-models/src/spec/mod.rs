@@ -3,6 +3,7 @@
 mod bank;
 mod check;
 mod decoder;
+mod drafting;
 mod feed_forward;
 mod latent;
 mod layer_inputs;
@@ -13,6 +14,10 @@ mod tensors;
 mod vision;
 
 pub use self::decoder::{DecoderSpec, LayerSpec};
+pub use self::drafting::{
+    BlockConvolution, BlockSpec, ChainEntry, ChainSpec, ClusterSpec, DraftMethod, DraftingSpec,
+    SelectorSpec, TokenTable,
+};
 pub use self::feed_forward::{
     Activation, DenseBesideSpec, ExpertGroups, FeedForwardSpec, MlpSpec, RoutedSpec, RouterSpec,
     SharedExpertSpec, SigmoidSpec, Weighting,

@@ -1,6 +1,9 @@
 //! Lists a decoder's tensors.
 
-use super::{DecoderSpec, LayerSpec, MatrixSpec, MlpSpec, NormSpec, ProjectionSpec, VectorSpec};
+use super::{
+    ChainEntry, ChainSpec, DecoderSpec, DraftingSpec, LayerSpec, MatrixSpec, MlpSpec, NormSpec,
+    ProjectionSpec, VectorSpec,
+};
 
 /// What a matrix is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,6 +45,7 @@ impl DecoderSpec {
     /// Every norm.
     pub fn norms(&self) -> impl Iterator<Item = &NormSpec> {
         let first = self.embedding_norm.iter().chain(self.layer_inputs.iter().map(|it| &it.norm));
+        let first = first.chain(self.drafting.iter().flat_map(DraftingSpec::norms));
         first.chain(self.layers.iter().flat_map(LayerSpec::norms)).chain([&self.final_norm])
     }
 
@@ -57,6 +61,7 @@ impl DecoderSpec {
             .chain(sinks)
             .chain(deltas)
             .chain(scales)
+            .chain(self.drafting.iter().flat_map(DraftingSpec::convolutions).map(|it| &it.base))
             .chain(self.norms().flat_map(|norm| &norm.weight))
     }
 
@@ -80,10 +85,16 @@ impl DecoderSpec {
         let inputs = self.layer_inputs.iter().flat_map(|inputs| {
             [(&inputs.table, Role::Embedding), (&inputs.projection.weight, Role::Projection)]
         });
-        std::iter::once((&self.embedding, Role::Embedding))
+        let borrowed = self.drafting().map(|it| [it.borrows_embedding, it.borrows_head]);
+        let [borrows_embedding, borrows_head] = borrowed.unwrap_or_default();
+        ((!borrows_embedding).then_some((&self.embedding, Role::Embedding)).into_iter())
             .chain(inputs)
+            .chain(self.drafting.iter().flat_map(DraftingSpec::matrices_with_roles))
             .chain(self.layers.iter().flat_map(LayerSpec::matrices_with_roles))
-            .chain((!self.has_tied_head()).then_some((&self.head, Role::Head)))
+            .chain(
+                (!borrows_head && (borrows_embedding || !self.has_tied_head()))
+                    .then_some((&self.head, Role::Head)),
+            )
     }
 
     fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
@@ -160,5 +171,30 @@ impl LayerSpec {
         let experts = routed.into_iter().flat_map(|routed| &routed.experts);
         (own.into_iter().chain(gates.map(|gate| (gate, Role::Router))))
             .chain(experts.flat_map(MlpSpec::distinct).map(|expert| (expert, Role::Expert)))
+    }
+}
+
+impl DraftingSpec {
+    fn norms(&self) -> impl Iterator<Item = &NormSpec> {
+        self.tap_norms.iter().chain(&self.feature_norm)
+    }
+
+    fn matrices_with_roles(&self) -> Vec<(&MatrixSpec, Role)> {
+        let (mut large, mut small, mut tables) =
+            (Vec::from_iter(&self.fusion), Vec::new(), Vec::new());
+        if let Some(ChainSpec { entry, feedback, clusters, .. }) = self.chain() {
+            large.extend(if let ChainEntry::Projected(entry) = entry { Some(entry) } else { None });
+            large.extend(feedback);
+            small.extend(clusters.iter().map(|clusters| &clusters.scores));
+        }
+        small.extend(self.convolutions().map(|convolution| &convolution.change));
+        if let Some(selector) = self.block().and_then(|block| block.selector.as_ref()) {
+            small.push(&selector.context);
+            tables.extend([&selector.previous, &selector.next]);
+        }
+        (large.into_iter().map(|it| (&it.weight, Role::Projection)))
+            .chain(small.into_iter().map(|it| (&it.weight, Role::Router)))
+            .chain(tables.into_iter().map(|table| (table, Role::Embedding)))
+            .collect()
     }
 }

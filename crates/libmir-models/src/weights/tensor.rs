@@ -122,6 +122,15 @@ impl Tensor {
         self.bytes().as_chunks().0
     }
 
+    /// The elements of a tensor of whole numbers.
+    pub(crate) fn integers(&self, name: &str) -> Result<Vec<i64>> {
+        self.check_type(name, &[Dtype::I64, Dtype::I32])?;
+        Ok(match self.dtype {
+            Dtype::I64 => bytemuck::pod_collect_to_vec(self.bytes()),
+            _ => self.words().iter().map(|&word| i32::from_le_bytes(word).into()).collect(),
+        })
+    }
+
     /// What a random tensor's values follow from.
     pub(crate) fn noise(&self) -> Option<Noise> {
         match self.data {

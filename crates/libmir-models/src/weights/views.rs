@@ -2,7 +2,8 @@
 
 use super::{FLOAT_TYPES, Tensor, Tensors};
 use crate::{
-    DecoderSpec, Error, LayerSpec, MatrixSpec, PixelLayout, PositionTables, Result, VisionSpec,
+    DecoderSpec, DraftingSpec, Error, LayerSpec, MatrixSpec, PixelLayout, PositionTables, Result,
+    VisionSpec,
     spec::{BankSlice, without_index},
 };
 
@@ -30,7 +31,7 @@ pub(crate) fn expert_views(
     Ok(views)
 }
 
-/// A flat view of each convolution. Its taps are the last axis, or for MLX the middle one.
+/// A flat view of each convolution. A layer's taps are the last axis, or for MLX the middle one.
 pub(crate) fn convolution_views(spec: &DecoderSpec, tensors: &Tensors) -> Result<Tensors> {
     let views = spec.layers.iter().filter_map(LayerSpec::delta).map(|delta| {
         let (name, len) = (&delta.convolution.name, delta.convolution.len);
@@ -40,7 +41,12 @@ pub(crate) fn convolution_views(spec: &DecoderSpec, tensors: &Tensors) -> Result
             .or_else(|_| stack(tensors, name, &[channels, 1, taps]))?;
         Ok((name.clone(), stored.view(vec![len], 0, [len, 1])))
     });
-    views.collect()
+    let blocks = spec.drafting().into_iter().flat_map(DraftingSpec::convolutions).map(|it| {
+        let (name, len) = (&it.base.name, it.base.len);
+        let stored = stack(tensors, name, &[2, it.taps, spec.hidden_size])?;
+        Ok((name.clone(), stored.view(vec![len], 0, [len, 1])))
+    });
+    views.chain(blocks).collect()
 }
 
 /// A view of each axis of a tower's table of positions, and of a patch projection that is stored as a

@@ -1,6 +1,7 @@
 //! The reference against transformers, and its sessions and sampler against their contracts.
 
 mod contract;
+mod drafters;
 mod engine;
 mod fixtures;
 mod fp8;
@@ -14,5 +15,6 @@ mod random_routing;
 mod requests;
 mod sampler;
 mod session;
+mod speculation;
 mod support;
 mod vision;

@@ -16,6 +16,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
+use crate::drafters::{DRAFTERS, Oracle};
 use crate::support::{MODELS, copy_of, options};
 
 const TEXT: &str = "../../fixtures/text";
@@ -138,9 +139,13 @@ fn model_files(wanted: fn(&str) -> bool) -> impl Strategy<Value = (String, Strin
 }
 
 fn generate(folder: &Path) -> Result<(), Box<dyn Error>> {
-    let model = ReferenceModel::load(&Checkpoint::open(folder)?, |_, _| {})?;
-    let mut engine = Engine::new(ReferenceSession::new(&model, options())?, EngineOptions::new())?;
-    engine.submit([1, 2, 3].as_slice(), RequestOptions::new().with_max_tokens(2))?;
+    answer(&Checkpoint::open(folder)?, 2)
+}
+
+fn answer(checkpoint: &Checkpoint, tokens: usize) -> Result<(), Box<dyn Error>> {
+    let session = ReferenceSession::new(&ReferenceModel::load(checkpoint, |_, _| {})?, options())?;
+    let mut engine = Engine::new(session, EngineOptions::new().with_draft_length(2))?;
+    engine.submit([1, 2, 3].as_slice(), RequestOptions::new().with_max_tokens(tokens))?;
     assert_eq!(engine.run()?.len(), 1);
     Ok(())
 }
@@ -189,6 +194,16 @@ proptest! {
         edit(folder.path().join(file), |json| mutated(json, &mutations));
         check(generate(folder.path()))?;
         check(Checkpoint::random(&folder, 0).map(drop).map_err(Into::into))?;
+    }
+
+    #[test]
+    fn damaged_drafters(name in select(&DRAFTERS), mutations in mutations()) {
+        let Oracle { folder, target, .. } = Oracle::open(name);
+        prop_assume!(folder.join("config.json").exists());
+        let folder = copy_of(folder);
+        edit(folder.path().join("config.json"), |json| mutated(json, &mutations));
+        let checkpoint = Checkpoint::open(target).unwrap().with_drafter(&folder);
+        check(checkpoint.map_err(Into::into).and_then(|checkpoint| answer(&checkpoint, 5)))?;
     }
 
     #[test]

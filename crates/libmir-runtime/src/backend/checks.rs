@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use uuid::Uuid;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::bias::check_biases;
 use super::limits::Limits;
@@ -14,9 +13,9 @@ use super::step::{Input, SequenceStep, Step};
 use crate::error::{Error, Result, check_setting};
 
 impl Limits {
-    /// All the checks of a step that need no state. [`LastStep`] has the others.
+    /// All the checks of a step that need no state. [`LastStep`](super::LastStep) has the others.
     pub fn check_step(&self, step: &Step) -> Result<()> {
-        let (sequences, rows) = (step.sequences.len(), step.rows());
+        let sequences = step.sequences.len();
         if sequences == 0 {
             return Err(Error::EmptyStep);
         }
@@ -33,6 +32,7 @@ impl Limits {
                 self.check_head()?;
             }
         }
+        let rows = step.rows();
         if rows > self.max_rows {
             return Err(Error::TooManyRows { rows, max_rows: self.max_rows });
         }
@@ -114,16 +114,12 @@ impl Limits {
         if let Input::Tokens(tokens) = sequence.input {
             self.check_tokens(tokens)?;
         }
-        let (drafts, max_drafts) = (sequence.drafts.len(), self.max_drafts);
-        if drafts > max_drafts {
-            return Err(Error::TooManyDrafts { drafts, max_drafts });
-        }
-        self.check_ids(sequence.drafts)?;
+        self.check_drafts(sequence)?;
         if tokens < rows {
             return Err(Error::TokensNotCounted { tokens, rows });
         }
         self.check_spans(sequence.earlier_spans, 0..tokens - rows)?;
-        self.check_spans(sequence.spans, tokens - rows..tokens - drafts)?;
+        self.check_spans(sequence.spans, tokens - rows..tokens - sequence.draft_count())?;
         self.check_table(sequence.table, tokens - rows)?;
         check_biases(sequence.biases, self.vocabulary)?;
         sequence.allowed.map_or(Ok(()), |mask| self.check_mask(mask))?;
@@ -134,6 +130,24 @@ impl Limits {
             self.check_ids(scored).and(check_log_probabilities(best))?;
         }
         sequence.sampling.check()
+    }
+
+    fn check_drafts(&self, sequence: &SequenceStep) -> Result<()> {
+        let SequenceStep { drafts, own_drafts, draft_masks, input, .. } = *sequence;
+        for (drafts, max_drafts) in
+            [(drafts.len(), self.max_drafts), (own_drafts, self.max_own_drafts)]
+        {
+            if drafts > max_drafts {
+                return Err(Error::TooManyDrafts { drafts, max_drafts });
+            }
+        }
+        let is_alone = own_drafts == 0 || drafts.is_empty() && input.rows() == 1;
+        check_setting("own_drafts", own_drafts, is_alone, "0 beside drafts or several tokens")?;
+        let masks = draft_masks.len();
+        let is_whole = masks == 0 || masks == drafts.len();
+        check_setting("the number of draft masks", masks, is_whole, "0 or that of the drafts")?;
+        draft_masks.iter().try_for_each(|mask| self.check_mask(mask))?;
+        self.check_ids(drafts)
     }
 
     /// Refuses two rows that would be stored in one place.
@@ -160,36 +174,4 @@ impl Limits {
 
 pub(crate) fn check_log_probabilities(count: usize) -> Result<()> {
     check_setting("log_probabilities", count, count <= MAX_CANDIDATES, "from 0 to 256")
-}
-
-/// The sequences of an executor's last step, from whose tokens the next one may go on.
-#[derive(Clone, Debug, Default)]
-pub struct LastStep {
-    /// Each one's index, and the position of its sampled token.
-    sequences: FxHashMap<u128, (usize, usize)>,
-}
-
-impl LastStep {
-    /// There has been no step.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Replaces the last step with one of these sequences. `accepted` counts the drafts that the one at
-    /// an index gained.
-    pub fn record(&mut self, sequences: &[SequenceStep], accepted: impl Fn(usize) -> usize) {
-        self.sequences.clear();
-        self.sequences.extend(sequences.iter().enumerate().map(|(index, sequence)| {
-            let length = sequence.table.token_count();
-            (sequence.id.as_u128(), (index, length - sequence.drafts.len() + accepted(index)))
-        }));
-    }
-
-    /// The index in the last step of the sequence `id`, whose [sampled](Input::Sampled) token is to
-    /// run at `position`. Refuses a token that was sampled for another position, or not at all.
-    pub fn sampled(&self, id: Uuid, position: usize) -> Result<usize> {
-        let found = self.sequences.get(&id.as_u128());
-        let found = found.filter(|&&(_, sampled_at)| sampled_at == position);
-        found.map(|&(index, _)| index).ok_or(Error::NotSampled { id, position })
-    }
 }

@@ -1,4 +1,4 @@
-use super::{EmbeddingSpan, Limits, Step, StepOutput, TokenMask};
+use super::{EmbeddingSpan, Limits, SequenceStep, Step, StepOutput, TokenMask};
 
 /// The most steps that may be enqueued and not yet read.
 pub const MAX_STEPS_IN_FLIGHT: usize = 2;
@@ -41,6 +41,14 @@ pub trait Executor {
         Ok(self.limits().check_late_masks(masks, None)?)
     }
 
+    /// Waits for the [own drafts](SequenceStep::own_drafts) that a step of these sequences would verify,
+    /// and runs no step. A caller needs them ahead only to work out their masks.
+    ///
+    /// Only an executor with a drafter needs it, and one that wraps such an executor.
+    fn draft(&mut self, sequences: &[SequenceStep]) -> Result<Vec<Vec<u32>>, Self::Error> {
+        Ok(vec![Vec::new(); sequences.len()])
+    }
+
     /// Waits for the oldest unread step and returns its output. That step leaves the queue even
     /// if it failed.
     ///
@@ -69,6 +77,10 @@ impl<E: Executor + ?Sized> Executor for &mut E {
 
     fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<(), Self::Error> {
         (**self).give_masks(masks)
+    }
+
+    fn draft(&mut self, sequences: &[SequenceStep]) -> Result<Vec<Vec<u32>>, Self::Error> {
+        (**self).draft(sequences)
     }
 
     fn read(&mut self) -> Result<StepOutput, Self::Error> {

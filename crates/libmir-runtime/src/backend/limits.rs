@@ -2,6 +2,9 @@ use super::options::SessionOptions;
 use crate::error::{Result, check_positive};
 use crate::kv::{CacheGroups, KvElement, check_pages};
 
+/// The most drafts that any executor verifies for a sequence in a step.
+pub const MAX_DRAFTS: usize = 15;
+
 /// What a session can run: its options, narrowed by its model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -30,6 +33,8 @@ pub struct Limits {
     pub chunk_rows: usize,
     /// The most [drafts](super::SequenceStep::drafts) of a sequence in a step.
     pub max_drafts: usize,
+    /// The most that its [own drafter](super::SequenceStep::own_drafts) makes, if it has one.
+    pub max_own_drafts: usize,
     /// Whether a step may have [late masks](super::Step::has_late_masks).
     pub takes_late_masks: bool,
     /// The number type of stored keys and values.
@@ -61,6 +66,7 @@ impl Limits {
             page_count: options.page_count,
             groups: CacheGroups::new(),
             max_drafts: 0,
+            max_own_drafts: 0,
             takes_late_masks: false,
             max_sequences: options.max_sequences,
             max_rows: options.max_rows,
@@ -76,10 +82,16 @@ impl Limits {
         Ok(Self { groups, ..self })
     }
 
-    /// Sets [`max_drafts`](Self::max_drafts).
+    /// Sets [`max_drafts`](Self::max_drafts), to at most [`MAX_DRAFTS`].
     #[must_use]
     pub fn with_max_drafts(self, max_drafts: usize) -> Self {
-        Self { max_drafts, ..self }
+        Self { max_drafts: max_drafts.min(MAX_DRAFTS), ..self }
+    }
+
+    /// Sets [`max_own_drafts`](Self::max_own_drafts), to at most its `max_drafts`.
+    #[must_use]
+    pub fn with_max_own_drafts(self, most: usize) -> Self {
+        Self { max_own_drafts: most.min(self.max_drafts), ..self }
     }
 
     /// Sets [`takes_late_masks`](Self::takes_late_masks).

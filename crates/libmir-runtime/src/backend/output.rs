@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 pub use mircuda_types::Candidate;
 
 /// A token with the natural logarithm of its probability.
@@ -42,7 +44,7 @@ pub struct AcceptedDraft {
 }
 
 /// What a step produced, in the order of its sequences. A back end fills in the default.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StepOutput {
     /// The drafts that each sequence gained, ahead of its entry in `tokens`. It may be empty if none
@@ -61,4 +63,17 @@ pub struct StepOutput {
     /// The rows that were [asked for](super::Step::rows_read), row-major: the first sequence's hidden
     /// states, then its logits, and so on.
     pub values: Vec<f32>,
+    /// How long it ran, if that is known. An engine weighs its drafts against this.
+    pub duration: Option<Duration>,
+}
+
+/// Outputs are equal however long they took.
+impl PartialEq for StepOutput {
+    fn eq(&self, other: &Self) -> bool {
+        let Self { accepted, tokens, candidates, log_probabilities, scores, values, duration: _ } =
+            self;
+        (accepted, tokens, candidates) == (&other.accepted, &other.tokens, &other.candidates)
+            && (log_probabilities, scores, values)
+                == (&other.log_probabilities, &other.scores, &other.values)
+    }
 }

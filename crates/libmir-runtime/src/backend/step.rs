@@ -9,6 +9,9 @@ pub enum Input<'a> {
     /// Tokens from the host: a chunk of a prompt, or one token to decode.
     Tokens(&'a [u32]),
     /// The token that the previous step sampled for this sequence, whether or not it has been read.
+    ///
+    /// If that step has drafts and is unread, let the table count all of them. The executor moves this
+    /// step's rows back over those that it rejects.
     Sampled,
 }
 
@@ -34,6 +37,11 @@ pub struct SequenceStep<'a> {
     /// [`max_drafts`](super::Limits::max_drafts). One is accepted if all before it are and it is the
     /// token that would be chosen anyway, so they never change an answer. Take the others back.
     pub drafts: &'a [u32],
+    /// In their place, so many guesses of the executor's [own drafter](super::Limits::max_own_drafts).
+    /// The input must be one token.
+    pub own_drafts: usize,
+    /// The tokens that may follow each of the `drafts`. Without them, `allowed` holds throughout.
+    pub draft_masks: &'a [TokenMask],
     /// What replaces the embeddings of some of the new tokens, in the order of their positions.
     pub spans: &'a [EmbeddingSpan],
     /// Its spans that have run before. Those with [columns](EmbeddingSpan::with_columns) decide how the
@@ -74,6 +82,8 @@ impl<'a> SequenceStep<'a> {
             id,
             input,
             drafts: &[],
+            own_drafts: 0,
+            draft_masks: &[],
             spans: &[],
             earlier_spans: &[],
             table,
@@ -93,6 +103,18 @@ impl<'a> SequenceStep<'a> {
     #[must_use]
     pub fn with_drafts(self, drafts: &'a [u32]) -> Self {
         Self { drafts, ..self }
+    }
+
+    /// Sets [`own_drafts`](Self::own_drafts).
+    #[must_use]
+    pub fn with_own_drafts(self, own_drafts: usize) -> Self {
+        Self { own_drafts, ..self }
+    }
+
+    /// Sets [`draft_masks`](Self::draft_masks).
+    #[must_use]
+    pub fn with_draft_masks(self, draft_masks: &'a [TokenMask]) -> Self {
+        Self { draft_masks, ..self }
     }
 
     /// Sets [`spans`](Self::spans).
@@ -160,14 +182,24 @@ impl<'a> SequenceStep<'a> {
 
     /// The number of new tokens, with the drafts.
     pub fn rows(&self) -> usize {
-        self.input.rows() + self.drafts.len()
+        self.input.rows().saturating_add(self.draft_count())
+    }
+
+    /// The number of drafts, whoever makes them.
+    pub fn draft_count(&self) -> usize {
+        self.drafts.len().saturating_add(self.own_drafts)
+    }
+
+    /// The tokens that may be chosen once so many drafts are `accepted`.
+    pub fn allowed_after(&self, accepted: usize) -> Option<&'a TokenMask> {
+        accepted.checked_sub(1).and_then(|last| self.draft_masks.get(last)).or(self.allowed)
     }
 
     /// The number in the answer of the first token that the step chooses, counted from 0.
     pub fn answer_position(&self) -> usize {
         self.table
             .token_count()
-            .saturating_sub(self.drafts.len())
+            .saturating_sub(self.draft_count())
             .saturating_sub(self.prompt_length)
     }
 

@@ -41,7 +41,9 @@ pub struct Usage {
     pub generated_tokens: usize,
     /// Those of them that spell its reasoning.
     pub reasoning_tokens: usize,
-    /// Drafts that steps confirmed, each of which spared the request a step.
+    /// Drafts that steps verified.
+    pub drafts: usize,
+    /// Those that they confirmed, each of which spared the request a step.
     pub accepted_drafts: usize,
 }
 

@@ -9,15 +9,18 @@ mod request;
 mod rules;
 mod scheduler;
 mod sequence;
+mod speculation;
 mod text;
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::time::Instant;
 
 pub use event::{Answer, AnswerCollector, Delta, Event, FinishReason, Report, ToolCall, Usage};
 pub use options::{EngineOptions, Statistics};
-pub use request::{Constraint, Drafter, Prompt, RequestOptions};
+pub use request::{Constraint, Prompt, RequestOptions};
 use scheduler::{PlannedStep, Scheduler};
+pub use speculation::{Drafter, Lookup};
 pub use text::TextDecoder;
 
 use crate::RequestId;
@@ -159,14 +162,24 @@ impl<E: Executor> Engine<E> {
 
     fn fill_queue(&mut self, mut observe: impl FnMut(Statistics)) -> Result<(), E::Error> {
         while self.in_flight.len() < MAX_STEPS_IN_FLIGHT
-            && let Some(planned) = self.scheduler.plan(!self.in_flight.is_empty())?
+            && let Some(mut planned) = self.scheduler.plan(!self.in_flight.is_empty())?
         {
             observe(self.statistics());
-            let enqueued = self.enqueue(&planned);
+            let enqueued = self.draft_ahead(&mut planned).and_then(|()| self.enqueue(&planned));
             self.in_flight.push_back(planned);
             enqueued?;
         }
         Ok(())
+    }
+
+    fn draft_ahead(&mut self, planned: &mut PlannedStep) -> Result<(), E::Error> {
+        let sequences = self.scheduler.drafting_ahead(planned);
+        if sequences.is_empty() {
+            return Ok(());
+        }
+        let started = Instant::now();
+        let drafts = self.executor.draft(&sequences)?;
+        Ok(self.scheduler.take_drafts(planned, drafts, started)?)
     }
 
     fn enqueue(&mut self, planned: &PlannedStep) -> Result<(), E::Error> {

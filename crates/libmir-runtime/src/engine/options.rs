@@ -1,5 +1,7 @@
 //! What an engine is told, and what it tells of itself.
 
+use crate::backend::MAX_DRAFTS;
+
 /// How an [`Engine`](super::Engine) schedules. Its sizes are those of its executor's
 /// [`Limits`](crate::backend::Limits).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -9,11 +11,17 @@ pub struct EngineOptions {
     pub prefix_cache: bool,
     /// While this many requests wait to start, others are refused. Default: no bound.
     pub max_waiting: Option<usize>,
+    /// Whether requests draft by [`Lookup`](super::Lookup), where neither they nor the executor have a
+    /// drafter. Default: off.
+    pub lookup: bool,
+    /// The drafts that are asked for in each step. Default: as many as are worth their time, by the
+    /// acceptance and the durations of recent steps.
+    pub draft_length: Option<usize>,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { prefix_cache: true, max_waiting: None }
+        Self { prefix_cache: true, max_waiting: None, lookup: false, draft_length: None }
     }
 }
 
@@ -34,6 +42,18 @@ impl EngineOptions {
     #[must_use]
     pub fn with_max_waiting(self, max_waiting: usize) -> Self {
         Self { max_waiting: Some(max_waiting), ..self }
+    }
+
+    /// Sets [`lookup`](Self::lookup).
+    #[must_use]
+    pub fn with_lookup(self, lookup: bool) -> Self {
+        Self { lookup, ..self }
+    }
+
+    /// Sets [`draft_length`](Self::draft_length).
+    #[must_use]
+    pub fn with_draft_length(self, drafts: usize) -> Self {
+        Self { draft_length: Some(drafts), ..self }
     }
 }
 
@@ -59,4 +79,8 @@ pub struct Statistics {
     pub prompt_tokens: u64,
     /// Those of them that were not computed again.
     pub cached_tokens: u64,
+    /// Drafts that were verified, by their place among those of a sequence in a step.
+    pub drafts: [u64; MAX_DRAFTS],
+    /// Those of them that were accepted.
+    pub accepted_drafts: [u64; MAX_DRAFTS],
 }

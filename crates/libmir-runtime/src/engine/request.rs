@@ -3,6 +3,7 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::speculation::Drafter;
 use super::text::{TextDecoder, check_stop_strings};
 use crate::backend::{Bias, EmbeddingSpan, Penalties, Positions, Sampling, TokenMask};
 use crate::error::{CallbackError, Result};
@@ -78,6 +79,12 @@ pub trait Constraint: Send {
     /// Takes the token that was chosen, unless it ended the answer. An error or a panic fails the
     /// request.
     fn advance(&mut self, token: u32) -> Result<(), CallbackError>;
+
+    /// The mask that would follow each of these next tokens, up to the first that is not allowed. It must
+    /// not advance. By default it cannot tell, and its request gets no drafts.
+    fn look_ahead(&mut self, _drafts: &[u32]) -> Option<Vec<TokenMask>> {
+        None
+    }
 }
 
 /// A mask alone is the constraint that never changes.
@@ -89,21 +96,9 @@ impl Constraint for TokenMask {
     fn advance(&mut self, _: u32) -> Result<(), CallbackError> {
         Ok(())
     }
-}
 
-/// Guesses how an answer goes on. A step that confirms some guesses gains that many more tokens, and
-/// the answer is the same whatever they are.
-///
-/// Guesses depend on the last token, so while such a request decodes, the engine reads each step before
-/// it enqueues another.
-pub trait Drafter: Send {
-    /// Up to `most` tokens that may follow `tokens`, which are the prompt and the answer so far.
-    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32>;
-}
-
-impl<F: FnMut(&[u32], usize) -> Vec<u32> + Send> Drafter for F {
-    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
-        self(tokens, most)
+    fn look_ahead(&mut self, drafts: &[u32]) -> Option<Vec<TokenMask>> {
+        Some(drafts.iter().take_while(|&&token| self.allows(token)).map(|_| self.clone()).collect())
     }
 }
 
@@ -142,8 +137,8 @@ pub struct RequestOptions {
     pub logits: Option<Positions>,
     /// Limits each token.
     pub constraint: Option<Box<dyn Constraint>>,
-    /// Is asked if the executor [takes drafts](crate::backend::Limits::max_drafts), and the request has
-    /// no constraint and reports no hidden states or logits.
+    /// Takes the place of the engine's drafter. It is asked if the executor
+    /// [takes drafts](crate::backend::Limits::max_drafts), and the request reports no hidden states or logits.
     pub drafter: Option<Box<dyn Drafter>>,
     /// Tokens that end the answer, and are no part of it.
     pub stop_tokens: Vec<u32>,

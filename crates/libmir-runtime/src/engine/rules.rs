@@ -12,8 +12,8 @@ pub(super) struct Rules {
     constraint: Option<Box<dyn Constraint>>,
     /// The constraint's latest mask, within the fixed one.
     constrained: Option<TokenMask>,
-    /// The chosen token, until the constraint has taken it.
-    pending: Option<u32>,
+    /// The chosen tokens, until the constraint has taken them.
+    pending: Vec<u32>,
 }
 
 impl Rules {
@@ -44,7 +44,7 @@ impl Rules {
         if let Some(constraint) = &mut constraint {
             contain("constraint", || constraint.begin(limits.sampled_vocabulary))?;
         }
-        let mut rules = Self { biases, fixed, constraint, constrained: None, pending: None };
+        let mut rules = Self { biases, fixed, constraint, constrained: None, pending: Vec::new() };
         rules.fetch_mask(limits).map(|()| rules)
     }
 
@@ -59,33 +59,50 @@ impl Rules {
 
     /// Keeps the token that was chosen for [`advance`](Self::advance).
     pub fn note(&mut self, token: u32) {
-        self.pending = self.is_constrained().then_some(token);
+        self.pending.extend(self.constraint.is_some().then_some(token));
     }
 
     pub fn is_behind(&self) -> bool {
-        self.pending.is_some()
+        !self.pending.is_empty()
     }
 
-    /// Works out the mask that follows the noted token.
+    /// Works out the mask that follows the noted tokens.
     pub fn advance(&mut self, limits: &Limits) -> Result<()> {
-        let Some((constraint, token)) = self.constraint.as_mut().zip(self.pending.take()) else {
-            return Ok(());
-        };
-        guard("constraint", || constraint.advance(token))?;
+        let Some(constraint) = &mut self.constraint else { return Ok(()) };
+        guard("constraint", || {
+            self.pending.drain(..).try_for_each(|token| constraint.advance(token))
+        })?;
         self.fetch_mask(limits)
     }
 
-    /// A mask is checked here, since a back end would refuse the whole step over it.
+    /// The mask after each draft, as far as the answer could go on. `None` if the constraint cannot tell.
+    pub fn look_ahead(&mut self, drafts: &[u32], limits: &Limits) -> Option<Vec<TokenMask>> {
+        let constraint = self.constraint.as_mut()?;
+        let masks = contain("constraint", || constraint.look_ahead(drafts)).ok()??;
+        Some(
+            masks
+                .into_iter()
+                .take(drafts.len())
+                .map_while(|mask| self.narrow(mask, limits).ok())
+                .collect(),
+        )
+    }
+
     fn fetch_mask(&mut self, limits: &Limits) -> Result<()> {
         let Some(constraint) = &self.constraint else { return Ok(()) };
-        let mut mask = guard("constraint", || Ok(constraint.allowed().clone()))?;
+        let mask = guard("constraint", || Ok(constraint.allowed().clone()))?;
+        self.constrained = Some(self.narrow(mask, limits)?);
+        Ok(())
+    }
+
+    /// A mask is checked here, since a back end would refuse the whole step over it.
+    fn narrow(&self, mut mask: TokenMask, limits: &Limits) -> Result<TokenMask> {
         limits.check_mask(&mask)?;
         self.fixed.iter().for_each(|fixed| mask.intersect(fixed));
         if mask.words().iter().all(|&word| word == 0) {
             return Err(Error::NothingAllowed);
         }
-        self.constrained = Some(mask);
-        Ok(())
+        Ok(mask)
     }
 }
 

@@ -3,12 +3,12 @@ use std::time::Instant;
 
 use uuid::Uuid;
 
-use super::callback::guard;
 use super::event::{Event, FinishReason, Usage};
 use super::length::Length;
 use super::reports::{Asked, Reports};
-use super::request::{Drafter, Prompt, RequestOptions, longest_span};
+use super::request::{Prompt, RequestOptions, longest_span};
 use super::rules::Rules;
+use super::speculation::{Drafting, Drafts};
 use super::text::TextStream;
 use crate::RequestId;
 use crate::backend::{
@@ -41,7 +41,8 @@ pub(super) struct Sequence {
     pub fork_point: usize,
     /// What it did not have to compute, known from its first admission on.
     pub cached_tokens: Option<usize>,
-    pub accepted_drafts: usize,
+    /// The rejected drafts that the length of its step in flight counts.
+    pub overcount: usize,
     /// The steps in flight that write its pages.
     pub unread: usize,
     pub has_ended: bool,
@@ -52,7 +53,7 @@ pub(super) struct Sequence {
     penalties: Option<Penalties>,
     log_probabilities: Option<usize>,
     pub rules: Rules,
-    drafter: Option<Box<dyn Drafter>>,
+    pub drafting: Drafting,
     stop_tokens: Vec<u32>,
     text: TextStream,
 }
@@ -64,6 +65,7 @@ impl Sequence {
         prompt: Prompt,
         mut options: RequestOptions,
         vocabulary: usize,
+        looks_up: bool,
         limits: &Limits,
     ) -> Result<Self> {
         limits.check_tokens(&prompt.tokens)?;
@@ -82,8 +84,11 @@ impl Sequence {
         let rules =
             Rules::take(&mut options, prompt_length, length.max_tokens, vocabulary, limits)?;
         let reports = Reports::new(&options, prompt_length);
-        // A mask and a report are each for one token.
-        let can_draft = limits.max_drafts > 0 && !rules.is_constrained() && !reports.cover_answer();
+        // A report is for one token.
+        let drafting = match reports.cover_answer() {
+            true => Drafting::default(),
+            false => Drafting::new(options.drafter, looks_up, limits),
+        };
         let mut extras = prompt.extras;
         extras.extend(prompt.spans.iter().map(EmbeddingSpan::extra));
         extras.extend(options.cache_scope.clone().map(|scope| Extra::new(0, "cache scope", scope)));
@@ -100,7 +105,7 @@ impl Sequence {
             source: None,
             fork_point: 0,
             cached_tokens: None,
-            accepted_drafts: 0,
+            overcount: 0,
             unread: 0,
             has_ended: false,
             reports,
@@ -110,7 +115,7 @@ impl Sequence {
             penalties: Some(options.penalties).filter(|penalties| !penalties.is_neutral()),
             log_probabilities: options.log_probabilities,
             rules,
-            drafter: options.drafter.filter(|_| can_draft),
+            drafting,
             stop_tokens: options.stop_tokens,
             text: TextStream::new(id, options.decoder, options.stop_strings, options.max_calls)?,
         })
@@ -168,7 +173,8 @@ impl Sequence {
 
     /// Whether its next step cannot be enqueued before a token has been read.
     pub fn awaits_token(&self, limits: &Limits) -> bool {
-        (self.rules.is_constrained() && !limits.takes_late_masks || self.drafter.is_some())
+        let is_constrained = self.rules.is_constrained();
+        (is_constrained && !limits.takes_late_masks || self.drafting.needs_token(is_constrained))
             && self.lease.token_count() >= self.tokens.len()
             && self.pending_rows() > 0
     }
@@ -188,27 +194,41 @@ impl Sequence {
         self.tokens.len().next_multiple_of(page_size) < self.length.last_step
     }
 
-    /// Up to `most` guesses at what follows its tokens. A drafter that fails is not asked again.
-    pub fn draft(&mut self, most: usize, limits: &Limits) -> Vec<u32> {
-        let most = most
-            .min(limits.max_drafts)
-            .min(self.length.last_step.saturating_sub(self.tokens.len()));
-        let Some(drafter) = self.drafter.as_mut().filter(|_| most > 0) else { return Vec::new() };
-        let Ok(drafts) = guard("drafter", || Ok(drafter.draft(&self.tokens, most))) else {
-            self.drafter = None;
-            return Vec::new();
+    /// Up to `most` guesses at what follows its next `rows`, if those end with the last token that it has.
+    pub fn draft(&mut self, rows: usize, most: usize, limits: &Limits) -> Drafts {
+        let length = self.lease.token_count() + rows;
+        if length < self.tokens.len() || self.awaits_mask(length) {
+            return Drafts::default();
+        }
+        self.drafting.guess(&self.tokens, limits);
+        let drafts = self.drafting.drafts(rows, length, most.min(self.length.last_step - length));
+        if drafts.own > 0 { drafts } else { self.vet(drafts.tokens, limits) }
+    }
+
+    /// Keeps as many of these guesses as could be part of its answer.
+    pub fn vet(&mut self, mut tokens: Vec<u32>, limits: &Limits) -> Drafts {
+        tokens
+            .truncate(tokens.iter().take_while(|token| !self.stop_tokens.contains(token)).count());
+        if tokens.is_empty() || !self.rules.is_constrained() {
+            return Drafts { tokens, ..Drafts::default() };
+        }
+        let Some(masks) = self.rules.look_ahead(&tokens, limits) else {
+            self.drafting.stop();
+            return Drafts::default();
         };
-        let is_token = |&token: &u32| (token as usize) < limits.vocabulary;
-        drafts.into_iter().take(most).take_while(is_token).collect()
+        tokens.truncate(masks.len());
+        Drafts { tokens, masks, own: 0 }
     }
 
     /// Its part in a step that runs `rows` tokens and then `drafts`, the last that its lease counts.
-    pub fn step<'a>(&'a self, rows: usize, drafts: &'a [u32], asked: &Asked) -> SequenceStep<'a> {
-        let length = self.lease.token_count() - drafts.len();
+    pub fn step<'a>(&'a self, rows: usize, drafts: &'a Drafts, asked: &Asked) -> SequenceStep<'a> {
+        let length = self.lease.token_count() - drafts.count();
         let input = self.tokens.get(length - rows..length).map_or(Input::Sampled, Input::Tokens);
         let id = Uuid::from_u128(self.id.0.into());
         let mut step = SequenceStep::new(id, input, self.lease.table(), SamplingLogits::None)
-            .with_drafts(drafts)
+            .with_drafts(&drafts.tokens)
+            .with_draft_masks(&drafts.masks)
+            .with_own_drafts(drafts.own)
             .among_spans(&self.spans);
         self.reports.add_to(&mut step, asked, &self.tokens);
         if length < self.tokens.len() {
@@ -263,7 +283,8 @@ impl Sequence {
             cached_tokens: self.cached_tokens.unwrap_or(0),
             generated_tokens: self.tokens.len() - self.prompt_length,
             reasoning_tokens: self.text.reasoning_tokens(),
-            accepted_drafts: self.accepted_drafts,
+            drafts: self.drafting.verified,
+            accepted_drafts: self.drafting.accepted,
         };
         self.text.finish(outcome, usage)
     }

@@ -97,9 +97,16 @@ impl Architecture {
         let prefix = &format!("{prefix}.");
         let layer = |index| {
             let is_stored = &|_: &str| false;
-            let mut spec =
-                Layer { model: self, is_stored, prefix, index, window: None, hidden_size }
-                    .spec()?;
+            let mut spec = Layer {
+                model: self,
+                is_stored,
+                prefix,
+                index,
+                stored_index: None,
+                window: None,
+                hidden_size,
+            }
+            .spec()?;
             let Mixer::Attention(attention) = &mut spec.mixer else {
                 return Err(self.config.unsupported("layer_types", "a tower has only attention"));
             };

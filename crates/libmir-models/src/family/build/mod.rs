@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta;
+mod draft_head;
 mod feed_forward;
 mod gated_tower;
 mod latent;
@@ -11,6 +12,7 @@ mod rotation;
 mod sharing;
 mod vision;
 
+pub(crate) use self::draft_head::draft_head;
 pub(crate) use self::vision::{PROCESSOR_FILES, tower};
 use super::{Architecture, Every, Factor, Softcap, Switch};
 use crate::{
@@ -39,6 +41,8 @@ struct Layer<'a> {
     /// The prefix of the decoder's tensors.
     prefix: &'a str,
     index: usize,
+    /// Its number among the tensors, if that is another.
+    stored_index: Option<usize>,
     window: Option<usize>,
     hidden_size: usize,
 }
@@ -66,8 +70,16 @@ impl Architecture {
         }
         let layers = (self.windows()?.into_iter().enumerate())
             .map(|(index, window)| {
-                Layer { model: self, is_stored: &is_stored, prefix, index, window, hidden_size }
-                    .spec()
+                Layer {
+                    model: self,
+                    is_stored: &is_stored,
+                    prefix,
+                    index,
+                    stored_index: None,
+                    window,
+                    hidden_size,
+                }
+                .spec()
             })
             .collect::<Result<Vec<_>>>()?;
         let final_norm = self.norm(&format!("{prefix}norm"), hidden_size)?;
@@ -93,6 +105,7 @@ impl Architecture {
             lacks_head,
             logit_scale: self.factor(self.family.scales.logits, 1.0)?,
             logit_softcap: self.logit_softcap()?,
+            drafting: None,
         })
     }
 
@@ -121,7 +134,7 @@ impl Architecture {
         })
     }
 
-    fn norm(&self, module: &str, size: usize) -> Result<NormSpec> {
+    pub(super) fn norm(&self, module: &str, size: usize) -> Result<NormSpec> {
         let plain = NormSpec::new(format!("{module}.weight"), size, self.epsilon()?);
         Ok(NormSpec { offset: self.norm_offset, ..plain })
     }
@@ -174,7 +187,7 @@ impl Layer<'_> {
 
     /// The full name of one of the layer's modules or tensors.
     fn name(&self, relative: &str) -> String {
-        format!("{}layers.{}.{relative}", self.prefix, self.index)
+        format!("{}layers.{}.{relative}", self.prefix, self.stored_index.unwrap_or(self.index))
     }
 }
 

@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use libmir_runtime::backend::TokenMask;
@@ -11,6 +12,8 @@ pub(in crate::text) struct Masker {
     stop_tokens: Arc<[u32]>,
     /// For so many more tokens, the answer ends only if the grammar allows nothing else.
     tokens_to_go: usize,
+    /// The next tokens that it has looked ahead to, each with the mask after it.
+    ahead: VecDeque<(u32, TokenMask)>,
 }
 
 impl Masker {
@@ -21,8 +24,13 @@ impl Masker {
         tokens_to_go: usize,
     ) -> Result<Self, CallbackError> {
         let (matcher, mask) = (Matcher::new(Ok(parser)), TokenMask::none(vocabulary));
-        let mut masker = Self { matcher, mask, stop_tokens, tokens_to_go };
+        let mut masker = Self { matcher, mask, stop_tokens, tokens_to_go, ahead: VecDeque::new() };
         masker.compute_mask().map(|()| masker)
+    }
+
+    fn with_matcher(&self, matcher: Matcher) -> Self {
+        let (mask, stop_tokens) = (self.mask.clone(), self.stop_tokens.clone());
+        Self { matcher, mask, stop_tokens, tokens_to_go: self.tokens_to_go, ahead: VecDeque::new() }
     }
 
     fn compute_mask(&mut self) -> Result<(), CallbackError> {
@@ -40,13 +48,7 @@ impl Masker {
 /// A copy shares nothing that it would have to wait for.
 impl Clone for Masker {
     fn clone(&self) -> Self {
-        let Self { matcher, mask, stop_tokens, tokens_to_go } = self;
-        Self {
-            matcher: matcher.deep_clone(),
-            mask: mask.clone(),
-            stop_tokens: stop_tokens.clone(),
-            tokens_to_go: *tokens_to_go,
-        }
+        self.with_matcher(self.matcher.deep_clone())
     }
 }
 
@@ -62,7 +64,23 @@ impl Constraint for Masker {
     fn advance(&mut self, token: u32) -> Result<(), CallbackError> {
         self.tokens_to_go = self.tokens_to_go.saturating_sub(1);
         self.matcher.consume_token(token).map_err(failure)?;
+        if let Some((_, mask)) = self.ahead.pop_front().filter(|&(next, _)| next == token) {
+            self.mask = mask;
+            return Ok(());
+        }
+        self.ahead.clear();
         self.compute_mask()
+    }
+
+    fn look_ahead(&mut self, drafts: &[u32]) -> Option<Vec<TokenMask>> {
+        // A matcher that fails stays failed, so a copy goes ahead.
+        let mut scout = self.with_matcher(self.matcher.clone());
+        let step = |&token: &u32| {
+            (scout.mask.allows(token) && scout.advance(token).is_ok()).then(|| scout.mask.clone())
+        };
+        let masks: Vec<_> = drafts.iter().map_while(step).collect();
+        self.ahead = drafts.iter().copied().zip(masks.iter().cloned()).collect();
+        Some(masks)
     }
 }
 

@@ -46,6 +46,14 @@ impl<E: Executor> Harness<E> {
 
     pub fn run(&mut self, step: &Step) -> StepOutput {
         self.executor.enqueue(step).expect("a valid step is taken");
+        self.read()
+    }
+
+    pub fn enqueue(&mut self, sequences: &[SequenceStep]) {
+        self.executor.enqueue(&Step::new(sequences)).expect("a valid step is taken");
+    }
+
+    pub fn read(&mut self) -> StepOutput {
         self.executor.read().expect("a step is read")
     }
 

@@ -1,6 +1,7 @@
 //! What every [`Executor`] promises, as a test that any implementation can run.
 
 mod choices;
+mod drafts;
 mod harness;
 mod memory;
 mod steps;
@@ -18,12 +19,15 @@ use super::options::SessionOptions;
 ///
 /// At the first promise that is broken, which the message names.
 pub fn check_contract<E: Executor>(mut open: impl FnMut(SessionOptions) -> E, tolerance: f32) {
-    let promises: [fn(&mut Harness<E>); 12] = [
+    let promises: [fn(&mut Harness<E>); 15] = [
         steps::chunks_change_nothing,
         steps::sequences_share_a_step_in_any_order,
         steps::a_step_goes_on_from_an_unread_token,
         steps::a_refused_step_changes_nothing,
-        steps::drafts_never_change_an_answer,
+        drafts::excess_drafts_are_refused,
+        drafts::drafts_never_change_an_answer,
+        drafts::each_draft_has_its_mask,
+        drafts::own_drafts_are_those_made_ahead,
         memory::forks_and_hits_go_on_as_a_fresh_run,
         memory::tokens_are_taken_back,
         memory::whole_pages_are_copied,

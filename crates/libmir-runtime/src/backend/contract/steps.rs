@@ -75,33 +75,3 @@ pub(super) fn a_refused_step_changes_nothing<E: Executor>(harness: &mut Harness<
     }
     harness.advance(&mut lease, 4, &[]);
 }
-
-pub(super) fn drafts_never_change_an_answer<E: Executor>(harness: &mut Harness<E>) {
-    let (prompt, most) = (harness.text[..6].to_vec(), harness.limits.max_drafts);
-    let (lease, excess) = (harness.lease(7 + most), vec![1; most + 1]);
-    let too_many = [sequence(0, Input::Tokens(&prompt), lease.table()).with_drafts(&excess)];
-    assert!(harness.executor.enqueue(&Step::new(&too_many)).is_err(), "excess drafts are refused");
-
-    let (mut plain, mut answer) = (harness.lease(6), Vec::new());
-    for step in 0..most.min(3) + 2 {
-        let input = if step == 0 { Input::Tokens(&prompt) } else { Input::Sampled };
-        answer.extend(harness.run(&Step::new(&[sequence(0, input, plain.table())])).tokens);
-        harness.grow(&mut plain, 1);
-    }
-    for right in 0..=most.min(3) {
-        let wrong = answer[right..].iter().map(|token| token ^ 1);
-        let drafts: Vec<_> =
-            answer[..right].iter().copied().chain(wrong).take(most.min(3)).collect();
-        let mut lease = harness.lease(6 + drafts.len());
-        let drafted = [sequence(1, Input::Tokens(&prompt), lease.table()).with_drafts(&drafts)];
-        let output = harness.run(&Step::new(&drafted));
-        let mut gained: Vec<_> =
-            output.accepted.iter().flatten().map(|draft| draft.token).collect();
-        gained.extend(output.tokens);
-        harness.cache.take_back(&mut lease, 6 + right).expect("drafts are not committed");
-        harness.grow(&mut lease, 1);
-        gained
-            .extend(harness.run(&Step::new(&[sequence(1, Input::Sampled, lease.table())])).tokens);
-        assert_eq!(gained, answer[..right + 2], "exactly the right drafts are accepted");
-    }
-}

@@ -5,10 +5,12 @@
 //! the first always goes on. Only short prompts overtake others, and only while a long one runs.
 
 mod admission;
+mod drafts;
 mod plan;
 mod results;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 pub(super) use plan::PlannedStep;
 use rustc_hash::FxHashMap;
@@ -18,6 +20,7 @@ use super::event::{Event, FinishReason};
 use super::options::{EngineOptions, Statistics};
 use super::request::{Prompt, RequestOptions};
 use super::sequence::{Rank, Sequence};
+use super::speculation::Pace;
 use crate::RequestId;
 use crate::backend::Limits;
 use crate::error::{Error, Result};
@@ -41,6 +44,10 @@ pub(super) struct Scheduler {
     waiting: BTreeMap<Rank, Slot>,
     /// The free blocks that the next waiting request did not fit in, unless a request has left since.
     too_few_blocks: Option<usize>,
+    looks_up: bool,
+    pace: Pace,
+    /// What drafters have taken since the last step was planned.
+    drafting_time: Duration,
     next_id: u64,
     totals: Statistics,
     events: Vec<Event>,
@@ -58,6 +65,9 @@ impl Scheduler {
             running: Vec::new(),
             waiting: BTreeMap::new(),
             too_few_blocks: None,
+            looks_up: options.lookup,
+            pace: Pace::new(options.draft_length),
+            drafting_time: Duration::ZERO,
             next_id: 0,
             totals: Statistics::default(),
             events: Vec::new(),
@@ -78,7 +88,8 @@ impl Scheduler {
             return Err(Error::QueueFull { max_waiting: self.max_waiting });
         }
         let id = RequestId(self.next_id);
-        let mut sequence = Sequence::new(id, prompt, options, self.vocabulary, &self.limits)?;
+        let mut sequence =
+            Sequence::new(id, prompt, options, self.vocabulary, self.looks_up, &self.limits)?;
         sequence.source = source;
         let rank = sequence.rank();
         if self.waiting.first_key_value().is_some_and(|(&first, _)| rank < first) {

@@ -1,18 +1,22 @@
 //! Fills one step.
 
+use std::time::Duration;
+
 use super::{Scheduler, Slot};
 use crate::backend::{SequenceStep, TokenMask};
 use crate::engine::reports::Asked;
+use crate::engine::speculation::Drafts;
 use crate::error::Result;
 use crate::kv::PageCopy;
 
 /// One sequence's share of a step.
 pub(super) struct Part {
     pub slot: Slot,
-    /// Its rows, and the sequence's length with them. Neither counts the drafts.
+    /// Its rows, and the sequence's length with them. Neither counts its drafts, but the length counts all
+    /// those of a step that was unread.
     pub rows: usize,
     pub length: usize,
-    pub drafts: Vec<u32>,
+    pub drafts: Drafts,
     pub asked: Asked,
 }
 
@@ -27,12 +31,15 @@ pub(crate) struct PlannedStep {
     pub(super) spare_rows: usize,
     /// The free blocks that its parts have not claimed.
     pub(super) spare_blocks: usize,
+    /// What the host spent on its drafts.
+    pub(super) drafting_time: Duration,
 }
 
 impl Scheduler {
     /// The next step, if one can be enqueued now. At most one may be unread, so a token that is
     /// not known yet is always one that the previous step samples.
     pub fn plan(&mut self, has_unread: bool) -> Result<Option<PlannedStep>> {
+        let budget = self.allot_drafts();
         while !self.can_continue() {
             // The unread step may bring the token or free the pages. Preempting only after it
             // also means that a victim's pages are free at once.
@@ -47,6 +54,7 @@ impl Scheduler {
             parts: Vec::with_capacity(self.running.len()),
             spare_rows: self.limits.chunk_rows,
             spare_blocks: self.cache.free_blocks(),
+            drafting_time: Duration::ZERO,
         };
         let pending = |&slot: &Slot| self.sequences[slot].pending_rows();
         let (mut prompts, decoding): (Vec<_>, Vec<_>) =
@@ -62,7 +70,9 @@ impl Scheduler {
         if step.parts.is_empty() {
             return Ok(None);
         }
-        self.add_drafts(&mut step);
+        if let Some(budget) = budget {
+            self.add_drafts(&mut step, budget);
+        }
         self.grow(&mut step)?;
         self.totals.steps += 1;
         Ok(Some(step))
@@ -70,10 +80,11 @@ impl Scheduler {
 
     /// The step's sequences, as an executor takes them.
     pub fn sequences<'a>(&'a self, step: &'a PlannedStep) -> Vec<SequenceStep<'a>> {
-        let parts = step.parts.iter();
-        parts
-            .map(|part| self.sequences[part.slot].step(part.rows, &part.drafts, &part.asked))
-            .collect()
+        step.parts.iter().map(|part| self.sequence(part)).collect()
+    }
+
+    pub(super) fn sequence<'a>(&'a self, part: &'a Part) -> SequenceStep<'a> {
+        self.sequences[part.slot].step(part.rows, &part.drafts, &part.asked)
     }
 
     /// The masks of the step's sequences, as they are now.
@@ -127,7 +138,7 @@ impl Scheduler {
                 slot,
                 rows,
                 length,
-                drafts: Vec::new(),
+                drafts: Drafts::default(),
                 asked: Asked::default(),
             });
         }
@@ -141,29 +152,12 @@ impl Scheduler {
         }
     }
 
-    /// Drafts take only the rows and the blocks that nothing else wants.
-    fn add_drafts(&mut self, step: &mut PlannedStep) {
-        for part in step.parts.iter_mut().filter(|_| self.limits.max_drafts > 0) {
-            let sequence = &mut self.sequences[part.slot];
-            if part.length != sequence.tokens.len() {
-                continue;
-            }
-            let blocks = step.spare_blocks + self.cache.blocks_to_grow(&sequence.lease, part.rows);
-            let wanted = part.rows + step.spare_rows.min(self.limits.max_drafts);
-            let most = self.cache.fitting_tokens(&sequence.lease, wanted, blocks) - part.rows;
-            part.drafts = sequence.draft(most, &self.limits);
-            let rows = part.rows + part.drafts.len();
-            step.spare_blocks = blocks - self.cache.blocks_to_grow(&sequence.lease, rows);
-            step.spare_rows -= part.drafts.len();
-        }
-    }
-
     /// Leases grow last, so that a fork shares only tokens that earlier steps have written. Snapshots
     /// take what is left after that.
     fn grow(&mut self, step: &mut PlannedStep) -> Result<()> {
         for part in &mut step.parts {
             let sequence = &mut self.sequences[part.slot];
-            self.cache.grow(&mut sequence.lease, part.rows + part.drafts.len())?;
+            self.cache.grow(&mut sequence.lease, part.rows + part.drafts.count())?;
             part.asked = sequence.reports.ask(part.length - part.rows..part.length);
             sequence.unread += 1;
             step.has_late_masks |= sequence.awaits_mask(part.length);

@@ -22,6 +22,7 @@ impl Scheduler {
     /// Takes the results of the oldest step in flight.
     pub fn complete(&mut self, step: &PlannedStep, mut output: StepOutput) -> Result<()> {
         self.events.reserve(step.parts.len());
+        self.measure(step, &output);
         let mut values = output.values.as_slice();
         for (index, part) in step.parts.iter().enumerate() {
             let scores = output.scores.get(index).map_or(&[][..], Vec::as_slice);
@@ -76,17 +77,19 @@ impl Scheduler {
 
     /// Says why the answer ends in this step, if it does.
     fn advance(&mut self, part: &Part, gain: Gain) -> Result<Option<FinishReason>> {
+        let first = part.length - std::mem::take(&mut self.sequences[part.slot].overcount);
+        let drafts = gain.accepted.into_iter().take(part.drafts.count());
+        self.settle_drafts(part, drafts.len())?;
         let sequence = &mut self.sequences[part.slot];
         let request = sequence.id;
         self.events.extend(gain.report?.map(|report| Event::Report { request, report }));
 
-        let drafts = gain.accepted.into_iter().take(part.drafts.len());
         let drafts = drafts.map(|draft| (draft.token, draft.log_probabilities));
-        let (mut length, mut outcome) = (part.length, Ok(None));
+        let (mut length, mut outcome) = (first, Ok(None));
         for (index, (token, mut figures)) in
             drafts.chain([(gain.token, gain.log_probabilities)]).enumerate()
         {
-            length = part.length + index;
+            length = first + index;
             // Pages enter the cache only behind this check, so NaN never reaches another request.
             if token == NO_TOKEN {
                 return Err(Error::InvalidLogits { tokens: length });
@@ -97,7 +100,7 @@ impl Scheduler {
             if let Some(figures) = &mut figures {
                 figures.top.retain(|best| (best.token as usize) < self.vocabulary);
             }
-            sequence.accepted_drafts += usize::from(index > 0);
+            sequence.drafting.accepted += usize::from(index > 0);
             outcome = sequence.accept(token, figures, &mut self.events);
             if outcome != Ok(None) {
                 break;
@@ -105,9 +108,6 @@ impl Scheduler {
         }
         let content = Content::new(&sequence.tokens[..length], &sequence.extras);
         self.cache.commit(&mut sequence.lease, content)?;
-        if !part.drafts.is_empty() {
-            self.cache.take_back(&mut sequence.lease, length)?;
-        }
         outcome
     }
 }

@@ -3,7 +3,7 @@
 use libmir_runtime::kv::{CacheGroups, CacheManager, Content, Retention};
 use libmir_runtime::{Engine, EngineOptions, Prompt};
 
-use super::toy::{Choice, Toy};
+use super::toy::Toy;
 use super::{answer, greedy, up_to};
 
 fn engine(retention: Retention, page_count: usize) -> Engine<Toy> {
@@ -82,16 +82,4 @@ fn a_sequence_that_computes_cached_pages_again_holds_the_cached_ones() {
     while cache.grow(&mut other, 4).is_ok() {}
     cache.release(&mut second).unwrap();
     assert_eq!(cache.find(Content::new(&tokens, &[])).unwrap().0.token_count(), 12);
-}
-
-#[test]
-fn right_drafts_spare_steps_and_a_drafter_that_panics_is_dropped() {
-    let oracle = |tokens: &[u32], most| greedy(tokens, most);
-    let mut engine = engine(Retention::Window(6), 20);
-    let drafted = answer(&mut engine, [1, 2], up_to(14).with_drafter(oracle));
-    assert_eq!((drafted.tokens, drafted.usage.accepted_drafts), (greedy(&[1, 2], 14), 11));
-    assert_eq!(engine.executor().steps, [[7], [6], [2]]);
-
-    let broken = |tokens: &[u32], _| vec![Choice::default().after(&tokens[40..])];
-    assert_eq!(answer(&mut engine, [3], up_to(4).with_drafter(broken)).tokens, greedy(&[3], 4));
 }

@@ -3,6 +3,7 @@ mod properties;
 mod requests;
 mod scheduling;
 mod spans;
+mod speculation;
 mod text;
 mod toy;
 

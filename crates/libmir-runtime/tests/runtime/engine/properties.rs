@@ -15,7 +15,7 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use proptest::{collection, option};
 
-use super::toy::{CONTEXT, Choice, PAGE_SIZE, POISON, Toy, embed, span};
+use super::toy::{CONTEXT, Choice, PAGE_SIZE, POISON, Toy, embed, guesses, span};
 
 /// Allows only tokens whose parity differs from the last one's.
 struct Alternating(TokenMask);
@@ -34,6 +34,15 @@ impl Constraint for Alternating {
     fn advance(&mut self, token: u32) -> Result<(), CallbackError> {
         self.0 = Self::after(token);
         Ok(())
+    }
+
+    fn look_ahead(&mut self, drafts: &[u32]) -> Option<Vec<TokenMask>> {
+        let mut mask = self.0.clone();
+        let step = |&token: &u32| {
+            let is_allowed = std::mem::replace(&mut mask, Self::after(token)).allows(token);
+            is_allowed.then(|| mask.clone())
+        };
+        Some(drafts.iter().map_while(step).collect())
     }
 }
 
@@ -56,14 +65,7 @@ impl Settings {
             .with_stop_tokens(self.stop_token.as_slice());
         (options.max_tokens, options.sampling) = (self.max_tokens, self.sampling);
         if let Some((right, count)) = self.drafts {
-            options = options.with_drafter(move |tokens: &[u32], _| {
-                let mut history = tokens.to_vec();
-                for _ in 0..count {
-                    let guess = Choice::default().after(&history) % POISON;
-                    history.push((guess + u32::from(history.len() as u32 % 4 >= right)) % POISON);
-                }
-                history.split_off(tokens.len())
-            });
+            options = options.with_drafter(move |tokens: &[u32], _| guesses(tokens, count, right));
         }
         let mask = Alternating::after(prompt[prompt.len() - 1]);
         if self.alternates { options.with_constraint(Alternating(mask)) } else { options }
@@ -114,7 +116,7 @@ prop_compose! {
         seed in option::of(any::<u64>()),
         is_penalized: bool,
         stop_token in option::weighted(0.3, 0..POISON),
-        alternates in prop::bool::weighted(0.1),
+        alternates in prop::bool::weighted(0.2),
         drafts in option::weighted(0.3, (0..5u32, 0..8usize)),
     ) -> Settings {
         let sampling = seed.map(|seed| Sampling::new(1.0, 0, 1.0, seed).unwrap());
@@ -259,6 +261,7 @@ impl Client {
         assert_eq!(answer.usage.prompt_tokens, prompt.len());
         assert_eq!(answer.usage.generated_tokens, answer.tokens.len());
         assert!(answer.usage.cached_tokens < prompt.len());
+        assert!(answer.usage.accepted_drafts <= answer.usage.drafts);
     }
 }
 
@@ -276,11 +279,16 @@ proptest! {
         max_rows in 1..24usize,
         prefix_cache in prop::bool::weighted(0.7),
         takes_late_masks in prop::bool::weighted(0.7),
+        own_drafter in option::of(0..5u32),
+        lookup: bool,
+        draft_length in option::of(0..7usize),
         groups in groups(),
         actions in collection::vec(action(), 1..60),
     ) {
-        let options = EngineOptions::new().with_prefix_cache(prefix_cache);
+        let mut options = EngineOptions::new().with_prefix_cache(prefix_cache).with_lookup(lookup);
+        options.draft_length = draft_length;
         let toy = Toy::new(page_count, max_sequences, max_rows).with_groups(groups);
+        let toy = own_drafter.into_iter().fold(toy, Toy::with_drafter);
         let engine = Engine::new(toy.with_late_masks(takes_late_masks), options)?;
         let (live, collector) = Default::default();
         let mut client = Client { engine, page_count, live, collector };

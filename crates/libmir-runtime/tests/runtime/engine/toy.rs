@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
+use std::time::Duration;
 
 use libmir_runtime::backend::{
     AcceptedDraft, EmbeddingSpan, Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT,
@@ -60,11 +61,23 @@ impl Choice {
     }
 }
 
+/// Guesses after `tokens`, of which `right` in four are the greedy choice.
+pub fn guesses(tokens: &[u32], count: usize, right: u32) -> Vec<u32> {
+    let mut history = tokens.to_vec();
+    for _ in 0..count {
+        let guess = Choice::default().after(&history) % POISON;
+        history.push((guess + u32::from(history.len() as u32 % 4 >= right)) % POISON);
+    }
+    history.split_off(tokens.len())
+}
+
 struct Row {
     id: Uuid,
     /// Absent for `Input::Sampled`.
     tokens: Option<Vec<u32>>,
     drafts: Vec<u32>,
+    draft_masks: Vec<TokenMask>,
+    own_drafts: usize,
     first: usize,
     table: BlockTable,
     /// The blocks that it reads or writes, and those that it writes.
@@ -77,17 +90,7 @@ struct Row {
 impl Row {
     fn new(sequence: &SequenceStep, limits: &Limits) -> Self {
         let (table, first) = (sequence.table, sequence.first_position());
-        let (mut used, mut written) = (Vec::new(), Vec::new());
-        for (index, group) in limits.groups.iter().enumerate() {
-            let start = group.retention.first_page(first, PAGE_SIZE);
-            let end = group.retention.page_end(table.token_count(), PAGE_SIZE);
-            let blocks = &limits.blocks(table, index, first)[..(end - start) * group.width];
-            let closed =
-                if group.retention == Retention::State { 0 } else { first / PAGE_SIZE - start };
-            used.extend(blocks);
-            written.extend(&blocks[closed * group.width..]);
-        }
-        Self {
+        let mut row = Self {
             id: sequence.id,
             tokens: match sequence.input {
                 Input::Tokens(tokens) => {
@@ -98,16 +101,37 @@ impl Row {
                 Input::Sampled => None,
             },
             drafts: sequence.drafts.into(),
+            draft_masks: sequence.draft_masks.into(),
+            own_drafts: sequence.own_drafts,
             first,
             table: table.clone(),
-            used,
-            written,
+            used: Vec::new(),
+            written: Vec::new(),
             choice: Choice {
                 sampling: sequence.sampling,
                 penalties: sequence.penalties.map(|penalties| (penalties, sequence.prompt_length)),
                 allowed: sequence.allowed.cloned(),
             },
             wants_figures: sequence.log_probabilities.is_some(),
+        };
+        row.move_back(0, limits);
+        row
+    }
+
+    /// Moves it back over `rejected` drafts, and finds its blocks.
+    fn move_back(&mut self, rejected: usize, limits: &Limits) {
+        self.table.set_token_count(self.table.token_count() - rejected);
+        (self.first, self.used, self.written) = (self.first - rejected, Vec::new(), Vec::new());
+        let (table, first) = (&self.table, self.first);
+        limits.check_table(table, first).unwrap();
+        for (index, group) in limits.groups.iter().enumerate() {
+            let start = group.retention.first_page(first, PAGE_SIZE);
+            let end = group.retention.page_end(table.token_count(), PAGE_SIZE);
+            let blocks = &limits.blocks(table, index, first)[..(end - start) * group.width];
+            let closed =
+                if group.retention == Retention::State { 0 } else { first / PAGE_SIZE - start };
+            self.used.extend(blocks);
+            self.written.extend(&blocks[closed * group.width..]);
         }
     }
 }
@@ -130,6 +154,10 @@ pub struct Toy {
     queue: VecDeque<Work>,
     sampled: HashMap<Uuid, u32>,
     calls: usize,
+    /// How many in four of its own drafts are right.
+    right: u32,
+    /// What a step takes, and what each of its rows adds.
+    pub costs: [Duration; 2],
     /// The number of masks that the last step awaits.
     awaited: Option<usize>,
     /// The call of `enqueue` or `read` that fails.
@@ -154,6 +182,8 @@ impl Toy {
             queue: VecDeque::new(),
             sampled: HashMap::new(),
             calls: 0,
+            right: 0,
+            costs: [Duration::from_secs(1), Duration::ZERO],
             awaited: None,
             failing_call: None,
             steps: Vec::new(),
@@ -165,6 +195,16 @@ impl Toy {
     pub fn with_groups(self, groups: CacheGroups) -> Self {
         let limits = self.limits.with_groups(groups).unwrap().with_max_drafts(5);
         Self { limits, pages: vec![[NO_TOKEN; PAGE_SIZE]; limits.block_count()], ..self }
+    }
+
+    /// Gives it a drafter, which is right so many times in four.
+    pub fn with_drafter(self, right: u32) -> Self {
+        Self { limits: self.limits.with_max_own_drafts(4), right, ..self }
+    }
+
+    pub fn with_context(mut self, tokens: usize) -> Self {
+        self.limits.max_context = tokens;
+        self
     }
 
     pub fn with_late_masks(self, takes_them: bool) -> Self {
@@ -256,24 +296,40 @@ impl Toy {
             let mut history: Vec<_> = (0..row.first).map(|at| *self.slot(row, 0, 0, at)).collect();
             self.check_memory(row, &history);
             history.extend(row.tokens.clone().unwrap_or_else(|| vec![self.sampled[&row.id]]));
-            let (mut accepted, mut drafts) = (Vec::new(), row.drafts.iter());
+            let drafts =
+                [row.drafts.clone(), guesses(&history, row.own_drafts, self.right)].concat();
+            let (mut accepted, mut choice) = (Vec::new(), row.choice.clone());
             let (token, log_probabilities) = loop {
-                let token = row.choice.after(&history);
+                let token = choice.after(&history);
                 let figures = || LogProbabilities::new(-(history.len() as f32), Vec::new());
                 let log_probabilities = row.wants_figures.then(figures);
-                if drafts.next() != Some(&token) {
+                if drafts.get(accepted.len()) != Some(&token) {
                     break (token, log_probabilities);
                 }
+                choice.allowed = row.draft_masks.get(accepted.len()).cloned().or(choice.allowed);
                 accepted.push(AcceptedDraft { token, log_probabilities });
                 history.push(token);
             };
-            self.store(row, &history, &row.drafts[accepted.len()..]);
+            self.store(row, &history, &drafts[accepted.len()..]);
+            self.move_next(row.id, drafts.len() - accepted.len());
             output.tokens.push(token);
             output.log_probabilities.push(log_probabilities);
             output.accepted.push(accepted);
         }
         self.sampled = rows.iter().map(|row| row.id).zip(output.tokens.clone()).collect();
+        let count: usize = rows.iter().map(|row| row.table.token_count() - row.first).sum();
+        output.duration = Some(self.costs[0] + self.costs[1] * count as u32);
         output
+    }
+
+    fn move_next(&mut self, id: Uuid, rejected: usize) {
+        for work in &mut self.queue {
+            if let Work::Step(rows) = work {
+                rows.iter_mut()
+                    .filter(|row| row.id == id)
+                    .for_each(|row| row.move_back(rejected, &self.limits));
+            }
+        }
     }
 }
 
@@ -304,6 +360,19 @@ impl Executor for Toy {
         let stale = rows.iter_mut().filter_map(|row| row.choice.allowed.as_mut());
         stale.zip(masks).for_each(|(stale, mask)| stale.clone_from(mask));
         Ok(())
+    }
+
+    /// It looks at its blocks as they are, before any step in flight.
+    fn draft(&mut self, sequences: &[SequenceStep]) -> Result<Vec<Vec<u32>>> {
+        self.limits.check_step(&Step::new(sequences)).unwrap();
+        let rows: Vec<_> = sequences.iter().map(|it| Row::new(it, &self.limits)).collect();
+        self.check_ownership(&rows);
+        let draft = |row: &Row| {
+            let mut history: Vec<_> = (0..row.first).map(|at| *self.slot(row, 0, 0, at)).collect();
+            history.extend(row.tokens.as_ref().unwrap());
+            guesses(&history, row.own_drafts, self.right)
+        };
+        Ok(rows.iter().map(draft).collect())
     }
 
     fn read(&mut self) -> Result<StepOutput> {

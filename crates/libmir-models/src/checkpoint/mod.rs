@@ -1,3 +1,5 @@
+mod drafter;
+
 use std::{
     collections::{BTreeMap, HashSet},
     fmt,
@@ -24,6 +26,7 @@ use crate::{
 pub struct Checkpoint {
     spec: Arc<DecoderSpec>,
     vision: Option<Arc<VisionSpec>>,
+    drafter: Option<Arc<Self>>,
     files: Arc<ModelFiles>,
     /// That of random weights.
     seed: Option<u64>,
@@ -59,11 +62,16 @@ impl Checkpoint {
 
     /// Has `family` describe the files, and checks that description against their tensors.
     pub fn new(
-        mut files: ModelFiles,
+        files: ModelFiles,
         family: impl FnOnce(&ModelFiles) -> Result<DecoderSpec>,
     ) -> Result<Self> {
-        let (spec, tensors) = (family(&files)?, &files.tensors);
+        let spec = family(&files)?;
         spec.check()?;
+        Self::stored(files, spec)
+    }
+
+    fn stored(mut files: ModelFiles, spec: DecoderSpec) -> Result<Self> {
+        let tensors = &files.tensors;
         let quantized = match dialect::select(&files) {
             Ok(Some(dialect)) => {
                 dialect::stored_matrices(&*dialect, spec.matrices_with_roles(), tensors)?
@@ -91,9 +99,13 @@ impl Checkpoint {
 
     /// Like [`random`](Self::random), for a family of your own.
     pub fn random_as(folder: impl AsRef<Path>, family: Family, seed: u64) -> Result<Self> {
-        let mut files = ModelFiles::settings_of(folder.as_ref())?;
+        let files = ModelFiles::settings_of(folder.as_ref())?;
         let spec = family(&files)?;
         spec.check()?;
+        Self::made_up(files, spec, seed)
+    }
+
+    fn made_up(mut files: ModelFiles, spec: DecoderSpec, seed: u64) -> Result<Self> {
         files.tensors = random_tensors(&spec, seed);
         let quantized = match dialect::select(&files)? {
             Some(dialect) => dialect::random_matrices(&*dialect, &spec, &files.tensors)?,
@@ -272,6 +284,7 @@ impl Checkpoint {
         Self {
             spec: spec.into(),
             vision: None,
+            drafter: None,
             files: files.into(),
             seed: None,
             tokenizer_vocabulary: Arc::default(),

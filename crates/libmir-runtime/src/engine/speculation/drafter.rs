@@ -1,0 +1,53 @@
+/// The shortest repetition that is worth a guess.
+const LEAST_MATCH: usize = 2;
+/// Longer ones are all as good.
+const MOST_MATCH: usize = 16;
+/// A short match is often chance, so guesses are at most this many times as long.
+const REACH: usize = 2;
+
+/// Guesses how an answer goes on. A step that confirms some guesses gains that many more tokens, and
+/// the answer is the same whatever they are.
+///
+/// Guesses depend on the last token, so while a drafter has any, the engine reads each step before it
+/// enqueues another.
+pub trait Drafter: Send {
+    /// Up to `most` tokens that may follow `tokens`, which are the prompt and the answer so far.
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32>;
+}
+
+impl<F: FnMut(&[u32], usize) -> Vec<u32> + Send> Drafter for F {
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
+        self(tokens, most)
+    }
+}
+
+/// Finds the longest earlier occurrence of the last tokens, and guesses what followed it. Among equals
+/// it takes the latest.
+///
+/// ```
+/// use libmir_runtime::{Drafter, Lookup};
+///
+/// assert_eq!(Lookup.draft(&[1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2), [4, 5]);
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Lookup;
+
+impl Drafter for Lookup {
+    fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
+        let (mut length, mut source) = (LEAST_MATCH - 1, None);
+        for end in (1..tokens.len()).rev() {
+            let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
+            let equal =
+                pairs.take(MOST_MATCH).take_while(|(earlier, last)| earlier == last).count();
+            if equal > length {
+                (length, source) = (equal, Some(end));
+            }
+            if length == MOST_MATCH {
+                break;
+            }
+        }
+        // A copy that reaches the end goes on with what it has copied.
+        let following = source.map_or(&[][..], |end| &tokens[end..]);
+        following.iter().copied().cycle().take(most.min(REACH * length)).collect()
+    }
+}
