@@ -12,7 +12,9 @@ use rustyline::error::ReadlineError;
 use rustyline::{Config, DefaultEditor};
 use signal_hook::consts::SIGINT;
 
-use crate::flags::{DEFAULT_MODEL, ModelArgs, SamplingArgs, SessionArgs, TemplateArgs, explain};
+use crate::flags::{
+    DEFAULT_MODEL, ModelArgs, SamplingArgs, SessionArgs, SpeculationArgs, TemplateArgs, explain,
+};
 use crate::screen::Screen;
 use crate::terminal::note;
 
@@ -31,6 +33,8 @@ pub struct Args {
     session: SessionArgs,
     #[command(flatten)]
     template: TemplateArgs,
+    #[command(flatten)]
+    speculation: SpeculationArgs,
     /// The system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -81,7 +85,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn load(args: &Args) -> Result<(Model, Engine<Session>)> {
     let source = args.named.as_ref().unwrap_or(&args.model.source);
-    let stored = StoredModel::open(source, args.template.apply(args.model.options()))?;
+    let options = args.speculation.apply(args.template.apply(args.model.options()));
+    let stored = StoredModel::open(source, options)?;
     let (model, ()) = Model::load_while(&stored, |text| {
         ensure!(text.has_chat_template(), "the model has no chat template: see --chat-template");
         Ok(text.check_chat_templates()?)

@@ -81,7 +81,21 @@ impl Metrics {
         ] {
             registry.register(name, help, ConstCounter::new(value));
         }
+        registry.register("drafts", "Drafts that were verified", by_position(&now.drafts));
+        registry.register(
+            "accepted_drafts",
+            "Drafts that were accepted",
+            by_position(&now.accepted_drafts),
+        );
     }
+}
+
+fn by_position(counts: &[u64]) -> Family<[(&'static str, u16); 1], Counter> {
+    let family = Family::<_, Counter>::default();
+    for (position, &count) in (0..).zip(counts) {
+        family.get_or_create(&[("position", position)]).inc_by(count);
+    }
+    family
 }
 
 fn gauge(value: usize) -> ConstGauge {

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use libmir_models::Checkpoint;
 use libmir_runtime::SessionOptions;
+use libmir_runtime::backend::MAX_DRAFTS;
 use libmir_runtime::kv::KvElement;
 
 use crate::error::{Error, Result};
@@ -127,13 +128,21 @@ impl Capacity {
         Ok(SessionOptions::new().with_max_context(asked).check()?)
     }
 
-    pub(crate) fn fit(&self, checkpoint: &Checkpoint, weights: &Weights) -> Result<SessionOptions> {
+    pub(crate) fn fit(
+        &self,
+        checkpoint: &Checkpoint,
+        weights: &Weights,
+        speculates: bool,
+    ) -> Result<SessionOptions> {
         self.check(checkpoint)?;
         let (lengths, prompt_tokens) = self.batch(self.context(checkpoint));
         let longest = lengths.first().copied().unwrap_or(1);
         let sequences = lengths.len().max(1);
-        let (chunk, image) =
-            (prompt_tokens.min(self.max_step_tokens).max(sequences), least_step(checkpoint));
+        let drafting_rows = if speculates { sequences * (1 + MAX_DRAFTS) } else { 0 };
+        let (chunk, image) = (
+            prompt_tokens.max(drafting_rows).min(self.max_step_tokens).max(sequences),
+            least_step(checkpoint),
+        );
         let options = (SessionOptions::new().with_kv_element(self.kv_element))
             .with_deterministic(self.deterministic)
             .with_max_sequences(sequences)

@@ -33,6 +33,7 @@ mod options;
 mod progress;
 mod session;
 mod source;
+mod speculation;
 mod stored;
 mod weights;
 
@@ -49,6 +50,7 @@ pub use options::{LoadOptions, Vision};
 pub use progress::{FileStage, Progress};
 pub use session::Session;
 pub use source::locate;
+pub use speculation::Speculation;
 pub use stored::StoredModel;
 pub use weights::Weights;
 pub use {libmir_cuda, libmir_models, libmir_reference, libmir_runtime};
@@ -59,4 +61,5 @@ pub use {libmir_cuda, libmir_models, libmir_reference, libmir_runtime};
 #[doc = include_str!("../../../docs/loading.md")]
 #[doc = include_str!("../../../docs/images.md")]
 #[doc = include_str!("../../../docs/tools.md")]
+#[doc = include_str!("../../../docs/speculation.md")]
 struct Manual;

@@ -20,6 +20,7 @@ pub struct Model {
     checkpoint: Checkpoint,
     text: TextModel,
     weights: Weights,
+    speculates: bool,
 }
 
 impl Model {
@@ -54,17 +55,27 @@ impl Model {
             let names = names.join(" and ");
             stored.observer().note(format_args!("the model's {names} is not applied"));
         }
-        Self { checkpoint: stored.checkpoint().clone(), text, weights }
+        Self {
+            checkpoint: stored.checkpoint().clone(),
+            text,
+            weights,
+            speculates: stored.speculates(),
+        }
     }
 
     /// An engine that batches requests and caches their prefixes.
     pub fn engine(&self, capacity: Capacity) -> Result<Engine<Session>> {
-        Ok(Engine::new(self.session(capacity)?, EngineOptions::new())?)
+        Ok(Engine::new(self.session(capacity)?, self.engine_options())?)
+    }
+
+    /// Those of [`engine`](Self::engine), which follow the [`Speculation`](crate::Speculation).
+    pub fn engine_options(&self) -> EngineOptions {
+        EngineOptions::new().with_lookup(self.speculates)
     }
 
     /// What an engine runs on, for other [`EngineOptions`] or a scheduler of your own.
     pub fn session(&self, capacity: Capacity) -> Result<Session> {
-        let options = capacity.fit(&self.checkpoint, &self.weights)?;
+        let options = capacity.fit(&self.checkpoint, &self.weights, self.speculates)?;
         // The tokenizer may be another folder's.
         self.weights.session(options.with_sampled_vocabulary(self.text.tokenizer().vocabulary()))
     }

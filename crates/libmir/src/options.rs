@@ -9,6 +9,7 @@ use crate::device::DeviceChoice;
 #[cfg(feature = "hub")]
 use crate::hub::Hub;
 use crate::progress::{Observer, Progress};
+use crate::speculation::Speculation;
 
 /// Where a model comes from, what is done to it, and where it goes.
 #[derive(Clone, Debug)]
@@ -29,6 +30,8 @@ pub struct LoadOptions {
     pub quantization: Option<Quantization>,
     /// Default: no tower is loaded.
     pub vision: Vision,
+    /// Default: off.
+    pub speculation: Speculation,
     /// Makes up the weights, so that `config.json` is enough. Default: off.
     pub random_weights: bool,
     /// Where the tokenizer, chat template and generation settings are. Default: with the model.
@@ -64,6 +67,7 @@ impl Default for LoadOptions {
             family: built_in,
             quantization: None,
             vision: Vision::Off,
+            speculation: Speculation::Off,
             random_weights: false,
             text_folder: None,
             chat_template: None,
@@ -115,6 +119,12 @@ impl LoadOptions {
     #[must_use]
     pub fn with_vision(self, vision: Vision) -> Self {
         Self { vision, ..self }
+    }
+
+    /// Sets [`speculation`](Self::speculation).
+    #[must_use]
+    pub fn with_speculation(self, speculation: impl Into<Speculation>) -> Self {
+        Self { speculation: speculation.into(), ..self }
     }
 
     /// Sets [`random_weights`](Self::random_weights).

@@ -2,7 +2,9 @@ use std::fmt;
 
 use libmir_cuda::CudaModelSession;
 use libmir_reference::ReferenceSession;
-use libmir_runtime::backend::{EmbeddingSpan, Executor, Limits, Step, StepOutput, TokenMask};
+use libmir_runtime::backend::{
+    EmbeddingSpan, Executor, Limits, SequenceStep, Step, StepOutput, TokenMask,
+};
 
 use crate::error::{Error, Result};
 
@@ -56,6 +58,10 @@ impl Executor for Session {
 
     fn give_masks(&mut self, masks: &[&TokenMask]) -> Result<()> {
         on_either!(self, session => Ok(session.give_masks(masks)?))
+    }
+
+    fn draft(&mut self, sequences: &[SequenceStep]) -> Result<Vec<Vec<u32>>> {
+        on_either!(self, session => Ok(session.draft(sequences)?))
     }
 
     fn read(&mut self) -> Result<StepOutput> {

@@ -8,9 +8,19 @@ use crate::options::LoadOptions;
 
 /// The folder of a model. `source` is that folder if there is one, and otherwise a Hugging Face id,
 /// of which the needed files are brought into the cache.
-#[cfg_attr(not(feature = "hub"), expect(unused_variables, reason = "a folder has all its files"))]
 pub fn locate(source: impl AsRef<Path>, needs: Needs, options: &LoadOptions) -> Result<PathBuf> {
-    let source = source.as_ref().to_owned();
+    locate_if(source.as_ref(), needs, options, &|folder| admit(folder, options))
+}
+
+/// Weights are fetched only if `admit` takes the folder with their config.
+#[cfg_attr(not(feature = "hub"), expect(unused_variables, reason = "a folder has all its files"))]
+pub(crate) fn locate_if(
+    source: &Path,
+    needs: Needs,
+    options: &LoadOptions,
+    admit: &dyn Fn(&Path) -> libmir_cuda::Result<()>,
+) -> Result<PathBuf> {
+    let source = source.to_owned();
     if source.is_dir() {
         return match options.revision {
             Some(_) => Err(Error::RevisionOfFolder(source)),
@@ -24,8 +34,7 @@ pub fn locate(source: impl AsRef<Path>, needs: Needs, options: &LoadOptions) -> 
     if let Some(id) = source.to_str().and_then(ModelId::parse) {
         let hub = options.hub.clone().unwrap_or_else(Hub::from_env);
         let revision = options.revision.as_deref().unwrap_or(hub::MAIN);
-        let admit = |folder: &Path| admit(folder, options);
-        let order = Order { revision, needs, admit: &admit };
+        let order = Order { revision, needs, admit };
         return hub::fetch(&hub, id, order, &options.observer).map_err(|cause| match cause {
             HubError::Unsupported(error) => error.into(),
             cause => Error::Hub { id: id.to_string(), cause },
@@ -35,7 +44,6 @@ pub fn locate(source: impl AsRef<Path>, needs: Needs, options: &LoadOptions) -> 
 }
 
 /// Refuses a model by its config alone, as its device would.
-#[cfg(feature = "hub")]
 fn admit(folder: &Path, options: &LoadOptions) -> libmir_cuda::Result<()> {
     let mut checkpoint = libmir_models::Checkpoint::random_as(folder, options.family, 0)?;
     if let Some(format) = options.quantization {

@@ -6,11 +6,12 @@ use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
 
 use crate::device::Device;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::needs::Needs;
 use crate::options::{LoadOptions, Vision};
 use crate::progress::{Observer, Progress};
-use crate::source::locate;
+use crate::source::{locate, locate_if};
+use crate::speculation::Speculation;
 use crate::weights::Weights;
 
 /// A model whose files are found and checked, and which is on no device yet. Input can be refused
@@ -23,7 +24,7 @@ pub struct StoredModel {
 }
 
 impl StoredModel {
-    /// Finds or fetches a model, and applies the options' quantization and vision.
+    /// Finds or fetches a model, and applies the options' quantization, vision and speculation.
     pub fn open(source: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         Self::open_for(source.as_ref(), options.text_folder.is_none(), options)
     }
@@ -80,9 +81,15 @@ impl StoredModel {
         &self.options.observer
     }
 
-    fn open_for(source: &Path, text: bool, options: LoadOptions) -> Result<Self> {
+    pub(crate) fn speculates(&self) -> bool {
+        self.options.speculation != Speculation::Off
+    }
+
+    fn open_for(source: &Path, text: bool, mut options: LoadOptions) -> Result<Self> {
+        options.speculation = possible_speculation(&options)?;
         let folder = locate(source, Needs { weights: !options.random_weights, text }, &options)?;
         let checkpoint = add_tower(read_checkpoint(&folder, &options)?, &options)?;
+        let checkpoint = add_drafter(checkpoint, &options)?;
         Ok(Self { folder, checkpoint, options })
     }
 }
@@ -113,5 +120,34 @@ fn add_tower(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Checkpoint
             }
             checkpoint
         }),
+    })
+}
+
+fn possible_speculation(options: &LoadOptions) -> Result<Speculation> {
+    match &options.speculation {
+        Speculation::Off => Ok(Speculation::Off),
+        choice if !options.device.is_gpu() => Ok(choice.clone()),
+        Speculation::Auto => Ok(Speculation::Off),
+        _ => Err(Error::DraftsOnGpu),
+    }
+}
+
+fn add_drafter(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Checkpoint> {
+    Ok(match &options.speculation {
+        Speculation::Off | Speculation::Lookup => checkpoint,
+        Speculation::Auto => checkpoint.clone().with_own_drafter().unwrap_or_else(|error| {
+            if !matches!(error, libmir_models::Error::NoDraftHead { .. }) {
+                options.observer.note(format_args!("drafting by lookup: {error}"));
+            }
+            checkpoint
+        }),
+        Speculation::OwnHead => checkpoint.with_own_drafter()?,
+        Speculation::Drafter(source) => {
+            let needs = Needs { weights: !options.random_weights, text: false };
+            let options = LoadOptions { revision: None, ..options.clone() };
+            let admit = |folder: &Path| Ok(checkpoint.check_drafter(folder)?);
+            let folder = locate_if(source, needs, &options, &admit)?;
+            checkpoint.with_drafter(folder)?
+        }
     })
 }

@@ -5,6 +5,7 @@ mod model;
 mod pool;
 mod sampling;
 mod session;
+mod speculation;
 mod template;
 
 pub use images::ImageArgs;
@@ -12,6 +13,7 @@ pub use model::{DEFAULT_MODEL, DeviceArgs, ModelArgs};
 pub use pool::PoolArgs;
 pub use sampling::SamplingArgs;
 pub use session::{KvType, SessionArgs};
+pub use speculation::SpeculationArgs;
 pub use template::TemplateArgs;
 
 /// An error in one line, with flags in place of the library's names for its settings.

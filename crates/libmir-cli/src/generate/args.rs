@@ -11,7 +11,8 @@ use libmir_runtime::backend::MAX_CANDIDATES;
 use super::lines::MAX_TEXT_BYTES;
 use crate::file;
 use crate::flags::{
-    DEFAULT_MODEL, ImageArgs, ModelArgs, PoolArgs, SamplingArgs, SessionArgs, TemplateArgs,
+    DEFAULT_MODEL, ImageArgs, ModelArgs, PoolArgs, SamplingArgs, SessionArgs, SpeculationArgs,
+    TemplateArgs,
 };
 
 const DEFAULT_MAX_TOKENS: usize = 1024;
@@ -30,6 +31,8 @@ pub struct Args {
     pub images: ImageArgs,
     #[command(flatten)]
     pub template: TemplateArgs,
+    #[command(flatten)]
+    pub speculation: SpeculationArgs,
     /// The system message
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     pub system: Option<String>,

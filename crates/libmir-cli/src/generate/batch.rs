@@ -30,7 +30,7 @@ pub fn run(args: &Args, path: &Path, flags: &RequestOverrides) -> Result<()> {
     let started = Instant::now();
     serve(&service, &mut engine, prompts, &mut output)?;
     let generated = output.finish()?;
-    service.report(&speed(engine.statistics(), generated, started.elapsed()));
+    service.report(&speed(engine.statistics(), generated, started.elapsed()), engine.statistics());
     Ok(())
 }
 

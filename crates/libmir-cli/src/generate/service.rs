@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use libmir::{Model, Session, StoredModel};
-use libmir_runtime::{Engine, RequestId};
+use libmir_runtime::{Engine, RequestId, Statistics};
 
 use super::args::Args;
 use super::prompt::{Encoder, Prompt};
@@ -21,7 +21,7 @@ impl<'a> Service<'a> {
         encode: impl FnOnce(&Encoder) -> Result<T> + Send,
     ) -> Result<(Self, T)> {
         let options = args.template.apply(args.model.options()).with_vision(args.images.vision());
-        let stored = StoredModel::open(&args.model.source, options)?;
+        let stored = StoredModel::open(&args.model.source, args.speculation.apply(options))?;
         let checkpoint = stored.checkpoint();
         let whole = args.session.options().with_max_context(checkpoint.spec().max_context);
         let limits = stored.limits(&whole)?;
@@ -45,9 +45,15 @@ impl<'a> Service<'a> {
     }
 
     /// Ends a run with its figures.
-    pub fn report(&self, speed: &str) {
+    pub fn report(&self, speed: &str, statistics: Statistics) {
         let weights = self.model.weights();
+        let acceptance = match [statistics.accepted_drafts, statistics.drafts]
+            .map(|it| it.iter().sum::<u64>())
+        {
+            [_, 0] => String::new(),
+            [accepted, drafts] => format!(", {accepted} of {drafts} drafts accepted"),
+        };
         note(Load::of(self.model.checkpoint(), weights));
-        note(format_args!("{}: {speed}", weights.device().name()));
+        note(format_args!("{}: {speed}{acceptance}", weights.device().name()));
     }
 }

@@ -21,7 +21,7 @@ pub fn run(args: &Args, text: &str, overrides: RequestOverrides) -> Result<()> {
     let streamed = stream(&mut engine, &mut screen, &mut arrivals);
     let ended = screen.end(streamed.as_ref().ok().copied());
     streamed.and(ended)?;
-    service.report(&speed(started, prompt_tokens, &arrivals));
+    service.report(&speed(started, prompt_tokens, &arrivals), engine.statistics());
     Ok(())
 }
 
@@ -31,10 +31,11 @@ fn stream(
     arrivals: &mut Vec<Instant>,
 ) -> Result<FinishReason> {
     loop {
-        for event in engine.step()? {
+        let (events, now) = (engine.step()?, Instant::now());
+        for event in events {
             event.deltas().iter().try_for_each(|delta| screen.show(delta))?;
             match event {
-                Event::Token { .. } => arrivals.push(Instant::now()),
+                Event::Token { .. } => arrivals.push(now),
                 Event::Finished { outcome, .. } => return Ok(outcome?),
                 _ => {}
             }
@@ -47,9 +48,10 @@ fn speed(started: Instant, prompt_tokens: usize, arrivals: &[Instant]) -> String
     if let Some(&first) = arrivals.first() {
         report += &format!(", first token {:.2} s after start", (first - started).as_secs_f64());
     }
-    // The CPU computes a step ahead, so the final token arrives in no time and is left out.
-    if let [first, .., last, _] = *arrivals {
-        let rate = (arrivals.len() - 2) as f64 / (last - first).as_secs_f64();
+    // The CPU computes a step ahead, so the final step arrives in no time and is left out.
+    if let [first, .., last, end] = Vec::from_iter(arrivals.chunk_by(Instant::eq))[..] {
+        let tokens = arrivals.len() - first.len() - end.len();
+        let rate = tokens as f64 / (last[0] - first[0]).as_secs_f64();
         report += &format!(", then {rate:.1} tokens/s");
     }
     report

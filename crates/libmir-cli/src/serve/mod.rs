@@ -12,8 +12,8 @@ use std::thread;
 use anyhow::{Context, Result, anyhow, bail};
 use libmir::{Capacity, Model, Session, StoredModel, Vision};
 use libmir_models::images::ImageProcessor;
+use libmir_runtime::Engine;
 use libmir_runtime::backend::{Executor, Limits};
-use libmir_runtime::{Engine, EngineOptions};
 use libmir_server::Server;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::runtime::Builder;
@@ -21,7 +21,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
 
 use self::clients::ClientArgs;
-use crate::flags::{ModelArgs, PoolArgs, SessionArgs, TemplateArgs};
+use crate::flags::{ModelArgs, PoolArgs, SessionArgs, SpeculationArgs, TemplateArgs};
 use crate::gpu::used_memory;
 use crate::load::Load;
 use crate::terminal::note;
@@ -57,6 +57,8 @@ pub struct Args {
     tokenizer: Option<PathBuf>,
     #[command(flatten)]
     template: TemplateArgs,
+    #[command(flatten)]
+    speculation: SpeculationArgs,
     #[command(flatten)]
     session: SessionArgs,
     #[command(flatten)]
@@ -132,7 +134,7 @@ fn open(args: &Args) -> Result<StoredModel> {
     let vision = if args.no_images { Vision::Off } else { Vision::IfUsable };
     let mut options = args.template.apply(args.model.options()).with_vision(vision);
     (options.random_weights, options.text_folder) = (args.random_weights, args.tokenizer.clone());
-    Ok(StoredModel::open(args.source(), options)?)
+    Ok(StoredModel::open(args.source(), args.speculation.apply(options))?)
 }
 
 fn start_engine(args: &Args, model: &Model, capacity: Capacity) -> Result<Engine<Session>> {
@@ -145,7 +147,7 @@ fn start_engine(args: &Args, model: &Model, capacity: Capacity) -> Result<Engine
          {max_sequences} requests at once",
         model.weights().device().name()
     ));
-    Ok(Engine::new(session, EngineOptions::new().with_prefix_cache(!args.no_prefix_cache))?)
+    Ok(Engine::new(session, model.engine_options().with_prefix_cache(!args.no_prefix_cache))?)
 }
 
 /// The first SIGTERM or SIGINT lets requests finish, and the second does not.

@@ -192,3 +192,12 @@ fn a_prompt_that_cannot_run_is_refused() {
     model.mir("generate --raw").arg("").fails_with("no tokens");
     model.without("tokenizer.json").mir("generate Hi").fails_with("tokenizer.json");
 }
+
+#[test]
+fn drafts_change_no_answer_and_the_last_line_counts_them() {
+    let model = Folder::copy(CHAT_MODEL);
+    let (answer, report) = hello(&model, &format!("--speculate {CHAT_MODEL}")).succeeds();
+    assert_eq!(answer, expected_stdout("chat"));
+    assert!(report.ends_with("drafts accepted\n"), "{report}");
+    hello(&model, "--speculate mtp").fails_with("no head for multi-token prediction");
+}

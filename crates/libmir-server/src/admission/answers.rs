@@ -76,6 +76,7 @@ impl Answers {
             line.usage.generated_tokens += usize::from(matches!(event, Event::Token { .. }));
             if let Event::Finished { usage, .. } = event {
                 line.usage.reasoning_tokens += usage.reasoning_tokens;
+                line.usage.accepted_drafts += usage.accepted_drafts;
                 let is_first = index.is_multiple_of(self.answers_per_prompt);
                 line.usage.cached_tokens += if is_first { usage.cached_tokens } else { 0 };
             }

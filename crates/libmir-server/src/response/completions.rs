@@ -125,14 +125,16 @@ impl Reply for Completion {
     }
 }
 
-fn counts(
-    Usage { prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, .. }: Usage,
-) -> Value {
+fn counts(usage: Usage) -> Value {
+    let Usage { prompt_tokens, cached_tokens, generated_tokens, .. } = usage;
     json!({
         "prompt_tokens": prompt_tokens,
         "completion_tokens": generated_tokens,
         "total_tokens": prompt_tokens + generated_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
-        "completion_tokens_details": {"reasoning_tokens": reasoning_tokens},
+        "completion_tokens_details": {
+            "reasoning_tokens": usage.reasoning_tokens,
+            "accepted_prediction_tokens": usage.accepted_drafts,
+        },
     })
 }

@@ -2,10 +2,11 @@
 
 use std::collections::HashSet;
 
+use libmir_models::Checkpoint;
 use libmir_server::ServerOptions;
 use serde_json::{Value, json};
 
-use crate::support::{CHAT, Running, TEXT, content, encode, expected, hello};
+use crate::support::{CHAT, MODEL, Running, TEXT, content, encode, expected, hello, session};
 
 fn reference() -> Running {
     Running::reference(ServerOptions::new())
@@ -28,7 +29,8 @@ fn a_chat_gets_the_answer_of_transformers() {
     assert_eq!(answer["choices"], json!([choice]));
     assert_eq!([&answer["object"], &answer["model"]], ["chat.completion", "tiny"]);
     let mut usage = json!({"prompt_tokens": 21, "completion_tokens": 24, "total_tokens": 45});
-    usage["completion_tokens_details"] = json!({"reasoning_tokens": 0});
+    usage["completion_tokens_details"] =
+        json!({"reasoning_tokens": 0, "accepted_prediction_tokens": 0});
     usage["prompt_tokens_details"] = json!({"cached_tokens": 0});
     assert_eq!(answer["usage"], usage);
 
@@ -228,4 +230,21 @@ fn the_model_is_listed() {
     assert_eq!(read("/v1/models")["data"], json!([read("/v1/models/tiny")]));
     assert_eq!(read("/v1/models/tiny")["max_model_len"], 128);
     assert_eq!(read("/v1/models/an/other")["error"]["code"], "model_not_found");
+}
+
+#[test]
+fn accepted_drafts_show_in_the_usage_and_by_position_in_the_metrics() {
+    let twins = Checkpoint::open(MODEL).unwrap().with_drafter(MODEL).unwrap();
+    let server = Running::start(session(&twins, MODEL), ServerOptions::new());
+    let answer = server.answer(CHAT, &hello(CHAT, json!({})));
+    assert_eq!(content(&answer, 0), expected("chat")["text"]);
+    server.wait_for_free_pages();
+    let count =
+        |position| server.metric(&format!("mir_accepted_drafts_total{{position=\"{position}\"}}"));
+    let accepted: u64 = (0..15).map(count).sum();
+    assert!(accepted > 0 && server.metric("mir_drafts_total{position=\"0\"}") >= count(0));
+    assert_eq!(
+        answer["usage"]["completion_tokens_details"]["accepted_prediction_tokens"],
+        accepted
+    );
 }

@@ -1,0 +1,59 @@
+//! Drafters that are named at load.
+
+use libmir::{
+    Answer, Capacity, Chat, Demand, DeviceChoice, Error, Grammar, LoadOptions, Model,
+    RequestOverrides, StoredModel,
+};
+use libmir_runtime::Engine;
+
+const MODEL: &str = "../../fixtures/text/byte-level";
+
+fn answer(speculation: &str, overrides: &RequestOverrides) -> Answer {
+    let options = LoadOptions::new().with_device(DeviceChoice::Cpu).with_speculation(speculation);
+    let model = Model::load(MODEL, options).unwrap();
+    let session = model.session(Capacity::new().with_demands([Demand { prompt: 21, answer: 90 }]));
+    let mut engine =
+        Engine::new(session.unwrap(), model.engine_options().with_draft_length(4)).unwrap();
+    model.submit(&mut engine, &Chat::new().with_message("user", "Hello there"), overrides).unwrap();
+    engine.run().unwrap().remove(0)
+}
+
+#[test]
+fn drafts_change_no_answer_with_or_without_a_grammar() {
+    let free = RequestOverrides::new().with_max_tokens(90);
+    let bound = free.clone().with_grammar(Grammar::Regex("([ab]{3}, ){12}done".into()));
+    for (overrides, drafters) in [(free, &[MODEL][..]), (bound, &[MODEL, "lookup", "auto"])] {
+        let plain = answer("off", &overrides);
+        assert_eq!(plain.usage.drafts, 0);
+        for drafter in drafters {
+            let answer = answer(drafter, &overrides);
+            assert_eq!((&answer.tokens, &answer.text), (&plain.tokens, &plain.text));
+            assert!(answer.usage.accepted_drafts > 0, "{drafter}: {:?}", answer.usage);
+        }
+    }
+}
+
+#[test]
+fn what_cannot_draft_is_refused_before_a_device_is_opened() {
+    let open = |device, speculation| {
+        StoredModel::open(
+            MODEL,
+            LoadOptions::new().with_device(device).with_speculation(speculation),
+        )
+    };
+    let refusal = |speculation| open(DeviceChoice::Cpu, speculation).unwrap_err().to_string();
+    assert!(refusal("mtp").contains("no head for multi-token prediction"));
+    assert!(refusal("../../fixtures/models/llama").contains("does not fit the model"));
+    assert!(refusal("look-up").contains("there is no folder look-up"));
+    assert!(matches!(open(DeviceChoice::Cuda(0), "lookup"), Err(Error::DraftsOnGpu)));
+    assert!(open(DeviceChoice::Cuda(0), "auto").is_ok());
+}
+
+#[test]
+fn a_gpus_plan_refuses_a_checkpoint_with_a_drafter() {
+    let checkpoint = libmir_models::Checkpoint::open(MODEL).unwrap().with_drafter(MODEL).unwrap();
+    assert!(
+        libmir_cuda::CudaPlan::new(&checkpoint)
+            .is_err_and(|error| error.to_string().contains("drafters"))
+    );
+}
