@@ -57,4 +57,4 @@ pub use pooling::{Pooler, Pooling};
 pub use reply::{Part, Piece, Reasoning, ReplyDecoder, Splitter};
 pub use syntax::Syntax;
 pub use tokenizer::Tokenizer;
-pub use tools::{CallSyntax, ToolChoice};
+pub use tools::{CallSyntax, MAX_TOOLS, ToolChoice};

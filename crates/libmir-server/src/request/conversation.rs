@@ -97,7 +97,12 @@ impl<'a> Conversation<'a> {
         // A template may write a variable for each message, as it does `eos_token`.
         let written = (variables * chat.messages.len()).min(model.max_text_bytes());
         chat.max_bytes = Some(model.max_text_bytes());
-        Ok(Source::Chat { chat, size: text + tools + written + items * ITEM_SIZE, images })
+        Ok(Source::Chat {
+            chat,
+            size: text + tools + written + items * ITEM_SIZE,
+            tool_bytes: tools,
+            images,
+        })
     }
 
     fn show_result_images(&mut self) {

@@ -3,7 +3,6 @@
 use std::num::NonZeroUsize;
 
 use libmir_models::text::{Fields, Grammar, RequestOverrides};
-use serde_json::json;
 
 use super::format::{Endpoint, Format};
 use super::scope::Caller;
@@ -77,12 +76,12 @@ impl Request {
         model.ignore(fields);
 
         let mut grammar_bytes = overrides.grammar.as_ref().map_or(0, grammar_bytes);
-        if let [Source::Chat { chat, .. }] = &sources[..] {
+        if let [Source::Chat { chat, tool_bytes, .. }] = &sources[..] {
             if overrides.max_tokens == Some(0) {
                 return Err(Error::invalid("max_tokens", "must be at least 1 in a chat"));
             }
             overrides = overrides.for_chat(chat)?;
-            grammar_bytes += json!(chat.tools).to_string().len();
+            grammar_bytes += tool_bytes;
         }
         format.top_tokens = overrides.log_probabilities;
         format.stop_strings.clone_from(&overrides.stop_strings);

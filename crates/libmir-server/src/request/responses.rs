@@ -1,6 +1,8 @@
 //! The request of `/v1/responses`. Nothing is stored, so each brings its whole conversation.
 
-use libmir_models::text::{Call, Chat, Content, Fields, Message, RequestOverrides, Role};
+use libmir_models::text::{
+    Call, Chat, Content, Fields, MAX_TOOLS, Message, RequestOverrides, Role,
+};
 use serde_json::{Value, json};
 
 use super::conversation::Conversation;
@@ -8,9 +10,6 @@ use super::format::{Format, OfferedTool};
 use super::source::Source;
 use crate::error::{Error, Result};
 use crate::model::Model;
-
-/// As many as a chat may have. Each is compared with those before it.
-const MAX_TOOLS: usize = 1024;
 
 struct Reader<'a> {
     conversation: Conversation<'a>,
@@ -85,6 +84,7 @@ impl Reader<'_> {
                 }
                 _ => continue,
             };
+            // This cannot wait for the chat's check, since each is compared with those before it.
             if self.tools.len() == MAX_TOOLS {
                 return Err(Error::invalid("tools", format!("may list at most {MAX_TOOLS} tools")));
             }

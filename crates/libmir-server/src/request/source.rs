@@ -13,6 +13,8 @@ pub enum Source {
     Chat {
         chat: Box<Chat>,
         size: usize,
+        /// The length of its tools as JSON.
+        tool_bytes: usize,
         images: Vec<ImageUrl>,
     },
 }

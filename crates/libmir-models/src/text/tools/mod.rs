@@ -7,5 +7,5 @@ mod toolbox;
 pub(super) use schema::{Alternative, Kinds, Members, Schema};
 pub use syntax::CallSyntax;
 pub(super) use syntax::{Form, Notation, Tags};
-pub use toolbox::ToolChoice;
 pub(super) use toolbox::{MAX_NAME_BYTES, Tool, Toolbox, is_in_name};
+pub use toolbox::{MAX_TOOLS, ToolChoice};

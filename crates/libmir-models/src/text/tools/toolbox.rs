@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use super::schema::{Kinds, Schema};
 use crate::text::{Error, Result};
 
-const MAX_TOOLS: usize = 1024;
+/// The most tools that a chat may offer.
+pub const MAX_TOOLS: usize = 1024;
 pub(in crate::text) const MAX_NAME_BYTES: usize = 256;
 
 /// Whether a reply calls tools.
