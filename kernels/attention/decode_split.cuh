@@ -1,6 +1,6 @@
 // How the blocks of decode attention divide the contexts, and how their results are merged.
 //
-// A team is up to 8 query heads that share a KV head. Each team has a block for each sequence, which
+// A team is some queries of a sequence that share a KV head. Each team has a block for each sequence, which
 // takes its first split, and then `budget - 1` blocks for further splits. Those left over end at once.
 #pragma once
 
@@ -46,9 +46,10 @@ class Split {
   }
 
  private:
-  // The keys that a sequence's one row sees. Any other sequence is left out.
+  // The keys that a sequence's rows see. One with more rows than the batch's width is left out.
   MIR_DEVICE u32 keys(const Sequence& s) const {
-    return s.rows == 1 && has_buffers(batch_, s) ? s.length - window_begin(s.length - 1, window_) : 0;
+    const bool is_taken = s.rows - 1 < batch_.width && has_buffers(batch_, s);
+    return is_taken ? s.length - window_begin(s.length - s.rows, window_) : 0;
   }
 
   const Batch& batch_;

@@ -4,7 +4,7 @@
 #include "cache.cuh"
 
 // A ring of three stages holds the keys and the values of the warp's tiles in turn. No other warp
-// touches it, so the block needs no barrier while it streams.
+// writes it, so only warps that read each other's need a barrier while they stream.
 template <class Tile, u32 kKeys>
 class TileStream {
  public:

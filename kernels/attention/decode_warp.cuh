@@ -1,17 +1,19 @@
-// One warp's arithmetic in decode attention: up to 8 query heads against tiles of keys.
+// One warp's arithmetic in decode attention: up to 8 queries against kTiles tiles of keys at a time.
 //
-// Keys and values take the MMA's wide side, and the heads its narrow side. FP8 is widened in
+// Keys and values take the MMA's wide side, and the queries its narrow side. FP8 is widened in
 // registers, in whichever order of elements the loads of 16-bit matrices leave it.
 #pragma once
 
-#include "cache.cuh"
+#include "decode_stream.cuh"
 #include "softmax.cuh"
 
-template <class Element, u32 kSize>
+template <class Element, u32 kSize, u32 kTiles>
 class DecodeWarp {
  public:
   static constexpr u32 kChunks = kSize * sizeof(Element) / 16, kKeys = kChunks <= 8 ? 32 : 16;
   using Tile = Panels<kKeys, (kChunks + 7) / 8>;
+  // Each tile lies in the ring of another warp.
+  using Stream = TileStream<Tile, kKeys>;
 
   // The padding of both keeps the lanes' accesses free of bank conflicts.
   using Query = bf16[kSize + 8];
@@ -19,7 +21,7 @@ class DecodeWarp {
     float values[kSize], max, weight;
   };
 
-  // `sinks` are those of the lane's two heads. A sink takes part in the softmax, but has no value.
+  // `sinks` are those of the lane's two queries. A sink takes part in the softmax, but has no value.
   MIR_DEVICE explicit DecodeWarp(float2 sinks) {
 #pragma unroll
     for (u32 h = 0; h < 2; ++h) {
@@ -28,8 +30,8 @@ class DecodeWarp {
     }
   }
 
-  MIR_DEVICE void load_queries(const Query* queries, u32 heads) {
-    const u32* words = reinterpret_cast<const u32*>(queries[min(lane_id() / 4, heads - 1)]);
+  MIR_DEVICE void load_queries(const Query* queries, u32 count) {
+    const u32* words = reinterpret_cast<const u32*>(queries[min(lane_id() / 4, count - 1)]);
     const u32 t = lane_id() % 4;
 #pragma unroll
     for (u32 k = 0; k < kSize / 16; ++k, words += 8) {
@@ -37,9 +39,10 @@ class DecodeWarp {
     }
   }
 
-  // Scores have keys for rows and heads for columns. Two sums halve the chain of dependent products.
+  // Scores have keys for rows and queries for columns. For one tile, two sums halve the chain of dependent products.
   MIR_DEVICE void score(Tile keys) {
-    Sums sums[kRowTiles][2] = {};
+    constexpr u32 kChains = kTiles == 1 ? 2 : 1;
+    Sums sums[kRowTiles][kChains] = {};
     for_each_corner(keys, [&](u32 address, u32 m, u32 j) {
       const Fragment f = load_matrices(address);
       if constexpr (kIsFp8<Element>) {
@@ -48,23 +51,27 @@ class DecodeWarp {
           const u32 upper = f.words[2 * c], lower = f.words[2 * c + 1];
           const Fragment a = {widen_pair<0, 1>(upper), widen_pair<0, 1>(lower), widen_pair<2, 3>(upper),
                               widen_pair<2, 3>(lower)};
-          mma(sums[m][c], a, queries_[2 * j + c].x, queries_[2 * j + c].y);
+          mma(sums[m][c % kChains], a, queries_[2 * j + c].x, queries_[2 * j + c].y);
         }
       } else {
-        mma(sums[m][j % 2], f, queries_[j].x, queries_[j].y);
+        mma(sums[m][j % kChains], f, queries_[j].x, queries_[j].y);
       }
     });
 #pragma unroll
-    for (u32 i = 0; i < kRowTiles * 4; ++i) scores_[i / 4][i % 4] = sums[i / 4][0][i % 4] + sums[i / 4][1][i % 4];
+    for (u32 i = 0; i < kRowTiles * 4; ++i) {
+      scores_[i / 4][i % 4] = sums[i / 4][0][i % 4];
+      if constexpr (kChains == 2) scores_[i / 4][i % 4] += sums[i / 4][1][i % 4];
+    }
   }
 
-  // Folds the scores of the tile's first `count` keys into the running softmax.
-  MIR_DEVICE void weigh(float scale, u32 count) {
+  // Folds the scores into the running softmax, where the lane's query h `sees(h, key of the tiles)`.
+  template <class Sees>
+  MIR_DEVICE void weigh(float scale, Sees sees) {
 #pragma unroll
     for (u32 h = 0; h < 2; ++h) {
       float top = max_[h];
       for_each_score(h, [&](float& score, u32 key) {
-        score = key < count ? score * scale : -INFINITY;
+        score = sees(h, key) ? score * scale : -INFINITY;
         top = fmaxf(top, score);
       });
       top = lanes_max<4>(top);
@@ -100,13 +107,13 @@ class DecodeWarp {
     });
   }
 
-  MIR_DEVICE void publish(Result* results, u32 heads) const {
+  MIR_DEVICE void publish(Result* results, u32 count) const {
 #pragma unroll
     for (u32 h = 0; h < 2; ++h) {
-      const u32 head = lane_id() % 4 * 2 + h, g = lane_id() / 4;
+      const u32 query = lane_id() % 4 * 2 + h, g = lane_id() / 4;
       const float weight = lanes_sum<4>(weight_[h]);
-      if (head >= heads) continue;
-      Result& result = results[head];
+      if (query >= count) continue;
+      Result& result = results[query];
       if (g == 0) result.max = max_[h], result.weight = weight;
 #pragma unroll
       for (u32 i = 0; i < kSize / 8; ++i) {
@@ -116,22 +123,23 @@ class DecodeWarp {
   }
 
  private:
-  static constexpr u32 kRowTiles = kKeys / 16;
+  static constexpr u32 kRowTiles = kTiles * kKeys / 16;
 
-  // Visits the tile in corners of 16 keys (m) by 32 bytes (j), with the address that the lane names.
+  // Visits the tiles in corners of 16 keys (m) by 32 bytes (j), with the address that the lane names.
   template <class Visit>
   MIR_DEVICE static void for_each_corner(Tile tile, Visit visit) {
 #pragma unroll
     for (u32 i = 0; i < kRowTiles * kChunks / 2; ++i) {
       const u32 m = i % kRowTiles, j = i / kRowTiles;
-      visit(tile.at(lane_id() % 16, j % 4 * 2 + lane_id() / 16) + m * 16 * 128 + j / 4 * Tile::kPanelBytes, m, j);
+      const u32 rows = m * 16 / kKeys * Stream::kBytes + m * 16 % kKeys * 128;
+      visit(tile.at(lane_id() % 16, j % 4 * 2 + lane_id() / 16) + rows + j / 4 * Tile::kPanelBytes, m, j);
     }
   }
 
   template <class Visit>
   MIR_DEVICE void for_each_score(u32 h, Visit visit) {
 #pragma unroll
-    for (u32 i = 0; i < kKeys / 8; ++i) visit(scores_[i / 2][i % 2 * 2 + h], i * 8 + lane_id() / 4);
+    for (u32 i = 0; i < 2 * kRowTiles; ++i) visit(scores_[i / 2][i % 2 * 2 + h], i * 8 + lane_id() / 4);
   }
 
   uint2 queries_[kSize / 16];

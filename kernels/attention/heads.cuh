@@ -7,6 +7,10 @@ MIR_DEVICE bf16* query_of(const Heads& heads, u32 row, u32 head, u32 size) {
   return heads.queries + u64(row) * heads.query_stride + head * size;
 }
 
+MIR_DEVICE u32 first_visible(const AttentionParams& p, u32 position) {
+  return max(window_begin(position, p.window), min(p.skipped, position));
+}
+
 // One head of a row. Past the last head, its size is 0.
 struct HeadTask {
   bool is_query, is_value;
@@ -42,17 +46,32 @@ struct RowHeads {
     HeadTask task = first_task;
 #pragma unroll 1
     for (u32 done = blockDim.x / Lanes::kCount;; done += blockDim.x / Lanes::kCount) {
-      const u32 size = task.treatment.size;
-      Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
-      if (heads.growth != 0 && task.is_query) pairs = grown(pairs);
-      if (as_fp8) pairs = encode(task, pairs);
-      if (size != 0) deliver(task, pairs);
-      if (size != 0 && !task.is_query && first_slot != kNoSlot) {
-        const Vectors vectors = task.is_value ? Vectors::values(cache) : Vectors::keys(cache);
-        lanes.store(pairs, vectors.at(first_slot + (task.index << cache.page_shift)), size, as_fp8);
-      }
+      perform(task, rotor, first_slot, as_fp8, deliver);
       if (done >= queries + 2 * keys) return;
       task = describe(done + threadIdx.x / Lanes::kCount);
+    }
+  }
+
+  // The same for head `number` alone, in a warp whose other lanes may have other rows.
+  template <class Deliver>
+  MIR_DEVICE void transform_one(u32 number, u32 first_slot, bool as_fp8, Deliver deliver) const {
+    const HeadTask task = describe(number);
+    const HeadRotor<kSize> rotor(frequencies, positions);
+    wait_for_previous_kernel();
+    perform(task, rotor, first_slot, as_fp8, deliver);
+  }
+
+  template <class Deliver>
+  MIR_DEVICE void perform(const HeadTask& task, const HeadRotor<kSize>& rotor, u32 first_slot, bool as_fp8,
+                          Deliver deliver) const {
+    const u32 size = task.treatment.size;
+    Pairs pairs = rotor.apply(lanes.load(task.source, size), task.treatment);
+    if (heads.growth != 0 && task.is_query) pairs = grown(pairs);
+    if (as_fp8) pairs = encode(task, pairs);
+    if (size != 0) deliver(task, pairs);
+    if (size != 0 && !task.is_query && first_slot != kNoSlot) {
+      const Vectors vectors = task.is_value ? Vectors::values(cache) : Vectors::keys(cache);
+      lanes.store(pairs, vectors.at(first_slot + (task.index << cache.page_shift)), size, as_fp8);
     }
   }
 

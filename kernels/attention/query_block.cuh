@@ -34,7 +34,7 @@ class QueryBlock {
   }
 
   MIR_DEVICE u32 position(u32 row) const { return sequence_.length - sequence_.rows + query(row) / p_.group; }
-  MIR_DEVICE Span visible(u32 row) const { return {window_begin(position(row), p_.window), end(row)}; }
+  MIR_DEVICE Span visible(u32 row) const { return {first_visible(p_, position(row)), end(row)}; }
 
   // The keys that any of the queries sees, and those that all do.
   MIR_DEVICE Span visible_to_any() const { return {visible(0).begin, visible(kQueries - 1).end}; }

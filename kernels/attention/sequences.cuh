@@ -13,10 +13,11 @@ MIR_DEVICE u32 sum_over_sequences(const Batch& batch, u32 sequences, Count count
 }
 
 // The last sequence that starts at or before `row`.
-MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) {
-  const u32 started = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return s.first_row <= row; });
-  return batch.sequences[started - 1];
+MIR_DEVICE u32 index_of(const Batch& batch, u32 row) {
+  return sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return s.first_row <= row; }) - 1;
 }
+
+MIR_DEVICE Sequence sequence_of(const Batch& batch, u32 row) { return batch.sequences[index_of(batch, row)]; }
 
 // A sequence's index, and the number of its first item.
 struct Owner {
@@ -46,11 +47,28 @@ MIR_DEVICE bool has_buffers(const Batch& batch, const Sequence& sequence) {
   return sequence.first_row + sequence.rows <= batch.rows;
 }
 
+// The sequence whose tail has row number `choice` of all tails. Past the last it has no rows.
+struct Chooser {
+  Sequence sequence;
+  Tail tail;
+
+  MIR_DEVICE Chooser(const Batch& batch, u32 choice) {
+    auto has_begun = [&](const Sequence& s) { return batch.tails[&s - batch.sequences].first_choice <= choice; };
+    const u32 index = sum_over_sequences(batch, batch.count, has_begun) - 1;
+    sequence = batch.sequences[index], tail = batch.tails[index];
+    if (sequence.rows == 0 || choice - tail.first_choice > tail.drafts) sequence = {}, tail = {0, choice};
+  }
+
+  // The tokens that it has up to that row.
+  MIR_DEVICE u32 length_at(u32 choice) const { return sequence.length - tail.drafts + choice - tail.first_choice; }
+};
+
 // Reports a graph that replays with a batch whose rows its launches would not all reach.
 MIR_DEVICE void check_replay(const Batch& batch) {
   if (blockIdx.x != gridDim.x - 1 || threadIdx.x != 0) return;
   const BatchShape now = *batch.uploaded;
   const bool are_decode = batch.decoding == batch.count && now.decoding == now.sequences;
   const bool is_equal = now.sequences == batch.count && now.rows == batch.rows && now.decoding == batch.decoding;
-  if (!is_equal && !(are_decode && now.sequences < batch.count)) raise_fault(batch.fault, Fault::Replay, now.rows);
+  const bool is_fewer = are_decode && now.width == 1 && now.sequences < batch.count;
+  if (now.width != batch.width || !(is_equal || is_fewer)) raise_fault(batch.fault, Fault::Replay, now.rows);
 }

@@ -1,4 +1,4 @@
-// The gated delta rule, a token at a time: for decode, and for any rows where bits must not depend on
+// The gated delta rule, a token at a time: for decode and drafts, and for any rows where bits must not depend on
 // how they are cut into steps. A block holds one head's state in registers, so it moves once each way.
 #include "head.cuh"
 
@@ -8,11 +8,15 @@ constexpr u32 kQuads = kHeadSize / 4 / kLanes;
 constexpr u32 kValuesAtOnce = kThreads / kLanes;
 constexpr u32 kValues = kHeadSize / kValuesAtOnce;
 
-// With two blocks a multiprocessor, one's loads are in flight while the other computes.
-extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const __grid_constant__ DeltaParams p) {
+// Without `kHasDrafts`, all rows enter the state and give an output.
+template <bool kHasDrafts>
+MIR_DEVICE void recur(const DeltaParams& p) {
   __shared__ Quad parts[3][32], outputs[32];
   __shared__ Gates gates;
-  const Head head(p, p.batch.sequences[blockIdx.x / p.value_heads], blockIdx.x % p.value_heads);
+  const Head head(p, share_of(p, p.batch.sequences[blockIdx.x / p.value_heads]), blockIdx.x % p.value_heads);
+  const Tail tail = p.batch.tails[blockIdx.x / p.value_heads];
+  const bool keeps = kHasDrafts && p.stage == DELTA_ENDS && tail.drafts != 0;
+  const bool stores = !kHasDrafts || (!keeps && p.stage != DELTA_TRIAL), has_output = !kHasDrafts || p.stage != DELTA_ACCEPTED;
   if (!head.begin()) return;
 
   const u32 warp = warp_id();
@@ -32,10 +36,13 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const 
     if (warp <= kValue) {
       const auto inputs = head.inputs<1>(Part(warp), token);
       head.convolve(Part(warp), inputs, [&](int, const Quad& quad) { parts[warp][lane_id()] = quad; });
-      if (token + 1 == head.rows()) head.store_history(Part(warp), inputs);
+      if (keeps) head.keep(Part(warp), inputs, tail.first_kept + token);
+      if (stores && token + 1 == head.rows()) head.store_history(Part(warp), inputs);
     } else if (threadIdx.x == 3 * 32) {
       gates = head.gates(token);
-    } else if (warp == 4) {
+    } else if (threadIdx.x == 5 * 32) {
+      if (keeps) head.keep_gates(token, tail.first_kept + token);
+    } else if (warp == 4 && has_output) {
       exit = head.exit<1>(token);
     }
     __syncthreads();
@@ -60,11 +67,21 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const 
       if (threadIdx.x % kLanes == 0) outputs[value / 4].at[value % 4] = output;
     }
     __syncthreads();
-    if (warp == 4) head.finish(token, exit, [&](int) { return outputs[lane_id()]; });
+    if (warp == 4 && has_output) head.finish(token, exit, [&](int) { return outputs[lane_id()]; });
   }
+  if (!stores) return;
 
 #pragma unroll
   for (u32 i = 0; i < kValues * kQuads; ++i) {
     head.store_state(value_of(i / kQuads), 4 * quad_of(i % kQuads), state[i / kQuads][i % kQuads]);
   }
+}
+
+// With two blocks a multiprocessor, one's loads are in flight while the other computes.
+extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const __grid_constant__ DeltaParams p) {
+  recur<false>(p);
+}
+
+extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_drafts(const __grid_constant__ DeltaParams p) {
+  recur<true>(p);
 }

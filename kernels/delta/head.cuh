@@ -57,20 +57,30 @@ MIR_DEVICE float silu(float value) {
   return fmaf(value / 2, tanh, value / 2);
 }
 
+// The rows that this launch runs of a sequence, which lies in the batch's list.
+MIR_DEVICE Sequence share_of(const DeltaParams& p, const Sequence& listed) {
+  const u32 index = &listed - p.batch.sequences;
+  const Sequence s = listed;
+  const Tail tail = p.batch.tails[index];
+  const u32 end = tail.drafts != 0 ? tail.drafts + 1 : s.rows == 1;
+  if (!has_buffers(p.batch, s)) return {};
+  if (p.stage == DELTA_TRIAL) return s;
+  if (p.stage == DELTA_BODIES) return {s.first_row, s.rows - end, s.length - end, s.first_page};
+  if (tail.drafts != 0 && tail.first_kept + end > p.kept_rows) return raise_fault(p.batch.fault, Fault::Replay, s.rows), Sequence{};
+  if (p.stage == DELTA_ENDS) return {s.first_row + s.rows - end, end, s.length, s.first_page};
+  const u32 rows = tail.drafts != 0 ? min(p.accepted[index], tail.drafts) + 1 : 0;
+  return {tail.first_kept, rows, s.length - end + rows, s.first_page};
+}
+
 class Head {
  public:
   MIR_DEVICE Head(const DeltaParams& params, const Sequence& sequence, u32 index)
       : p(params), index(index), key_head(index / (p.value_heads / p.key_heads)), sequence(sequence) {}
 
-  // Whether this launch runs the sequence.
-  MIR_DEVICE static bool takes(const DeltaParams& p, const Sequence& sequence) {
-    return sequence.rows >= p.min_rows && sequence.rows <= p.max_rows && has_buffers(p.batch, sequence);
-  }
-
   // The whole block waits for the previous kernel, and learns whether this head is its to run.
   MIR_DEVICE bool begin() const {
     release_next_kernel();
-    const bool is_own = takes(p, sequence);
+    const bool is_own = rows() != 0;
     u32 highest = 0;
     const u32 first = index * bytes() >> p.states.shift, last = ((index + 1) * bytes() - 1) >> p.states.shift;
     for (u32 segment = first + threadIdx.x; is_own && segment <= last; segment += kThreads) {
@@ -183,6 +193,18 @@ class Head {
     }
   }
 
+  // Both copy some of a token's projections to a row of the kept ones.
+  MIR_DEVICE void keep(Part part, const Inputs<1>& inputs, u32 row) const {
+    u32* words = reinterpret_cast<u32*>(p.kept + u64(row) * kept_stride() + column(part));
+    if (has_lane(part)) words[0] = inputs.rows[kHistory].x, words[1] = inputs.rows[kHistory].y;
+  }
+
+  MIR_DEVICE void keep_gates(u32 token, u32 kept_row) const {
+    for (u32 back = p.value_heads - index; back <= 2 * p.value_heads; back += p.value_heads) {
+      p.kept[u64(kept_row + 1) * kept_stride() - back] = row(token)[p.stride - back];
+    }
+  }
+
   // A warp asks for all parts of eight tokens.
   MIR_DEVICE void prefetch(u32 first) const {
     const Part part = Part(lane_id() % 4);
@@ -216,6 +238,7 @@ class Head {
 
   MIR_DEVICE uint2 input(Part part, int token) const { return load(row(token) + column(part)); }
 
+  MIR_DEVICE u32 kept_stride() const { return p.stride - p.value_heads * p.value_size; }
   MIR_DEVICE u32 history_width() const { return 2 * p.key_size + p.value_size; }
   MIR_DEVICE u32 bytes() const { return 4 * p.value_size * p.key_size + 2 * kHistory * history_width(); }
 

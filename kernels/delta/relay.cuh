@@ -16,13 +16,13 @@ class Leg {
   // A whole warp must make it.
   MIR_DEVICE explicit Leg(const DeltaParams& p) : p_(p) {
     const bool is_relay = p.relayed != nullptr;
-    auto legs = [&](const Sequence& s) { return !Head::takes(p, s) ? 0 : is_relay ? ceil_div(s.rows, DELTA_CHUNK) : 1; };
+    auto legs = [&](const Sequence& s) { return min(ceil_div(share_of(p, s).rows, DELTA_CHUNK), is_relay ? ~0u : 1); };
     const u32 number = blockIdx.x / p.value_heads;
     const Owner owner = find_owner(p.batch, number, legs);
     if (owner.index == p.batch.count) return;
-    const Sequence own = p.batch.sequences[owner.index];
+    const Sequence own = share_of(p, p.batch.sequences[owner.index]);
     const u32 relay = sum_over_sequences(p.batch, owner.index, [&](const Sequence& s) { return legs(s) > 1; });
-    if (legs(own) > 1 && relay >= DELTA_RELAYS) {
+    if (legs(p.batch.sequences[owner.index]) > 1 && relay >= DELTA_RELAYS) {
       raise_fault(p.batch.fault, Fault::Replay, p.batch.rows);
       return;
     }

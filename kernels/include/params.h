@@ -3,6 +3,7 @@
 
 #include "params/attention.h"
 #include "params/delta.h"
+#include "params/drafts.h"
 #include "params/experts.h"
 #include "params/latent.h"
 #include "params/products.h"

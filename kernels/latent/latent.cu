@@ -24,7 +24,8 @@ MIR_DEVICE void attend(const LatentParams& p, LatentWork work) {
   auto& exchange = *reinterpret_cast<LatentWarp::Exchange*>(memory + 2 * Stream::kStageBytes);
   LatentWarp warp(p, work.sequence, work.first_query);
   const u32 end = min(work.keys.end, warp.end(work.first_query + kTile - 1));
-  const Span visible[2] = {{0, min(end, warp.end(warp.query(0)))}, {0, min(end, warp.end(warp.query(1)))}};
+  auto seen_by = [&](u32 query) { return Span{min(p.skipped, warp.end(query) - 1), min(end, warp.end(query))}; };
+  const Span visible[2] = {seen_by(warp.query(0)), seen_by(warp.query(1))};
 
   Stream stream(p, work.sequence, {work.keys.begin, end}, shared_address(memory));
   stream.start(0);
@@ -37,15 +38,16 @@ MIR_DEVICE void attend(const LatentParams& p, LatentWork work) {
   if (warp.has_queries()) warp.store(work.results, work.log_weights);
 }
 
-// A block takes up to 32 heads of one row, over one split of its context.
+// A block takes up to 32 queries of a sequence with few rows, over one split of its context.
 template <class Element>
 MIR_DEVICE void decode(const LatentParams& p) {
-  const u32 heads = p.queries.heads, teams = ceil_div(heads, kTile);
+  const u32 queries = p.queries.heads * p.batch.width, teams = ceil_div(queries, kTile);
   const Split split(p.batch, p.splitting, 0, blockIdx.x / teams);
-  if (split.count == 0) return wait_for_previous_kernel();
-  LatentWork work{split.sequence, blockIdx.x % teams * kTile, split.span(kTile), absorbed_of(p, split.sequence)};
+  const u32 first_query = blockIdx.x % teams * kTile;
+  if (split.count == 0 || first_query >= split.sequence.rows * p.queries.heads) return wait_for_previous_kernel();
+  LatentWork work{split.sequence, first_query, split.span(kTile), absorbed_of(p, split.sequence)};
   if (split.count > 1) {
-    const u32 first = (2 * split.earlier + split.number) * heads;
+    const u32 first = (2 * split.earlier + split.number) * queries;
     work.results = p.parts + u64(first) * p.cache.size, work.log_weights = p.splitting.partials + first;
   }
   attend<Element>(p, work);
@@ -85,7 +87,8 @@ extern "C" __global__ void __launch_bounds__(LATENT_MERGE_THREADS) merge_latents
   const Split split(p.batch, p.splitting, 0, blockIdx.x);
   wait_for_previous_kernel();
   if (split.count < 2) return;
-  const u32 heads = p.queries.heads, size = p.cache.size, chunks = heads * size / 8;
+  const u32 size = p.cache.size, queries = p.queries.heads * p.batch.width;
+  const u32 chunks = split.sequence.rows * p.queries.heads * size / 8;
   const u32 shift = 32 - __clz(ceil_div(split.count, kOwn) - 1), way = threadIdx.x % (1 << shift);
   auto across = [&](float value, auto combine) {
     for (u32 bit = 1; bit >> shift == 0; bit *= 2) value = combine(value, __shfl_xor_sync(kAllLanes, value, bit));
@@ -99,7 +102,7 @@ extern "C" __global__ void __launch_bounds__(LATENT_MERGE_THREADS) merge_latents
     Chunk parts[kOwn];
 #pragma unroll
     for (u32 i = 0; i < kOwn; ++i) {
-      const u32 number = way * kOwn + i, part = (2 * split.earlier + min(number, split.count - 1)) * heads;
+      const u32 number = way * kOwn + i, part = (2 * split.earlier + min(number, split.count - 1)) * queries;
       const float log_weight = p.splitting.partials[part + element / size];
       parts[i] = Chunk::load(p.parts + u64(part) * size + element);
       weights[i] = number < split.count ? log_weight : -INFINITY, top = fmaxf(top, weights[i]);

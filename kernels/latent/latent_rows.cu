@@ -75,7 +75,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) gather_latents(const __gr
                            now.length == sequence.length && now.first_page == sequence.first_page;
   wait_for_previous_kernel();
   if (!is_expected) raise_fault(p.batch.fault, Fault::Replay, now.rows);
-  if (index == 0) *p.stretch = {{1, sequence.rows, 0}, {0, sequence.rows, count, 0}};
+  if (index == 0) *p.stretch = {{1, sequence.rows, 0, 1}, {0, sequence.rows, count, 0}};
   if (index < count && is_expected) copy_token(p, index);
   if (index >= sequence.rows) return;
 

@@ -2,6 +2,7 @@
 #include "params/weights.h"
 #include "quantized.cuh"
 #include "row.cuh"
+#include "tokens.cuh"
 
 MIR_DEVICE void copy_row(const Matrix& table, u32 row, float scale, Row<bf16> target) {
   const auto source = row_of(static_cast<const bf16*>(table.values), row, table.columns);
@@ -31,12 +32,11 @@ MIR_DEVICE void unpack_row(const Matrix& table, u32 row, float scale, Row<bf16> 
 
 // A token that is no row of the table gives NaN, which the sampler reports for that row alone.
 extern "C" __global__ void __launch_bounds__(kThreads) embed(const __grid_constant__ EmbeddingParams p) {
-  constexpr u32 kSampledBit = 1u << 31;
   release_next_kernel();
   wait_for_previous_kernel();
   const u32 slot = p.slots == nullptr ? p.slot_count : p.slots[blockIdx.x];
-  u32 token = p.tokens[blockIdx.x];
-  if (token >= kSampledBit && token - kSampledBit < p.sampled_count) token = p.sampled[token - kSampledBit];
+  u32 token = resolve_token(p.tokens[blockIdx.x], p.sampled, p.sampled_count);
+  if (p.clamps && token != kNoToken) token = min(token, p.table.features - 1);
   const bool is_known = token < p.table.features;
   if (!is_known && token != kNoToken && threadIdx.x == 0) raise_fault(p.fault, Fault::Token, token);
   if (slot < p.slot_count && threadIdx.x == 0) p.token_ids[slot] = token;

@@ -8,7 +8,7 @@ extern "C" __global__ void __launch_bounds__(kMaxNormThreads) rms_norm(const __g
   release_next_kernel();
   wait_for_previous_kernel();
   RowNorm norm(p.norm, p.features);
-  const auto output = row_of(p.output, blockIdx.x, p.features);
+  const Row<bf16> output{p.output + u64(blockIdx.x) * p.output_stride, p.features};
   norm.normalize(p.input, blockIdx.x, p.order, [&](u32 first, const Chunk& chunk) { output.store(first, chunk); });
 }
 

@@ -2,6 +2,7 @@
 //
 // Grid x counts rows, and grid y slices of the vocabulary. Each block reads its sequence's whole
 // history and tallies the tokens of its slice in shared memory, so no table of counts outlives a step.
+#include "../attention/sequences.cuh"
 #include "block.cuh"
 #include "params/sampling.h"
 
@@ -12,10 +13,15 @@ constexpr u32 kMaxBiases = kThreads;
 constexpr u32 kInPrompt = 1u << 31, kBanned = 1u << 30, kForced = 1u << 29, kBiased = 1u << 28, kCount = kBiased - 1;
 constexpr float kLargestBf16 = 0x1.fep127f;
 
-// The tokens of the block's sequence.
+// The tokens of the block's sequence, up to its row.
 struct History {
   const AdjustParams& p;
-  Sequence sequence = p.batch.sequences[blockIdx.x];
+  Sequence sequence;
+
+  MIR_DEVICE explicit History(const AdjustParams& p) : p(p) {
+    const Chooser chooser(p.batch, blockIdx.x);
+    sequence = chooser.sequence, sequence.length = chooser.length_at(blockIdx.x);
+  }
 
   MIR_DEVICE u32 operator[](u32 position) const {
     const u32 page = p.batch.pages[sequence.first_page + (position >> p.page_shift) * p.batch.columns];
@@ -121,7 +127,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) adjust(const __grid_const
   for (u32 i = 0; i < kThreadTokens; ++i) {
     logits[i] = p.logits.values[start + min(token_at(i), p.logits.vocabulary - 1)];
   }
-  const History history{p};
+  const History history(p);
   const u32 first_bias = min(row.first_bias, p.bias_count), mask = row.mask;
   const u32 bias_count = min(min(row.bias_count, p.bias_count - first_bias), kMaxBiases);
   if (reads_history(row)) slice.tally(history, row);

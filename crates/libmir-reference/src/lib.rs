@@ -42,7 +42,6 @@ mod sampler;
 mod session;
 mod vision;
 
-pub use drafter::Draft;
 pub use error::{Error, Result};
 pub use logits::{adjust_logits, apply_mask, log_probabilities};
 pub use model::ReferenceModel;

@@ -42,12 +42,19 @@ pub struct EmbeddingOperands<'a> {
 #[derive(Clone, Debug)]
 pub struct Embedding {
     kernel: TypedKernel<EmbedKernel>,
+    clamps: bool,
 }
 
 impl Embedding {
     /// Loads the kernel, which serves every shape.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::EMBEDDING, "embed")? })
+        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::EMBEDDING, "embed")?, clamps: false })
+    }
+
+    /// Sets whether a number past the last row takes that row, as for a drafter whose target has more padding.
+    #[must_use]
+    pub fn with_clamping(self, clamps: bool) -> Self {
+        Self { clamps, ..self }
     }
 
     /// The token that stands for element `index` of [`EmbeddingOperands::sampled`]. It lets the
@@ -131,6 +138,7 @@ impl Embedding {
             fault: stream.context().fault_flag(),
             sampled_count: sampled.map_or(Ok(0), |list| Operand("sampled", list).rows(1))?,
             slot_count: 0,
+            clamps: self.clamps.into(),
             scale,
         };
         if let Some((slots, token_ids)) = record {

@@ -27,6 +27,7 @@ mod attention;
 mod check;
 mod deal;
 mod delta;
+mod drafts;
 mod embedded;
 mod embedding;
 mod error;
@@ -48,10 +49,11 @@ mod weight;
 pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchReach, BatchSequence, Fp8Coding,
     FusedAttentionOperands, HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
-    LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights,
+    LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights, Padding, Sight, Tail,
 };
 pub use deal::{DealOperands, Dealer};
-pub use delta::{DeltaOperands, DeltaRule, DeltaWeights, StatePages};
+pub use drafts::{AcceptOperands, Correction, Verdict};
+pub use delta::{DeltaAcceptOperands, DeltaOperands, DeltaRule, DeltaWeights, StatePages};
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{
@@ -79,10 +81,11 @@ pub use weight::{
     AffineOffset, Encoding, PacketLists, QuantizedRows, RowPacket, Weight, WeightBuilder,
     WeightLayout,
 };
-// These serve `libmir-cuda`'s vision tower, and change with the towers that it takes.
+// These serve `libmir-cuda`'s vision towers and drafters, and change with those that it takes.
 #[doc(hidden)]
 pub use {
     attention::GridRotation,
+    drafts::{Carried, Clusters, Codebooks, Convolution, Features, Guesses, HeadTokens, Placement},
     patches::{CutOperands, PatchGrid, PatchNumbers, PatchPositions, Patches, PoolOperands},
     plain::{LayerNormWeight, PlainRows},
 };

@@ -106,6 +106,23 @@ impl RmsNorm {
         self.prepare_input(stream, input, weight.features, Some(weight), None, output)
     }
 
+    /// Enqueues the same into part number `part` of each row of `output`. Without a weight it copies.
+    pub fn execute_into_part(
+        &self,
+        stream: &Stream,
+        (input, features): (&DeviceBuffer<bf16>, usize),
+        weight: Option<&NormWeight>,
+        (output, part): (&mut DeviceBuffer<bf16>, usize),
+    ) -> Result<()> {
+        let features = check::count("the width of a row", features)?;
+        let rows = Operand("input", input).rows(features)?;
+        let stride = Operand("output", output).rows(rows)?;
+        let end = part.saturating_add(1).saturating_mul(features as usize);
+        check::at_most("the end of the part", end, stride as usize)?;
+        let output = &mut output.view(end - features as usize..)?;
+        self.launch(stream, (input, features), weight, None, (output, stride))
+    }
+
     /// Enqueues `output = norm(input)` with its features in a weight's column `order`.
     pub(crate) fn prepare_input(
         &self,
@@ -116,15 +133,29 @@ impl RmsNorm {
         order: Option<&DeviceBuffer<u32>>,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
+        Operand("output", output).has_shape(Operand("input", input).rows(features)?, features)?;
+        self.launch(stream, (input, features), norm, order, (output, features))
+    }
+
+    /// The output has a row of `features` at each multiple of its stride, for each row of the input.
+    fn launch(
+        &self,
+        stream: &Stream,
+        (input, features): (&DeviceBuffer<bf16>, u32),
+        norm: Option<&NormWeight>,
+        order: Option<&DeviceBuffer<u32>>,
+        (output, output_stride): (&mut DeviceBuffer<bf16>, u32),
+    ) -> Result<()> {
         let source = Operand("input", input);
         let rows = source.rows(features)?;
-        Operand("output", output).has_shape(rows, features)?.is_apart_from(&source)?;
+        Operand("output", output).is_apart_from(&source)?;
         let params = params::NormParams {
             input: stream.pointer(input)?,
             output: stream.pointer_mut(output)?,
             order: params::optional(stream, order)?,
             norm: NormWeight::params(norm, stream, features)?,
             features,
+            output_stride,
         };
         // SAFETY: block r touches row r of the input and output, which have `rows` rows. A weight's
         // order is a permutation of its input features.

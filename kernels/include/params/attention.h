@@ -72,6 +72,11 @@ typedef struct AppendParams {
   Batch batch;
 } AppendParams;
 
+/** How far the rows of a padded batch see: each up to itself, all to the last, or all from the first's place to before it. */
+#define SIGHT_CAUSAL 0
+#define SIGHT_WHOLE 1
+#define SIGHT_EARLIER 2
+
 typedef struct AttentionParams {
   Heads heads;
   KvPages cache;
@@ -88,6 +93,9 @@ typedef struct AttentionParams {
   float value_scale;
   /** 0 means unlimited. */
   uint32_t window;
+  /** No query sees so many first keys, but for its own. The kernel for one row ignores both. */
+  uint32_t skipped;
+  uint32_t sight;
 } AttentionParams;
 
 typedef struct PrefillParams {
@@ -100,7 +108,7 @@ typedef struct PrefillParams {
 
 /** How decode attention divides long contexts among blocks. */
 typedef struct Splitting {
-  /** `[2 * budget][team][head of the team][value_size + 4]`. */
+  /** `[2 * budget][team][query of the team][value_size + 4]`. */
   float* partials;
   /** `[budget][team]`, zero between launches. */
   uint32_t* arrivals;

@@ -38,17 +38,32 @@ typedef struct __attribute__((aligned(16))) Sequence {
   uint32_t first_page;
 } Sequence;
 
+/** A sequence's last rows, which choose tokens: its drafts, and the row before them. */
+typedef struct __attribute__((aligned(16))) Tail {
+  uint32_t drafts;
+  /** The number of its first row among those of all tails, and among those of the tails that have drafts. */
+  uint32_t first_choice;
+  uint32_t first_kept;
+  /** How far its rows may be moved back. */
+  uint32_t slack;
+} Tail;
+
+/** The most rows of a sequence in a padded batch. */
+#define MAX_BATCH_WIDTH 16
+
 /** What a launch is sized for. A decode batch has three equal counts. */
 typedef struct BatchShape {
   uint32_t sequences;
   uint32_t rows;
-  /** The sequences of one row. */
+  /** The sequences of up to `width` rows. */
   uint32_t decoding;
+  uint32_t width;
 } BatchShape;
 
-/** Only copies from the host write a batch, so kernels may read it before their input is ready. */
+/** Kernels may read a batch before their input is ready. */
 typedef struct Batch {
   const Sequence* sequences;
+  const Tail* tails;
   const uint32_t* pages;
   /** That of the latest upload, which differs from the counts below when a graph replays. */
   const BatchShape* uploaded;
@@ -56,6 +71,7 @@ typedef struct Batch {
   uint32_t count;
   uint32_t rows;
   uint32_t decoding;
+  uint32_t width;
   /** The entries of `pages` from one page of a sequence to its next. */
   uint32_t columns;
 } Batch;

@@ -19,6 +19,15 @@ typedef struct States {
 #define DELTA_RELAY_FLOATS 16384
 #define DELTA_RELAY_COUNTERS 8
 
+/** The rows that a launch runs. A sequence's end is its tail if it has drafts, its row if it has only one, and else nothing. */
+#define DELTA_BODIES 0
+/** Those with drafts leave the state as it is, and their inputs are kept. */
+#define DELTA_ENDS 1
+/** The accepted ones of those kept inputs, for the state alone. */
+#define DELTA_ACCEPTED 2
+/** All, and no state changes. */
+#define DELTA_TRIAL 3
+
 typedef struct DeltaParams {
   const bf16* projections;
   bf16* output;
@@ -33,6 +42,11 @@ typedef struct DeltaParams {
   float* relayed;
   /** How many chunks have done so. They are zero between launches. */
   uint32_t* relay_counters;
+  /** Rows of projections without their values' gates. */
+  bf16* kept;
+  /** Each sequence's number of accepted drafts. */
+  const uint32_t* accepted;
+  uint32_t kept_rows;
   uint32_t key_heads;
   uint32_t value_heads;
   uint32_t key_size;
@@ -40,7 +54,5 @@ typedef struct DeltaParams {
   /** The elements of a row of projections. */
   uint32_t stride;
   float query_scale;
-  /** The launch leaves sequences with fewer or more rows to another. */
-  uint32_t min_rows;
-  uint32_t max_rows;
+  uint32_t stage;
 } DeltaParams;

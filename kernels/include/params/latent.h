@@ -66,7 +66,7 @@ typedef struct LatentParams {
   LatentQueries queries;
   /** `[row][head][size]`: the plain parts times their keys' matrices. The weighted latents replace them. */
   bf16* absorbed;
-  /** `[2 * budget][head][size]`: the same over each split of a context. `splitting.partials` has their log weights. */
+  /** `[2 * budget][row][head][size]`: the same over each split of a context. `splitting.partials` has their log weights. */
   bf16* parts;
   /** If not null, the end of the keys that each row sees. */
   const uint32_t* ends;
@@ -76,6 +76,8 @@ typedef struct LatentParams {
   float scale;
   /** Prefill leaves out sequences with fewer rows. */
   uint32_t min_rows;
+  /** No query sees so many first keys, but for its own. */
+  uint32_t skipped;
 } LatentParams;
 
 /** The one sequence of the prefill kernel's batch, when it runs on expanded keys. */

@@ -10,6 +10,7 @@ typedef struct NormParams {
   const uint32_t* order;
   Norm norm;
   uint32_t features;
+  uint32_t output_stride;
 } NormParams;
 
 /** Norms two neighbouring parts of each row in place. */

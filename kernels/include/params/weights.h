@@ -47,5 +47,7 @@ typedef struct EmbeddingParams {
   uint64_t* fault;
   uint32_t sampled_count;
   uint32_t slot_count;
+  /** Whether a token past the table takes its last row. */
+  uint32_t clamps;
   float scale;
 } EmbeddingParams;

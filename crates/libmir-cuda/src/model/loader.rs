@@ -54,6 +54,11 @@ impl<'a> Loader<'a> {
         Self { backend, checkpoint, copier: WeightCopier::new(backend), progress }
     }
 
+    /// Goes on with the tensors of another checkpoint.
+    pub fn turn_to(&mut self, checkpoint: &'a Checkpoint) {
+        self.checkpoint = checkpoint;
+    }
+
     /// Enqueues the copy of a weight.
     pub fn weight(&mut self, plan: &WeightPlan) -> Result<Weight> {
         let mut builder = self.backend.weight_builder(plan.layout)?;
@@ -154,6 +159,7 @@ impl<'a> Loader<'a> {
             expansion: LatentExpansion::new(pool, stream, spec.shape, [&keys, &values])?,
             rope: self.rope(&spec.rope)?,
             scale: spec.scale,
+            skipped: 0,
         })
     }
 

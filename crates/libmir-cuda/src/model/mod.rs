@@ -1,20 +1,23 @@
 //! A decoder's weights on the device, fused as its plan says.
 
+mod drafting;
 mod layer;
 mod loader;
 mod lower;
 mod projection;
 mod tower;
+mod weights;
 
 use std::sync::Arc;
 
+pub(crate) use drafting::{ConvolutionWeights, Drafting};
 pub(crate) use layer::{Branch, Entrance, Layer, Mixing, OutputNorm, Routed};
-use libmir_models::{Checkpoint, DecoderSpec, KvBounds, LayerInputsSpec};
+use libmir_models::{Checkpoint, DecoderSpec};
 use libmir_runtime::SessionOptions;
 use loader::Loader;
-use mircuda_ops::{NormWeight, Weight};
 pub(crate) use projection::Projection;
 pub(crate) use tower::{Merging, PlainLayer, Tower};
+pub(crate) use weights::{LayerInputs, Weights};
 
 use crate::backend::CudaBackend;
 use crate::error::Result;
@@ -25,29 +28,8 @@ use crate::plan::{CudaPlan, Footprint};
 pub struct CudaModel {
     backend: CudaBackend,
     weights: Arc<Weights>,
+    drafter: Option<Arc<Weights>>,
     tower: Option<Arc<Tower>>,
-}
-
-#[derive(Debug)]
-pub(crate) struct Weights {
-    pub footprint: Footprint,
-    pub embedding: Arc<Weight>,
-    pub embedding_norm: Option<NormWeight>,
-    pub layer_inputs: Option<LayerInputs>,
-    pub layers: Vec<Layer>,
-    /// One for each layer.
-    pub kv_bounds: Vec<Option<KvBounds>>,
-    pub final_norm: NormWeight,
-    pub head: Projection,
-}
-
-/// What makes each layer's own input.
-#[derive(Debug)]
-pub(crate) struct LayerInputs {
-    pub spec: LayerInputsSpec,
-    pub table: Weight,
-    pub projection: Projection,
-    pub norm: NormWeight,
 }
 
 impl CudaModel {
@@ -55,46 +37,29 @@ impl CudaModel {
     /// `progress` is told the work done and its total, in any unit.
     ///
     /// A checkpoint [with vision](Checkpoint::with_vision) brings its tower, and sessions then take
-    /// images. A model that has no [plan](CudaPlan), or cannot fit, is refused before anything is copied.
+    /// images. One with a [drafter](Checkpoint::drafter) brings that. A model that has no [plan](CudaPlan), or cannot fit, is refused before anything is copied.
     pub fn load(
         backend: &CudaBackend,
         checkpoint: &Checkpoint,
         mut progress: impl FnMut(u64, u64),
     ) -> Result<Self> {
-        let (spec, plan) = (checkpoint.spec(), CudaPlan::new(checkpoint)?);
+        let plan = CudaPlan::new(checkpoint)?;
         backend.check_room(plan.weight_bytes())?;
-        let kv_bounds = (0..spec.layers.len()).map(|layer| checkpoint.kv_bounds(layer));
-        let kv_bounds = kv_bounds.collect::<Result<_, _>>()?;
-        let parameters =
-            spec.parameter_count() + checkpoint.vision().map_or(0, |it| it.parameter_count());
+        let decoders = [checkpoint].into_iter().chain(checkpoint.drafter());
+        let parameters = decoders.map(|it| it.spec().parameter_count()).sum::<u64>()
+            + checkpoint.vision().map_or(0, |it| it.parameter_count());
         let loader = &mut Loader::new(backend, checkpoint, parameters, &mut progress);
 
         let tower = plan.tower.as_ref().map(|tower| Tower::lower(loader, tower)).transpose()?;
-        let embedding = Arc::new(loader.weight(&plan.embedding)?);
-        let embedding_norm = loader.optional_norm(spec.embedding_norm.as_ref())?;
-        let layer_inputs = plan.layer_inputs.as_ref().zip(spec.layer_inputs.clone());
-        let layer_inputs = layer_inputs.map(|((table, projection), spec)| {
-            let (table, projection) = (loader.weight(table)?, loader.projection(projection)?);
-            Result::<_>::Ok(LayerInputs { table, projection, norm: loader.norm(&spec.norm)?, spec })
+        let weights = Weights::lower(loader, checkpoint, &plan, None)?;
+        let drafter = checkpoint.drafter().zip(plan.drafter.as_ref()).map(|(checkpoint, plan)| {
+            loader.turn_to(checkpoint);
+            Weights::lower(loader, checkpoint, plan, Some(&weights)).map(Arc::new)
         });
-        let layer_inputs = layer_inputs.transpose()?;
-        let layers = lower::layers(loader, &plan.layers)?;
-        let head = plan.head.0.as_ref().map(|head| loader.weight(head)).transpose()?;
-        let head = loader.single(head.map_or_else(|| embedding.clone(), Arc::new), plan.head.1)?;
-        let (footprint, final_norm) = (plan.footprint, loader.norm(&spec.final_norm)?);
-        let weights = Weights {
-            footprint,
-            embedding,
-            embedding_norm,
-            layer_inputs,
-            layers,
-            kv_bounds,
-            final_norm,
-            head,
-        };
+        let (drafter, tower) = (drafter.transpose()?, tower.map(Arc::new));
         // The loader only enqueues its copies.
         backend.synchronize()?;
-        Ok(Self { backend: backend.clone(), weights: weights.into(), tower: tower.map(Arc::new) })
+        Ok(Self { backend: backend.clone(), weights: weights.into(), drafter, tower })
     }
 
     /// The GPU that holds it.
@@ -129,6 +94,12 @@ impl CudaModel {
 
     pub(crate) fn footprint(&self) -> &Footprint {
         &self.weights.footprint
+    }
+
+    /// Its drafter, as a model of its own.
+    pub(crate) fn drafter(&self) -> Option<Self> {
+        let (backend, weights) = (self.backend.clone(), self.drafter.clone()?);
+        Some(Self { backend, weights, drafter: None, tower: None })
     }
 
     pub(crate) fn tower(&self) -> Option<&Arc<Tower>> {

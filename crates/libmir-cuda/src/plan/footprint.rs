@@ -6,9 +6,9 @@ use libmir_models::{DecoderSpec, KvShape, LayerSpec, SessionPlan};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
 use mircuda::bf16;
-use mircuda_ops::LatentAttention;
+use mircuda_ops::{DeltaRule, LatentAttention};
 
-use super::sizes::{Widths, activation_rows, kv_storage, step_bytes, total};
+use super::sizes::{DraftingWidths, Widths, activation_rows, choice_rows, kept_rows, kv_storage, step_bytes, total};
 use super::tower::TowerSizes;
 use crate::error::Result;
 use crate::prepared::kv_layout;
@@ -28,20 +28,30 @@ pub(crate) struct Footprint {
     pub weight_bytes: usize,
     pub widths: Widths,
     pub tower: Option<TowerSizes>,
+    pub drafter: Option<Box<Self>>,
 }
 
 impl Footprint {
     /// Refuses options that the kernels cannot follow.
     pub fn session(&self, options: &SessionOptions) -> Result<SessionPlan> {
-        let plan = SessionPlan::new(&self.spec, self.vocabulary, options)?;
+        let plan = SessionPlan::new((&self.spec, self.drafter()), self.vocabulary, options)?;
         for shape in self.kv() {
             kv_layout(kv_storage(plan.limits(), shape, plan.limits().block_count())?)?;
         }
         Ok(plan)
     }
 
+    pub fn drafter(&self) -> Option<&DecoderSpec> {
+        self.drafter.as_ref().map(|drafter| &drafter.spec)
+    }
+
+    /// Its own, and then any drafter's.
+    pub fn cached_layers(&self) -> impl Iterator<Item = &LayerSpec> {
+        self.spec.layers.iter().chain(self.drafter().into_iter().flat_map(|it| &it.layers))
+    }
+
     fn kv(&self) -> impl Iterator<Item = KvShape> {
-        self.spec.layers.iter().filter_map(|layer| layer.mixer.kv())
+        self.cached_layers().filter_map(|layer| layer.mixer.kv())
     }
 
     /// The last layer that remembers anything of its own. After its mixer, a prompt needs only its last row.
@@ -50,9 +60,20 @@ impl Footprint {
         self.spec.layers.iter().rposition(writes).unwrap_or(0)
     }
 
-    /// Whether layers attend after that, and so need batches of those rows alone.
+    /// Whether layers attend after that, and so need batches of the tails alone.
     pub fn attends_narrowed(&self) -> bool {
         self.last_writer() + 1 < self.spec.layers.len()
+    }
+
+    /// Whether any step needs such batches.
+    pub fn has_tail_batches(&self) -> bool {
+        self.attends_narrowed() || self.drafter.is_some()
+    }
+
+    /// Whether a drafter needs all rows after that too.
+    pub fn is_tapped_late(&self) -> bool {
+        let taps = self.drafter().and_then(DecoderSpec::drafting).map(|it| it.taps.iter().max());
+        taps.is_some_and(|last| last.is_none_or(|&last| last > self.last_writer()))
     }
 
     /// Whether its rows turn by their coordinates.
@@ -65,16 +86,33 @@ impl Footprint {
     }
 
     pub fn scratch_bytes(&self, limits: &Limits) -> Result<usize> {
+        let drafter = self.drafter.as_ref().map(|drafter| {
+            let widths = DraftingWidths::new(&drafter.spec, limits.hidden_size);
+            Result::<_>::Ok(total([drafter.decoder_bytes(limits)?, widths.bytes(limits)]))
+        });
+        Ok(total([
+            self.decoder_bytes(limits)?,
+            drafter.unwrap_or(Ok(0))?,
+            self.tower.as_ref().map_or(Ok(0), TowerSizes::bytes)?,
+            step_bytes(limits, 1 + usize::from(self.has_tail_batches())),
+        ]))
+    }
+
+    fn decoder_bytes(&self, limits: &Limits) -> Result<usize> {
         let rows = activation_rows(limits);
         let latents: HashSet<_> =
             self.spec.layers.iter().filter_map(|it| Some(it.latent()?.shape)).collect();
         let own_inputs = self.spec.layer_inputs.as_ref().map_or(0, |inputs| inputs.table.columns);
+        let deltas = self.spec.layers.iter().filter_map(LayerSpec::delta);
+        let elements = [
+            rows.saturating_mul(2 * own_inputs),
+            choice_rows(limits).saturating_mul(self.spec.head.rows),
+            kept_rows(limits).saturating_mul(deltas.map(|it| DeltaRule::kept_width(it.shape)).sum()),
+        ];
         Ok(total([
             self.widths.bytes(rows)?,
             total(latents.into_iter().map(|shape| LatentAttention::scratch_bytes(shape, rows))),
-            rows.saturating_mul(2 * own_inputs * size_of::<bf16>()),
-            self.tower.as_ref().map_or(Ok(0), TowerSizes::bytes)?,
-            step_bytes(limits, 1 + usize::from(self.attends_narrowed())),
+            total(elements).saturating_mul(size_of::<bf16>()),
         ]))
     }
 

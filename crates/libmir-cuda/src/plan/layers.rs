@@ -59,6 +59,13 @@ impl<'a> LayerPlan<'a> {
         Ok(Self { spec, attention, queries, mlp, routed, input_branch })
     }
 
+    /// Has its branches write their outputs, where they would add them to the residual stream.
+    pub fn leave_residual_alone(&mut self) {
+        let branches = std::iter::once(&mut self.attention).chain(&mut self.mlp);
+        let products = branches.flat_map(|branch| &mut branch.output.products);
+        products.for_each(|(_, epilogue)| *epilogue = Epilogue::new());
+    }
+
     pub fn branches(&self) -> impl Iterator<Item = &BranchPlan<'a>> + Clone {
         std::iter::once(&self.attention).chain(&self.mlp).chain(&self.input_branch)
     }

@@ -1,5 +1,6 @@
 //! What a model needs of a GPU, and what no GPU can run, worked out without one.
 
+pub(crate) mod drafting;
 mod footprint;
 mod layers;
 mod routed;
@@ -9,6 +10,7 @@ mod weights;
 
 use std::fmt;
 
+use drafting::DraftingPlan;
 pub(crate) use footprint::Footprint;
 pub(crate) use layers::{BranchPlan, LayerPlan};
 use libmir_models::Checkpoint;
@@ -28,41 +30,60 @@ use crate::error::{Error, Result};
 /// refused later only for its [values](Self::check_values), or for lack of memory.
 pub struct CudaPlan<'a> {
     pub(crate) footprint: Footprint,
-    pub(crate) embedding: WeightPlan<'a>,
+    /// A drafter may take its target's.
+    pub(crate) embedding: Option<WeightPlan<'a>>,
     /// The table and the projection that make each layer's own input.
     pub(crate) layer_inputs: Option<(WeightPlan<'a>, ProjectionPlan<'a>)>,
     pub(crate) layers: Vec<LayerPlan<'a>>,
-    /// Its weight, unless that is the embedding.
+    /// Its weight, unless that is the embedding or a target's head.
     pub(crate) head: (Option<WeightPlan<'a>>, Epilogue),
     pub(crate) tower: Option<TowerPlan<'a>>,
+    /// Its drafter's plan, and what it has because it is a drafter itself.
+    pub(crate) drafter: Option<Box<Self>>,
+    pub(crate) drafting: Option<DraftingPlan<'a>>,
 }
 
 impl<'a> CudaPlan<'a> {
-    /// Plans the decoder, and the tower of a checkpoint [with vision](Checkpoint::with_vision).
+    /// Plans the decoder, any drafter, and the tower of a checkpoint [with vision](Checkpoint::with_vision).
     pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
-        let spec = checkpoint.spec();
-        if checkpoint.drafter().is_some() || spec.drafting().is_some() {
-            return Err(Error::Unsupported("drafters".into()));
+        if checkpoint.spec().drafting().is_some() {
+            return Err(Error::Unsupported("a drafter without its model".into()));
         }
-        let embedding = WeightPlan::table(checkpoint, &spec.embedding)?;
+        Self::of_any(checkpoint)
+    }
+
+    fn of_any(checkpoint: &'a Checkpoint) -> Result<Self> {
+        let spec = checkpoint.spec();
+        let (borrows_embedding, borrows_head) =
+            spec.drafting().map_or((false, false), |it| (it.borrows_embedding, it.borrows_head));
+        let embedding = (!borrows_embedding).then(|| WeightPlan::table(checkpoint, &spec.embedding));
         let layers = spec.layers.iter().map(|layer| LayerPlan::new(checkpoint, layer));
-        let layers = layers.collect::<Result<Vec<_>>>()?;
+        let mut layers = layers.collect::<Result<Vec<_>>>()?;
+        if spec.block().is_some_and(|block| !block.convolutions.is_empty()) {
+            layers.iter_mut().for_each(LayerPlan::leave_residual_alone);
+        }
         let layer_inputs = spec.layer_inputs.as_ref().map(|it| {
             let scaling = Epilogue::new().with_scale(it.projection_scale);
             let projection = ProjectionPlan::single(checkpoint, &it.projection, scaling)?;
             Result::<_>::Ok((WeightPlan::table(checkpoint, &it.table)?, projection))
         });
-        let head = (!spec.has_tied_head()).then(|| WeightPlan::table(checkpoint, &spec.head));
+        let has_head = !borrows_head && (borrows_embedding || !spec.has_tied_head());
+        let head = has_head.then(|| WeightPlan::table(checkpoint, &spec.head));
         let scaling = Epilogue::new().with_scale(spec.logit_scale);
         let head = (
             head.transpose()?,
             spec.logit_softcap.into_iter().fold(scaling, Epilogue::with_softcap),
         );
         let tower = checkpoint.vision().map(|spec| TowerPlan::new(checkpoint, spec)).transpose()?;
+        let drafter = checkpoint.drafter().map(Self::of_any).transpose()?;
+        let drafting = spec.drafting().map(|it| DraftingPlan::new(checkpoint, it)).transpose()?;
 
         let mut widths = Widths::new(&layers, spec.hidden_size);
         widths.projected =
             widths.projected.max(spec.layer_inputs.as_ref().map_or(0, |it| it.table.columns));
+        for projection in drafting.iter().flat_map(DraftingPlan::projections) {
+            widths.prepared = widths.prepared.max(projection.input_features);
+        }
         let footprint = Footprint {
             spec: spec.clone(),
             vocabulary: checkpoint.tokenizer_vocabulary(),
@@ -70,17 +91,22 @@ impl<'a> CudaPlan<'a> {
                 .iter()
                 .map(LayerPlan::expansion_bytes)
                 .chain(tower.iter().map(TowerPlan::bytes))
+                .chain(drafting.iter().map(DraftingPlan::table_bytes))
+                .chain(drafter.iter().map(Self::weight_bytes))
                 .sum(),
             widths,
             tower: tower.as_ref().map(TowerPlan::sizes).transpose()?,
+            drafter: drafter.as_ref().map(|it| it.footprint.clone().into()),
         };
         let mut plan = Self {
             footprint,
-            embedding,
+            embedding: embedding.transpose()?,
             layer_inputs: layer_inputs.transpose()?,
             layers,
             head,
             tower,
+            drafter: drafter.map(Box::new),
+            drafting,
         };
         plan.footprint.weight_bytes += weights::bytes(plan.decoder_weights(), spec.vectors());
         Ok(plan)
@@ -94,13 +120,15 @@ impl<'a> CudaPlan<'a> {
         self.layers
             .iter()
             .flat_map(LayerPlan::weights)
-            .chain([&self.embedding])
+            .chain(&self.embedding)
+            .chain(self.drafting.iter().flat_map(DraftingPlan::weights))
             .chain(inputs)
             .chain(&self.head.0)
     }
 
     /// Reads all quantized weights, and refuses what loading would: a NaN code, or too large a scale.
     pub fn check_values(&self) -> Result<()> {
+        self.drafter.iter().try_for_each(|drafter| drafter.check_values())?;
         let all = self.decoder_weights().chain(self.tower.iter().flat_map(TowerPlan::weights));
         let parts =
             all.flat_map(|weight| weight.parts.iter().map(|part| (part.source, weight.layout)));

@@ -1,6 +1,6 @@
 //! The sizes of a session's buffers. It allocates by them, and a plan adds them up.
 
-use libmir_models::KvShape;
+use libmir_models::{DecoderSpec, KvShape};
 use libmir_runtime::backend::{Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES};
 use libmir_runtime::kv::{KvStorageSpec, Retention};
 use mircuda::bf16;
@@ -104,6 +104,42 @@ impl RoutingWidths {
     }
 }
 
+/// The rows that a drafter has beside those of its layers.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct DraftingWidths {
+    /// What it takes of its target, and what it makes of that.
+    pub tapped: usize,
+    pub feature: usize,
+    /// The output of its small products.
+    pub aside: usize,
+}
+
+impl DraftingWidths {
+    pub fn new(drafter: &DecoderSpec, target_width: usize) -> Self {
+        let Some(drafting) = drafter.drafting() else { return Self::default() };
+        let clusters = drafting.chain().and_then(|it| it.clusters.as_ref()).map(|it| &it.scores);
+        let block = drafting.block().into_iter().flat_map(|block| {
+            let changes = block.convolutions.as_flattened().iter().map(|it| &it.change);
+            changes.chain(block.selector.iter().map(|it| &it.context))
+        });
+        Self {
+            tapped: drafting.taps.len().max(1) * target_width,
+            feature: drafter.embedding.columns,
+            aside: block.chain(clusters).map(|it| it.output_features()).fold(0, usize::max),
+        }
+    }
+
+    /// The taps, their features, those of the rows before, and embeddings beside those.
+    pub fn buffers(&self) -> [usize; 4] {
+        [self.tapped, self.feature, self.feature, 2 * self.feature]
+    }
+
+    pub fn bytes(&self, limits: &Limits) -> usize {
+        let rows = activation_rows(limits).saturating_mul(self.buffers().iter().sum());
+        total([rows, choice_rows(limits).saturating_mul(self.aside)]).saturating_mul(size_of::<bf16>())
+    }
+}
+
 /// The geometry of `count` of a layer's pages.
 pub(crate) fn kv_storage(
     limits: &Limits,
@@ -115,12 +151,27 @@ pub(crate) fn kv_storage(
 
 /// The most rows of a step. A decode step may be padded past `max_rows`.
 pub(crate) fn activation_rows(limits: &Limits) -> usize {
-    limits.max_rows.max(limits.max_sequences)
+    limits.max_rows.max(choice_rows(limits))
+}
+
+/// The most rows that choose a token.
+pub(crate) fn choice_rows(limits: &Limits) -> usize {
+    limits.max_sequences.saturating_add(limits.max_step_drafts)
+}
+
+/// The most rows of tails that have drafts.
+pub(crate) fn kept_rows(limits: &Limits) -> usize {
+    limits.max_step_drafts + limits.max_step_drafts.min(limits.max_sequences)
+}
+
+/// The most places at which they may do so, before the verdict on the last step is known.
+pub(crate) fn choice_places(limits: &Limits) -> usize {
+    choice_rows(limits).saturating_add(limits.max_step_drafts)
 }
 
 /// The rows of logits beside the last step's: for adjusted logits, or those of a prompt.
 pub(crate) fn spare_logit_rows(limits: &Limits) -> usize {
-    PROMPT_LOGIT_ROWS.min(limits.max_rows).max(limits.max_sequences)
+    PROMPT_LOGIT_ROWS.min(limits.max_rows).max(choice_rows(limits))
 }
 
 /// The page size, the most sequences and the most pages of each, for the batch of any group.
@@ -134,26 +185,28 @@ pub(crate) fn batch_reaches(limits: &Limits) -> impl Iterator<Item = BatchReach>
     limits.groups.iter().map(|group| {
         let reach = BatchReach::default().with_columns(group.width);
         match group.retention {
-            Retention::Window(window) => reach.with_window(window, limits.max_rows),
+            Retention::Window(window) => reach.with_window(window, limits.max_rows.saturating_add(limits.max_step_drafts)),
             Retention::State => BatchReach::of_states(group.width),
             _ => reach,
         }
     })
 }
 
-/// The logits of a session, and its steps' inputs, with so many `batches` for each group. Only their page
+/// The spare logits of a session, and its steps' inputs, with so many `batches` for each group. Only their page
 /// tables follow the context's length.
 pub(super) fn step_bytes(limits: &Limits, batches: usize) -> usize {
     let [page_size, sequences, pages] = batch_sizes(limits);
     let tables = batch_reaches(limits)
         .map(|reach| reach.bytes(page_size, sequences, pages).saturating_mul(batches));
-    let words = limits.vocabulary.div_ceil(32) + MAX_BIAS_PREFIX_TOKENS;
-    let adjustments = words * size_of::<u32>() + MAX_BIASES * size_of::<TokenBias>();
-    let lane = total(tables.chain([sequences.saturating_mul(adjustments)]));
-    let logit_rows = sequences.saturating_add(spare_logit_rows(limits));
+    let adjustments = [
+        choice_rows(limits).saturating_mul(limits.vocabulary.div_ceil(32) * size_of::<u32>()),
+        sequences.saturating_mul(MAX_BIAS_PREFIX_TOKENS * size_of::<u32>()),
+        choice_places(limits).saturating_mul(MAX_BIASES * size_of::<TokenBias>()),
+    ];
+    let lane = total(tables.chain(adjustments));
     total([
         lane.saturating_mul(LANES),
-        logit_rows.saturating_mul(limits.vocabulary * size_of::<bf16>()),
+        spare_logit_rows(limits).saturating_mul(limits.vocabulary * size_of::<bf16>()),
     ])
 }
 

@@ -1,5 +1,6 @@
 //! The buffers between a step's kernels.
 
+use bytemuck::Pod;
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{NormWeight, NormedOutput};
 
@@ -8,11 +9,7 @@ use crate::error::Result;
 use crate::plan::sizes::Widths;
 
 /// The first `rows` rows of a buffer.
-pub(super) fn first_rows(
-    buffer: &DeviceBuffer<bf16>,
-    rows: usize,
-    width: usize,
-) -> Result<DeviceBuffer<bf16>> {
+pub(super) fn first_rows<T: Pod>(buffer: &DeviceBuffer<T>, rows: usize, width: usize) -> Result<DeviceBuffer<T>> {
     Ok(buffer.view(..rows * width)?)
 }
 
@@ -70,6 +67,11 @@ pub(super) struct Residual<'a> {
 }
 
 impl Residual<'_> {
+    /// Rows of any other buffer.
+    pub fn of(values: DeviceBuffer<bf16>, rows: usize) -> Self {
+        Self { rows, values, normed: None }
+    }
+
     /// The input of a product that begins with any `norm`, and that norm unless it has been applied.
     pub fn input<'n>(
         &self,

@@ -50,9 +50,18 @@ impl Branches {
 
     /// Runs the branch's norm and first projection.
     pub fn enter(&mut self, residual: &Residual, branch: &Branch) -> Result<DeviceBuffer<bf16>> {
-        let width = branch.input.output_features;
-        let mut projected = first_rows(&self.activations.projected, residual.rows, width)?;
-        self.project(residual.input(branch.input_norm.as_deref()), &branch.input, &mut projected)?;
+        self.enter_with(residual.input(branch.input_norm.as_deref()), residual.rows, branch)
+    }
+
+    /// The same for so many `rows` of any input, after any norm.
+    pub fn enter_with(
+        &mut self,
+        input: (&DeviceBuffer<bf16>, Option<&NormWeight>),
+        rows: usize,
+        branch: &Branch,
+    ) -> Result<DeviceBuffer<bf16>> {
+        let mut projected = first_rows(&self.activations.projected, rows, branch.input.output_features)?;
+        self.project(input, &branch.input, &mut projected)?;
         Ok(projected)
     }
 

@@ -4,18 +4,24 @@ use libmir_runtime::backend::{Limits, NO_TOKEN};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
     Adjuster, AdjusterOperands, Candidate, MAX_CANDIDATES, Sampler, SamplerOperands, SamplerRow,
-    Scorer, ScorerOperands,
+    Scorer, ScorerOperands, AcceptOperands, Verdict,
 };
 
 use super::inputs::Inputs;
+use super::shape::Shape;
 use crate::backend::CudaBackend;
 use crate::error::Result;
-use crate::plan::sizes::spare_logit_rows;
+use crate::plan::sizes::{choice_rows, spare_logit_rows};
 
-/// What a step chose for each of its sequences.
+/// What a step chose.
 #[derive(Debug)]
 pub(super) struct Choices {
+    /// For each sequence: its next token, and how its drafts fared if any sequence had some.
     pub tokens: DeviceBuffer<u32>,
+    pub accepted: DeviceBuffer<u32>,
+    pub rejected: DeviceBuffer<u32>,
+    /// The others are for each choice.
+    tried: DeviceBuffer<u32>,
     pub candidates: DeviceBuffer<Candidate>,
     /// The log-probabilities of the tokens, and of the best ones.
     pub chosen_scores: DeviceBuffer<f32>,
@@ -23,14 +29,23 @@ pub(super) struct Choices {
 }
 
 impl Choices {
-    pub fn new(backend: &CudaBackend, sequences: usize) -> Result<Self> {
+    pub fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
         let (pool, stream) = (backend.pool(), backend.stream());
+        let (sequences, choices) = (limits.max_sequences, choice_rows(limits));
         Ok(Self {
             tokens: pool.upload(stream, &vec![NO_TOKEN; sequences])?,
-            candidates: pool.allocate(stream, sequences * MAX_CANDIDATES)?,
-            chosen_scores: pool.allocate(stream, sequences)?,
-            best_scores: pool.allocate(stream, sequences * MAX_CANDIDATES)?,
+            accepted: pool.allocate(stream, sequences)?,
+            rejected: pool.allocate(stream, sequences)?,
+            tried: pool.allocate(stream, choices)?,
+            candidates: pool.allocate(stream, choices * MAX_CANDIDATES)?,
+            chosen_scores: pool.allocate(stream, choices)?,
+            best_scores: pool.allocate(stream, choices * MAX_CANDIDATES)?,
         })
+    }
+
+    /// The token of each choice. Without drafts, those are the next tokens.
+    pub fn chosen(&self, has_drafts: bool) -> &DeviceBuffer<u32> {
+        if has_drafts { &self.tried } else { &self.tokens }
     }
 }
 
@@ -39,6 +54,7 @@ pub(super) struct Chooser {
     adjuster: Adjuster,
     sampler: Sampler,
     scorer: Scorer,
+    verdict: Verdict,
     vocabulary: usize,
     /// Holds the adjusted logits, so that the model's own stay as they are. Between steps it is free.
     pub spare_logits: DeviceBuffer<bf16>,
@@ -51,12 +67,13 @@ impl Chooser {
             adjuster: Adjuster::compile(compiler)?,
             sampler: Sampler::prepare(compiler, pool, stream)?,
             scorer: Scorer::compile(compiler)?,
+            verdict: Verdict::compile(compiler)?,
             vocabulary: limits.sampled_vocabulary,
             spare_logits: pool.allocate(stream, spare_logit_rows(limits) * limits.vocabulary)?,
         })
     }
 
-    /// Enqueues the three launches of an adjusted step.
+    /// Enqueues each choice of the step, and the verdict on any drafts.
     pub fn choose(
         &mut self,
         stream: &Stream,
@@ -65,33 +82,36 @@ impl Chooser {
         token_ids: &DeviceBuffer<u32>,
         choices: &mut Choices,
     ) -> Result<()> {
-        let (rows, vocabulary) = (inputs.lists()?.sampling()?, self.vocabulary);
-        let adjustments = &inputs.adjustments;
-
-        let mut adjusted = self.spare_logits.view(..logits.len())?;
-        let mut adjustment = AdjusterOperands {
-            logits,
-            vocabulary,
-            rows: &adjustments.rows.device().view(..rows.len())?,
+        let (shape @ Shape { sequences, .. }, lists) = (inputs.shape, inputs.lists()?);
+        let mut chosen = choices.chosen(shape.has_drafts()).view(..shape.choices)?;
+        if shape.is_adjusted {
+            let adjusted = self.adjust(stream, logits, inputs, token_ids)?;
+            self.sample(stream, &adjusted, &lists.sampling.cast()?, (&mut chosen, choices))?;
+            let mut scoring = ScorerOperands {
+                logits,
+                vocabulary: self.vocabulary,
+                rows: &lists.scores.cast()?,
+                tokens: &chosen,
+                chosen: &mut choices.chosen_scores.view(..shape.choices)?,
+                best: &mut choices.best_scores.view(..shape.choices * MAX_CANDIDATES)?,
+            };
+            self.scorer.execute(stream, &mut scoring)?;
+        } else {
+            self.sample(stream, logits, &lists.sampling.cast()?, (&mut chosen, choices))?;
+        }
+        if !shape.has_drafts() {
+            return Ok(());
+        }
+        let mut operands = AcceptOperands {
             batch: &inputs.batches[0],
-            token_ids,
-            masks: Some(adjustments.masks.device()),
-            biases: Some(adjustments.biases.device()),
-            prefixes: Some(adjustments.prefixes.device()),
-            output: &mut adjusted,
+            tokens: &lists.tail_tokens,
+            chosen: &chosen,
+            assumed: Some(&lists.assumed),
+            accepted: &mut choices.accepted.view(..sequences)?,
+            rejected: &mut choices.rejected.view(..sequences)?,
+            next_tokens: &mut choices.tokens.view(..sequences)?,
         };
-        self.adjuster.execute(stream, &mut adjustment)?;
-        self.sample(stream, &adjusted, &rows, choices)?;
-
-        let mut scoring = ScorerOperands {
-            logits,
-            vocabulary,
-            rows: &adjustments.scores.device().view(..rows.len())?,
-            tokens: &choices.tokens.view(..rows.len())?,
-            chosen: &mut choices.chosen_scores.view(..rows.len())?,
-            best: &mut choices.best_scores.view(..rows.len() * MAX_CANDIDATES)?,
-        };
-        Ok(self.scorer.execute(stream, &mut scoring)?)
+        Ok(self.verdict.accept(stream, &mut operands)?)
     }
 
     pub fn sample(
@@ -99,15 +119,33 @@ impl Chooser {
         stream: &Stream,
         logits: &DeviceBuffer<bf16>,
         rows: &DeviceBuffer<SamplerRow>,
-        choices: &mut Choices,
+        (tokens, choices): (&mut DeviceBuffer<u32>, &mut Choices),
     ) -> Result<()> {
-        let mut operands = SamplerOperands {
+        let candidates = Some(&mut choices.candidates.view(..rows.len() * MAX_CANDIDATES)?);
+        let mut operands = SamplerOperands { logits, vocabulary: self.vocabulary, rows, tokens, candidates };
+        Ok(self.sampler.execute(stream, &mut operands)?)
+    }
+
+    fn adjust(
+        &self,
+        stream: &Stream,
+        logits: &DeviceBuffer<bf16>,
+        inputs: &Inputs,
+        token_ids: &DeviceBuffer<u32>,
+    ) -> Result<DeviceBuffer<bf16>> {
+        let (adjustments, mut adjusted) = (&inputs.adjustments, self.spare_logits.view(..logits.len())?);
+        let mut operands = AdjusterOperands {
             logits,
             vocabulary: self.vocabulary,
-            rows,
-            tokens: &mut choices.tokens.view(..rows.len())?,
-            candidates: Some(&mut choices.candidates.view(..rows.len() * MAX_CANDIDATES)?),
+            rows: &inputs.lists()?.adjustments.cast()?,
+            batch: &inputs.batches[0],
+            token_ids,
+            masks: Some(adjustments.masks.device()),
+            biases: Some(adjustments.biases.device()),
+            prefixes: Some(adjustments.prefixes.device()),
+            output: &mut adjusted,
         };
-        Ok(self.sampler.execute(stream, &mut operands)?)
+        self.adjuster.execute(stream, &mut operands)?;
+        Ok(adjusted)
     }
 }

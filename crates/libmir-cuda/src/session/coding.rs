@@ -12,11 +12,12 @@ use crate::model::CudaModel;
 use crate::plan::sizes::kv_storage;
 use crate::prepared::kv_layout;
 
-/// One for each layer. For FP8 it runs a probe through their first projections, and waits for that.
+/// One for each cached layer. For FP8 it runs a probe through the model's first projections, and waits for that.
+/// A drafter's keys and values stay unscaled, since to clip them spoils only a draft.
 pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Coding>> {
     let (weights, stream) = (model.weights(), model.backend().stream());
     if limits.kv_element != KvElement::Fp8 {
-        return Ok(vec![Fp8Coding::new(); weights.layers.len()]);
+        return Ok(vec![Fp8Coding::new(); weights.footprint.cached_layers().count()]);
     }
     let probe: Vec<_> =
         KvBounds::probe(limits.hidden_size).into_iter().map(bf16::from_f32).collect();
@@ -42,5 +43,6 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
         });
         codings.push(Fp8Coding::new().with_scales(key, value).with_spread_keys(can_spread));
     }
+    codings.resize(weights.footprint.cached_layers().count(), Fp8Coding::new().with_scales(1.0, 1.0));
     Ok(codings)
 }

@@ -1,87 +1,146 @@
-//! The launches of one step, from tokens to logits.
+//! The launches of one pass through a model, from tokens to logits.
 
 use libmir_models::SessionPlan;
-use libmir_runtime::backend::Limits;
+use libmir_runtime::backend::EmbeddingSpan;
 use mircuda::{DeviceBuffer, Stream, bf16};
-use mircuda_ops::{Embedding, EmbeddingOperands, RmsNorm, TokenRecord};
+use mircuda_ops::{Batch, Embedding, EmbeddingOperands, RmsNorm, TokenRecord};
 
 use super::activations::{Residual, first_rows};
 use super::branches::Branches;
-use super::inputs::Inputs;
 use super::launches::{Launches, Operation};
 use super::layer_inputs::OwnInputs;
-use super::mixers::{Mixers, Room};
+use super::mixers::{Mixers, Purpose, Room};
 use super::pool::KvPool;
 use super::routing::Dispatcher;
-use super::spans::SpanWriter;
 use crate::error::Result;
 use crate::model::{Branch, CudaModel, Entrance, Layer};
-use crate::plan::sizes::activation_rows;
+use crate::plan::sizes::{activation_rows, choice_rows};
 
 #[derive(Debug)]
 pub(super) struct Decoder {
-    model: CudaModel,
+    pub model: CudaModel,
     stream: Stream,
-    limits: Limits,
     embedding: Embedding,
-    norm: RmsNorm,
+    pub norm: RmsNorm,
     own_inputs: Option<OwnInputs>,
-    pub spans: SpanWriter,
-    pub kv: KvPool,
-    mixers: Mixers,
+    pub mixers: Mixers,
     pub branches: Branches,
     /// Present if any layer has experts.
     pub dispatcher: Option<Dispatcher>,
-    /// In prefill, the last row of each sequence, of the residual stream or of any other buffer.
-    last_rows: DeviceBuffer<bf16>,
+    /// Some rows of the residual stream, or of any other buffer.
+    selected: DeviceBuffer<bf16>,
     logits: DeviceBuffer<bf16>,
     pub launches: Launches,
 }
 
+/// The tokens of a pass, which may refer to those that the last step `sampled`.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens<'a> {
+    pub ids: &'a DeviceBuffer<u32>,
+    pub sampled: &'a DeviceBuffer<u32>,
+}
+
+/// Where the rows of a pass lie.
+pub(super) struct Pass<'a> {
+    pub kv: &'a mut KvPool,
+    /// One for each group.
+    pub batches: &'a [Batch],
+    /// The only rows that go on once all keys and values are stored, and their batches.
+    pub narrowing: Option<(&'a DeviceBuffer<u32>, &'a [Batch])>,
+    pub purpose: Purpose,
+}
+
+impl<'a> Pass<'a> {
+    pub fn new(kv: &'a mut KvPool, batches: &'a [Batch], purpose: Purpose) -> Self {
+        Self { kv, batches, narrowing: None, purpose }
+    }
+}
+
 impl Decoder {
-    pub fn new(model: &CudaModel, plan: &SessionPlan) -> Result<Self> {
-        let (backend, limits, widths) =
-            (model.backend(), *plan.limits(), &model.footprint().widths);
+    /// The model's layers have the plan's places from `first_layer` on. A drafter's come after its target's. It
+    /// changes no answer, so it need not be deterministic, nor have all tokens.
+    pub fn new(model: &CudaModel, plan: &SessionPlan, kv: &KvPool, first_layer: usize) -> Result<Self> {
+        let (backend, limits, widths) = (model.backend(), plan.limits(), &model.footprint().widths);
         let (pool, stream) = (backend.pool(), backend.stream());
-        let (sequences, rows) = (limits.max_sequences, activation_rows(&limits));
-        let kv = KvPool::new(model, plan)?;
-        let dispatcher =
-            widths.routing.map(|it| Dispatcher::new(model, it, rows, limits.deterministic));
-        let own_inputs =
-            model.weights().layer_inputs.as_ref().map(|it| OwnInputs::new(backend, it, rows));
+        let (choices, rows) = (choice_rows(limits), activation_rows(limits));
+        let (is_drafter, is_deterministic) = (first_layer > 0, limits.deterministic && first_layer == 0);
+        let embedding = Embedding::compile(backend.compiler())?.with_clamping(is_drafter);
+        let dispatcher = widths.routing.map(|it| Dispatcher::new(model, it, rows, is_deterministic));
+        let own_inputs = model.weights().layer_inputs.as_ref();
+        let own_inputs = own_inputs.map(|it| OwnInputs::new(backend, embedding.clone(), it, rows));
         Ok(Self {
             model: model.clone(),
             stream: stream.clone(),
-            limits,
-            embedding: Embedding::compile(backend.compiler())?,
+            embedding,
             norm: RmsNorm::compile(backend.compiler())?,
             own_inputs: own_inputs.transpose()?,
-            spans: SpanWriter::new(model, limits)?,
-            mixers: Mixers::new(model, plan, &kv)?,
-            kv,
-            branches: Branches::new(backend, widths, rows, limits.deterministic)?,
+            mixers: Mixers::new(model, plan, (kv, first_layer), is_deterministic)?,
+            branches: Branches::new(backend, widths, rows, is_deterministic)?,
             dispatcher: dispatcher.transpose()?,
-            last_rows: pool.allocate(stream, sequences * widths.attended.max(widths.projected))?,
-            logits: pool.allocate(stream, sequences * limits.vocabulary)?,
+            selected: pool.allocate(stream, choices * widths.attended.max(widths.projected))?,
+            logits: pool.allocate(stream, choices * model.spec().head.rows)?,
             launches: Launches::default(),
         })
     }
 
-    /// Enqueues the step that `inputs` holds, and returns each sequence's last logits. `sampled` has the
-    /// tokens of the step before it.
-    pub fn forward(
+    /// Enqueues the tokens' scaled rows of the embedding.
+    pub fn look_up(
+        &self,
+        Tokens { ids, sampled }: Tokens,
+        record: Option<TokenRecord>,
+        output: &mut DeviceBuffer<bf16>,
+    ) -> Result<()> {
+        let (table, scale) = (&self.model.weights().embedding, self.model.spec().embedding_scale);
+        let record = record.map(|TokenRecord { slots, token_ids }| TokenRecord { slots, token_ids });
+        let mut lookup = EmbeddingOperands { tokens: ids, sampled: Some(sampled), record, table, scale, output };
+        Ok(self.embedding.execute(&self.stream, &mut lookup)?)
+    }
+
+    /// Starts the residual stream with those rows, after any norm.
+    pub fn embed(&self, tokens: Tokens, record: Option<TokenRecord>) -> Result<Residual<'static>> {
+        let activations = &self.branches.activations;
+        let mut residual = activations.residual(tokens.ids.len(), None)?;
+        let Some(norm) = &self.model.weights().embedding_norm else {
+            return self.look_up(tokens, record, &mut residual.values).map(|()| residual);
+        };
+        let mut unnormed = activations.unnormed(residual.rows)?;
+        self.look_up(tokens, record, &mut unnormed)?;
+        self.norm.execute(&self.stream, &unnormed, norm, &mut residual.values)?;
+        Ok(residual)
+    }
+
+    /// Makes each layer's own input, if the layers have any.
+    pub fn deal(&mut self, tokens: Tokens, spans: &[(usize, EmbeddingSpan)], embedded: &Residual) -> Result<()> {
+        if let Some((own, weights)) = self.own_inputs.as_ref().zip(self.model.weights().layer_inputs.as_ref()) {
+            own.make(weights, (tokens.ids, tokens.sampled), spans, embedded, &mut self.branches)?;
+            self.launches.end(Operation::LayerInputs);
+        }
+        Ok(())
+    }
+
+    /// Enqueues the layers, and returns the residual stream. `tap` sees it after each number of layers. The first
+    /// mixer takes any `direct` input in its place.
+    pub fn run(
         &mut self,
-        inputs: &Inputs,
-        sampled: &DeviceBuffer<u32>,
+        mut pass: Pass,
+        (mut residual, mut direct): (Residual, Option<Residual>),
+        mut tap: impl FnMut(usize, &DeviceBuffer<bf16>) -> Result<()>,
     ) -> Result<DeviceBuffer<bf16>> {
-        let (model, shape) = (self.model.clone(), inputs.shape);
+        let (model, rows) = (self.model.clone(), residual.rows);
         let (layers, last_writer) = (&model.weights().layers, model.footprint().last_writer());
-        self.launches.begin_step();
-        let mut residual = self.embed(inputs, sampled)?;
         for (index, layer) in layers.iter().enumerate() {
-            let mut attended = self.attend(inputs, &residual, index, layer)?;
-            if index == last_writer && shape.final_rows < shape.rows {
-                (residual, attended) = self.narrow(inputs, &residual, &attended)?;
+            tap(index, &residual.values)?;
+            let mut heads = self.branches.enter(direct.take().as_ref().unwrap_or(&residual), &layer.attention)?;
+            self.launches.end(Operation::Heads(index));
+            let is_done = index == last_writer && pass.purpose == Purpose::Memory;
+            let mut attended = self.mix(&mut pass, (index, layer), &mut heads, !is_done)?;
+            if is_done {
+                return Ok(residual.values);
+            }
+            if let Some((kept, batches)) = pass.narrowing.filter(|_| index == last_writer) {
+                let mut narrow = self.branches.activations.residual(kept.len(), None)?;
+                self.stream.copy(&self.select(kept, (&residual.values, rows))?, &mut narrow.values)?;
+                (residual, attended, pass.batches) = (narrow, self.select(kept, (&attended, rows))?, batches);
             }
             let middle = layer.feed_forward_entrance();
             residual = self.branches.leave(residual, &layer.attention, &attended, middle)?;
@@ -93,19 +152,28 @@ impl Decoder {
                 layer,
                 next.filter(|_| layer.input_branch.is_none()),
             )?;
-            if let Some(branch) = &layer.input_branch {
-                residual = self.take_own_input(inputs, residual, (index, branch), next)?;
+            if let Some((branch, own_inputs)) = layer.input_branch.as_ref().zip(self.own_inputs.as_ref()) {
+                let mut own = own_inputs.of_layer(index, rows)?;
+                if let Some((kept, _)) = pass.narrowing.filter(|_| index >= last_writer) {
+                    own = self.select(kept, (&own, rows))?;
+                }
+                residual = self.take_own_input(residual, (index, branch), own, next)?;
             }
         }
+        tap(layers.len(), &residual.values)?;
+        Ok(residual.values)
+    }
 
-        let mut last = residual.values;
-        if shape.final_rows > shape.sequences {
-            last = self.select_last(inputs, &last)?;
-        }
-        let mut logits = self.logits(shape.sequences)?;
-        self.head(&last, &mut logits)?;
-        self.launches.end(Operation::Logits);
-        Ok(logits)
+    /// Enqueues what lies between a layer's first two projections. Its output is made only if it `is_read`.
+    pub fn mix(
+        &mut self,
+        Pass { kv, batches, purpose, .. }: &mut Pass,
+        layer: (usize, &Layer),
+        heads: &mut DeviceBuffer<bf16>,
+        is_read: bool,
+    ) -> Result<DeviceBuffer<bf16>> {
+        let Self { branches, launches, .. } = self;
+        self.mixers.execute(layer, Room { kv, batches, branches, launches, purpose: *purpose, is_read }, heads)
     }
 
     /// Runs the final norm and the head on rows of the residual stream.
@@ -118,99 +186,29 @@ impl Decoder {
         self.branches.project((rows, Some(&weights.final_norm)), &weights.head, logits)
     }
 
-    /// What the last step left of its first `sequences`.
-    pub fn logits(&self, sequences: usize) -> Result<DeviceBuffer<bf16>> {
-        first_rows(&self.logits, sequences, self.limits.vocabulary)
+    /// The first `rows` of its own logits.
+    pub fn logits(&self, rows: usize) -> Result<DeviceBuffer<bf16>> {
+        first_rows(&self.logits, rows, self.model.spec().head.rows)
     }
 
-    fn embed(&mut self, inputs: &Inputs, sampled: &DeviceBuffer<u32>) -> Result<Residual<'static>> {
-        let (weights, activations) = (self.model.weights(), &self.branches.activations);
-        let (mut residual, lists) =
-            (activations.residual(inputs.shape.rows, None)?, inputs.lists()?);
-        let mut unnormed = activations.unnormed(residual.rows)?;
-        let mut lookup = EmbeddingOperands {
-            tokens: &lists.tokens,
-            sampled: Some(sampled),
-            record: Some(TokenRecord { slots: &lists.slots, token_ids: &mut self.kv.token_ids()? }),
-            table: &weights.embedding,
-            scale: self.model.spec().embedding_scale,
-            output: if weights.embedding_norm.is_some() {
-                &mut unnormed
-            } else {
-                &mut residual.values
-            },
-        };
-        self.embedding.execute(&self.stream, &mut lookup)?;
-        if let Some(norm) = &weights.embedding_norm {
-            self.norm.execute(&self.stream, &unnormed, norm, &mut residual.values)?;
-        }
-        for (first_row, span) in &inputs.spans {
-            self.spans.write(&self.stream, span, *first_row, &mut residual.values)?;
-        }
-        self.launches.end(Operation::Embedding);
-        if let Some((own, weights)) = self.own_inputs.as_ref().zip(weights.layer_inputs.as_ref()) {
-            own.make(weights, (inputs, sampled), &residual, &mut self.branches)?;
-            self.launches.end(Operation::LayerInputs);
-        }
-        Ok(residual)
-    }
-
-    /// Returns the output of attention. For a few rows it is two launches.
-    fn attend(
-        &mut self,
-        inputs: &Inputs,
-        residual: &Residual,
-        index: usize,
-        layer: &Layer,
-    ) -> Result<DeviceBuffer<bf16>> {
-        let Self { kv, branches, launches, .. } = self;
-        let mut heads = branches.enter(residual, &layer.attention)?;
-        launches.end(Operation::Heads(index));
-        let batches =
-            if residual.rows < inputs.shape.rows { &inputs.narrowed } else { &inputs.batches };
-        self.mixers.execute((index, layer), Room { kv, batches, branches, launches }, &mut heads)
+    /// Copies the `kept` ones of so many `rows` of `values`, over the last such copy.
+    pub fn select(&self, kept: &DeviceBuffer<u32>, (values, rows): (&DeviceBuffer<bf16>, usize)) -> Result<DeviceBuffer<bf16>> {
+        let mut selected = first_rows(&self.selected, kept.len(), values.len() / rows)?;
+        self.embedding.select_rows(&self.stream, kept, values, &mut selected)?;
+        Ok(selected)
     }
 
     fn take_own_input<'a>(
         &mut self,
-        inputs: &Inputs,
         residual: Residual<'a>,
         (index, branch): (usize, &Branch),
+        mut own: DeviceBuffer<bf16>,
         next: Option<Entrance<'a>>,
     ) -> Result<Residual<'a>> {
-        let Some(own_inputs) = &self.own_inputs else { return Ok(residual) };
-        let mut own = own_inputs.of_layer(index, inputs.shape.rows)?;
-        if residual.rows < inputs.shape.rows {
-            own = self.select_last(inputs, &own)?;
-        }
         self.branches.project((&residual.values, None), &branch.input, &mut own)?;
         let residual = self.branches.leave(residual, branch, &own, next)?;
         self.launches.end(Operation::InputBranch(index));
         Ok(residual)
-    }
-
-    /// Keeps only each sequence's last row, of the residual stream and of `attended`.
-    fn narrow(
-        &self,
-        inputs: &Inputs,
-        residual: &Residual,
-        attended: &DeviceBuffer<bf16>,
-    ) -> Result<(Residual<'static>, DeviceBuffer<bf16>)> {
-        let mut narrow = self.branches.activations.residual(inputs.shape.sequences, None)?;
-        self.stream.copy(&self.select_last(inputs, &residual.values)?, &mut narrow.values)?;
-        Ok((narrow, self.select_last(inputs, attended)?))
-    }
-
-    /// Copies each sequence's last row of `values`, over the last such copy.
-    fn select_last(
-        &self,
-        inputs: &Inputs,
-        values: &DeviceBuffer<bf16>,
-    ) -> Result<DeviceBuffer<bf16>> {
-        let mut last =
-            first_rows(&self.last_rows, inputs.shape.sequences, values.len() / inputs.shape.rows)?;
-        self.embedding.select_rows(&self.stream, &inputs.lists()?.last_rows, values, &mut last)?;
-        Ok(last)
     }
 
     /// For one row an MLP is two launches, and experts are three. An MLP beside experts starts between

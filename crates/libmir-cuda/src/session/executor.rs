@@ -2,8 +2,9 @@
 
 use libmir_runtime::Error as RuntimeError;
 use libmir_runtime::backend::{
-    EmbeddingSpan, Executor, Limits, MAX_STEPS_IN_FLIGHT, Step, StepOutput, TokenMask,
+    EmbeddingSpan, Executor, Limits, MAX_STEPS_IN_FLIGHT, SequenceStep, Step, StepOutput, TokenMask,
 };
+use mircuda::Event;
 
 use super::state::CudaModelSession;
 use crate::error::{Error, Result};
@@ -16,7 +17,7 @@ impl Executor for CudaModelSession {
     }
 
     fn check_span(&self, span: &EmbeddingSpan) -> Result<(), RuntimeError> {
-        self.decoder.spans.check(&self.stream, span)
+        self.runner.spans.check(&self.stream, span)
     }
 
     fn enqueue(&mut self, step: &Step) -> Result<()> {
@@ -24,14 +25,19 @@ impl Executor for CudaModelSession {
             return Err(RuntimeError::TooManySteps.into());
         }
         let mut mailbox = self.take_mailbox()?;
-        self.run(step)?;
+        if self.limits.max_drafts > 0 && mailbox.times.is_none() {
+            let timed = || Event::timed(self.stream.context());
+            mailbox.times = Some([timed()?, timed()?]);
+        }
+        self.run(step, mailbox.times.as_ref().map(|[start, _]| start))?;
+        mailbox.step = self.last_step.number();
         let lane = self.lanes.last();
         let posted = match step.has_late_masks {
             true => Ok(()),
             false => lane.post(&mut mailbox, &self.wanted),
         };
         let posted = posted.and_then(|()| {
-            self.reporter.post(&mut self.decoder, step, lane.inputs.shape, &mut mailbox.reports)
+            self.reporter.post(&mut self.runner.decoder, step, lane.inputs.shape, &mut mailbox.reports)
         });
         if let Err(error) = posted {
             return self.give_up_step(error);
@@ -51,6 +57,10 @@ impl Executor for CudaModelSession {
         Ok(())
     }
 
+    fn draft(&mut self, sequences: &[SequenceStep]) -> Result<Vec<Vec<u32>>> {
+        self.draft_ahead(sequences, &mut |_| Ok(()))
+    }
+
     fn read(&mut self) -> Result<StepOutput> {
         let mailbox = self.unread.pop_front().ok_or(RuntimeError::NothingToRead)?;
         if self.unread.is_empty() && self.awaited_masks.take().is_some() {
@@ -60,7 +70,7 @@ impl Executor for CudaModelSession {
     }
 
     fn copy_page(&mut self, from: u32, to: u32) -> Result<()> {
-        self.decoder.kv.copy(self.limits.page_copies(from, to)?)
+        self.runner.kv.copy(self.limits.page_copies(from, to)?)
     }
 }
 

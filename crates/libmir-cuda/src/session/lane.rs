@@ -4,8 +4,6 @@
 //! take two lanes in turn, each with a stream and buffers of its own: one lane sends its results and
 //! fetches its next inputs while the other's kernels run.
 
-use std::collections::hash_map::Entry;
-
 use libmir_runtime::backend::{Limits, TokenMask};
 use mircuda::{Event, Graph, Stream};
 use rustc_hash::FxHashMap;
@@ -17,6 +15,9 @@ use super::shape::Shape;
 use crate::error::Result;
 use crate::model::CudaModel;
 use crate::plan::sizes::LANES;
+
+/// Steps with drafts have far more shapes than could each keep a graph.
+const MAX_SHAPES: usize = 192;
 
 /// The last step's lane, and the next one's.
 #[derive(Debug)]
@@ -50,22 +51,38 @@ impl Lanes {
     }
 
     /// Runs that step on `stream`. `forward` enqueues its kernels, from its inputs and the last step's
-    /// choices to its own. If that fails, the last step stays the last.
+    /// choices to its own. If that fails, the last step stays the last. Any `start` is recorded ahead of them.
     ///
     /// The lane's copies do not wait for those kernels until [`Lane::work`] or [`Lane::hand_back`] follows,
     /// so that masks can arrive while they run.
     pub fn run(
         &mut self,
         stream: &Stream,
+        start: Option<&Event>,
         forward: impl FnOnce(&Inputs, &Choices, &mut Choices) -> Result<()>,
     ) -> Result<()> {
         let [last, next] = &mut self.0;
         next.hand_over(stream)?;
-        if let Err(error) = next.launch(stream, |inputs, own| forward(inputs, &last.choices, own)) {
+        let forward = |inputs: &Inputs, own: &mut Choices| forward(inputs, &last.choices, own);
+        let rewound = next.inputs.rewind(stream, &last.choices.rejected);
+        if let Err(error) = rewound.and_then(|()| next.launch(stream, start, forward)) {
             return next.hand_back(stream).and(Err(error));
         }
         self.0.swap(0, 1);
         Ok(())
+    }
+
+    /// Lets `work` use the inputs of that step and the last one's choices, and runs no step.
+    pub fn look_ahead<T>(
+        &mut self,
+        stream: &Stream,
+        work: impl FnOnce(&Inputs, &Choices) -> Result<T>,
+    ) -> Result<T> {
+        let [last, next] = &mut self.0;
+        next.work(stream, |Lane { inputs, .. }| {
+            inputs.rewind(stream, &last.choices.rejected)?;
+            work(inputs, &last.choices)
+        })
     }
 }
 
@@ -75,7 +92,8 @@ pub(super) struct Lane {
     handover: Event,
     pub inputs: Inputs,
     pub choices: Choices,
-    graphs: FxHashMap<Shape, Graph>,
+    /// A shape with drafts gets its graph when it comes again.
+    graphs: FxHashMap<Shape, Option<Graph>>,
 }
 
 impl Lane {
@@ -85,17 +103,17 @@ impl Lane {
             transfers: Stream::new(backend.context())?,
             handover: Event::new(backend.context())?,
             inputs: Inputs::new(model, limits)?,
-            choices: Choices::new(backend, limits.max_sequences)?,
+            choices: Choices::new(backend, limits)?,
             graphs: FxHashMap::default(),
         })
     }
 
     /// Puts what `enqueue` adds to `stream` after the lane's copies so far, and before its later ones.
-    pub fn work(
+    pub fn work<T>(
         &mut self,
         stream: &Stream,
-        enqueue: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
+        enqueue: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
         self.hand_over(stream)?;
         let outcome = enqueue(self);
         self.hand_back(stream).and(outcome)
@@ -125,19 +143,28 @@ impl Lane {
     fn launch(
         &mut self,
         stream: &Stream,
+        start: Option<&Event>,
         forward: impl FnOnce(&Inputs, &mut Choices) -> Result<()>,
     ) -> Result<()> {
         let Self { inputs, choices, graphs, .. } = self;
-        if !inputs.shape.is_uniform() || !inputs.spans.is_empty() {
-            return forward(inputs, choices);
+        let (shape, begin) = (inputs.shape, || start.map_or(Ok(()), |event| stream.record(event)));
+        if graphs.len() > MAX_SHAPES {
+            graphs.retain(|shape, _| !shape.has_drafts());
         }
-        let graph = match graphs.entry(inputs.shape) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                tracing::debug!(shape = ?inputs.shape, "capturing a decode graph");
-                entry.insert(stream.capture(|_| forward(inputs, choices))?)
+        let is_rare = shape.has_drafts() && !graphs.contains_key(&shape);
+        let known = (shape.is_short() && inputs.spans.is_empty()).then(|| graphs.entry(shape).or_default());
+        let graph = match known.filter(|_| !is_rare) {
+            Some(Some(graph)) => graph,
+            Some(none) => {
+                tracing::debug!(?shape, "capturing a decode graph");
+                none.insert(stream.capture(|_| forward(inputs, choices))?)
+            }
+            None => {
+                begin()?;
+                return forward(inputs, choices);
             }
         };
+        begin()?;
         Ok(graph.launch(stream)?)
     }
 }

@@ -5,6 +5,7 @@ use mircuda::kernel_launches;
 /// A part of a step. Some have the number of their layer.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Operation {
+    Drafting,
     Embedding,
     LayerInputs,
     Heads(usize),
@@ -18,12 +19,14 @@ pub(super) enum Operation {
     Experts(usize),
     InputBranch(usize),
     Logits,
+    DrafterMemory,
     Sampling,
 }
 
 impl Operation {
     pub fn name(self) -> &'static str {
         match self {
+            Self::Drafting => "drafting",
             Self::Embedding => "embedding",
             Self::LayerInputs => "layer inputs",
             Self::Heads(_) => "qkv",
@@ -37,6 +40,7 @@ impl Operation {
             Self::Experts(_) => "experts",
             Self::InputBranch(_) => "own input",
             Self::Logits => "logits",
+            Self::DrafterMemory => "drafter's KV",
             Self::Sampling => "sampling",
         }
     }

@@ -1,11 +1,11 @@
 //! Makes the input that each layer has of its own.
 
+use libmir_runtime::backend::EmbeddingSpan;
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{DealOperands, Dealer, Embedding, EmbeddingOperands};
 
 use super::activations::{Residual, first_rows};
 use super::branches::Branches;
-use super::inputs::Inputs;
 use crate::backend::CudaBackend;
 use crate::error::Result;
 use crate::model::LayerInputs;
@@ -25,13 +25,14 @@ pub(super) struct OwnInputs {
 impl OwnInputs {
     pub fn new(
         backend: &CudaBackend,
+        embedding: Embedding,
         LayerInputs { spec, .. }: &LayerInputs,
         rows: usize,
     ) -> Result<Self> {
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
         Ok(Self {
             stream: stream.clone(),
-            embedding: Embedding::compile(compiler)?,
+            embedding,
             dealer: Dealer::compile(compiler)?,
             span_tokens: pool.upload(stream, &vec![spec.span_token; rows])?,
             looked_up: pool.allocate(stream, rows.saturating_mul(spec.table.columns))?,
@@ -44,7 +45,8 @@ impl OwnInputs {
     pub fn make(
         &self,
         LayerInputs { spec, table, projection, norm }: &LayerInputs,
-        (inputs, sampled): (&Inputs, &DeviceBuffer<u32>),
+        (tokens, sampled): (&DeviceBuffer<u32>, &DeviceBuffer<u32>),
+        spans: &[(usize, EmbeddingSpan)],
         embedded: &Residual,
         branches: &mut Branches,
     ) -> Result<()> {
@@ -58,8 +60,8 @@ impl OwnInputs {
                 &mut EmbeddingOperands { tokens, sampled, record: None, table, scale, output },
             )
         };
-        look_up(&inputs.lists()?.tokens, 0)?;
-        for (first_row, span) in &inputs.spans {
+        look_up(tokens, 0)?;
+        for (first_row, span) in spans {
             look_up(&self.span_tokens.view(..span.positions().len())?, *first_row)?;
         }
         let mut projected = first_rows(&branches.activations.projected, rows, width)?;

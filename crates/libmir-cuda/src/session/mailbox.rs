@@ -1,15 +1,19 @@
-use libmir_runtime::backend::{self, LogProbabilities, NO_TOKEN, SequenceStep, StepOutput};
-use mircuda::{Context, PinnedBuffer, Stream};
+use libmir_runtime::backend::{
+    AcceptedDraft, Limits, LogProbabilities, NO_TOKEN, SequenceStep, StepOutput,
+};
+use mircuda::{Context, Event, PinnedBuffer, Stream};
 use mircuda_ops::{Candidate, MAX_CANDIDATES};
 
 use super::choice::Choices;
 use super::reports::Reports;
 use crate::error::Result;
+use crate::plan::sizes::choice_rows;
 use crate::sampling;
 
-/// The lengths of the lists that a sequence wants beside its token.
+/// A sequence's drafts, and the lengths of the lists that it wants beside its tokens.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Wanted {
+    pub drafts: usize,
     pub candidates: usize,
     pub log_probabilities: Option<usize>,
 }
@@ -17,6 +21,7 @@ pub(super) struct Wanted {
 impl Wanted {
     pub fn by(sequence: &SequenceStep, vocabulary: usize) -> Self {
         Self {
+            drafts: sequence.draft_count(),
             candidates: sampling::candidate_count(sequence.sampling, vocabulary),
             log_probabilities: sequence.log_probabilities.map(|count| count.min(vocabulary)),
         }
@@ -26,7 +31,12 @@ impl Wanted {
 /// Pinned memory that receives one step's results while later steps run.
 #[derive(Debug)]
 pub(super) struct Mailbox {
+    /// The number of that step.
+    pub step: u64,
+    /// Its start and its end, if it is timed.
+    pub times: Option<[Event; 2]>,
     wanted: Vec<Wanted>,
+    accepted: PinnedBuffer<u32>,
     tokens: PinnedBuffer<u32>,
     candidates: PinnedBuffer<Candidate>,
     chosen_scores: PinnedBuffer<f32>,
@@ -35,13 +45,17 @@ pub(super) struct Mailbox {
 }
 
 impl Mailbox {
-    pub fn new(context: &Context, max_sequences: usize) -> Result<Self> {
+    pub fn new(context: &Context, limits: &Limits) -> Result<Self> {
+        let choices = choice_rows(limits);
         Ok(Self {
+            step: 0,
+            times: None,
             wanted: Vec::new(),
-            tokens: PinnedBuffer::new(context, max_sequences)?,
-            candidates: PinnedBuffer::new(context, max_sequences * MAX_CANDIDATES)?,
-            chosen_scores: PinnedBuffer::new(context, max_sequences)?,
-            best_scores: PinnedBuffer::new(context, max_sequences * MAX_CANDIDATES)?,
+            accepted: PinnedBuffer::new(context, limits.max_sequences)?,
+            tokens: PinnedBuffer::new(context, choices)?,
+            candidates: PinnedBuffer::new(context, choices * MAX_CANDIDATES)?,
+            chosen_scores: PinnedBuffer::new(context, choices)?,
+            best_scores: PinnedBuffer::new(context, choices * MAX_CANDIDATES)?,
             reports: Reports::default(),
         })
     }
@@ -54,12 +68,17 @@ impl Mailbox {
         wanted: &[Wanted],
     ) -> Result<()> {
         wanted.clone_into(&mut self.wanted);
-        let (rows, listed) = (wanted.len(), wanted.len() * MAX_CANDIDATES);
-        stream.copy_prefix_to_host(&choices.tokens, &mut self.tokens, rows)?;
-        if self.has_candidates() {
+        let rows = wanted.iter().map(|wanted| 1 + wanted.drafts).sum();
+        let listed = rows * MAX_CANDIDATES;
+        self.times.iter().try_for_each(|[_, end]| stream.record(end))?;
+        stream.copy_prefix_to_host(choices.chosen(self.has_drafts()), &mut self.tokens, rows)?;
+        if self.has_drafts() {
+            stream.copy_prefix_to_host(&choices.accepted, &mut self.accepted, wanted.len())?;
+        }
+        if wanted.iter().any(|wanted| wanted.candidates > 0) {
             stream.copy_prefix_to_host(&choices.candidates, &mut self.candidates, listed)?;
         }
-        if self.has_scores() {
+        if wanted.iter().any(|wanted| wanted.log_probabilities.is_some()) {
             stream.copy_prefix_to_host(&choices.chosen_scores, &mut self.chosen_scores, rows)?;
             stream.copy_prefix_to_host(&choices.best_scores, &mut self.best_scores, listed)?;
         }
@@ -68,41 +87,28 @@ impl Mailbox {
 
     /// Waits for the copies.
     pub fn collect(&self) -> Result<StepOutput> {
-        let mut output = StepOutput::default();
-        output.tokens = self.tokens.as_slice()?[..self.wanted.len()].to_vec();
-        output.candidates = self.candidates(&output.tokens)?;
-        output.log_probabilities = self.log_probabilities()?;
+        let (tokens, candidates) = (self.tokens.as_slice()?, self.candidates.as_slice()?);
+        let (chosen, best) = (self.chosen_scores.as_slice()?, self.best_scores.as_slice()?);
+        let (verdicts, mut output, mut first) = (self.accepted.as_slice()?, StepOutput::default(), 0);
+        let has_drafts = self.has_drafts();
+        for (wanted, &accepted) in self.wanted.iter().zip(verdicts) {
+            let scores = |choice: usize| -> Option<LogProbabilities> {
+                sampling::log_probabilities(chosen[choice], &best[choice * MAX_CANDIDATES..][..wanted.log_probabilities?])
+            };
+            let last = first + wanted.drafts.min(accepted as usize);
+            let drafts = (first..last).map(|it| AcceptedDraft { token: tokens[it], log_probabilities: scores(it) });
+            output.accepted.extend(has_drafts.then(|| drafts.collect()));
+            output.tokens.push(tokens[last]);
+            output.log_probabilities.push(scores(last));
+            let listed = if tokens[last] == NO_TOKEN { 0 } else { wanted.candidates };
+            output.candidates.push(sampling::unmasked(&candidates[last * MAX_CANDIDATES..][..listed]));
+            first += 1 + wanted.drafts;
+        }
+        output.duration = self.times.as_ref().map(|[start, end]| end.elapsed_since(start)).transpose()?;
         self.reports.collect(&mut output).map(|()| output)
     }
 
-    fn has_candidates(&self) -> bool {
-        self.wanted.iter().any(|wanted| wanted.candidates > 0)
-    }
-
-    fn has_scores(&self) -> bool {
-        self.wanted.iter().any(|wanted| wanted.log_probabilities.is_some())
-    }
-
-    fn candidates(&self, tokens: &[u32]) -> Result<Vec<Vec<backend::Candidate>>> {
-        if !self.has_candidates() {
-            return Ok(vec![Vec::new(); tokens.len()]);
-        }
-        let rows = self.candidates.as_slice()?.chunks(MAX_CANDIDATES).zip(&self.wanted).zip(tokens);
-        let lists = rows.map(|((list, wanted), &token)| {
-            sampling::unmasked(&list[..if token == NO_TOKEN { 0 } else { wanted.candidates }])
-        });
-        Ok(lists.collect())
-    }
-
-    fn log_probabilities(&self) -> Result<Vec<Option<LogProbabilities>>> {
-        if !self.has_scores() {
-            return Ok(vec![None; self.wanted.len()]);
-        }
-        let lists = self.best_scores.as_slice()?.chunks(MAX_CANDIDATES);
-        let rows = lists.zip(self.chosen_scores.as_slice()?).zip(&self.wanted);
-        let scores = rows.map(|((best, &chosen), wanted)| {
-            sampling::log_probabilities(chosen, &best[..wanted.log_probabilities?])
-        });
-        Ok(scores.collect())
+    fn has_drafts(&self) -> bool {
+        self.wanted.iter().any(|wanted| wanted.drafts > 0)
     }
 }

@@ -1,21 +1,25 @@
 //! Runs a model's steps.
 //!
-//! A step goes one way. `state` checks it, `inputs` uploads it, `decoder` runs its layers, `choice`
-//! samples, and `mailbox` and `reports` bring the results back. `lane` keeps the copies of one step
+//! A step goes one way. `state` checks it, `inputs` uploads it, `runner` takes it through any
+//! `drafter` and the `decoder`, `choice` samples, and `mailbox` and `reports` bring the results back. `lane` keeps the copies of one step
 //! beside the kernels of another.
 
 mod activations;
 mod adjustments;
+mod ahead;
 mod branches;
 mod choice;
 mod coding;
 mod decoder;
+mod drafter;
 mod encoder;
+mod entry;
 mod executor;
 mod inputs;
 mod lane;
 mod launches;
 mod layer_inputs;
+mod lists;
 mod mailbox;
 mod mixers;
 mod pages;
@@ -23,7 +27,9 @@ mod parcels;
 mod pool;
 mod profile;
 mod reports;
+mod rewind;
 mod routing;
+mod runner;
 mod sequence;
 mod shape;
 mod spans;

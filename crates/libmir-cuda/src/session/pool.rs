@@ -4,7 +4,7 @@ use libmir_models::{LayerPlace, SessionPlan};
 use libmir_runtime::backend::Limits;
 use libmir_runtime::kv::PageCopy;
 use mircuda::{DeviceBuffer, Stream};
-use mircuda_ops::{KvPages, PageCopier, StatePages};
+use mircuda_ops::{Carried, KvPages, PageCopier, StatePages};
 
 use super::coding::codings;
 use crate::error::Result;
@@ -23,8 +23,10 @@ pub(super) struct KvPool {
     stream: Stream,
     limits: Limits,
     copier: PageCopier,
-    /// The token ids, and then each shelf's keys and its values. Each is a row of equal blocks.
+    /// The token ids, and then each shelf's keys and its values, and then any carried features. Each is a row of equal blocks.
     memory: Vec<DeviceBuffer<u32>>,
+    /// Present if a drafter makes a chain.
+    pub carried: Option<Carried>,
     /// Each layer's view of all blocks, which its steps use.
     pub layers: Vec<LayerPages>,
     /// Each attention layer's view of the whole pages.
@@ -38,15 +40,20 @@ impl KvPool {
         let token_bytes = plan.shelf_width() * limits.kv_element.bytes();
         let shelves =
             std::iter::repeat_n(slots * token_bytes / size_of::<u32>(), 2 * plan.shelves());
-        let memory = [slots].into_iter().chain(shelves);
+        let chain = model.footprint().drafter().filter(|drafter| drafter.chain().is_some());
+        let width = chain.map(|drafter| drafter.embedding.columns);
+        let memory = [slots].into_iter().chain(shelves).chain(width.map(|it| limits.block_count() * it / 2));
         let memory = memory.map(|words| backend.pool().allocate(backend.stream(), words));
         let memory = memory.collect::<Result<Vec<_>, _>>()?;
+        let carried = width.zip(memory.last()).map(|(width, rows)| Result::<_>::Ok(Carried { rows: rows.cast()?, width }));
+        let carried = carried.transpose()?;
 
         let (mut layers, mut caches) = (Vec::new(), Vec::new());
-        for (layer, (place, coding)) in plan.places().iter().zip(codings).enumerate() {
+        let specs = model.footprint().cached_layers();
+        for (layer, ((place, coding), spec)) in plan.places().iter().zip(codings).zip(specs).enumerate() {
             let &LayerPlace { group, column, shelf, first_head, .. } = place;
             let halves = |start| [1, 2].map(|half| memory[2 * shelf + half].cast()?.view(start..));
-            let Some(shape) = model.spec().layers[layer].mixer.kv() else {
+            let Some(shape) = spec.mixer.kv() else {
                 let [even, odd] = halves(0);
                 let pages = StatePages::within([even?, odd?], token_bytes * limits.page_size)?;
                 layers.push(LayerPages::States(pages.with_first_column(column)));
@@ -68,7 +75,7 @@ impl KvPool {
             caches.push(PagedKvCache::new(backend, layer, spec, pages)?);
         }
         let (stream, copier) = (backend.stream().clone(), PageCopier::compile(backend.compiler())?);
-        Ok(Self { stream, limits, copier, memory, layers, caches })
+        Ok(Self { stream, limits, copier, memory, carried, layers, caches })
     }
 
     /// The token in each slot of the first group's blocks.

@@ -50,10 +50,10 @@ impl CudaModelSession {
     pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelProfile>> {
         let step = &step.with_late_masks(false);
         self.lanes.forget_next_graphs();
-        let mut spans = trace_kernels(&self.stream.clone(), || self.run(step))?.into_iter();
+        let mut spans = trace_kernels(&self.stream.clone(), || self.run(step, None))?.into_iter();
         let mut routing = self.read_routing()?.into_iter();
         let mut kernels = Vec::new();
-        for &(operation, end) in &self.decoder.launches.ends {
+        for &(operation, end) in &self.runner.decoder.launches.ends {
             let mut reads = self.reads(operation, step, &mut routing).into_iter();
             for KernelSpan { name, start, end, .. } in spans.by_ref().take(end - kernels.len()) {
                 let is_reader = READERS.iter().any(|prefix| name.starts_with(prefix));
@@ -77,7 +77,7 @@ impl CudaModelSession {
         let mlp = |layer: usize| weights.layers[layer].mlp.as_ref();
         let routed = |layer: usize| weights.layers[layer].routed.as_ref();
         let projection = match operation {
-            Operation::Embedding | Operation::Sampling => None,
+            Operation::Drafting | Operation::Embedding | Operation::DrafterMemory | Operation::Sampling => None,
             Operation::Heads(layer) => Some(&weights.layers[layer].attention.input),
             Operation::LayerInputs => weights.layer_inputs.as_ref().map(|it| &it.projection),
             Operation::Queries(layer) => match &weights.layers[layer].mixing {

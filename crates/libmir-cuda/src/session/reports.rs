@@ -21,21 +21,33 @@ use crate::sampling;
 pub(super) struct Reports {
     rows: Parcels<bf16>,
     /// The output's values, as parts of those parcels.
-    order: Vec<(usize, Range<usize>)>,
+    order: Vec<Part>,
     chosen: Parcels<f32>,
     best: Parcels<Candidate>,
     /// For each of those, its sequence and the length of its lists.
     scored: Vec<(usize, usize)>,
 }
 
+/// Some values of a parcel.
+#[derive(Clone, Debug, Default)]
+struct Part {
+    parcel: usize,
+    values: Range<usize>,
+    /// If they are a sequence's tail, of which only the row that chose its next token is wanted: that sequence,
+    /// and the width of a row.
+    last_of: Option<(usize, usize)>,
+}
+
 impl Reports {
     /// Waits for the copies, and adds them to `output`.
     pub fn collect(&self, output: &mut StepOutput) -> Result<()> {
-        output.values.reserve(self.order.iter().map(|(_, part)| part.len()).sum());
-        for (parcel, part) in &self.order {
-            output
-                .values
-                .extend(self.rows.open(*parcel)?[part.clone()].iter().map(|it| it.to_f32()));
+        output.values.reserve(self.order.iter().map(|part| part.values.len()).sum());
+        for Part { parcel, values, last_of } in &self.order {
+            let mut values = &self.rows.open(*parcel)?[values.clone()];
+            if let Some((sequence, width)) = *last_of {
+                values = &values[output.accepted.get(sequence).map_or(0, Vec::len) * width..][..width];
+            }
+            output.values.extend(values.iter().map(|it| it.to_f32()));
         }
         for (parcel, &(sequence, count)) in self.scored.iter().enumerate() {
             output.scores.resize_with(output.tokens.len(), Vec::new);
@@ -113,26 +125,33 @@ impl Reporter {
         let rows_of = final_rows(step, shape);
         // Each of these gives a sequence's rows of a buffer that the step has filled, and one copy takes all.
         let [mut hidden, mut last_logits] = [Vec::new(), Vec::new()];
-        let mut order = Vec::new();
+        let (mut order, mut choices) = (Vec::new(), 0..0);
         for (index, (sequence, rows)) in step.sequences.iter().zip(&rows_of).enumerate() {
             let [wants_hidden, wants_logits] = step.rows_read(sequence);
+            choices = choices.end..choices.end + 1 + sequence.draft_count();
+            let part = |rows: Range<usize>, width, positions| Part {
+                parcel: 0,
+                values: rows.start * width..rows.end * width,
+                last_of: (positions == Positions::Last).then_some((index, width)),
+            };
             if let Some(positions) = wants_hidden {
-                let first = if positions == Positions::All { rows.start } else { rows.end - 1 };
-                hidden.push((order.len(), first * hidden_size..rows.end * hidden_size));
-                order.push(Default::default());
+                let first = if positions == Positions::All { rows.start } else { rows.end - choices.len() };
+                hidden.push(order.len());
+                order.push(part(first..rows.end, hidden_size, positions));
             }
-            if wants_logits == Some(Positions::All) && rows.len() > 1 {
+            if wants_logits == Some(Positions::All) && sequence.input.rows() > 1 {
                 for chunk in self.chunks(rows.clone()) {
                     let logits = self.logits_of(decoder, &residual, chunk)?;
-                    order.push((reports.rows.post(&self.stream, &logits)?, 0..logits.len()));
+                    let parcel = reports.rows.post(&self.stream, &logits)?;
+                    order.push(Part { parcel, values: 0..logits.len(), last_of: None });
                 }
-            } else if wants_logits.is_some() {
-                last_logits.push((order.len(), index * vocabulary..(index + 1) * vocabulary));
-                order.push(Default::default());
+            } else if let Some(positions) = wants_logits {
+                last_logits.push(order.len());
+                order.push(part(choices.clone(), vocabulary, positions));
             }
         }
         reports.order = order;
-        self.post_parts(&decoder.logits(step.sequences.len())?, last_logits, reports)?;
+        self.post_parts(&decoder.logits(choices.end)?, &last_logits, reports)?;
         if !hidden.is_empty() {
             let mut normed = decoder.branches.activations.normed(shape.final_rows)?;
             self.norm.execute(
@@ -141,23 +160,19 @@ impl Reporter {
                 &self.model.weights().final_norm,
                 &mut normed,
             )?;
-            self.post_parts(&normed, hidden, reports)?;
+            self.post_parts(&normed, &hidden, reports)?;
         }
         self.post_scores(decoder, step, (&residual, &rows_of), reports)
     }
 
-    /// Enqueues one copy that covers some ascending `parts` of `values`, each for a place in the order.
-    fn post_parts(
-        &self,
-        values: &DeviceBuffer<bf16>,
-        parts: Vec<(usize, Range<usize>)>,
-        reports: &mut Reports,
-    ) -> Result<()> {
-        let Some((first, last)) = parts.first().zip(parts.last()) else { return Ok(()) };
-        let start = first.1.start;
-        let parcel = reports.rows.post(&self.stream, &values.view(start..last.1.end)?)?;
-        for (place, part) in parts {
-            reports.order[place] = (parcel, part.start - start..part.end - start);
+    /// Enqueues one copy that covers the ascending parts of `values` at some `places` in the order.
+    fn post_parts(&self, values: &DeviceBuffer<bf16>, places: &[usize], reports: &mut Reports) -> Result<()> {
+        let Some((&first, &last)) = places.first().zip(places.last()) else { return Ok(()) };
+        let (start, end) = (reports.order[first].values.start, reports.order[last].values.end);
+        let parcel = reports.rows.post(&self.stream, &values.view(start..end)?)?;
+        for &place in places {
+            let part = &mut reports.order[place];
+            (part.parcel, part.values) = (parcel, part.values.start - start..part.values.end - start);
         }
         Ok(())
     }
@@ -222,7 +237,7 @@ impl Reporter {
 fn final_rows(step: &Step, shape: Shape) -> Vec<Range<usize>> {
     let ranges = step.sequences.iter().scan(0, |end, sequence| {
         let start = *end;
-        *end += if shape.final_rows == shape.rows { sequence.rows() } else { 1 };
+        *end += if shape.final_rows == shape.rows { sequence.rows() } else { 1 + sequence.draft_count() };
         Some(start..*end)
     });
     ranges.collect()

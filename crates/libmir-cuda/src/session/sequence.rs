@@ -86,7 +86,7 @@ impl CudaModelSession {
         sampling: SamplingLogits,
     ) -> Result<&DeviceBuffer<bf16>> {
         self.limits.check_head()?;
-        self.run(&Step::new(&[SequenceStep::new(id, input, table, sampling)]))?;
+        self.run(&Step::new(&[SequenceStep::new(id, input, table, sampling)]), None)?;
         Ok(self.logits())
     }
 }

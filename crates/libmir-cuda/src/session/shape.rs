@@ -1,39 +1,68 @@
 //! The shape of a step, which decides its launches.
 
-use libmir_runtime::backend::{Positions, Step};
+use libmir_runtime::backend::{Limits, Positions, SequenceStep, Step};
+use mircuda_ops::Padding;
+
+use crate::plan::Footprint;
+use crate::plan::sizes::choice_rows;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
-    /// Both count any padding.
+    /// All three count any padding. A sequence's *tail* is its drafts and the row before them, and each row of
+    /// a tail is a *choice*.
     pub sequences: usize,
     pub rows: usize,
-    /// The rows that leave the last layer. Once all keys and values are stored, only each sequence's
-    /// last goes on, unless some other is read back.
+    pub choices: usize,
+    /// The rows that leave the last layer. Once all keys and values are stored, only the tails go on, unless
+    /// some other row is read.
     pub final_rows: usize,
+    /// At least the rows of the longest tail.
+    pub width: usize,
+    /// The most drafts that the session's drafter makes for a sequence.
+    pub own_drafts: usize,
     pub is_adjusted: bool,
 }
 
 impl Shape {
-    pub fn of(step: &Step, max_sequences: usize, is_adjusted: bool) -> Self {
+    pub fn of(step: &Step, limits: &Limits, footprint: &Footprint, is_adjusted: bool) -> Self {
+        let most = |count: fn(&SequenceStep) -> usize| step.sequences.iter().map(count).max().unwrap_or(0);
         let (sequences, rows) = (step.sequences.len(), step.rows());
+        let choices = step.sequences.iter().map(|it| 1 + it.draft_count()).sum();
+        let (width, own_drafts) = ((1 + most(|it| it.draft_count())).next_power_of_two(), most(|it| it.own_drafts));
+        let exact = Self { sequences, rows, choices, final_rows: rows, width, own_drafts, is_adjusted };
         if rows == sequences {
-            return Self::uniform(bucket(sequences, max_sequences), is_adjusted);
+            return Self::uniform(bucket(sequences, limits.max_sequences), is_adjusted);
+        }
+        if rows == choices {
+            // A sequence that pads such a step takes no row.
+            let (sequences, rows) = (sequences.next_power_of_two().min(limits.max_sequences), bucket(rows, choice_rows(limits)));
+            return Self { sequences, rows, choices: rows, final_rows: rows, ..exact };
         }
         let reads_all = step.sequences.iter().any(|sequence| {
             sequence.scored.is_some() || step.rows_read(sequence).contains(&Some(Positions::All))
         });
-        Self { sequences, rows, final_rows: if reads_all { rows } else { sequences }, is_adjusted }
+        if reads_all || footprint.is_tapped_late() { exact } else { Self { final_rows: choices, ..exact } }
     }
 
     /// One row for each of so many sequences.
     pub fn uniform(sequences: usize, is_adjusted: bool) -> Self {
-        Self { sequences, rows: sequences, final_rows: sequences, is_adjusted }
+        let rows = sequences;
+        Self { sequences, rows, choices: rows, final_rows: rows, width: 1, own_drafts: 0, is_adjusted }
     }
 
-    /// Only such shapes are few enough for each to have a graph. The others have kernels long enough
-    /// not to need one.
-    pub fn is_uniform(&self) -> bool {
-        self.rows == self.sequences
+    /// Whether it is all tails. Only such shapes are few enough to have graphs. The others have kernels long
+    /// enough not to need one.
+    pub fn is_short(&self) -> bool {
+        self.rows == self.choices
+    }
+
+    pub fn has_drafts(&self) -> bool {
+        self.width > 1
+    }
+
+    /// That of a batch of its tails.
+    pub fn padding(&self) -> Option<Padding> {
+        self.has_drafts().then_some(Padding { rows: self.choices, width: self.width })
     }
 }
 

@@ -6,14 +6,13 @@ use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::{
     Candidate, LastStep, Limits, SamplingLogits, SequenceStep, Step, StepOutput,
 };
-use mircuda::{DeviceBuffer, Stream, bf16};
+use mircuda::{DeviceBuffer, Event, Stream, bf16};
 use mircuda_ops::{SamplerRow, StagedBuffer};
 
-use super::choice::Chooser;
-use super::decoder::Decoder;
-use super::inputs::Inputs;
+use super::adjustments::Adjustments;
+use super::entry::Entry;
 use super::lane::{Lane, Lanes};
-use super::launches::Operation;
+use super::runner::Runner;
 use super::mailbox::{Mailbox, Wanted};
 use super::reports::Reporter;
 use super::shape::{Shape, bucket};
@@ -26,7 +25,7 @@ use crate::sampling;
 ///
 /// Its own methods run one sequence and leave the results on the device. As an
 /// [`Executor`](libmir_runtime::backend::Executor) it runs batches and reads them back. Either way a
-/// decode step without spans is one CUDA graph, and nothing waits for the device unless it says so. With
+/// decode step without spans is one CUDA graph, with any drafts and their making, and nothing waits for the device unless it says so. With
 /// penalties, biases, masks or log-probabilities, tokens are chosen by three launches behind the graph.
 ///
 /// The content of an [`EmbeddingSpan`](libmir_runtime::backend::EmbeddingSpan) is one of:
@@ -40,11 +39,10 @@ pub struct CudaModelSession {
     pub(super) stream: Stream,
     pub(super) limits: Limits,
     pub(super) lanes: Lanes,
-    pub(super) decoder: Decoder,
-    chooser: Chooser,
+    pub(super) runner: Runner,
     pub(super) reporter: Reporter,
     /// The last step's sequences, their lengths, what is read back for them, and views of their results.
-    last_step: LastStep,
+    pub(super) last_step: LastStep,
     lengths: Vec<usize>,
     pub(super) wanted: Vec<Wanted>,
     logits: DeviceBuffer<bf16>,
@@ -70,21 +68,19 @@ impl CudaModelSession {
         backend.check_room(
             plan.pool_bytes().saturating_add(model.footprint().scratch_bytes(&limits)?),
         )?;
-        let (decoder, lanes) = (Decoder::new(model, &plan)?, Lanes::new(model, &limits)?);
-        let chooser = Chooser::new(backend, &limits)?;
+        let (runner, lanes) = (Runner::new(model, &plan)?, Lanes::new(model, &limits)?);
         Ok(Self {
             model: model.clone(),
             stream: stream.clone(),
             limits,
-            reporter: Reporter::new(model, limits, chooser.spare_logits.view(..)?)?,
-            chooser,
+            reporter: Reporter::new(model, limits, runner.chooser.spare_logits.view(..)?)?,
             last_step: LastStep::new(),
             lengths: Vec::new(),
             wanted: Vec::new(),
-            logits: decoder.logits(0)?,
+            logits: runner.decoder.logits(0)?,
             sampled: lanes.last().choices.tokens.view(..0)?,
             lanes,
-            decoder,
+            runner,
             resampling: StagedBuffer::new(pool, stream, limits.max_sequences)?,
             unread: VecDeque::new(),
             awaited_masks: None,
@@ -92,8 +88,8 @@ impl CudaModelSession {
         })
     }
 
-    /// Captures and runs the graphs of every batch size, so that no later step pauses or takes memory
-    /// for that.
+    /// Captures and runs the graphs of every batch size, so that no later step without drafts pauses or takes
+    /// memory for that.
     ///
     /// It touches no KV page, but the last step's logits and tokens are lost.
     pub fn warm_up(&mut self) -> Result<()> {
@@ -102,13 +98,14 @@ impl CudaModelSession {
         let most = self.limits.max_sequences;
         for bucket in (1..=most).map(|size| bucket(size, most)).collect::<BTreeSet<_>>() {
             for is_adjusted in [[true; LANES], [false; LANES]].concat() {
-                self.launch(&Step::new(&[]), Shape::uniform(bucket, is_adjusted))?;
+                self.launch((&Step::new(&[]), &[]), Shape::uniform(bucket, is_adjusted), None)?;
             }
         }
         self.model.backend().synchronize()
     }
 
-    /// The last step's logits, `[sequences, vocabulary]`, softcapped where the model says so.
+    /// The last step's logits, `[sequences, vocabulary]`, softcapped where the model says so. A sequence
+    /// has one more row for each of its drafts.
     pub fn logits(&self) -> &DeviceBuffer<bf16> {
         &self.logits
     }
@@ -120,18 +117,19 @@ impl CudaModelSession {
     }
 
     /// Samples the last logits anew, with no penalty or mask, and returns [`sampled`](Self::sampled).
+    /// Fails after a step with drafts.
     pub fn sample(&mut self, policy: SamplingLogits) -> Result<&DeviceBuffer<u32>> {
         self.check_no_masks_awaited()?;
-        if self.lengths.is_empty() {
+        if self.lengths.is_empty() || self.lanes.last().inputs.shape.has_drafts() {
             return Err(Error::NoLogits);
         }
         let rows = self.lengths.iter().map(|&length| sampling::sampler_row(policy, length));
         let rows = self.resampling.write(&self.stream, &rows.collect::<Result<Vec<_>>>()?)?;
         self.lanes.last_mut().work(&self.stream, |lane| {
-            self.chooser.sample(&self.stream, &self.logits, &rows, &mut lane.choices)
+            self.runner.chooser.sample(&self.stream, &self.logits, &rows, (&mut self.sampled, &mut lane.choices))
         })?;
         let candidates = sampling::candidate_count(policy, self.limits.sampled_vocabulary);
-        self.wanted.fill(Wanted { candidates, log_probabilities: None });
+        self.wanted.fill(Wanted { drafts: 0, candidates, log_probabilities: None });
         Ok(&self.sampled)
     }
 
@@ -139,43 +137,48 @@ impl CudaModelSession {
     /// sequence, best first.
     pub fn read_candidates(&mut self) -> Result<Vec<Vec<Candidate>>> {
         let mut mailbox = self.take_mailbox()?;
+        (mailbox.step, mailbox.times) = (self.last_step.number(), None);
         self.lanes.last().post(&mut mailbox, &self.wanted)?;
         Ok(self.collect(mailbox)?.candidates)
     }
 
     /// Waits for the experts that the last step's rows chose: `[rows, selections]` for each routed
     /// layer. Unless a prompt's step read back all positions, layers from the last that keeps keys
-    /// or a state have only each sequence's last row. It is a diagnostic; running a model never needs it.
+    /// or a state have only each sequence's last row and drafts. It is a diagnostic; running a model never needs it.
     pub fn read_routing(&self) -> Result<Vec<Vec<u32>>> {
         let (shape, layers) = (self.lanes.last().inputs.shape, &self.model.weights().layers);
         let rows = |layer| match layer >= self.model.footprint().last_writer() {
-            _ if shape.is_uniform() => self.lengths.len(),
+            _ if shape.is_short() => self.logits.len() / self.limits.vocabulary,
             true => shape.final_rows,
             false => shape.rows,
         };
-        self.decoder.dispatcher.as_ref().map_or(Ok(Vec::new()), |it| it.read(layers, rows))
+        self.runner.decoder.dispatcher.as_ref().map_or(Ok(Vec::new()), |it| it.read(layers, rows))
     }
 
-    pub(super) fn run(&mut self, step: &Step) -> Result<()> {
-        self.check_no_masks_awaited()?;
-        self.limits.check_step(step)?;
-        step.spans().try_for_each(|span| self.decoder.spans.check(&self.stream, span))?;
-        self.launch(step, Inputs::shape_of(step, &self.limits))?;
+    /// Any `start` is recorded ahead of its kernels.
+    pub(super) fn run(&mut self, step: &Step, start: Option<&Event>) -> Result<()> {
+        let (entries, shape) = self.check(step)?;
+        self.launch((step, &entries), shape, start)?;
         self.remember(step.sequences)
     }
 
+    pub(super) fn check<'a>(&self, step: &Step<'a>) -> Result<(Vec<Entry<'a>>, Shape)> {
+        self.check_no_masks_awaited()?;
+        self.limits.check_step(step)?;
+        step.spans().try_for_each(|span| self.runner.spans.check(&self.stream, span))?;
+        let entries = Entry::all(step.sequences, &self.last_step, &self.limits)?;
+        let is_adjusted = step.has_late_masks || entries.iter().any(Adjustments::are_wanted_by);
+        Ok((entries, Shape::of(step, &self.limits, self.model.footprint(), is_adjusted)))
+    }
+
     /// Uploads a checked step, padded to `shape`, and enqueues its kernels.
-    fn launch(&mut self, step: &Step, shape: Shape) -> Result<()> {
-        let Self { stream, lanes, decoder, chooser, last_step, .. } = self;
-        lanes.upload(|inputs, transfers| inputs.upload(transfers, step, shape, last_step))?;
-        decoder.kv.copy(step.copies.iter().copied())?;
-        lanes.run(stream, |inputs, previous, choices| {
-            let logits = decoder.forward(inputs, &previous.tokens)?;
-            if !shape.is_adjusted {
-                chooser.sample(stream, &logits, &inputs.lists()?.sampling()?, choices)?;
-                decoder.launches.end(Operation::Sampling);
-            }
-            Ok(())
+    fn launch(&mut self, (step, entries): (&Step, &[Entry]), shape: Shape, start: Option<&Event>) -> Result<()> {
+        let Self { stream, lanes, runner, .. } = self;
+        lanes.upload(|inputs, transfers| inputs.upload(transfers, step, entries, shape))?;
+        runner.kv.copy(step.copies.iter().copied())?;
+        lanes.run(stream, start, |inputs, previous, choices| {
+            runner.forward(inputs, &previous.tokens)?;
+            if shape.is_adjusted { Ok(()) } else { runner.conclude(inputs, choices) }
         })?;
         match (shape.is_adjusted, step.has_late_masks) {
             (false, _) => lanes.last().hand_back(stream),
@@ -186,13 +189,8 @@ impl CudaModelSession {
 
     /// Enqueues the end of the last step, which was adjusted.
     pub(super) fn choose_adjusted(&mut self) -> Result<()> {
-        let Self { stream, lanes, decoder, chooser, .. } = self;
-        lanes.last_mut().work(stream, |Lane { inputs, choices, .. }| {
-            let logits = decoder.logits(inputs.shape.sequences)?;
-            chooser.choose(stream, &logits, inputs, &decoder.kv.token_ids()?, choices)
-        })?;
-        decoder.launches.end(Operation::Sampling);
-        Ok(())
+        let Self { stream, lanes, runner, .. } = self;
+        lanes.last_mut().work(stream, |Lane { inputs, choices, .. }| runner.conclude(inputs, choices))
     }
 
     fn check_no_masks_awaited(&self) -> Result<()> {
@@ -201,23 +199,26 @@ impl CudaModelSession {
 
     pub(super) fn remember(&mut self, sequences: &[SequenceStep]) -> Result<()> {
         let vocabulary = self.limits.sampled_vocabulary;
-        self.last_step.record(sequences, |_| 0);
+        self.last_step.record(sequences);
         self.lengths.clear();
         self.lengths.extend(sequences.iter().map(|sequence| sequence.table.token_count()));
         self.wanted.clear();
         self.wanted.extend(sequences.iter().map(|sequence| Wanted::by(sequence, vocabulary)));
-        self.logits = self.decoder.logits(sequences.len())?;
+        self.logits = self.runner.decoder.logits(self.wanted.iter().map(|it| 1 + it.drafts).sum())?;
         self.sampled = self.lanes.last().choices.tokens.view(..sequences.len())?;
         Ok(())
     }
 
     pub(super) fn take_mailbox(&mut self) -> Result<Mailbox> {
         let spare = self.spare_mailboxes.pop();
-        spare.map_or_else(|| Mailbox::new(self.stream.context(), self.limits.max_sequences), Ok)
+        spare.map_or_else(|| Mailbox::new(self.stream.context(), &self.limits), Ok)
     }
 
     pub(super) fn collect(&mut self, mut mailbox: Mailbox) -> Result<StepOutput> {
         let output = mailbox.collect();
+        if let Some(output) = output.as_ref().ok().filter(|it| !it.accepted.is_empty()) {
+            self.last_step.settle(mailbox.step, |index| output.accepted[index].len());
+        }
         mailbox.reports.clear();
         self.spare_mailboxes.push(mailbox);
         output

@@ -6,7 +6,7 @@ mod shelves;
 
 use std::borrow::Cow;
 
-use libmir_runtime::backend::Limits;
+use libmir_runtime::backend::{Limits, MAX_DRAFTS};
 use libmir_runtime::kv::{CacheGroups, KvStorageSpec, Retention};
 use libmir_runtime::{Error, SessionOptions};
 
@@ -32,29 +32,32 @@ pub struct SessionPlan {
 impl Checkpoint {
     /// The plan of a session with these options. The layers of any drafter follow the model's.
     pub fn plan(&self, options: &SessionOptions) -> Result<SessionPlan, Error> {
-        let mut spec = Cow::Borrowed(self.spec());
-        if let Some(drafter) = self.drafter().map(Self::spec) {
-            let reads_target =
-                drafter.drafting().and_then(|it| it.chain()).is_some_and(|it| it.reads_target);
-            let first = if reads_target { 0 } else { spec.layers.len() };
-            for mut layer in drafter.layers.iter().cloned() {
-                if let Mixer::Attention(attention) = &mut layer.mixer {
-                    attention.shares = attention.shares.map(|lender| first + lender);
-                }
-                spec.to_mut().layers.push(layer);
-            }
-        }
-        SessionPlan::new(&spec, self.tokenizer_vocabulary(), options)
+        let drafter = self.drafter().map(Self::spec);
+        SessionPlan::new((self.spec(), drafter), self.tokenizer_vocabulary(), options)
     }
 }
 
+/// The decoder with any drafter's layers after its own.
+fn with_drafter<'a>(spec: &'a DecoderSpec, drafter: Option<&DecoderSpec>) -> Cow<'a, DecoderSpec> {
+    let reads_target = drafter.and_then(DecoderSpec::chain).is_some_and(|it| it.reads_target);
+    let (first, mut all) = (if reads_target { 0 } else { spec.layers.len() }, Cow::Borrowed(spec));
+    for mut layer in drafter.into_iter().flat_map(|it| it.layers.iter().cloned()) {
+        if let Mixer::Attention(attention) = &mut layer.mixer {
+            attention.shares = attention.shares.map(|lender| first + lender);
+        }
+        all.to_mut().layers.push(layer);
+    }
+    all
+}
+
 impl SessionPlan {
-    /// Checks `options` against a decoder, whose tokenizer may have a smaller `vocabulary`.
+    /// Checks `options` against a decoder and any drafter. Its tokenizer may have a smaller `vocabulary`.
     pub fn new(
-        spec: &DecoderSpec,
+        (spec, drafter): (&DecoderSpec, Option<&DecoderSpec>),
         vocabulary: Option<usize>,
         options: &SessionOptions,
     ) -> Result<Self, Error> {
+        let spec = &*with_drafter(spec, drafter);
         if spec.drafting().is_some() {
             let (value, expected) = ("a drafter".into(), "one that runs alone");
             return Err(Error::InvalidSetting { name: "the model", value, expected });
@@ -64,6 +67,8 @@ impl SessionPlan {
         let mut limits =
             Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
         limits.has_head = !spec.lacks_head;
+        let own_drafts = drafter.map_or(0, |it| it.block().map_or(MAX_DRAFTS, |block| block.size - 1));
+        limits = limits.with_max_drafts(MAX_DRAFTS).with_max_own_drafts(own_drafts);
 
         let members = frugal_groups(spec);
         let shelves = Shelves::new(spec, &members[0].1);
@@ -94,7 +99,8 @@ impl SessionPlan {
         let Limits { page_size, page_count, kv_element, .. } = limits;
         let Shelves { count, width } = shelves;
         let block = KvStorageSpec::new(page_size, 1, kv_element, count, width, width)?;
-        let block_bytes = block.bytes() + page_size * size_of::<u32>();
+        let carried = drafter.filter(|it| it.chain().is_some()).map_or(0, |it| it.embedding.columns);
+        let block_bytes = block.bytes() + page_size * size_of::<u32>() + carried * size_of::<u16>();
         let limits = limits.with_groups(groups)?;
         block_bytes
             .checked_mul(limits.block_count())
@@ -122,7 +128,7 @@ impl SessionPlan {
         self.shelves.width
     }
 
-    /// The memory of a block, with its tokens' ids.
+    /// The memory of a block, with its tokens' ids and any feature that a drafter keeps of the last.
     pub fn block_bytes(&self) -> usize {
         self.block_bytes
     }

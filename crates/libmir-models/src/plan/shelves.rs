@@ -17,6 +17,8 @@ pub struct LayerPlace {
     pub shelf: usize,
     /// How many heads of its size come before its own on the shelf.
     pub first_head: usize,
+    /// The layer that writes there.
+    pub owner: usize,
 }
 
 /// Each shelf is memory of its own, so a layer's pages stay close together, which spares the device's
@@ -48,7 +50,7 @@ impl Shelves {
         let mut column = 0;
         for (&layer, (shelf, first_head)) in layers.iter().zip(pack(spec, layers, self.width)) {
             column = shelf / self.count;
-            places[layer] = LayerPlace { group, column, shelf: shelf % self.count, first_head };
+            places[layer] = LayerPlace { group, column, shelf: shelf % self.count, first_head, owner: layer };
         }
         column + 1
     }
@@ -62,7 +64,7 @@ impl Shelves {
     ) -> usize {
         let mut filled = vec![0; self.count];
         for ((layer, shape), shelf) in states.zip((0..self.count).cycle()) {
-            places[layer] = LayerPlace { group, column: filled[shelf], shelf, first_head: 0 };
+            places[layer] = LayerPlace { group, column: filled[shelf], shelf, first_head: 0, owner: layer };
             filled[shelf] += shape.state_pages(half_bytes);
         }
         filled.into_iter().fold(0, usize::max)

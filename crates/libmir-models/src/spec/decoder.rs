@@ -1,6 +1,6 @@
 //! A decoder and its layers.
 
-use super::drafting::DraftingSpec;
+use super::drafting::{BlockSpec, ChainSpec, DraftingSpec};
 use super::feed_forward::FeedForwardSpec;
 use super::latent::LatentSpec;
 use super::layer_inputs::{InputBranchSpec, LayerInputsSpec};
@@ -102,6 +102,16 @@ impl DecoderSpec {
     /// first mixer may then have other sizes than a decoder's.
     pub fn drafting(&self) -> Option<&DraftingSpec> {
         self.drafting.as_ref()
+    }
+
+    /// Its method, if it drafts as a chain.
+    pub fn chain(&self) -> Option<&ChainSpec> {
+        self.drafting()?.chain()
+    }
+
+    /// Its method, if it drafts a block.
+    pub fn block(&self) -> Option<&BlockSpec> {
+        self.drafting()?.block()
     }
 }
 

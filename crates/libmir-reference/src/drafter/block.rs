@@ -1,8 +1,9 @@
 //! Drafters that fill in a block of masks in one pass.
 
 use libmir_models::{BlockConvolution, BlockSpec, DraftingSpec, LayerSpec, NormSpec, SelectorSpec};
+use libmir_runtime::backend::Draft;
 
-use super::parts::{Draft, Drafter};
+use super::parts::Drafter;
 use crate::error::Result;
 use crate::math;
 use crate::model::Heads;

@@ -1,8 +1,9 @@
 //! Drafters that make one draft in each pass.
 
 use libmir_models::{ChainEntry, ChainSpec, DraftingSpec};
+use libmir_runtime::backend::Draft;
 
-use super::parts::{Draft, Drafter};
+use super::parts::Drafter;
 use crate::error::Result;
 use crate::math;
 use crate::pool::{Place, Pool};

@@ -6,19 +6,14 @@ mod chain;
 mod parts;
 
 use libmir_models::DraftMethod;
-use libmir_runtime::backend::MAX_DRAFTS;
+use libmir_runtime::backend::Draft;
 
-pub use self::parts::Draft;
 pub(crate) use self::parts::Drafter;
 use crate::error::Result;
 use crate::math;
 use crate::pool::{Place, Pool};
 
 impl Drafter {
-    pub(crate) fn max_drafts(&self) -> usize {
-        self.drafting().and_then(|it| it.block()).map_or(MAX_DRAFTS, |block| block.size - 1)
-    }
-
     /// The streams of the target that it reads.
     pub(crate) fn taps(&self) -> &[usize] {
         self.drafting().map_or(&[], |drafting| &drafting.taps)

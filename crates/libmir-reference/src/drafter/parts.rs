@@ -1,21 +1,12 @@
 //! A drafter's weights, and its two ends.
 
 use libmir_models::{DecoderSpec, DraftingSpec, LayerPlace, TokenTable};
+use libmir_runtime::backend::Draft;
 
 use crate::attention::KvCache;
 use crate::error::Result;
 use crate::model::ReferenceModel;
 use crate::sampler::best_candidates;
-
-/// One guess of a drafter.
-#[derive(Clone, Debug, PartialEq)]
-#[non_exhaustive]
-pub struct Draft {
-    /// The token.
-    pub token: u32,
-    /// The logits that it was chosen from: one for each row of the drafter's head.
-    pub logits: Vec<f32>,
-}
 
 pub(crate) struct Drafter {
     pub(super) model: ReferenceModel,

@@ -2,7 +2,7 @@ use std::{collections::VecDeque, fmt};
 
 use libmir_runtime::{
     SessionOptions,
-    backend::{LastStep, Limits, MAX_DRAFTS, StepOutput},
+    backend::{LastStep, Limits, StepOutput},
     kv::KvElement,
 };
 
@@ -30,8 +30,7 @@ impl ReferenceSession {
     pub fn new(model: &ReferenceModel, options: SessionOptions) -> Result<Self> {
         let plan = model.checkpoint.plan(&options)?;
         let drafter = Drafter::of(model, plan.places())?;
-        let own_drafts = drafter.as_ref().map_or(0, Drafter::max_drafts);
-        let limits = plan.limits().with_max_drafts(MAX_DRAFTS).with_max_own_drafts(own_drafts);
+        let limits = *plan.limits();
         let caches = (0..model.spec().layers.len()).zip(plan.places()).map(|(layer, &place)| {
             let scales = (limits.kv_element == KvElement::Fp8).then(|| model.fp8_scales(layer));
             Ok(KvCache { place, scales: scales.transpose()?.flatten() })

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use libmir_models::Image;
-use libmir_runtime::backend::{Input, SequenceStep, Step, StepOutput};
+use libmir_runtime::backend::{Draft, Input, SequenceStep, Step, StepOutput};
 use libmir_runtime::kv::BlockTable;
 
 use super::state::ReferenceSession;
-use crate::{drafter::Draft, error::Result, math, pool::Place};
+use crate::{error::Result, math, pool::Place};
 
 /// What a sequence's part in a step leaves to the session.
 struct Resolved<'a> {
@@ -52,7 +52,8 @@ impl ReferenceSession {
 
         let step = Step::new(&sequences).with_readback(step.readback);
         let mut output = self.verify(&step, &Vec::from_iter(tokens).concat())?;
-        self.last_step.record(&sequences, |index| output.accepted[index].len());
+        self.last_step.record(&sequences);
+        self.last_step.settle(self.last_step.number(), |index| output.accepted[index].len());
         self.sampled.clone_from(&output.tokens);
         output.duration = Some(started.elapsed());
         Ok(output)
@@ -60,8 +61,9 @@ impl ReferenceSession {
 
     fn resolve<'a>(&self, sequences: &[SequenceStep<'a>]) -> Result<Vec<Resolved<'a>>> {
         let resolve = |sequence: &SequenceStep<'a>| {
-            let (mut table, overcount) =
-                (Cow::Borrowed(sequence.table), self.last_step.overcount(sequence));
+            let (mut table, continuation) =
+                (Cow::Borrowed(sequence.table), self.last_step.continuation(sequence)?);
+            let overcount = continuation.map_or(0, |it| it.slack);
             let first = sequence.first_position() - overcount;
             if overcount > 0 {
                 table.to_mut().set_token_count(first + sequence.rows());
@@ -69,9 +71,7 @@ impl ReferenceSession {
             }
             let input = match sequence.input {
                 Input::Tokens(tokens) => tokens.into(),
-                Input::Sampled => {
-                    vec![self.sampled[self.last_step.sampled(sequence.id, first)?]].into()
-                }
+                Input::Sampled => continuation.iter().map(|it| self.sampled[it.index]).collect(),
             };
             Ok(Resolved { table, input })
         };

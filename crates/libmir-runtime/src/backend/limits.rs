@@ -35,6 +35,8 @@ pub struct Limits {
     pub max_drafts: usize,
     /// The most that its [own drafter](super::SequenceStep::own_drafts) makes, if it has one.
     pub max_own_drafts: usize,
+    /// The most of all sequences together.
+    pub max_step_drafts: usize,
     /// Whether a step may have [late masks](super::Step::has_late_masks).
     pub takes_late_masks: bool,
     /// The number type of stored keys and values.
@@ -67,6 +69,8 @@ impl Limits {
             groups: CacheGroups::new(),
             max_drafts: 0,
             max_own_drafts: 0,
+            max_step_drafts: (options.max_step_drafts.min(options.max_rows - 1))
+                .min(options.max_sequences.saturating_mul(MAX_DRAFTS)),
             takes_late_masks: false,
             max_sequences: options.max_sequences,
             max_rows: options.max_rows,
@@ -82,10 +86,10 @@ impl Limits {
         Ok(Self { groups, ..self })
     }
 
-    /// Sets [`max_drafts`](Self::max_drafts), to at most [`MAX_DRAFTS`].
+    /// Sets [`max_drafts`](Self::max_drafts), to at most [`MAX_DRAFTS`] and its `max_step_drafts`.
     #[must_use]
     pub fn with_max_drafts(self, max_drafts: usize) -> Self {
-        Self { max_drafts: max_drafts.min(MAX_DRAFTS), ..self }
+        Self { max_drafts: max_drafts.min(MAX_DRAFTS).min(self.max_step_drafts), ..self }
     }
 
     /// Sets [`max_own_drafts`](Self::max_own_drafts), to at most its `max_drafts`.

@@ -15,6 +15,8 @@ pub struct SessionOptions {
     pub max_rows: usize,
     /// A smaller chunk for an engine, which leaves the rest of `max_rows` to spans. Default: none.
     pub chunk_rows: Option<usize>,
+    /// The most drafts of all sequences in a step. On a GPU each takes two rows of logits. Default: 64.
+    pub max_step_drafts: usize,
     /// The longest sequence. The model's own context also limits it. Default: 4,096.
     pub max_context: usize,
     /// Ids from here on are never sampled: they pad a head that is wider than its tokenizer.
@@ -37,6 +39,7 @@ impl Default for SessionOptions {
             max_sequences: 1,
             max_rows: 2048,
             chunk_rows: None,
+            max_step_drafts: 64,
             max_context: 4096,
             sampled_vocabulary: None,
             kv_element: KvElement::Bf16,
@@ -97,6 +100,12 @@ impl SessionOptions {
     #[must_use]
     pub fn with_chunk_rows(self, chunk_rows: usize) -> Self {
         Self { chunk_rows: Some(chunk_rows), ..self }
+    }
+
+    /// Sets [`max_step_drafts`](Self::max_step_drafts).
+    #[must_use]
+    pub fn with_max_step_drafts(self, max_step_drafts: usize) -> Self {
+        Self { max_step_drafts, ..self }
     }
 
     /// Sets [`max_context`](Self::max_context).

@@ -77,3 +77,12 @@ impl PartialEq for StepOutput {
                 == (&other.log_probabilities, &other.scores, &other.values)
     }
 }
+
+/// One guess of an executor's own drafter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Draft {
+    /// The token.
+    pub token: u32,
+    /// The logits that it was chosen from: one for each row of the drafter's head.
+    pub logits: Vec<f32>,
+}

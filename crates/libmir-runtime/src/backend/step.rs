@@ -42,6 +42,8 @@ pub struct SequenceStep<'a> {
     pub own_drafts: usize,
     /// The tokens that may follow each of the `drafts`. Without them, `allowed` holds throughout.
     pub draft_masks: &'a [TokenMask],
+    /// For benchmarks alone: so many drafts are accepted whatever they are, which makes the answer wrong.
+    pub assumed_drafts: Option<usize>,
     /// What replaces the embeddings of some of the new tokens, in the order of their positions.
     pub spans: &'a [EmbeddingSpan],
     /// Its spans that have run before. Those with [columns](EmbeddingSpan::with_columns) decide how the
@@ -84,6 +86,7 @@ impl<'a> SequenceStep<'a> {
             drafts: &[],
             own_drafts: 0,
             draft_masks: &[],
+            assumed_drafts: None,
             spans: &[],
             earlier_spans: &[],
             table,

@@ -1,14 +1,12 @@
+use std::iter::repeat;
 use std::ops::Range;
 
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
 use super::moment::Moment;
+use super::reach::{BatchReach, SEQUENCE_WORDS, SHAPE_WORDS, TAIL_WORDS};
 use crate::check::Operand;
 use crate::{Error, Result, StagedBuffer, check, params};
-
-/// The shape, padded so that the sequences after it are aligned.
-const SHAPE_WORDS: usize = 4;
-const SEQUENCE_WORDS: usize = size_of::<params::Sequence>() / 4;
 
 /// One sequence of a [`Batch`].
 #[derive(Clone, Copy, Debug)]
@@ -26,59 +24,24 @@ impl BatchSequence<'_> {
     pub const PADDING: Self = Self { rows: 0, length: 0, pages: &[] };
 }
 
-/// Which pages of its sequences a [`Batch`] lists. The default is all, in one column.
+/// The end of a sequence whose last rows, or whose last step's, may be taken back.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tail {
+    /// How many of its rows are drafts. They and the row before them each choose a token.
+    pub drafts: usize,
+    /// How far a [`Verdict`](crate::Verdict) may move its rows back. Its pages begin with those that they
+    /// reach from there.
+    pub slack: usize,
+}
+
+/// The size of a batch whose sequences have a few rows each. A graph that is captured with it replays with
+/// any batch of as many sequences and the same padding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BatchReach {
-    /// With a window and the most rows of a step, pages that lie before the window of a sequence's
-    /// first row are left out.
-    pub window: Option<(usize, usize)>,
-    /// How many page numbers stand side by side for each page's worth of tokens. Each layer takes
-    /// [its own](super::KvPages::with_column).
-    pub columns: usize,
-    /// Whether a sequence has one page in each column, however long it is.
-    pub is_state: bool,
-}
-
-impl Default for BatchReach {
-    fn default() -> Self {
-        Self { window: None, columns: 1, is_state: false }
-    }
-}
-
-impl BatchReach {
-    /// Lists the `columns` pages of each sequence's [states](crate::StatePages).
-    pub fn of_states(columns: usize) -> Self {
-        Self { columns, is_state: true, ..Self::default() }
-    }
-
-    /// Sets [`window`](Self::window).
-    #[must_use]
-    pub fn with_window(self, window: usize, max_rows: usize) -> Self {
-        Self { window: Some((window, max_rows)), ..self }
-    }
-
-    /// Sets [`columns`](Self::columns).
-    #[must_use]
-    pub fn with_columns(self, columns: usize) -> Self {
-        Self { columns, ..self }
-    }
-
-    /// The first page that is listed for a sequence whose first row has this position.
-    pub fn first_page(&self, position: usize, page_size: usize) -> usize {
-        self.window.map_or(0, |(window, _)| (position + 1).saturating_sub(window) / page_size)
-    }
-
-    /// The device memory of a batch of up to `max_sequences`, of `max_pages` each.
-    pub fn bytes(&self, page_size: usize, max_sequences: usize, max_pages: usize) -> usize {
-        let all = max_sequences.saturating_mul(if self.is_state { 1 } else { max_pages });
-        let pages = self.window.filter(|_| !self.is_state).map_or(all, |(window, rows)| {
-            let each = window / page_size.max(1) + 3;
-            all.min(max_sequences.saturating_mul(each).saturating_add(rows / page_size.max(1)))
-        });
-        let entries = max_sequences.saturating_mul(SEQUENCE_WORDS).saturating_add(SHAPE_WORDS);
-        pages.saturating_mul(self.columns).saturating_add(entries).saturating_mul(size_of::<u32>())
-    }
+pub struct Padding {
+    /// All its rows. Those after the sequences' touch no page.
+    pub rows: usize,
+    /// The most rows of a sequence: 2 to 16.
+    pub width: usize,
 }
 
 /// Where the sequences of a step lie in the rows and in the KV pages. Every layer reads the same.
@@ -88,7 +51,7 @@ impl BatchReach {
 /// a batch that it cannot serve makes the next synchronization fail.
 #[derive(Debug)]
 pub struct Batch {
-    /// The shape, the sequences, the payload, and then the page numbers in use: one copy brings them all.
+    /// The shape, the sequences, their tails, the payload, and then the page numbers in use: one copy brings them all.
     words: StagedBuffer<u32>,
     page_size: usize,
     max_sequences: usize,
@@ -109,7 +72,38 @@ struct Shape {
     rows: u32,
     longest: usize,
     decoding: u32,
+    width: u32,
     is_decode: bool,
+    /// The rows of all tails, and of those with drafts.
+    choices: u32,
+    kept: u32,
+}
+
+impl Shape {
+    /// All but the tails.
+    fn of(sequences: &[BatchSequence], padding: Option<Padding>) -> Result<Self> {
+        let tokens = sequences.iter().map(|sequence| sequence.length).sum();
+        check::at_most("the number of tokens in all sequences", tokens, 1 << 31)?;
+        let widest = sequences.iter().map(|sequence| sequence.rows).max().unwrap_or(0);
+        let is_decode = widest <= 1 && padding.is_none();
+        let rows = sequences.iter().map(|sequence| if is_decode { 1 } else { sequence.rows }).sum();
+        let padded = padding.unwrap_or(Padding { rows, width: 1 });
+        if let Some(Padding { width, .. }) = padding {
+            let is_valid = (widest.max(2)..=params::MAX_BATCH_WIDTH as usize).contains(&width);
+            check::require(is_valid, "the padded width", width, "2 to 16, and at least each sequence's rows")?;
+            check::at_most("the number of rows", rows, padded.rows)?;
+        }
+        let is_short = |it: &&BatchSequence| is_decode || padding.is_some() || it.rows == 1;
+        Ok(Self {
+            sequences: sequences.len() as u32,
+            rows: check::count("the number of rows", padded.rows)?,
+            longest: sequences.iter().map(|sequence| sequence.length).max().unwrap_or(0),
+            decoding: sequences.iter().filter(is_short).count() as u32,
+            width: padded.width as u32,
+            is_decode,
+            ..Self::default()
+        })
+    }
 }
 
 impl Batch {
@@ -163,32 +157,65 @@ impl Batch {
         sequences: &[BatchSequence],
         payload: &[u32],
     ) -> Result<()> {
-        let shape = self.check(sequences)?;
+        self.upload_all(stream, (sequences, &[]), None, payload)
+    }
+
+    /// Like [`upload`](Self::upload), for a step with drafts. Sequences past the `tails` have the default.
+    pub fn upload_with_tails(
+        &mut self,
+        stream: &Stream,
+        sequences: &[BatchSequence],
+        tails: &[Tail],
+        padding: Option<Padding>,
+    ) -> Result<()> {
+        self.upload_all(stream, (sequences, tails), padding, &[])
+    }
+
+    fn upload_all(
+        &mut self,
+        stream: &Stream,
+        (sequences, tails): (&[BatchSequence], &[Tail]),
+        padding: Option<Padding>,
+        payload: &[u32],
+    ) -> Result<()> {
+        let both = sequences.iter().zip(tails.iter().copied().chain(repeat(Tail::default())));
+        both.clone().try_for_each(|(sequence, tail)| self.check(sequence, tail, padding.is_some()))?;
+        check::at_most("the number of sequences", sequences.len(), self.max_sequences)?;
         check::at_most("the length of the payload", payload.len(), self.payload_len)?;
-        let (payload_start, pages_start) = (self.payload_start(), self.pages_start());
-        let listed: Vec<_> = sequences.iter().map(|sequence| self.listed(sequence)).collect();
+        let mut shape = Shape::of(sequences, padding)?;
+        let (tails_start, payload_start, pages_start) =
+            (self.tails_start(), self.payload_start(), self.pages_start());
+        let listed: Vec<_> = both.clone().map(|(it, tail)| self.listed(it, tail)).collect();
         let len = pages_start + listed.iter().map(Range::len).sum::<usize>();
         let mut all = Vec::with_capacity(sequences.len());
 
         self.words.upload(stream, len, |words| {
             // Unused entries are padding, in case a graph of a larger batch replays.
             words[..pages_start].fill(0);
-            words[..3].copy_from_slice(&[shape.sequences, shape.rows, shape.decoding]);
+            let Shape { sequences, rows, decoding, width, .. } = shape;
+            words[..SHAPE_WORDS].copy_from_slice(&[sequences, rows, decoding, width]);
             words[payload_start..][..payload.len()].copy_from_slice(payload);
-            let (entries, pages) = words.split_at_mut(pages_start);
-            let mut entries = entries[SHAPE_WORDS..payload_start].chunks_mut(SEQUENCE_WORDS);
+            let (entries, rest) = words.split_at_mut(tails_start);
+            let (ends, pages) = rest.split_at_mut(pages_start - tails_start);
+            let entries = entries[SHAPE_WORDS..].chunks_mut(SEQUENCE_WORDS);
+            let mut entries = entries.zip(ends.chunks_mut(TAIL_WORDS));
             let (mut first_row, mut used) = (0, 0);
-            for ((sequence, listed), entry) in sequences.iter().zip(listed).zip(&mut entries) {
-                let (rows, length) = (sequence.rows as u32, sequence.length as u32);
+            for (((sequence, tail), listed), (entry, end)) in both.zip(listed).zip(&mut entries) {
+                let [rows, length, drafts, slack] =
+                    [sequence.rows, sequence.length, tail.drafts, tail.slack].map(|it| it as u32);
                 let first_page = (used as u32).wrapping_sub(listed.start as u32);
                 let described = params::Sequence { first_row, rows, length, first_page };
+                let (first_choice, first_kept) = (shape.choices, shape.kept);
                 entry.copy_from_slice(bytemuck::cast_slice(&[described]));
+                end.copy_from_slice(bytemuck::cast_slice(&[params::Tail { drafts, first_choice, first_kept, slack }]));
                 pages[used..][..listed.len()].copy_from_slice(&sequence.pages[..listed.len()]);
                 first_row += if shape.is_decode { 1 } else { rows };
+                shape.choices += drafts + u32::from(rows > 0 || padding.is_none());
+                shape.kept += drafts + drafts.min(1);
                 used += listed.len();
                 all.push(described);
             }
-            entries.for_each(|padding| padding[0] = first_row);
+            entries.for_each(|(entry, end)| (entry[0], end[1]) = (first_row, shape.choices));
             Ok::<_, Error>(())
         })?;
         (self.shape, self.entries, self.uploaded) = (shape, all, Moment::now());
@@ -271,9 +298,30 @@ impl Batch {
         self.shape.is_decode
     }
 
-    /// Its sequences of one row. A decode batch counts its padding, which a replay may fill.
+    /// Whether it is a decode batch, or [padded](Padding).
+    pub(crate) fn is_short(&self) -> bool {
+        self.is_decode() || self.shape.width > 1
+    }
+
+    /// Its sequences of one row, or all of a short batch: a replay may fill its padding.
     pub(super) fn decoding(&self) -> u32 {
         self.shape.decoding
+    }
+
+    /// Its rows that choose a token. A short batch counts its padding.
+    pub(crate) fn choices(&self) -> u32 {
+        if self.is_short() { self.shape.rows } else { self.shape.choices }
+    }
+
+    /// The rows of its tails that have drafts.
+    pub(crate) fn kept_rows(&self) -> u32 {
+        self.shape.kept
+    }
+
+    /// Its sequences and their tails, for a kernel that moves them within their slack.
+    pub(crate) fn entries_mut(&mut self, stream: &Stream) -> Result<(*mut params::Sequence, *mut params::Tail)> {
+        let words = stream.pointer_mut(&mut self.words.device().view(..)?)?;
+        Ok((words.wrapping_add(SHAPE_WORDS).cast(), words.wrapping_add(self.tails_start()).cast()))
     }
 
     pub(super) fn uploaded(&self) -> Moment {
@@ -284,8 +332,12 @@ impl Batch {
         self.page_size
     }
 
-    fn payload_start(&self) -> usize {
+    fn tails_start(&self) -> usize {
         SHAPE_WORDS + self.max_sequences * SEQUENCE_WORDS
+    }
+
+    fn payload_start(&self) -> usize {
+        self.tails_start() + self.max_sequences * TAIL_WORDS
     }
 
     fn pages_start(&self) -> usize {
@@ -293,40 +345,26 @@ impl Batch {
     }
 
     /// The entries that it takes of the list that a sequence would have without a window.
-    fn listed(&self, &BatchSequence { rows, length, .. }: &BatchSequence) -> Range<usize> {
+    fn listed(&self, &BatchSequence { rows, length, .. }: &BatchSequence, tail: Tail) -> Range<usize> {
         if self.reach.is_state {
             return 0..length.min(1) * self.reach.columns;
         }
-        let first = self.reach.first_page(length - rows, self.page_size);
+        let first = self.reach.first_page(length - rows - tail.slack, self.page_size);
         first * self.reach.columns..length.div_ceil(self.page_size) * self.reach.columns
     }
 
-    fn check(&self, sequences: &[BatchSequence]) -> Result<Shape> {
-        check::at_most("the number of sequences", sequences.len(), self.max_sequences)?;
-        for sequence @ &BatchSequence { rows, length, pages } in sequences {
-            check::at_most("a sequence's length", length, self.max_pages * self.page_size)?;
-            check::at_most("a sequence's number of new tokens", rows, length)?;
-            let needed = self.listed(sequence).len();
-            let expected = format_args!("at least {needed}, for {length} tokens");
-            check::require(
-                pages.len() >= needed,
-                "a sequence's number of pages",
-                pages.len(),
-                expected,
-            )?;
+    fn check(&self, sequence: &BatchSequence, tail: Tail, is_padded: bool) -> Result<()> {
+        let BatchSequence { rows, length, pages } = *sequence;
+        check::at_most("a sequence's length", length, self.max_pages * self.page_size)?;
+        check::at_most("a sequence's number of new tokens", rows, length)?;
+        check::at_most("a sequence's number of drafts", tail.drafts, rows.saturating_sub(1))?;
+        if is_padded && self.reach.is_state {
+            check::at_most("the rows of a sequence in a padded batch of states", rows, tail.drafts + 1)?;
         }
-        let tokens = sequences.iter().map(|sequence| sequence.length).sum();
-        check::at_most("the number of tokens in all sequences", tokens, 1 << 31)?;
-        let is_decode = sequences.iter().all(|sequence| sequence.rows <= 1);
-        let rows = sequences.iter().map(|sequence| if is_decode { 1 } else { sequence.rows }).sum();
-        let decoding = sequences.iter().filter(|sequence| is_decode || sequence.rows == 1);
-        Ok(Shape {
-            sequences: sequences.len() as u32,
-            rows: check::count("the number of rows", rows)?,
-            longest: sequences.iter().map(|sequence| sequence.length).max().unwrap_or(0),
-            decoding: decoding.count() as u32,
-            is_decode,
-        })
+        check::at_most("a sequence's slack", tail.slack, length - rows)?;
+        let needed = self.listed(sequence, tail).len();
+        let expected = format_args!("at least {needed}, for {length} tokens");
+        check::require(pages.len() >= needed, "a sequence's number of pages", pages.len(), expected)
     }
 
     /// The sequences and one `column` of their pages, for a kernel that takes the batch's own page
@@ -360,17 +398,20 @@ impl Batch {
         self.params(stream, first)
     }
 
-    fn params(&self, stream: &Stream, column: usize) -> Result<params::Batch> {
+    /// For a kernel that reads no pages but those of this `column`.
+    pub(crate) fn params(&self, stream: &Stream, column: usize) -> Result<params::Batch> {
         check::count("the number of sequences in the batch", self.shape.sequences as usize)?;
-        let words = stream.pointer(self.words.device())?;
+        let words = stream.early_pointer(self.words.device())?;
         Ok(params::Batch {
             sequences: words.wrapping_add(SHAPE_WORDS).cast(),
+            tails: words.wrapping_add(self.tails_start()).cast(),
             pages: words.wrapping_add(self.pages_start() + column),
             uploaded: words.cast(),
             fault: stream.context().fault_flag(),
             count: self.shape.sequences,
             rows: self.shape.rows,
             decoding: self.shape.decoding,
+            width: self.shape.width,
             columns: self.reach.columns as u32,
         })
     }

@@ -2,7 +2,7 @@
 
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, TypedKernel, cuda_export};
 
-use super::plan::{Decode, Plan};
+use super::plan::{Decode, Plan, Rows};
 use crate::{Result, embedded, params};
 
 cuda_export!(DecodeSignature = "decode_bf16_64"(params: params::DecodeParams));
@@ -11,11 +11,12 @@ cuda_export!(PrefillSignature = "prefill_bf16_64"(params: params::PrefillParams)
 /// One block merges the splits of a context, so more of them would cost more than they save.
 const MAX_SPLITS: u32 = 32;
 
-/// Attention for the sequences that have one row. Its scratch depends on no batch or context.
+/// Attention for the sequences that have one row, or a few. Its scratch depends on no batch or context.
 #[derive(Debug)]
 pub(super) struct DecodeKernel {
     kernel: TypedKernel<DecodeSignature>,
     plan: Plan,
+    rows: Rows,
     partials: DeviceBuffer<f32>,
     arrivals: DeviceBuffer<u32>,
     turns: Turns,
@@ -27,18 +28,23 @@ impl DecodeKernel {
         pool: &MemoryPool,
         stream: &Stream,
         plan: Plan,
+        rows: Rows,
     ) -> Result<Self> {
-        let symbol = plan.layout.kernel_symbol("decode");
+        let (image, name) = match rows {
+            Rows::One => (&embedded::DECODE, "decode"),
+            Rows::Few => (&embedded::DECODE_ROWS, "decode_rows"),
+        };
         Ok(Self {
-            kernel: embedded::load_dependent(compiler, &embedded::DECODE, &symbol)?,
+            kernel: embedded::load_dependent(compiler, image, &plan.layout.kernel_symbol(name))?,
             plan,
-            partials: pool.allocate(stream, plan.partials_len())?,
-            arrivals: pool.allocate(stream, plan.max_shares())?,
+            rows,
+            partials: pool.allocate(stream, plan.partials_len(rows))?,
+            arrivals: pool.allocate(stream, plan.max_shares(rows))?,
             turns: Turns::new(),
         })
     }
 
-    /// `sequences` of the batch have one row. The kernel reads a settled cache while earlier kernels
+    /// `sequences` of the batch have up to its width of rows, which is 1 for [`Rows::One`]. The kernel reads a settled cache while earlier kernels
     /// still run.
     ///
     /// # Safety
@@ -53,7 +59,7 @@ impl DecodeKernel {
         is_cache_settled: bool,
     ) -> Result<()> {
         let Decode { config, budget, min_share, max_whole } =
-            self.plan.decode(attention.batch.count, sequences);
+            self.plan.decode(self.rows, attention.batch.count, sequences, attention.batch.width);
         let splitting = params::Splitting {
             partials: stream.pointer_mut(&mut self.partials)?,
             arrivals: stream.pointer_mut(&mut self.arrivals)?,

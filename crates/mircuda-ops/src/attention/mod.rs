@@ -8,12 +8,14 @@ mod layout;
 mod moment;
 mod pages;
 mod plan;
+mod reach;
+mod settings;
 mod write;
 
 use std::ptr;
 
 use crate::check::MAX_HEAD_SIZE;
-pub use batch::{Batch, BatchReach, BatchSequence};
+pub use batch::{Batch, BatchSequence, Padding, Tail};
 pub use coding::Fp8Coding;
 pub use grid::GridRotation;
 pub use heads::HeadTransform;
@@ -24,36 +26,14 @@ pub use latent::{
 pub use layout::{KvElement, KvLayout};
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
 pub use pages::KvPages;
-use plan::Plan;
+use plan::{Plan, Rows};
+pub use reach::BatchReach;
+pub use settings::{AttentionSettings, Sight};
 pub use write::KvWrite;
 
 use crate::check::{self, Operand};
 use crate::norm::PartNorms;
 use crate::{Result, SigmoidGate, params};
-
-/// How queries weigh the keys that they see.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct AttentionSettings {
-    /// Multiplies the scores. It must be positive.
-    pub scale: f32,
-    /// How many positions a query sees, its own included. `None` is all of them.
-    pub window: Option<usize>,
-    /// Whether queries see as far as [`Batch::set_ends`] says, and not only up to their own position.
-    pub looks_ahead: bool,
-    /// For each query head, an unscaled score that joins the softmax without a value.
-    pub sinks: Option<DeviceBuffer<f32>>,
-    /// Whether each row of input ends in a gate for each element of its output, whose sigmoid multiplies
-    /// that. It takes one more launch.
-    pub is_gated: bool,
-}
-
-impl AttentionSettings {
-    /// Causal, with no window and no sinks.
-    pub fn new(scale: f32) -> Self {
-        Self { scale, window: None, looks_ahead: false, sinks: None, is_gated: false }
-    }
-}
 
 /// The operands of [`Attention::execute`].
 #[derive(Debug)]
@@ -96,6 +76,7 @@ pub struct Attention {
     plan: Plan,
     write: KvWrite,
     decode: DecodeKernel,
+    decode_rows: DecodeKernel,
     prefill: PrefillKernel,
     norms: PartNorms,
     gate: SigmoidGate,
@@ -125,7 +106,8 @@ impl Attention {
         Ok(Self {
             plan,
             write: KvWrite::compile(compiler, layout)?,
-            decode: DecodeKernel::prepare(compiler, pool, stream, plan)?,
+            decode: DecodeKernel::prepare(compiler, pool, stream, plan, Rows::One)?,
+            decode_rows: DecodeKernel::prepare(compiler, pool, stream, plan, Rows::Few)?,
             prefill: PrefillKernel::load(compiler, plan)?,
             norms: PartNorms::compile(compiler)?,
             gate: SigmoidGate::compile(compiler)?,
@@ -154,8 +136,8 @@ impl Attention {
         self.apply_gates(stream, queries, batch, settings, output)
     }
 
-    /// Enqueues the norms, the rotation, the KV write and attention: one launch for a decode batch.
-    /// Any other batch, and any in deterministic mode, has its KV write in a launch ahead.
+    /// Enqueues the norms, the rotation, the KV write and attention: one launch for a decode batch or a
+    /// padded one. Any other batch, and any in deterministic mode, has its KV write in a launch ahead.
     pub fn execute_fused(
         &mut self,
         stream: &Stream,
@@ -178,6 +160,19 @@ impl Attention {
         let rows = stream.pointer_mut(operands.projections)?;
         let heads = operands.transform.queries(stream, rows, query_heads, layout)?;
         self.attend_and_gate(stream, operands, heads)
+    }
+
+    /// Enqueues only the KV write of [`execute_fused`](Self::execute_fused), and leaves the output alone.
+    pub fn append(&self, stream: &Stream, operands: &mut FusedAttentionOperands) -> Result<()> {
+        let Plan { layout, query_heads, .. } = self.plan;
+        let rows = stream.pointer_mut(operands.projections)?;
+        let heads = operands.transform.fused(stream, rows, query_heads, layout)?;
+        let heads = self.past_gates(heads, operands.settings);
+        let params::AttentionParams { heads, cache, batch, .. } = self.begin(stream, operands, heads)?;
+        let heads = params::Heads { query_heads: 0, ..heads };
+        operands.cache.note_write();
+        // SAFETY: `begin` checked the cache and the projections, and both are borrowed mutably.
+        unsafe { self.write.launch(stream, params::AppendParams { heads, cache, batch }) }
     }
 
     /// `heads` describes the projections of `operands`, but for any gates.
@@ -215,13 +210,13 @@ impl Attention {
         self.gate.execute_by_element(stream, input, batch.rows() as u32, output)
     }
 
-    /// `heads` describes the projections of `operands`.
-    fn transform_and_attend(
-        &mut self,
+    /// Checks the operands, whose projections `heads` describes, and enqueues any norms of whole rows.
+    fn begin(
+        &self,
         stream: &Stream,
         operands: &mut FusedAttentionOperands,
         heads: params::Heads,
-    ) -> Result<()> {
+    ) -> Result<params::AttentionParams> {
         let FusedAttentionOperands { projections, transform, cache, batch, settings, output } =
             operands;
         let heads = cache.encode(stream, transform.in_batch(stream, heads, batch)?)?;
@@ -231,13 +226,24 @@ impl Attention {
             // SAFETY: `params` checked the projections, which are borrowed mutably.
             unsafe { self.norms.launch(stream, norms, params.batch.rows) }?;
         }
+        Ok(params)
+    }
+
+    fn transform_and_attend(
+        &mut self,
+        stream: &Stream,
+        operands: &mut FusedAttentionOperands,
+        heads: params::Heads,
+    ) -> Result<()> {
+        let params = self.begin(stream, operands, heads)?;
+        let FusedAttentionOperands { cache, batch, settings, .. } = operands;
         let is_settled = cache.is_settled_for(batch);
         cache.note_write();
-        if batch.is_decode() && !self.is_deterministic {
+        if batch.is_short() && !self.is_deterministic {
             // SAFETY: `params` was built for this batch, and the cache is borrowed mutably.
             return unsafe { self.attend(stream, batch, settings, params, is_settled) };
         }
-        let (ahead, heads) = self.divide_transform(stream, heads)?;
+        let (ahead, heads) = self.divide_transform(stream, params.heads)?;
         let append =
             params::AppendParams { heads: ahead, cache: params.cache, batch: params.batch };
         // SAFETY: `params` checked the cache and the projections, and both are borrowed mutably.
@@ -272,7 +278,7 @@ impl Attention {
         (rows, heads): (Operand<bf16>, params::Heads),
         cache: &KvPages,
         batch: &Batch,
-        AttentionSettings { scale, window, sinks, .. }: &AttentionSettings,
+        AttentionSettings { scale, window, sinks, skipped, sight, .. }: &AttentionSettings,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<params::AttentionParams> {
         let Plan { layout, query_heads, .. } = self.plan;
@@ -301,6 +307,8 @@ impl Attention {
             scale: scale * key_scale,
             value_scale,
             window: window.and_then(|window| u32::try_from(window).ok()).unwrap_or(0),
+            skipped: u32::try_from(*skipped).unwrap_or(u32::MAX),
+            sight: *sight as u32,
         })
     }
 
@@ -319,7 +327,9 @@ impl Attention {
         is_cache_settled: bool,
     ) -> Result<()> {
         let decoding = if self.is_deterministic { 0 } else { batch.decoding() };
-        let prefilling = params.batch.count - decoding;
+        let (prefilling, sight) = (params.batch.count - decoding, settings.sight);
+        let is_possible = sight == Sight::Causal || prefilling == 0;
+        check::require(is_possible, "the sight", format_args!("{sight:?}"), "causal for this batch")?;
         if prefilling > 0 {
             let min_rows = if self.is_deterministic { 1 } else { 2 };
             let ends = params::optional(stream, batch.ends().filter(|_| settings.looks_ahead))?;
@@ -328,8 +338,10 @@ impl Attention {
             unsafe { self.prefill.launch(stream, params, prefilling) }?;
         }
         if decoding > 0 {
+            let is_plain = params.batch.width == 1 && params.skipped == 0 && sight == Sight::Causal;
+            let decode = if is_plain { &mut self.decode } else { &mut self.decode_rows };
             // SAFETY: the caller's promise.
-            unsafe { self.decode.launch(stream, params, decoding, is_cache_settled) }?;
+            unsafe { decode.launch(stream, params, decoding, is_cache_settled) }?;
         }
         Ok(())
     }

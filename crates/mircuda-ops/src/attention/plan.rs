@@ -5,8 +5,8 @@ use mircuda::{Context, KernelPath, LaunchConfig};
 use super::KvLayout;
 use crate::{embedded, params};
 
-/// Query heads that one block of decode attention takes: the narrow side of an MMA.
-const TEAM: u32 = 8;
+/// The queries that one warp of decode attention takes: the narrow side of an MMA.
+const WARP_QUERIES: u32 = 8;
 /// With fewer warps, a context that is longer than its neighbours would end long after them.
 const MIN_WARPS: u32 = 2;
 
@@ -17,6 +17,19 @@ pub(super) struct Plan {
     multiprocessors: u32,
     shared_bytes: u32,
     path: KernelPath,
+}
+
+/// How many rows of a sequence a kernel of decode attention takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Rows {
+    One,
+    Few,
+}
+
+impl Rows {
+    fn most(self) -> u32 {
+        if self == Self::One { 1 } else { params::MAX_BATCH_WIDTH }
+    }
 }
 
 /// A launch of decode attention. `params::Splitting` describes the other fields.
@@ -43,21 +56,21 @@ impl Plan {
         self.query_heads / self.layout.heads
     }
 
-    /// For a batch of `sequences`, of which `decoding` have one row. See
-    /// `kernels/attention/decode.cu`.
+    /// For a batch of `sequences`, of which `decoding` have up to `width` rows. See
+    /// `kernels/attention/decode_block.cuh`.
     ///
     /// Blocks shrink as the batch grows, so that all run at once and each starts and merges only
     /// once. Contexts are split into about as many shares as fill half of the GPU, since the
     /// previous kernel may hold the other half.
-    pub fn decode(&self, sequences: u32, decoding: u32) -> Decode {
-        let (teams, most) = (self.teams(), self.max_warps());
+    pub fn decode(&self, rows: Rows, sequences: u32, decoding: u32, width: u32) -> Decode {
+        let (teams, most) = (self.teams(rows, width), self.max_warps(rows));
         let half_of_gpu = self.multiprocessors * most;
-        let even_share = (2 * half_of_gpu / (decoding * teams)).max(MIN_WARPS).min(most);
+        let even_share = (2 * half_of_gpu / (decoding * teams)).max(self.min_warps(rows)).min(most);
         let warps = 1 << even_share.ilog2();
         let budget = (half_of_gpu / warps / teams).max(1);
         let blocks = (sequences + budget - 1) * teams;
         // One block reads the results of all splits, so wide ones should be fewer.
-        let is_wide = self.group().min(TEAM) * self.layout.value_size > 512;
+        let is_wide = self.team_size(rows, width) * self.layout.value_size > 512;
         Decode {
             config: embedded::blocks(blocks, warps * 32, warps * self.ring_bytes()),
             budget,
@@ -68,17 +81,27 @@ impl Plan {
     }
 
     /// The most blocks that the budgets of all teams add up to.
-    pub fn max_shares(&self) -> usize {
-        (self.multiprocessors * self.max_warps().div_ceil(MIN_WARPS)) as usize
+    pub fn max_shares(&self, rows: Rows) -> usize {
+        (self.multiprocessors * self.max_warps(rows).div_ceil(self.min_warps(rows))) as usize
     }
 
     /// The floats that splits exchange.
-    pub fn partials_len(&self) -> usize {
-        2 * self.max_shares() * (self.group().min(TEAM) * (self.layout.value_size + 4)) as usize
+    pub fn partials_len(&self, rows: Rows) -> usize {
+        let team = self.team_size(rows, rows.most());
+        2 * self.max_shares(rows) * (team * (self.layout.value_size + 4)) as usize
     }
 
-    fn teams(&self) -> u32 {
-        self.layout.heads * self.group().div_ceil(TEAM)
+    /// The warps that share their tiles, as `kernels/attention/decode_rows.cu` has them.
+    fn cohort(&self, rows: Rows) -> u32 {
+        if rows == Rows::One { 1 } else { (512 / self.layout.kernel_size()).min(4) }
+    }
+
+    fn team_size(&self, rows: Rows, width: u32) -> u32 {
+        (self.group() * width).min(self.cohort(rows) * WARP_QUERIES)
+    }
+
+    fn teams(&self, rows: Rows, width: u32) -> u32 {
+        self.layout.heads * (self.group() * width).div_ceil(self.team_size(rows, width))
     }
 
     /// One warp's three tiles.
@@ -86,11 +109,18 @@ impl Plan {
         3 * (16 * self.layout.kernel_size() * (self.layout.element.bytes() as u32)).max(4096)
     }
 
-    fn max_warps(&self) -> u32 {
-        let size = self.layout.kernel_size();
-        let new_token_bytes = 22 * size;
-        let fitting = (self.shared_bytes - new_token_bytes) / self.ring_bytes();
-        (1 << fitting.ilog2()).min(if size <= 128 { 8 } else { 4 })
+    /// What a block holds of the new tokens, at most.
+    fn token_bytes(&self, rows: Rows) -> u32 {
+        (18 * self.cohort(rows) + 4 * rows.most()) * self.layout.kernel_size()
+    }
+
+    fn min_warps(&self, rows: Rows) -> u32 {
+        self.cohort(rows).max(MIN_WARPS)
+    }
+
+    fn max_warps(&self, rows: Rows) -> u32 {
+        let fitting = (self.shared_bytes - self.token_bytes(rows)) / self.ring_bytes();
+        (1 << fitting.ilog2()).min(if self.layout.kernel_size() <= 128 { 8 } else { 4 })
     }
 
     /// Whether prefill runs `kernels/attention/prefill_sm90.cu`, and not `prefill.cu`.
@@ -156,7 +186,7 @@ mod tests {
             key_chunks in 1usize..=32,
             value_chunks in 1usize..=32,
             element in prop::sample::select(&[KvElement::Bf16, KvElement::Fp8][..]),
-            sequences in 1u32..600,
+            (sequences, width) in (1u32..600, 1u32..=16),
             multiprocessors in 16u32..200,
             (path, kib) in prop::sample::select(
                 &[(KernelPath::Portable, 99), (KernelPath::Portable, 163), (KernelPath::Tuned, 227)][..]
@@ -170,12 +200,14 @@ mod tests {
                 shared_bytes: kib * 1024,
                 path,
             };
-            let decode = plan.decode(sequences, sequences);
-            for launch in [decode.config, plan.prefill(sequences, 4096)] {
-                prop_assert!(launch.shared_memory_bytes + 1024 <= plan.shared_bytes);
+            prop_assert!(plan.prefill(sequences, 4096).shared_memory_bytes + 1024 <= plan.shared_bytes);
+            for (rows, width) in [(Rows::One, 1), (Rows::Few, width)] {
+                let Decode { config, budget, .. } = plan.decode(rows, sequences, sequences, width);
+                prop_assert!(config.shared_memory_bytes + plan.token_bytes(rows) <= plan.shared_bytes);
+                prop_assert!(config.block.0.is_multiple_of(32 * plan.cohort(rows)));
+                let shares = (budget * plan.teams(rows, width)) as usize;
+                prop_assert!(budget == 1 || shares <= plan.max_shares(rows));
             }
-            let shares = (decode.budget * plan.teams()) as usize;
-            prop_assert!(decode.budget == 1 || shares <= plan.max_shares());
         }
     }
 }

@@ -46,6 +46,24 @@ pub struct DeltaOperands<'a> {
     pub batch: &'a Batch,
     /// `[rows, value_heads, value_size]`.
     pub output: &'a mut DeviceBuffer<bf16>,
+    /// Receives the inputs of each [tail](crate::Tail) with drafts, whose rows leave the state as it is until they
+    /// are [accepted](DeltaRule::accept). A row has [`DeltaRule::kept_width`].
+    pub kept: Option<&'a mut DeviceBuffer<bf16>>,
+}
+
+/// The operands of [`DeltaRule::accept`]: those of the step, and its verdict.
+#[derive(Debug)]
+pub struct DeltaAcceptOperands<'a> {
+    /// What the step kept.
+    pub kept: &'a DeviceBuffer<bf16>,
+    /// Each sequence's number of accepted drafts.
+    pub accepted: &'a DeviceBuffer<u32>,
+    /// The layer's own.
+    pub weights: &'a DeltaWeights,
+    /// Receives the states after them.
+    pub states: &'a mut StatePages,
+    /// The sequences.
+    pub batch: &'a Batch,
 }
 
 /// All of a Gated DeltaNet layer between its projections, for decode and for ragged prefill.
@@ -64,6 +82,8 @@ pub struct DeltaOperands<'a> {
 pub struct DeltaRule {
     shape: DeltaShape,
     recurrent: TypedKernel<DeltaKernel>,
+    /// The same for steps with drafts.
+    drafts: TypedKernel<DeltaKernel>,
     chunked: TypedKernel<DeltaKernel>,
     relay: Option<Relay>,
     turns: Turns,
@@ -96,6 +116,7 @@ impl DeltaRule {
         Ok(Self {
             shape,
             recurrent: load(&embedded::DELTA_RECURRENT, "delta_recurrent")?,
+            drafts: load(&embedded::DELTA_RECURRENT, "delta_drafts")?,
             chunked: load(&embedded::DELTA_CHUNKED, "delta_chunked")?,
             relay: Relay::prepare(pool, stream, shape.value_heads)?,
             turns: Turns::new(),
@@ -110,44 +131,100 @@ impl DeltaRule {
         Self { is_deterministic, ..self }
     }
 
-    /// Enqueues one launch for the sequences of one row, and one for the others.
+    /// The elements that it keeps of a row with drafts.
+    pub fn kept_width(shape: DeltaShape) -> usize {
+        shape.channels() + 2 * shape.value_heads
+    }
+
+    /// Enqueues one launch for the sequences of one row and for tails with drafts, and one for all other rows.
     pub fn execute(&mut self, stream: &Stream, operands: &mut DeltaOperands) -> Result<()> {
-        let params = self.params(stream, operands)?;
-        let params::Batch { count: sequences, rows, decoding, .. } = params.batch;
-        let launch = |kernel: &TypedKernel<DeltaKernel>, params, legs: u32, shared| {
-            let blocks =
-                check::count("sequences times heads", legs as usize * self.shape.value_heads)?;
-            // SAFETY: a block touches the rows of one sequence, in buffers that have the batch's rows,
-            // and one head's part of a state, whose pages the batch lists and the block bounds. It also
-            // bounds its place in any relay.
-            Result::<_>::Ok(unsafe {
-                kernel.launch(stream, embedded::blocks(blocks, THREADS, shared), (params,))
-            }?)
-        };
-        let with_rows = |min_rows, max_rows| params::DeltaParams { min_rows, max_rows, ..params };
-        if self.is_deterministic {
-            return launch(&self.recurrent, with_rows(1, u32::MAX), sequences, 0);
-        }
-        if decoding < sequences {
-            let (mut params, mut legs) = (with_rows(2, u32::MAX), sequences - decoding);
-            if let Some(relay) = self.relay.as_mut().filter(|it| it.suits(operands.batch.entries()))
-            {
-                (params, legs) = (relay.lend(stream, params)?, legs + rows / params::DELTA_CHUNK);
+        let (params, batch) = (self.step_params(stream, operands)?, operands.batch);
+        let params::Batch { rows, decoding, .. } = params.batch;
+        check::at_most("the rows of tails with drafts", batch.kept_rows() as usize, params.kept_rows as usize)?;
+        let has_bodies = batch.entries().iter().map(|it| it.rows).filter(|&rows| rows > 1).sum::<u32>() > batch.kept_rows();
+        let mut bodies = params::DeltaParams { stage: params::DELTA_BODIES, ..params };
+        if has_bodies && self.is_deterministic {
+            self.recur(stream, bodies)?;
+        } else if has_bodies {
+            let mut legs = batch.entries().iter().filter(|it| it.rows > 1).count() as u32;
+            if let Some(relay) = self.relay.as_mut().filter(|it| it.suits(batch.entries())) {
+                (bodies, legs) = (relay.lend(stream, bodies)?, legs + rows / params::DELTA_CHUNK);
             }
             self.turns.take(stream, || {
-                launch(&self.chunked, params, legs, params::DELTA_CHUNKED_SHARED_BYTES)
+                self.launch(stream, &self.chunked, bodies, legs, params::DELTA_CHUNKED_SHARED_BYTES)
             })?;
         }
-        if decoding > 0 {
-            launch(&self.recurrent, with_rows(1, 1), sequences, 0)?;
+        if decoding > 0 || batch.kept_rows() > 0 {
+            self.recur(stream, params::DeltaParams { stage: params::DELTA_ENDS, ..params })?;
         }
         Ok(())
     }
 
-    fn params(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<params::DeltaParams> {
-        let DeltaOperands { projections, weights, states, batch, output } = operands;
-        let (shape, source) = (self.shape, Operand("projections", projections));
-        let (states, batch) = states.params(stream, shape, batch)?;
+    /// Enqueues the same output a token at a time, and changes no state.
+    pub fn try_out(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<()> {
+        let params = self.step_params(stream, operands)?;
+        self.recur(stream, params::DeltaParams { stage: params::DELTA_TRIAL, ..params })
+    }
+
+    /// Enqueues the entry into the states of each kept tail's first row and accepted drafts.
+    pub fn accept(&self, stream: &Stream, operands: &mut DeltaAcceptOperands) -> Result<()> {
+        let DeltaAcceptOperands { kept, accepted, weights, states, batch } = operands;
+        let (params, stride) = (self.params(stream, weights, states, batch)?, Self::kept_width(self.shape) as u32);
+        Operand("accepted", accepted).has_shape(params.batch.count, 1)?;
+        let params = params::DeltaParams {
+            projections: stream.pointer(kept)?,
+            accepted: stream.early_pointer(accepted)?,
+            kept_rows: Operand("kept", kept).is_aligned()?.rows(stride)?,
+            stride,
+            stage: params::DELTA_ACCEPTED,
+            ..params
+        };
+        self.recur(stream, params)
+    }
+
+    fn recur(&self, stream: &Stream, params: params::DeltaParams) -> Result<()> {
+        let is_plain = params.stage == params::DELTA_BODIES || params.stage == params::DELTA_ENDS && params.kept_rows == 0;
+        self.launch(stream, if is_plain { &self.recurrent } else { &self.drafts }, params, params.batch.count, 0)
+    }
+
+    fn launch(
+        &self,
+        stream: &Stream,
+        kernel: &TypedKernel<DeltaKernel>,
+        params: params::DeltaParams,
+        legs: u32,
+        shared_bytes: u32,
+    ) -> Result<()> {
+        let blocks = check::count("sequences times heads", legs as usize * self.shape.value_heads)?;
+        // SAFETY: a block touches the rows of one sequence, in buffers that have the batch's rows,
+        // and one head's part of a state, whose pages the batch lists and the block bounds. It also
+        // bounds its place in any relay, and among the kept rows.
+        Ok(unsafe { kernel.launch(stream, embedded::blocks(blocks, THREADS, shared_bytes), (params,)) }?)
+    }
+
+    fn step_params(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<params::DeltaParams> {
+        let DeltaOperands { projections, weights, states, batch, output, kept } = operands;
+        let (mut params, source) = (self.params(stream, weights, states, batch)?, Operand("projections", projections));
+        let (rows, width, kept_width) = (params.batch.rows, params.value_heads * params.value_size, Self::kept_width(self.shape) as u32);
+        params.stride = kept_width + width;
+        source.has_shape(rows, params.stride)?.is_aligned()?;
+        Operand("output", output).has_shape(rows, width)?.is_aligned()?.is_apart_from(&source)?;
+        if let Some(kept) = kept.as_mut().filter(|_| batch.kept_rows() > 0 || params.batch.width > 1) {
+            params.kept_rows = Operand("kept", kept).is_aligned()?.is_apart_from(&source)?.rows(kept_width)?;
+            params.kept = stream.pointer_mut(kept)?;
+        }
+        Ok(params::DeltaParams { projections: stream.pointer(projections)?, output: stream.pointer_mut(output)?, ..params })
+    }
+
+    /// All but the rows and the stage.
+    fn params(
+        &self,
+        stream: &Stream,
+        weights: &DeltaWeights,
+        states: &mut StatePages,
+        batch: &Batch,
+    ) -> Result<params::DeltaParams> {
+        let (shape, (states, batch)) = (self.shape, states.params(stream, self.shape, batch)?);
         let [key_heads, value_heads, key_size, value_size, channels] = [
             shape.key_heads,
             shape.value_heads,
@@ -156,20 +233,14 @@ impl DeltaRule {
             shape.channels(),
         ]
         .map(|size| size as u32);
-        let stride = channels + value_heads * (value_size + 2);
-        source.has_shape(batch.rows, stride)?.is_aligned()?;
-        Operand("output", output)
-            .has_shape(batch.rows, value_heads * value_size)?
-            .is_aligned()?
-            .is_apart_from(&source)?;
         Operand("taps", &weights.taps)
             .has_shape(channels, DeltaShape::MAX_TAPS as u32)?
             .is_aligned()?;
         Operand("log_rates", &weights.log_rates).has_shape(1, value_heads)?;
         Operand("step_biases", &weights.step_biases).has_shape(1, value_heads)?;
         Ok(params::DeltaParams {
-            projections: stream.pointer(projections)?,
-            output: stream.pointer_mut(output)?,
+            projections: ptr::null(),
+            output: ptr::null_mut(),
             taps: stream.pointer(&weights.taps)?,
             log_rates: stream.pointer(&weights.log_rates)?,
             step_biases: stream.pointer(&weights.step_biases)?,
@@ -178,14 +249,16 @@ impl DeltaRule {
             batch,
             relayed: ptr::null_mut(),
             relay_counters: ptr::null_mut(),
+            kept: ptr::null_mut(),
+            accepted: ptr::null(),
+            kept_rows: 0,
             key_heads,
             value_heads,
             key_size,
             value_size,
-            stride,
+            stride: 0,
             query_scale: (key_size as f32).sqrt().recip(),
-            min_rows: 0,
-            max_rows: 0,
+            stage: 0,
         })
     }
 }

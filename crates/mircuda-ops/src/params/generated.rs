@@ -2,11 +2,19 @@
 
 use mircuda::{TensorMap, bf16};
 
+pub const MAX_BATCH_WIDTH: u32 = 16;
+pub const SIGHT_CAUSAL: u32 = 0;
+pub const SIGHT_WHOLE: u32 = 1;
+pub const SIGHT_EARLIER: u32 = 2;
 pub const DELTA_CHUNK: u32 = 64;
 pub const DELTA_CHUNKED_SHARED_BYTES: u32 = 70912;
 pub const DELTA_RELAYS: u32 = 4;
 pub const DELTA_RELAY_FLOATS: u32 = 16384;
 pub const DELTA_RELAY_COUNTERS: u32 = 8;
+pub const DELTA_BODIES: u32 = 0;
+pub const DELTA_ENDS: u32 = 1;
+pub const DELTA_ACCEPTED: u32 = 2;
+pub const DELTA_TRIAL: u32 = 3;
 pub const LATENT_MAX_SIZE: u32 = 512;
 pub const LATENT_MAX_TURNED: u32 = 64;
 pub const LATENT_TILE: u32 = 32;
@@ -42,20 +50,34 @@ pub struct Sequence {
     /// Where its page numbers would begin in the batch's list, if it left none out. It may wrap.
     pub(crate) first_page: u32,
 }
+/// A sequence's last rows, which choose tokens: its drafts, and the row before them.
+#[repr(C)]
+#[repr(align(16))]
+#[derive(Debug, Copy, Clone)]
+pub struct Tail {
+    pub(crate) drafts: u32,
+    /// The number of its first row among those of all tails, and among those of the tails that have drafts.
+    pub(crate) first_choice: u32,
+    pub(crate) first_kept: u32,
+    /// How far its rows may be moved back.
+    pub(crate) slack: u32,
+}
 /// What a launch is sized for. A decode batch has three equal counts.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct BatchShape {
     pub(crate) sequences: u32,
     pub(crate) rows: u32,
-    /// The sequences of one row.
+    /// The sequences of up to `width` rows.
     pub(crate) decoding: u32,
+    pub(crate) width: u32,
 }
-/// Only copies from the host write a batch, so kernels may read it before their input is ready.
+/// Kernels may read a batch before their input is ready.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Batch {
     pub(crate) sequences: *const Sequence,
+    pub(crate) tails: *const Tail,
     pub(crate) pages: *const u32,
     /// That of the latest upload, which differs from the counts below when a graph replays.
     pub(crate) uploaded: *const BatchShape,
@@ -63,6 +85,7 @@ pub struct Batch {
     pub(crate) count: u32,
     pub(crate) rows: u32,
     pub(crate) decoding: u32,
+    pub(crate) width: u32,
     /// The entries of `pages` from one page of a sequence to its next.
     pub(crate) columns: u32,
 }
@@ -158,6 +181,9 @@ pub struct AttentionParams {
     pub(crate) value_scale: f32,
     /// 0 means unlimited.
     pub(crate) window: u32,
+    /// No query sees so many first keys, but for its own. The kernel for one row ignores both.
+    pub(crate) skipped: u32,
+    pub(crate) sight: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -172,7 +198,7 @@ pub struct PrefillParams {
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct Splitting {
-    /// `[2 * budget][team][head of the team][value_size + 4]`.
+    /// `[2 * budget][team][query of the team][value_size + 4]`.
     pub(crate) partials: *mut f32,
     /// `[budget][team]`, zero between launches.
     pub(crate) arrivals: *mut u32,
@@ -218,6 +244,11 @@ pub struct DeltaParams {
     pub(crate) relayed: *mut f32,
     /// How many chunks have done so. They are zero between launches.
     pub(crate) relay_counters: *mut u32,
+    /// Rows of projections without their values' gates.
+    pub(crate) kept: *mut bf16,
+    /// Each sequence's number of accepted drafts.
+    pub(crate) accepted: *const u32,
+    pub(crate) kept_rows: u32,
     pub(crate) key_heads: u32,
     pub(crate) value_heads: u32,
     pub(crate) key_size: u32,
@@ -225,9 +256,138 @@ pub struct DeltaParams {
     /// The elements of a row of projections.
     pub(crate) stride: u32,
     pub(crate) query_scale: f32,
-    /// The launch leaves sequences with fewer or more rows to another.
-    pub(crate) min_rows: u32,
-    pub(crate) max_rows: u32,
+    pub(crate) stage: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct AcceptParams {
+    pub(crate) batch: Batch,
+    /// For each row of the tails: its token, and the one that it chose.
+    pub(crate) tokens: *const u32,
+    pub(crate) chosen: *const u32,
+    /// For each sequence: how many drafts count as right, or all ones to compare them. It may be null.
+    pub(crate) assumed: *const u32,
+    pub(crate) accepted: *mut u32,
+    pub(crate) rejected: *mut u32,
+    pub(crate) next_tokens: *mut u32,
+    pub(crate) choices: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RewindBatchParams {
+    pub(crate) sequences: *mut Sequence,
+    pub(crate) tails: *mut Tail,
+    /// Each sequence's index into `rejected`.
+    pub(crate) sources: *const u32,
+    pub(crate) rejected: *const u32,
+    pub(crate) count: u32,
+    pub(crate) rejected_count: u32,
+}
+/// If `rejected[source]` is r above 0, run r - 1 of the alternatives from `first` on replaces the words at `target`.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Correction {
+    pub(crate) source: u32,
+    pub(crate) target: u32,
+    pub(crate) first: u32,
+    pub(crate) len: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CorrectParams {
+    pub(crate) corrections: *const Correction,
+    pub(crate) alternatives: *const u32,
+    pub(crate) rejected: *const u32,
+    pub(crate) words: *mut u32,
+    pub(crate) rejected_count: u32,
+    pub(crate) alternative_count: u32,
+    pub(crate) word_count: u32,
+}
+/// Each page has a row of `carried`: the feature of its latest token.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct FeatureParams {
+    pub(crate) batch: Batch,
+    pub(crate) features: *const bf16,
+    pub(crate) carried: *mut bf16,
+    pub(crate) output: *mut bf16,
+    pub(crate) accepted: *const u32,
+    pub(crate) width: u32,
+    pub(crate) page_count: u32,
+    pub(crate) page_shift: u32,
+}
+/// Rows of a head may stand for only some tokens.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct HeadTokens {
+    /// Null if each row is its own token.
+    pub(crate) tokens: *const u32,
+    pub(crate) count: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct PlaceDraftsParams {
+    /// For each guess: a row of the head, and the row of the tails that it was made in, or all ones.
+    pub(crate) guesses: *const u32,
+    pub(crate) origins: *const u32,
+    pub(crate) head: HeadTokens,
+    /// For each row of the tails: its token, and its row in the step.
+    pub(crate) tail_tokens: *mut u32,
+    pub(crate) tail_rows: *const u32,
+    pub(crate) tokens: *mut u32,
+    pub(crate) count: u32,
+    pub(crate) choices: u32,
+    pub(crate) rows: u32,
+    /// How far a draft lies behind its origin.
+    pub(crate) distance: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ClusterParams {
+    pub(crate) logits: *const bf16,
+    /// `[row][256]` pairs of a cluster and its score.
+    pub(crate) candidates: *const u32,
+    /// `[cluster][size]`.
+    pub(crate) members: *const u32,
+    pub(crate) guesses: *mut u32,
+    pub(crate) kept: u32,
+    pub(crate) clusters: u32,
+    pub(crate) size: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct SelectPathParams {
+    pub(crate) batch: Batch,
+    /// `[row][256]` pairs of a row of the head and its logit.
+    pub(crate) candidates: *const u32,
+    pub(crate) head: HeadTokens,
+    /// `[row][rank]`, and twice `[token][rank]`.
+    pub(crate) contexts: *const bf16,
+    pub(crate) previous: *const bf16,
+    pub(crate) next: *const bf16,
+    pub(crate) tokens: *const u32,
+    pub(crate) sampled: *const u32,
+    pub(crate) guesses: *mut u32,
+    pub(crate) sampled_count: u32,
+    pub(crate) kept: u32,
+    pub(crate) rank: u32,
+    pub(crate) vocabulary: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct ConvolveParams {
+    pub(crate) batch: Batch,
+    pub(crate) input: *const bf16,
+    /// `[tap][feature]`, and in each row `[tap][group]`.
+    pub(crate) base: *const f32,
+    pub(crate) changes: *const bf16,
+    pub(crate) output: *mut bf16,
+    pub(crate) change_stride: u32,
+    pub(crate) taps: u32,
+    pub(crate) groups: u32,
+    pub(crate) features: u32,
+    /// Whether it adds to the output.
+    pub(crate) adds: u32,
 }
 /// With g and u clamped by `limit`: `(u + up_offset) * g * sigmoid(g * (linear + cubic * g * g))`.
 #[repr(C)]
@@ -555,7 +715,7 @@ pub struct LatentParams {
     pub(crate) queries: LatentQueries,
     /// `[row][head][size]`: the plain parts times their keys' matrices. The weighted latents replace them.
     pub(crate) absorbed: *mut bf16,
-    /// `[2 * budget][head][size]`: the same over each split of a context. `splitting.partials` has their log weights.
+    /// `[2 * budget][row][head][size]`: the same over each split of a context. `splitting.partials` has their log weights.
     pub(crate) parts: *mut bf16,
     /// If not null, the end of the keys that each row sees.
     pub(crate) ends: *const u32,
@@ -565,6 +725,8 @@ pub struct LatentParams {
     pub(crate) scale: f32,
     /// Prefill leaves out sequences with fewer rows.
     pub(crate) min_rows: u32,
+    /// No query sees so many first keys, but for its own.
+    pub(crate) skipped: u32,
 }
 /// The one sequence of the prefill kernel's batch, when it runs on expanded keys.
 #[repr(C)]
@@ -572,7 +734,6 @@ pub struct LatentParams {
 #[derive(Debug, Copy, Clone)]
 pub struct Stretch {
     pub(crate) shape: BatchShape,
-    pub(crate) __bindgen_padding_0: [u64; 0usize],
     pub(crate) sequence: Sequence,
 }
 /// Copies some of a sequence's tokens out of their pages, and describes them for the prefill kernel.
@@ -613,6 +774,7 @@ pub struct NormParams {
     pub(crate) order: *const u32,
     pub(crate) norm: Norm,
     pub(crate) features: u32,
+    pub(crate) output_stride: u32,
 }
 /// Norms two neighbouring parts of each row in place.
 #[repr(C)]
@@ -887,5 +1049,7 @@ pub struct EmbeddingParams {
     pub(crate) fault: *mut u64,
     pub(crate) sampled_count: u32,
     pub(crate) slot_count: u32,
+    /// Whether a token past the table takes its last row.
+    pub(crate) clamps: u32,
     pub(crate) scale: f32,
 }

@@ -18,8 +18,12 @@ macro_rules! kernel_values {
 }
 
 kernel_values!(
+    AcceptParams,
     AdjustParams,
     AppendParams,
+    ClusterParams,
+    ConvolveParams,
+    CorrectParams,
     CutParams,
     GridRotationParams,
     PoolParams,
@@ -28,6 +32,7 @@ kernel_values!(
     DecodeParams,
     DeltaParams,
     EmbeddingParams,
+    FeatureParams,
     GateParams,
     GatherParams,
     GeluParams,
@@ -42,14 +47,17 @@ kernel_values!(
     NormParams,
     NormPartsParams,
     PageCopyParams,
+    PlaceDraftsParams,
     PlaceParams,
     PrefillParams,
     Product,
     RepackParams,
+    RewindBatchParams,
     RopeParams,
     RouteParams,
     SamplerParams,
     ScoreParams,
+    SelectPathParams,
     SortParams,
     SortRowsParams,
     StreamingParams,
@@ -65,7 +73,7 @@ macro_rules! plain_words {
     )*};
 }
 
-plain_words!(AdjustmentRow, BatchShape, SamplerRow, Sequence, TokenBias);
+plain_words!(AdjustmentRow, BatchShape, Correction, SamplerRow, Sequence, Tail, TokenBias);
 
 /// The device address of a buffer, or null.
 pub(crate) fn optional<T: Pod>(

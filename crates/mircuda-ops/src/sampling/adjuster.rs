@@ -111,7 +111,8 @@ fn narrow(count: usize) -> u32 {
 /// The operands of [`Adjuster::execute`].
 #[derive(Debug)]
 pub struct AdjusterOperands<'a> {
-    /// One row of logits for each sequence of `batch`.
+    /// One row of logits for each sequence of `batch`, and one more for each of its drafts. A padded batch has
+    /// one for each of its rows.
     pub logits: &'a DeviceBuffer<bf16>,
     /// How many logits of a row are tokens. Any after them are neither read nor written.
     pub vocabulary: usize,
@@ -153,11 +154,12 @@ impl Adjuster {
             (operands.batch.lists(stream, None, 0)?, operands.batch.page_size());
         check::require(page_size.is_power_of_two(), "the page size", page_size, "a power of two")?;
         check::count("the number of token ids", operands.token_ids.len())?;
+        let choices = operands.batch.choices();
         let logits = Operand("logits", operands.logits);
-        let logit_rows = logit_rows(stream, &logits, batch.count, operands.vocabulary)?;
-        Operand("rows", operands.rows).has_shape(batch.count, 1)?;
+        let logit_rows = logit_rows(stream, &logits, choices, operands.vocabulary)?;
+        Operand("rows", operands.rows).has_shape(choices, 1)?;
         Operand("output", operands.output)
-            .has_shape(batch.count, logit_rows.stride)?
+            .has_shape(choices, logit_rows.stride)?
             .is_apart_from(&logits)?;
         let count_masks = |masks| Operand("masks", masks).rows(logit_rows.vocabulary.div_ceil(32));
         let params = params::AdjustParams {
@@ -176,10 +178,10 @@ impl Adjuster {
             prefix_count: narrow(operands.prefixes.map_or(0, DeviceBuffer::len)),
         };
         let config = LaunchConfig {
-            grid: (batch.count, logit_rows.vocabulary.div_ceil(SLICE_TOKENS), 1),
-            ..embedded::blocks(batch.count, THREADS, 0)
+            grid: (choices, logit_rows.vocabulary.div_ceil(SLICE_TOKENS), 1),
+            ..embedded::blocks(choices, THREADS, 0)
         };
-        // SAFETY: the blocks of row r touch row r of buffers that have a row for each sequence, and
+        // SAFETY: the blocks of row r touch row r of buffers that have a row for each choice, and
         // the batch lists the pages of a sequence's whole length. The kernel bounds each page, mask,
         // bias, prefix and token.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)

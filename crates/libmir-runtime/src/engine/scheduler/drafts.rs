@@ -27,6 +27,7 @@ impl Scheduler {
     /// Drafts take only the rows and the blocks that nothing else wants.
     pub(super) fn add_drafts(&mut self, step: &mut PlannedStep, budget: Budget) {
         let started = Instant::now();
+        step.spare_rows = step.spare_rows.min(self.limits.max_step_drafts);
         for part in &mut step.parts {
             let sequence = &mut self.sequences[part.slot];
             sequence.drafting.allot(budget, &self.limits);

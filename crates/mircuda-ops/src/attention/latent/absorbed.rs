@@ -20,6 +20,8 @@ cuda_export!(ProductKernel = "head_product_256"(params: params::HeadProductParam
 
 /// Contexts are cut into a share for each multiprocessor, up to this many.
 const MAX_SHARES: u32 = 256;
+/// The results of all their queries.
+const PARTS: usize = 2 * (MAX_SHARES * LATENT_TILE) as usize;
 /// The blocks of a merge that fill a GPU.
 const MERGING_BLOCKS: u32 = 384;
 
@@ -31,7 +33,7 @@ pub(super) struct Absorbed {
     prefill: TypedKernel<AttendKernel>,
     merge: TypedKernel<AttendKernel>,
     project: HeadProduct,
-    budget: u32,
+    shares: u32,
     /// The results of splits, and their log weights.
     parts: DeviceBuffer<bf16>,
     log_weights: DeviceBuffer<f32>,
@@ -47,7 +49,6 @@ impl Absorbed {
     ) -> Result<Self> {
         let load = |symbol: &str| embedded::load_dependent(compiler, &embedded::LATENT, symbol);
         let multiprocessors = compiler.context().device().multiprocessors as u32;
-        let parts = Self::parts(shape);
         Ok(Self {
             shape,
             absorb: HeadProduct::load(compiler, shape.plain_size)?,
@@ -55,23 +56,19 @@ impl Absorbed {
             prefill: load(&format!("latent_prefill_{element}"))?,
             merge: load("merge_latents")?,
             project: HeadProduct::load(compiler, shape.latent_size)?,
-            budget: (multiprocessors.min(MAX_SHARES) / teams(shape)).max(1),
-            parts: pool.allocate(stream, parts * shape.latent_size)?,
-            log_weights: pool.allocate(stream, parts)?,
+            shares: multiprocessors.min(MAX_SHARES),
+            parts: pool.allocate(stream, PARTS * shape.latent_size)?,
+            log_weights: pool.allocate(stream, PARTS)?,
         })
     }
 
     pub fn bytes(shape: LatentShape) -> usize {
-        Self::parts(shape) * (shape.latent_size * size_of::<bf16>() + size_of::<f32>())
+        PARTS * (shape.latent_size * size_of::<bf16>() + size_of::<f32>())
     }
 
     /// The elements of shared scratch that it needs.
     pub fn scratch_len(shape: LatentShape, rows: usize) -> usize {
         rows.saturating_mul(shape.heads * shape.latent_size)
-    }
-
-    fn parts(shape: LatentShape) -> usize {
-        2 * (MAX_SHARES / teams(shape)) as usize * shape.heads
     }
 
     /// Enqueues all for some neighbouring `sequences`. Those with fewer than `min_rows` may be split.
@@ -138,13 +135,14 @@ impl Absorbed {
             splitting: params::Splitting {
                 partials: stream.pointer_mut(&mut self.log_weights)?,
                 arrivals: ptr::null_mut(),
-                budget: self.budget,
+                budget: (self.shares / teams(self.shape, work.batch.width)).max(1),
                 min_share: LATENT_TILE,
                 max_whole: LATENT_TILE,
                 max_count: params::LATENT_MAX_SPLITS,
             },
             scale: work.scale,
             min_rows,
+            skipped: work.skipped,
         })
     }
 
@@ -161,11 +159,12 @@ impl Absorbed {
         let (count, heads) = (params.batch.count, self.shape.heads as u32);
         let blocks = |count| embedded::blocks(count, 256, params::LATENT_SHARED_BYTES);
         let mut launches = Vec::new();
-        if params.min_rows == 1 || sequences.iter().any(|sequence| sequence.rows > 1) {
+        if params.min_rows == 1 || sequences.iter().any(|sequence| sequence.rows >= params.min_rows) {
             launches.push((&self.prefill, blocks(rows * heads / LATENT_TILE + count)));
         }
         if params.min_rows > 1 && params.batch.decoding > 0 {
-            launches.push((&self.decode, blocks((count + self.budget - 1) * teams(self.shape))));
+            let teams = teams(self.shape, params.batch.width);
+            launches.push((&self.decode, blocks((count + params.splitting.budget - 1) * teams)));
             let grid = (count, (MERGING_BLOCKS / count).max(1), 1);
             launches.push((
                 &self.merge,
@@ -181,9 +180,9 @@ impl Absorbed {
     }
 }
 
-/// The blocks that share one row's heads.
-fn teams(shape: LatentShape) -> u32 {
-    (shape.heads as u32).div_ceil(LATENT_TILE)
+/// The blocks that share the heads of `width` rows.
+fn teams(shape: LatentShape, width: u32) -> u32 {
+    (shape.heads as u32 * width).div_ceil(LATENT_TILE)
 }
 
 #[derive(Debug)]

@@ -196,12 +196,14 @@ impl Expanded {
             cache: layout.params(halves, layout.heads),
             batch: params::Batch {
                 sequences: entry.cast(),
+                tails: ptr::null(),
                 pages: stream.early_pointer(&self.pages)?,
                 uploaded: gather.stretch.cast(),
                 fault: work.batch.fault,
                 count: 1,
                 rows,
                 decoding: 0,
+                width: 1,
                 columns: 1,
             },
             output: ptr::null_mut(),
@@ -211,6 +213,8 @@ impl Expanded {
             scale: work.scale,
             value_scale: 1.0,
             window: 0,
+            skipped: 0,
+            sight: params::SIGHT_CAUSAL,
         })
     }
 }

@@ -156,14 +156,14 @@ impl LatentAttention {
         Ok(unsafe { self.append.launch(stream, embedded::blocks(batch.rows, 256, 0), (params,)) }?)
     }
 
-    /// Enqueues attention over a cache that is complete: four launches for a decode batch.
+    /// Enqueues attention over a cache that is complete: four launches for a decode batch or a padded one.
     pub fn execute(&mut self, stream: &Stream, operands: &mut LatentOperands) -> Result<()> {
         let (turns, scratch) = (self.turns.clone(), self.scratch.view(..)?);
         turns.take(stream, || {
             let work = self.work(stream, operands, &scratch)?;
             let (mut expanded, min_rows) = match self.is_deterministic {
                 true => (None, 1),
-                false => (self.expanded.as_mut(), 2),
+                false => (self.expanded.as_mut().filter(|_| work.skipped == 0), work.batch.width + 1),
             };
             let mut first = 0;
             for (index, sequence) in work.entries.iter().enumerate() {
@@ -209,6 +209,7 @@ impl LatentAttention {
             entries: batch.entries(),
             ends: params::optional(stream, batch.ends())?,
             scale: weights.scale,
+            skipped: u32::try_from(weights.skipped).unwrap_or(u32::MAX),
             output: stream.pointer_mut(output)?,
             scratch,
         })

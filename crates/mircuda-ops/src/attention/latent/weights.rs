@@ -19,6 +19,8 @@ pub struct LatentWeights {
     pub rope: RopeTable,
     /// Multiplies the scores. It must be positive.
     pub scale: f32,
+    /// How many first tokens no query sees, but for its own.
+    pub skipped: usize,
 }
 
 /// The matrices that make a latent into each head's plain key and its value, in BF16.

@@ -15,6 +15,7 @@ pub(super) struct Work<'a> {
     pub entries: &'a [params::Sequence],
     pub ends: *const u32,
     pub scale: f32,
+    pub skipped: u32,
     pub output: *mut bf16,
     pub scratch: &'a DeviceBuffer<bf16>,
 }

@@ -1,0 +1,76 @@
+//! All weights of one decoder.
+
+use std::sync::Arc;
+
+use libmir_models::{Checkpoint, KvBounds, LayerInputsSpec};
+use mircuda_ops::{NormWeight, Weight};
+
+use super::drafting::{Drafting, restrict_sight};
+use super::layer::Layer;
+use super::loader::Loader;
+use super::lower;
+use super::projection::Projection;
+use crate::error::Result;
+use crate::plan::{CudaPlan, Footprint, WeightPlan};
+
+#[derive(Debug)]
+pub(crate) struct Weights {
+    pub footprint: Footprint,
+    pub embedding: Arc<Weight>,
+    pub embedding_norm: Option<NormWeight>,
+    pub layer_inputs: Option<LayerInputs>,
+    pub layers: Vec<Layer>,
+    /// One for each layer, but none for a drafter's.
+    pub kv_bounds: Vec<Option<KvBounds>>,
+    pub final_norm: NormWeight,
+    pub head: Projection,
+    pub drafting: Drafting,
+}
+
+/// What makes each layer's own input.
+#[derive(Debug)]
+pub(crate) struct LayerInputs {
+    pub spec: LayerInputsSpec,
+    pub table: Weight,
+    pub projection: Projection,
+    pub norm: NormWeight,
+}
+
+impl Weights {
+    /// A drafter comes with its `target`, from which it borrows the tables that it lacks.
+    pub(super) fn lower(
+        loader: &mut Loader,
+        checkpoint: &Checkpoint,
+        plan: &CudaPlan,
+        target: Option<&Self>,
+    ) -> Result<Self> {
+        let spec = checkpoint.spec();
+        let bounded = if target.is_none() { spec.layers.len() } else { 0 };
+        let kv_bounds = (0..bounded).map(|layer| checkpoint.kv_bounds(layer)).collect::<Result<_, _>>()?;
+        let mut table = |plan: &Option<WeightPlan>| plan.as_ref().map(|it| loader.weight(it).map(Arc::new)).transpose();
+        let embedding = table(&plan.embedding)?.or_else(|| Some(target?.embedding.clone()));
+        let embedding = embedding.expect("only a drafter lacks an embedding");
+        let lender = target.filter(|_| spec.drafting().is_some_and(|it| it.borrows_head));
+        let head = table(&plan.head.0)?.or_else(|| Some(lender?.head.products[0].weight.clone()));
+        let layer_inputs = plan.layer_inputs.as_ref().zip(spec.layer_inputs.clone());
+        let layer_inputs = layer_inputs.map(|((table, projection), spec)| {
+            let (table, projection) = (loader.weight(table)?, loader.projection(projection)?);
+            Result::<_>::Ok(LayerInputs { table, projection, norm: loader.norm(&spec.norm)?, spec })
+        });
+        let layer_inputs = layer_inputs.transpose()?;
+        let mut layers = lower::layers(loader, &plan.layers)?;
+        layers.iter_mut().for_each(|layer| restrict_sight(spec, layer));
+        let drafting = plan.drafting.as_ref().map(|it| Drafting::lower(loader, checkpoint, it));
+        Ok(Self {
+            footprint: plan.footprint.clone(),
+            head: loader.single(head.unwrap_or_else(|| embedding.clone()), plan.head.1)?,
+            embedding,
+            embedding_norm: loader.optional_norm(spec.embedding_norm.as_ref())?,
+            layer_inputs,
+            layers,
+            kv_bounds,
+            final_norm: loader.norm(&spec.final_norm)?,
+            drafting: drafting.transpose()?.unwrap_or_default(),
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! The kernels of a step, from its inputs to its choices.
+
+use libmir_models::SessionPlan;
+use mircuda::{DeviceBuffer, Stream, bf16};
+use mircuda_ops::TokenRecord;
+
+use super::choice::{Choices, Chooser};
+use super::decoder::{Decoder, Pass, Tokens};
+use super::drafter::Drafter;
+use super::inputs::Inputs;
+use super::launches::Operation;
+use super::mixers::Purpose;
+use super::pool::KvPool;
+use super::spans::SpanWriter;
+use crate::error::Result;
+use crate::model::CudaModel;
+
+#[derive(Debug)]
+pub(super) struct Runner {
+    stream: Stream,
+    pub kv: KvPool,
+    pub spans: SpanWriter,
+    pub decoder: Decoder,
+    drafter: Option<Drafter>,
+    pub chooser: Chooser,
+}
+
+impl Runner {
+    pub fn new(model: &CudaModel, plan: &SessionPlan) -> Result<Self> {
+        let (backend, kv) = (model.backend(), KvPool::new(model, plan)?);
+        Ok(Self {
+            stream: backend.stream().clone(),
+            spans: SpanWriter::new(model, *plan.limits())?,
+            decoder: Decoder::new(model, plan, &kv, 0)?,
+            drafter: model.drafter().map(|drafter| Drafter::new(&drafter, model, plan, &kv)).transpose()?,
+            chooser: Chooser::new(backend, plan.limits())?,
+            kv,
+        })
+    }
+
+    /// Enqueues the step as far as its logits. `sampled` has the tokens of the step before it.
+    pub fn forward(&mut self, inputs: &Inputs, sampled: &DeviceBuffer<u32>) -> Result<()> {
+        self.decoder.launches.begin_step();
+        self.draft(inputs, sampled, &mut |_| Ok(()))?;
+        let Self { stream, kv, decoder, drafter, .. } = self;
+        let (shape, lists) = (inputs.shape, inputs.lists()?);
+        decoder.launches.end(Operation::Drafting);
+
+        let tokens = Tokens { ids: &lists.tokens, sampled };
+        let mut residual = decoder.embed(tokens, Some(TokenRecord { slots: &lists.slots, token_ids: &mut kv.token_ids()? }))?;
+        for (first_row, span) in &inputs.spans {
+            self.spans.write(stream, span, *first_row, &mut residual.values)?;
+        }
+        decoder.launches.end(Operation::Embedding);
+        decoder.deal(tokens, &inputs.spans, &residual)?;
+
+        let narrowing = (shape.final_rows < shape.rows).then(|| (&lists.tail_rows, inputs.tail_batches()));
+        let pass = Pass { narrowing, ..Pass::new(kv, &inputs.batches, Purpose::Step) };
+        let tap = |layers, rows: &DeviceBuffer<bf16>| drafter.iter().try_for_each(|it| it.tap(layers, rows));
+        let mut last = decoder.run(pass, (residual, None), tap)?;
+        if shape.final_rows > shape.choices {
+            last = decoder.select(&lists.tail_rows, (&last, shape.rows))?;
+        }
+        decoder.head(&last, &mut decoder.logits(shape.choices)?)?;
+        decoder.launches.end(Operation::Logits);
+
+        drafter.iter_mut().try_for_each(|drafter| drafter.learn(kv, &inputs.batches, tokens))?;
+        decoder.launches.end(Operation::DrafterMemory);
+        Ok(())
+    }
+
+    /// Enqueues the rest: the choices, and what the layers keep of the rows that stand.
+    pub fn conclude(&mut self, inputs: &Inputs, choices: &mut Choices) -> Result<()> {
+        let Self { stream, kv, decoder, .. } = self;
+        let shape = inputs.shape;
+        self.chooser.choose(stream, &decoder.logits(shape.choices)?, inputs, &kv.token_ids()?, choices)?;
+        let accepted = choices.accepted.view(..shape.sequences)?;
+        if shape.has_drafts() {
+            for it in std::iter::once(&*decoder).chain(self.drafter.as_ref().map(Drafter::decoder)) {
+                it.mixers.accept(&it.model.weights().layers, kv, &inputs.batches, &accepted)?;
+            }
+        }
+        self.drafter.iter().try_for_each(|drafter| drafter.carry(kv, &inputs.batches[0], &accepted))?;
+        decoder.launches.end(Operation::Sampling);
+        Ok(())
+    }
+
+    /// Enqueues the making of the step's own drafts, which join its tokens. `observe` gets each pass's logits.
+    pub fn draft(
+        &mut self,
+        inputs: &Inputs,
+        sampled: &DeviceBuffer<u32>,
+        observe: &mut dyn FnMut(&DeviceBuffer<bf16>) -> Result<()>,
+    ) -> Result<()> {
+        let drafter = self.drafter.as_mut().filter(|_| inputs.shape.own_drafts > 0);
+        drafter.map_or(Ok(()), |drafter| drafter.guess(&mut self.kv, inputs, sampled, observe))
+    }
+}
