@@ -74,7 +74,7 @@ impl CudaBackend {
     }
 
     /// The device's free memory, and what the pool keeps for reuse.
-    pub(crate) fn free_bytes(&self) -> Result<usize> {
+    pub fn free_bytes(&self) -> Result<usize> {
         let reusable = self.pool.reserved_bytes()?.saturating_sub(self.pool.used_bytes());
         Ok(self.context().free_memory()? + reusable)
     }

@@ -46,7 +46,8 @@ impl Choice {
             let figures =
                 sequence.log_probabilities.and_then(|best| log_probabilities(logits, token, best));
             let is_assumed = |assumed: usize| index < assumed && token != NO_TOKEN;
-            let is_right = |&draft: &u32| sequence.assumed_drafts.map_or(draft == token, is_assumed);
+            let is_right =
+                |&draft: &u32| sequence.assumed_drafts.map_or(draft == token, is_assumed);
             if sequence.drafts.get(index).is_some_and(is_right) {
                 choice.accepted.push(AcceptedDraft { token, log_probabilities: figures });
                 continue;

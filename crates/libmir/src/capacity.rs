@@ -14,6 +14,8 @@ use crate::weights::Weights;
 const CPU_KV_BYTES: usize = 2 << 30;
 /// The copies of its states that a request leaves near its prompt's end, if pages are free.
 const SNAPSHOTS: usize = 2;
+/// With more drafts in a step, arithmetic and not memory sets its time.
+const STEP_DRAFTS: usize = 128;
 
 /// The load that an engine is sized for. Its KV pool holds a full batch of whole contexts, or as
 /// much of that as memory allows. In a smaller pool, requests wait for pages. If layers keep states,
@@ -128,13 +130,8 @@ impl Capacity {
         Ok(SessionOptions::new().with_max_context(asked).check()?)
     }
 
-    pub(crate) fn fit(
-        &self,
-        checkpoint: &Checkpoint,
-        weights: &Weights,
-        speculates: bool,
-    ) -> Result<SessionOptions> {
-        self.check(checkpoint)?;
+    /// The options of a session, but for its pages.
+    pub(crate) fn steps(&self, checkpoint: &Checkpoint, speculates: bool) -> SessionOptions {
         let (lengths, prompt_tokens) = self.batch(self.context(checkpoint));
         let longest = lengths.first().copied().unwrap_or(1);
         let sequences = lengths.len().max(1);
@@ -143,19 +140,35 @@ impl Capacity {
             prompt_tokens.max(drafting_rows).min(self.max_step_tokens).max(sequences),
             least_step(checkpoint),
         );
-        let options = (SessionOptions::new().with_kv_element(self.kv_element))
+        (SessionOptions::new().with_kv_element(self.kv_element))
             .with_deterministic(self.deterministic)
             .with_max_sequences(sequences)
             .with_chunk_rows(chunk)
             .with_max_rows(chunk.max(image.min(longest)))
-            .with_max_context(longest);
+            .with_max_step_drafts(if speculates { STEP_DRAFTS } else { MAX_DRAFTS })
+            .with_max_context(longest)
+    }
 
-        let plan = checkpoint.plan(&options)?;
-        let snapshots = SNAPSHOTS * plan.state_pages();
-        let pages = |tokens| plan.limits().pages_for(tokens, options.max_rows) + snapshots;
+    pub(crate) fn fit(&self, weights: &Weights, speculates: bool) -> Result<SessionOptions> {
+        let checkpoint = weights.checkpoint();
+        self.check(checkpoint)?;
+        let mut options = self.steps(checkpoint, speculates);
+        let (plan, (lengths, _)) =
+            (checkpoint.plan(&options)?, self.batch(self.context(checkpoint)));
+        let (snapshots, SessionOptions { max_rows, max_context: longest, .. }) =
+            (SNAPSHOTS * plan.state_pages(), options);
+        let pages = |tokens| plan.limits().pages_for(tokens, max_rows) + snapshots;
         let least_pages = plan.limits().pages_for(1, 1);
         let wanted = lengths.into_iter().map(pages).fold(0, usize::saturating_add).max(1);
-        let fitting = weights.gpu().map(|model| model.fitting_pages(&options)).transpose()?;
+        let fitting =
+            |options: &_| weights.gpu().map(|model| model.fitting_pages(options)).transpose();
+        // Lookup gives up its scratch where the longest request needs that memory.
+        let is_roomy =
+            fitting(&options).is_ok_and(|fitting| fitting.is_none_or(|it| it >= pages(longest)));
+        if !is_roomy && checkpoint.drafter().is_none() {
+            options.max_step_drafts = 0;
+        }
+        let fitting = fitting(&options)?;
         let allowed = match (self.kv_budget, plan.page_bytes()) {
             (Some(budget), page_bytes) if budget < (least_pages * page_bytes) as u64 => {
                 return Err(Error::BudgetTooSmall {

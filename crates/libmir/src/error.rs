@@ -33,10 +33,6 @@ pub enum Error {
     #[error("expected auto, cuda, cuda:N or cpu")]
     DeviceName,
 
-    /// A drafter was named for a model on a GPU.
-    #[error("a GPU verifies no drafts: turn speculation off, or choose the CPU")]
-    DraftsOnGpu,
-
     /// A capacity asks for a longer context than the model has.
     #[error("max_context is {asked}, but the model's context is {longest}")]
     ContextTooLong {

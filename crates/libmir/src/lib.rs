@@ -24,6 +24,7 @@
 
 mod capacity;
 mod device;
+mod drafter;
 mod error;
 #[cfg(feature = "hub")]
 mod hub;

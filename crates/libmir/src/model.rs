@@ -17,7 +17,6 @@ use crate::weights::Weights;
 /// A model on a device, with its tokenizer. Clones, and all engines, share the weights.
 #[derive(Clone, Debug)]
 pub struct Model {
-    checkpoint: Checkpoint,
     text: TextModel,
     weights: Weights,
     speculates: bool,
@@ -55,12 +54,7 @@ impl Model {
             let names = names.join(" and ");
             stored.observer().note(format_args!("the model's {names} is not applied"));
         }
-        Self {
-            checkpoint: stored.checkpoint().clone(),
-            text,
-            weights,
-            speculates: stored.speculates(),
-        }
+        Self { text, weights, speculates: stored.speculates() }
     }
 
     /// An engine that batches requests and caches their prefixes.
@@ -75,7 +69,7 @@ impl Model {
 
     /// What an engine runs on, for other [`EngineOptions`] or a scheduler of your own.
     pub fn session(&self, capacity: Capacity) -> Result<Session> {
-        let options = capacity.fit(&self.checkpoint, &self.weights, self.speculates)?;
+        let options = capacity.fit(&self.weights, self.speculates)?;
         // The tokenizer may be another folder's.
         self.weights.session(options.with_sampled_vocabulary(self.text.tokenizer().vocabulary()))
     }
@@ -99,7 +93,7 @@ impl Model {
 
     /// What was loaded.
     pub fn checkpoint(&self) -> &Checkpoint {
-        &self.checkpoint
+        self.weights.checkpoint()
     }
 
     /// The weights, and their device.

@@ -26,12 +26,12 @@ pub struct LoadOptions {
     pub hub: Option<Hub>,
     /// Says what the model computes. Default: [`built_in`].
     pub family: Family,
-    /// Packs a dense checkpoint's projections as they load. Default: weights stay as stored.
+    /// Packs a dense checkpoint's projections as they load, and its drafter's. Default: weights stay as stored.
     pub quantization: Option<Quantization>,
     /// Default: no tower is loaded.
     pub vision: Vision,
-    /// Default: off.
-    pub speculation: Speculation,
+    /// Default: [`Auto`](Speculation::Auto) on a GPU, and off on the CPU.
+    pub speculation: Option<Speculation>,
     /// Makes up the weights, so that `config.json` is enough. Default: off.
     pub random_weights: bool,
     /// Where the tokenizer, chat template and generation settings are. Default: with the model.
@@ -67,7 +67,7 @@ impl Default for LoadOptions {
             family: built_in,
             quantization: None,
             vision: Vision::Off,
-            speculation: Speculation::Off,
+            speculation: None,
             random_weights: false,
             text_folder: None,
             chat_template: None,
@@ -124,7 +124,7 @@ impl LoadOptions {
     /// Sets [`speculation`](Self::speculation).
     #[must_use]
     pub fn with_speculation(self, speculation: impl Into<Speculation>) -> Self {
-        Self { speculation: speculation.into(), ..self }
+        Self { speculation: Some(speculation.into()), ..self }
     }
 
     /// Sets [`random_weights`](Self::random_weights).

@@ -10,7 +10,8 @@ use std::path::PathBuf;
 pub enum Speculation {
     /// Only requests with a drafter of their own have any.
     Off,
-    /// The checkpoint's own head if it has one, or else lookup. None on a GPU, which takes no drafts.
+    /// The checkpoint's own head if it has one, or else lookup. On a GPU the head must leave room for the
+    /// model's longest context.
     Auto,
     /// What followed the last tokens, earlier in the prompt or the answer.
     Lookup,

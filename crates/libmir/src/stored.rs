@@ -6,11 +6,12 @@ use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
 
 use crate::device::Device;
-use crate::error::{Error, Result};
+use crate::drafter::{add_drafter, fit_drafter};
+use crate::error::Result;
 use crate::needs::Needs;
 use crate::options::{LoadOptions, Vision};
 use crate::progress::{Observer, Progress};
-use crate::source::{locate, locate_if};
+use crate::source::locate;
 use crate::speculation::Speculation;
 use crate::weights::Weights;
 
@@ -20,6 +21,7 @@ use crate::weights::Weights;
 pub struct StoredModel {
     folder: PathBuf,
     checkpoint: Checkpoint,
+    speculation: Speculation,
     options: LoadOptions,
 }
 
@@ -74,7 +76,13 @@ impl StoredModel {
             self.observer().note(format_args!("using the CPU: {reason}"));
         }
         let progress = |done, total| self.observer().tell(Progress::Weights { done, total });
-        Weights::load(device, &self.checkpoint, progress)
+        let checkpoint = match device.gpu() {
+            Some(gpu) => {
+                &fit_drafter(self.checkpoint.clone(), &self.speculation, gpu, self.observer())?
+            }
+            None => &self.checkpoint,
+        };
+        Weights::load(device, checkpoint, progress)
     }
 
     pub(crate) fn observer(&self) -> &Observer {
@@ -82,15 +90,16 @@ impl StoredModel {
     }
 
     pub(crate) fn speculates(&self) -> bool {
-        self.options.speculation != Speculation::Off
+        self.speculation != Speculation::Off
     }
 
-    fn open_for(source: &Path, text: bool, mut options: LoadOptions) -> Result<Self> {
-        options.speculation = possible_speculation(&options)?;
+    fn open_for(source: &Path, text: bool, options: LoadOptions) -> Result<Self> {
+        let usual = || if options.device.is_gpu() { Speculation::Auto } else { Speculation::Off };
+        let speculation = options.speculation.clone().unwrap_or_else(usual);
         let folder = locate(source, Needs { weights: !options.random_weights, text }, &options)?;
         let checkpoint = add_tower(read_checkpoint(&folder, &options)?, &options)?;
-        let checkpoint = add_drafter(checkpoint, &options)?;
-        Ok(Self { folder, checkpoint, options })
+        let checkpoint = add_drafter(checkpoint, &speculation, &options)?;
+        Ok(Self { folder, checkpoint, speculation, options })
     }
 }
 
@@ -120,34 +129,5 @@ fn add_tower(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Checkpoint
             }
             checkpoint
         }),
-    })
-}
-
-fn possible_speculation(options: &LoadOptions) -> Result<Speculation> {
-    match &options.speculation {
-        Speculation::Off => Ok(Speculation::Off),
-        choice if !options.device.is_gpu() => Ok(choice.clone()),
-        Speculation::Auto => Ok(Speculation::Off),
-        _ => Err(Error::DraftsOnGpu),
-    }
-}
-
-fn add_drafter(checkpoint: Checkpoint, options: &LoadOptions) -> Result<Checkpoint> {
-    Ok(match &options.speculation {
-        Speculation::Off | Speculation::Lookup => checkpoint,
-        Speculation::Auto => checkpoint.clone().with_own_drafter().unwrap_or_else(|error| {
-            if !matches!(error, libmir_models::Error::NoDraftHead { .. }) {
-                options.observer.note(format_args!("drafting by lookup: {error}"));
-            }
-            checkpoint
-        }),
-        Speculation::OwnHead => checkpoint.with_own_drafter()?,
-        Speculation::Drafter(source) => {
-            let needs = Needs { weights: !options.random_weights, text: false };
-            let options = LoadOptions { revision: None, ..options.clone() };
-            let admit = |folder: &Path| Ok(checkpoint.check_drafter(folder)?);
-            let folder = locate_if(source, needs, &options, &admit)?;
-            checkpoint.with_drafter(folder)?
-        }
     })
 }

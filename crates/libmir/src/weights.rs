@@ -12,6 +12,7 @@ use crate::session::Session;
 /// A checkpoint on a device, without its tokenizer. Clones, and all sessions, share it.
 #[derive(Clone, Debug)]
 pub struct Weights {
+    checkpoint: Checkpoint,
     device: Device,
     model: Loaded,
     load_time: Duration,
@@ -36,7 +37,17 @@ impl Weights {
             Some(gpu) => Loaded::Gpu(CudaModel::load(gpu, checkpoint, progress)?),
             None => Loaded::Cpu(ReferenceModel::load(checkpoint, progress)?),
         };
-        Ok(Self { device: device.clone(), model, load_time: started.elapsed() })
+        Ok(Self {
+            checkpoint: checkpoint.clone(),
+            device: device.clone(),
+            model,
+            load_time: started.elapsed(),
+        })
+    }
+
+    /// What was loaded.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        &self.checkpoint
     }
 
     /// Where they are.

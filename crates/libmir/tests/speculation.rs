@@ -1,9 +1,10 @@
 //! Drafters that are named at load.
 
 use libmir::{
-    Answer, Capacity, Chat, Demand, DeviceChoice, Error, Grammar, LoadOptions, Model,
-    RequestOverrides, StoredModel,
+    Answer, Capacity, Chat, Demand, DeviceChoice, Grammar, LoadOptions, Model, RequestOverrides,
+    StoredModel,
 };
+use libmir_cuda::CudaPlan;
 use libmir_runtime::Engine;
 
 const MODEL: &str = "../../fixtures/text/byte-level";
@@ -45,15 +46,21 @@ fn what_cannot_draft_is_refused_before_a_device_is_opened() {
     assert!(refusal("mtp").contains("no head for multi-token prediction"));
     assert!(refusal("../../fixtures/models/llama").contains("does not fit the model"));
     assert!(refusal("look-up").contains("there is no folder look-up"));
-    assert!(matches!(open(DeviceChoice::Cuda(0), "lookup"), Err(Error::DraftsOnGpu)));
-    assert!(open(DeviceChoice::Cuda(0), "auto").is_ok());
 }
 
 #[test]
-fn a_gpus_plan_refuses_a_checkpoint_with_a_drafter() {
-    let checkpoint = libmir_models::Checkpoint::open(MODEL).unwrap().with_drafter(MODEL).unwrap();
-    assert!(
-        libmir_cuda::CudaPlan::new(&checkpoint)
-            .is_err_and(|error| error.to_string().contains("drafters"))
-    );
+fn a_gpu_drafts_by_default_and_plans_for_its_drafter() {
+    let open = |device| {
+        let options = LoadOptions::new().with_device(device).with_random_weights(true);
+        StoredModel::open_without_text("../../bench/shapes/qwen3.5-9b", options)
+            .unwrap()
+            .checkpoint()
+            .clone()
+    };
+    let (plain, drafting) = (open(DeviceChoice::Cpu), open(DeviceChoice::Cuda(0)));
+    assert!(plain.drafter().is_none());
+    let compact = drafting.clone().with_compact_draft_head().unwrap();
+    let [plain, drafting, compact] =
+        [plain, drafting, compact].map(|it| CudaPlan::new(&it).unwrap().weight_bytes());
+    assert_eq!([drafting - plain, compact - drafting].map(|bytes| bytes / 10_000_000), [48, 54]);
 }

@@ -48,7 +48,10 @@ pub struct Embedding {
 impl Embedding {
     /// Loads the kernel, which serves every shape.
     pub fn compile(compiler: &Compiler) -> Result<Self> {
-        Ok(Self { kernel: embedded::load_dependent(compiler, &embedded::EMBEDDING, "embed")?, clamps: false })
+        Ok(Self {
+            kernel: embedded::load_dependent(compiler, &embedded::EMBEDDING, "embed")?,
+            clamps: false,
+        })
     }
 
     /// Sets whether a number past the last row takes that row, as for a drafter whose target has more padding.

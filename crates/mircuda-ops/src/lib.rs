@@ -49,11 +49,12 @@ mod weight;
 pub use attention::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchReach, BatchSequence, Fp8Coding,
     FusedAttentionOperands, HeadTransform, KvElement, KvLayout, KvPages, KvWrite,
-    LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights, Padding, Sight, Tail,
+    LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights, Padding,
+    Sight, Tail,
 };
 pub use deal::{DealOperands, Dealer};
-pub use drafts::{AcceptOperands, Correction, Verdict};
 pub use delta::{DeltaAcceptOperands, DeltaOperands, DeltaRule, DeltaWeights, StatePages};
+pub use drafts::{AcceptOperands, Correction, Verdict};
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{

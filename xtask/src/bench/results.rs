@@ -27,6 +27,8 @@ pub struct Cell {
     kv_dtype: String,
     greedy: bool,
     deterministic: bool,
+    #[serde(default)]
+    speculative: bool,
 }
 
 impl Cell {
@@ -36,6 +38,7 @@ impl Cell {
         ensure!(kv_dtype == "bf16", "the table is of BF16 KV, not {kv_dtype}");
         ensure!(self.greedy, "the table is of greedy steps");
         ensure!(!self.deterministic, "the table is measured without --deterministic");
+        ensure!(!self.speculative, "the table is measured without --speculate");
         let is_whole = !self.workload.is_decode() || *generate == DECODE_STEPS;
         ensure!(is_whole, "the table is of {DECODE_STEPS} decode steps, not {generate}");
         Ok(())

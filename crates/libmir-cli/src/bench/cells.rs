@@ -48,13 +48,14 @@ impl FromStr for Batch {
 }
 
 impl CellArgs {
-    pub fn workloads(&self, max_context: usize) -> Result<Vec<Workload>> {
+    pub fn workloads(&self, max_context: usize, drafts: usize) -> Result<Vec<Workload>> {
         let decode = self.batch.iter().map(|&Batch { size, prompt }| Workload {
             phase: Phase::Decode(self.generate.get()),
             batch: size,
             prompt: prompt.unwrap_or(self.prompt).get(),
+            drafts,
         });
-        let alone = |phase, prompt| Workload { phase, batch: 1, prompt };
+        let alone = |phase, prompt| Workload { phase, batch: 1, prompt, drafts: 0 };
         let fitting = DEFAULT_PREFILL.into_iter().filter(|&length| length <= max_context);
         let lengths = self.prefill.clone().unwrap_or_else(|| fitting.collect());
         let prefill = lengths.into_iter().map(|prompt| alone(Phase::Prefill, prompt));

@@ -2,6 +2,7 @@
 
 mod cells;
 mod choice;
+mod drafts;
 mod footprint;
 mod profile;
 mod report;
@@ -19,6 +20,7 @@ use libmir_runtime::SessionOptions;
 
 use self::cells::CellArgs;
 use self::choice::Choice;
+use self::drafts::DraftArgs;
 use self::footprint::Footprint;
 use self::report::{Cell, GpuFigures, Report, Setup};
 use self::timing::Timer;
@@ -45,6 +47,8 @@ pub struct Args {
     cells: CellArgs,
     #[command(flatten)]
     sampling: SamplingArgs,
+    #[command(flatten)]
+    drafts: DraftArgs,
     /// Add the time, bytes and gaps of each kernel of a step. Needs a GPU and CUPTI
     #[arg(long)]
     profile: bool,
@@ -57,12 +61,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let choice = Choice::new(&args.sampling)?;
+    let choice = Choice::new(&args.sampling, args.drafts.drafting()?)?;
     let options = args.model.options().with_random_weights(args.random_weights);
+    let options = options.with_speculation(args.drafts.speculate.clone());
     let stored = StoredModel::open_without_text(&args.model.source, options)?;
     let checkpoint = stored.checkpoint();
     let spec = checkpoint.spec();
-    let workloads = args.cells.workloads(spec.max_context)?;
+    let workloads = args.cells.workloads(spec.max_context, choice.drafting.most())?;
     let state_pages = checkpoint.plan(&args.session.options())?.state_pages();
     let options = session_options(args.session.options(), &workloads, state_pages);
     let longest = workloads.iter().map(Workload::length).max().unwrap_or(1);
@@ -103,7 +108,8 @@ fn session_options(
     let length = |workload: &Workload| workload.length().saturating_add(1);
     options
         .with_max_sequences(most(&|it| it.batch))
-        .with_max_rows(most(&Workload::rows))
+        .with_max_rows(most(&|it| it.rows().max(it.batch * (1 + it.drafts))))
+        .with_max_step_drafts(most(&|it| it.batch * it.drafts))
         .with_max_context(most(&length))
         .with_page_count(most(&|it| {
             let pages = length(it).div_ceil(options.page_size).saturating_mul(it.batch);

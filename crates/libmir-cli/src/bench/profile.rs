@@ -35,6 +35,11 @@ pub fn trace(
         Phase::Prefill => workload.rows(),
         Phase::Cached => SUFFIX_TOKENS,
     };
+    let drafts = random_tokens(
+        workload.batch,
+        choice.drafting.length.unwrap_or(0).min(workload.drafts),
+        limits.vocabulary,
+    );
     let mut cache = limits.cache_manager()?;
     let mut sequences = Vec::new();
     for row in 0..workload.batch {
@@ -52,7 +57,10 @@ pub fn trace(
         if !choice.penalties.is_neutral() {
             sequence = sequence.with_penalties(choice.penalties, workload.prompt);
         }
-        sequence
+        match limits.max_own_drafts {
+            0 => sequence.with_drafts(&drafts),
+            most => sequence.with_own_drafts(drafts.len().min(most)),
+        }
     }));
     let run = |KernelProfile { operation, kernel, start, end, bytes, .. }| KernelRun {
         operation,

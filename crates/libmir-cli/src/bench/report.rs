@@ -35,6 +35,9 @@ pub struct Setup<'a> {
     device: &'a str,
     greedy: bool,
     deterministic: bool,
+    speculative: bool,
+    /// Whether drafts were accepted by `--accept`.
+    simulated: bool,
     kv_dtype: KvType,
     load_seconds: Option<f64>,
     load_bytes_per_second: Option<f64>,
@@ -46,6 +49,8 @@ impl<'a> Setup<'a> {
             device,
             greedy: choice.is_greedy(),
             deterministic: session.deterministic,
+            speculative: choice.drafting.is_on,
+            simulated: choice.drafting.assumed.is_some(),
             kv_dtype: session.kv_dtype,
             load_seconds: load.seconds,
             load_bytes_per_second: load.bytes_per_second(),
@@ -73,6 +78,10 @@ struct Row<'a> {
     generate: usize,
     tokens_per_second: f64,
     seconds: f64,
+    steps: usize,
+    /// Those of one sequence, and the device's time, where there are drafts.
+    tokens_per_step: Option<f64>,
+    device_seconds_per_step: Option<f64>,
     host_seconds_per_step: Option<f64>,
     cached_tokens: Option<u64>,
     bytes_per_step: Option<u64>,
@@ -115,10 +124,11 @@ impl Report<'_> {
 
     fn row(&self, cell: &Cell) -> Row<'_> {
         let Cell { workload, timing, routing, kernels } = cell;
-        let (Workload { phase, batch, prompt }, seconds) = (*workload, timing.wall.as_secs_f64());
+        let (Workload { phase, batch, prompt, drafts }, seconds) =
+            (*workload, timing.wall.as_secs_f64());
         let (experts_per_step, steps) =
             (routing.map(|it| it.experts_per_step), timing.steps as f64);
-        let bytes_per_step = workload.decode_steps().map(|_| {
+        let bytes_per_step = workload.decode_steps().filter(|_| drafts == 0).map(|_| {
             self.footprint.decode_step_bytes(batch, workload.mean_context(), experts_per_step)
         });
         let bytes_per_second = bytes_per_step.map(|bytes| bytes as f64 * steps / seconds);
@@ -128,8 +138,11 @@ impl Report<'_> {
             batch,
             prompt,
             generate: workload.decode_steps().unwrap_or(0),
-            tokens_per_second: workload.timed_tokens() as f64 / seconds,
+            tokens_per_second: timing.tokens as f64 / seconds,
             seconds,
+            steps: timing.steps,
+            tokens_per_step: (drafts > 0).then(|| timing.tokens as f64 / steps / batch as f64),
+            device_seconds_per_step: (drafts > 0).then(|| timing.device.as_secs_f64() / steps),
             host_seconds_per_step: self.gpu.as_ref().map(|_| timing.host.as_secs_f64() / steps),
             cached_tokens: (phase == Phase::Cached).then_some(timing.cached_tokens),
             bytes_per_step,
@@ -152,7 +165,10 @@ impl Row<'_> {
             &self.batch.to_string(),
             &self.prompt.to_string(),
             &format!("{:.1}", self.tokens_per_second),
-            &format!("{:.3}", self.seconds * 1e3 / self.generate.max(1) as f64),
+            &format!(
+                "{:.3}",
+                self.seconds * 1e3 / if self.generate > 0 { self.steps } else { 1 } as f64
+            ),
             &or_dash(self.host_seconds_per_step.map(microseconds)),
             &or_dash(self.bytes_per_step.map(|bytes| DecimalBytes(bytes).to_string())),
             &or_dash(self.bytes_per_second.map(|rate| format!("{:.1}", rate / 1e9))),
@@ -160,6 +176,13 @@ impl Row<'_> {
         ])?;
         if let Some((step, run)) = self.experts_per_step.zip(self.experts_per_run) {
             print(format_args!("  {step:.1} a step, {run:.1} in all"))?;
+        }
+        if let Some((tokens, seconds)) = self.tokens_per_step.zip(self.device_seconds_per_step) {
+            let label = if self.setup.simulated { " (simulated)" } else { "" };
+            print(format_args!(
+                "  {tokens:.2} tokens a step{label}, {:.3} ms on the device",
+                seconds * 1e3
+            ))?;
         }
         print("\n")
     }

@@ -19,7 +19,10 @@ pub struct Timing {
     pub wall: Duration,
     /// The part of it in which the host was not reading a step's results.
     pub host: Duration,
+    /// The time on the device, if the session takes drafts.
+    pub device: Duration,
     pub steps: usize,
+    pub tokens: usize,
     /// Prompt tokens that came from the prefix cache.
     pub cached_tokens: u64,
 }
@@ -36,8 +39,8 @@ impl Timer<'_> {
     /// The median run, after one to warm up. For a routed model that one also counts the experts.
     pub fn measure(&mut self, workload: Workload) -> Result<(Timing, Option<Routing>)> {
         let routing = match workload.decode_steps() {
-            Some(steps) if self.has_routing => {
-                let mut watched = Watched::new(self.session, Some(workload.batch));
+            Some(steps) if self.has_routing && workload.drafts == 0 => {
+                let mut watched = Watched::new(self.session, Some(workload.batch), None);
                 run(&mut watched, workload, self.choice)?;
                 watched.routing.truncate(steps);
                 Routing::of(&watched.routing)
@@ -51,13 +54,19 @@ impl Timer<'_> {
     }
 
     fn time(&mut self, workload: Workload) -> Result<Timing> {
-        run(&mut Watched::new(self.session, None), workload, self.choice)
+        run(
+            &mut Watched::new(self.session, None, self.choice.drafting.assumed),
+            workload,
+            self.choice,
+        )
     }
 }
 
 fn run(session: &mut Watched, workload: Workload, choice: Choice) -> Result<Timing> {
-    let (Workload { phase, batch, prompt }, vocabulary) = (workload, session.limits().vocabulary);
-    let options = EngineOptions::new().with_prefix_cache(phase == Phase::Cached);
+    let (Workload { phase, batch, prompt, .. }, vocabulary) =
+        (workload, session.limits().vocabulary);
+    let options =
+        choice.drafting.engine(EngineOptions::new().with_prefix_cache(phase == Phase::Cached));
     let mut run = Run { engine: Engine::new(session, options)?, choice, steps: 0 };
     let mut prompts = Vec::from_iter((0..batch).map(|row| random_tokens(row, prompt, vocabulary)));
     match phase {
@@ -69,14 +78,14 @@ fn run(session: &mut Watched, workload: Workload, choice: Choice) -> Result<Timi
             let suffix = random_tokens(batch, SUFFIX_TOKENS, vocabulary);
             prompts[0][prompt - SUFFIX_TOKENS..].copy_from_slice(&suffix);
         }
-        Phase::Decode(steps) => {
+        Phase::Decode(_) => {
             // One token comes from the prompt. One more keeps a step in flight when the clock
             // stops, as there is one when it starts.
             run.prefill(prompts, workload.length() - prompt + 2)?;
-            return run.time(|run| run.decode(batch, steps));
+            return run.time(|run| run.decode(workload));
         }
     }
-    run.time(|run| run.prefill(prompts, 1))
+    run.time(|run| run.prefill(prompts, 1).map(|()| workload.timed_tokens()))
 }
 
 struct Run<'a, 's> {
@@ -86,21 +95,26 @@ struct Run<'a, 's> {
 }
 
 impl Run<'_, '_> {
-    fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Timing> {
-        let (steps, waited, started) = (self.steps, self.engine.executor().waited, Instant::now());
-        work(self)?;
+    /// `work` counts its tokens.
+    fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<usize>) -> Result<Timing> {
+        let Watched { waited, busy, .. } = **self.engine.executor();
+        let (steps, started) = (self.steps, Instant::now());
+        let tokens = work(self)?;
         let wall = started.elapsed();
         Ok(Timing {
             wall,
             host: wall.saturating_sub(self.engine.executor().waited - waited),
+            device: self.engine.executor().busy - busy,
             steps: self.steps - steps,
+            tokens,
             cached_tokens: self.engine.statistics().cached_tokens,
         })
     }
 
     /// Submits the prompts, and steps until each has a token.
     fn prefill(&mut self, prompts: Vec<impl Into<Prompt>>, max_tokens: usize) -> Result<()> {
-        let submit = |prompt| self.engine.submit(prompt, self.choice.request(max_tokens));
+        let limits = *self.engine.executor().limits();
+        let submit = |prompt| self.engine.submit(prompt, self.choice.request(max_tokens, &limits));
         let mut waiting = prompts.into_iter().map(submit).collect::<Result<HashSet<_>, _>>()?;
         while !waiting.is_empty() {
             for request in self.step()? {
@@ -110,12 +124,18 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    fn decode(&mut self, batch: usize, steps: usize) -> Result<()> {
-        for _ in 0..steps {
+    /// With drafts, some sequences may end before others.
+    fn decode(&mut self, workload: Workload) -> Result<usize> {
+        let (Workload { batch, drafts, .. }, mut tokens) = (workload, 0);
+        while tokens < workload.timed_tokens() && !self.engine.is_idle() {
             let decoded = self.step()?.len();
-            ensure!(decoded == batch, "a timed step decoded {decoded} of {batch} sequences");
+            ensure!(
+                drafts > 0 || decoded == batch,
+                "a timed step decoded {decoded} of {batch} sequences"
+            );
+            tokens += decoded;
         }
-        Ok(())
+        Ok(tokens)
     }
 
     /// The requests that got a token.

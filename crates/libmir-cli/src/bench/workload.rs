@@ -9,7 +9,7 @@ pub const SUFFIX_TOKENS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
-    /// This many steps are timed, once every prompt has been run.
+    /// This many tokens of each are timed, once every prompt has been run.
     Decode(usize),
     /// The time to the first token.
     Prefill,
@@ -23,6 +23,8 @@ pub struct Workload {
     pub phase: Phase,
     pub batch: usize,
     pub prompt: usize,
+    /// The most drafts of each in a step.
+    pub drafts: usize,
 }
 
 impl Workload {
@@ -38,6 +40,7 @@ impl Workload {
         if let Phase::Decode(steps) = self.phase { Some(steps) } else { None }
     }
 
+    /// The last step may give more, if it has drafts.
     pub fn timed_tokens(&self) -> usize {
         self.batch * self.decode_steps().unwrap_or(self.prompt)
     }
@@ -49,8 +52,10 @@ impl Workload {
 
     /// The most tokens that a sequence holds when the timed steps end.
     pub fn length(&self) -> usize {
-        let decoded =
-            self.decode_steps().map_or(0, |steps| steps.saturating_add(self.head_start()));
+        // The drafts of the last timed step, and of two in flight, need room too.
+        let more =
+            self.head_start().saturating_mul(1 + self.drafts).saturating_add(3 * self.drafts);
+        let decoded = self.decode_steps().map_or(0, |steps| steps.saturating_add(more));
         self.prompt.saturating_add(decoded)
     }
 
@@ -70,6 +75,7 @@ impl Workload {
     pub fn warm_up(self) -> Self {
         const STEPS: usize = 4;
         match self.phase {
+            Phase::Decode(_) if self.drafts > 0 => self,
             Phase::Decode(steps) => Self { phase: Phase::Decode(steps.min(STEPS)), ..self },
             Phase::Prefill => Self { prompt: self.prompt.min(2 * MAX_ROWS), ..self },
             Phase::Cached => self,

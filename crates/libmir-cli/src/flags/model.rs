@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use libmir::{DeviceChoice, LoadOptions};
+use libmir::{DeviceChoice, LoadOptions, Speculation};
 use libmir_cuda::mircuda::KernelPath;
 use libmir_models::Quantization;
 
@@ -28,7 +28,7 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    /// Progress and notes go to standard error.
+    /// Progress and notes go to standard error. Only a command that asks for one loads a drafter.
     pub fn options(&self) -> LoadOptions {
         let display = Display::default();
         let mut options = LoadOptions::new().with_progress(move |progress| display.show(progress));
@@ -36,7 +36,7 @@ impl ModelArgs {
         options.device = self.device.device;
         options.kernels = self.device.kernels();
         options.quantization = self.quantize;
-        options
+        options.with_speculation(Speculation::Off)
     }
 }
 

@@ -4,14 +4,15 @@ use libmir::{LoadOptions, Speculation};
 
 #[derive(clap::Args)]
 pub struct SpeculationArgs {
-    /// On the CPU, verify several guessed tokens in a step: off, auto, lookup, mtp, or a drafter's
-    /// folder or Hugging Face id. The answer stays the same
-    #[arg(long, value_name = "DRAFTER", default_value = "off")]
-    speculate: Speculation,
+    /// Verify several guessed tokens in a step: off, auto, lookup, mtp, or a drafter's folder or
+    /// Hugging Face id [default: auto on a GPU, off on the CPU]
+    #[arg(long, value_name = "DRAFTER")]
+    speculate: Option<Speculation>,
 }
 
 impl SpeculationArgs {
-    pub fn apply(&self, options: LoadOptions) -> LoadOptions {
-        options.with_speculation(self.speculate.clone())
+    pub fn apply(&self, mut options: LoadOptions) -> LoadOptions {
+        options.speculation.clone_from(&self.speculate);
+        options
     }
 }

@@ -37,16 +37,25 @@ pub(crate) struct ConvolutionWeights {
 }
 
 impl Drafting {
-    pub(super) fn lower(loader: &mut Loader, checkpoint: &Checkpoint, plan: &DraftingPlan) -> Result<Self> {
+    pub(super) fn lower(
+        loader: &mut Loader,
+        checkpoint: &Checkpoint,
+        plan: &DraftingPlan,
+    ) -> Result<Self> {
         let (spec, mut choice) = (plan.spec, loader.optional_projection(plan.choice.as_ref())?);
-        let table = |loader: &mut Loader, table: &TokenTable| loader.upload(&checkpoint.tokens(table)?);
+        let table =
+            |loader: &mut Loader, table: &TokenTable| loader.upload(&checkpoint.tokens(table)?);
         let mut drafting = Self {
             tap_norms: spec.tap_norms.iter().map(|it| loader.norm(it)).collect::<Result<_>>()?,
             fusion: loader.optional_projection(plan.fusion.as_ref())?,
             feature_norm: loader.optional_norm(spec.feature_norm.as_ref())?,
             entry: loader.optional_projection(plan.entry.as_ref())?,
             feedback: loader.optional_projection(plan.feedback.as_ref())?,
-            head_tokens: spec.head_tokens.as_ref().map(|it| table(loader, it).map(HeadTokens::Listed)).transpose()?,
+            head_tokens: spec
+                .head_tokens
+                .as_ref()
+                .map(|it| table(loader, it).map(HeadTokens::Listed))
+                .transpose()?,
             ..Self::default()
         };
         if let Some(it) = spec.chain().and_then(|chain| chain.clusters.as_ref()) {
@@ -55,8 +64,13 @@ impl Drafting {
         }
         let Some(block) = spec.block() else { return Ok(drafting) };
         if let Some(it) = &block.selector {
-            let [previous, next] = [&it.previous, &it.next].map(|table| loader.first_rows(table, table.rows));
-            drafting.selector = choice.zip(Some(Codebooks { previous: previous?, next: next?, kept: it.candidates }));
+            let [previous, next] =
+                [&it.previous, &it.next].map(|table| loader.first_rows(table, table.rows));
+            drafting.selector = choice.zip(Some(Codebooks {
+                previous: previous?,
+                next: next?,
+                kept: it.candidates,
+            }));
         }
         for (it, change) in block.convolutions.as_flattened().iter().zip(&plan.changes) {
             let (base, change) = (loader.vector(&it.base, identity)?, loader.projection(change)?);

@@ -46,8 +46,11 @@ impl Weights {
     ) -> Result<Self> {
         let spec = checkpoint.spec();
         let bounded = if target.is_none() { spec.layers.len() } else { 0 };
-        let kv_bounds = (0..bounded).map(|layer| checkpoint.kv_bounds(layer)).collect::<Result<_, _>>()?;
-        let mut table = |plan: &Option<WeightPlan>| plan.as_ref().map(|it| loader.weight(it).map(Arc::new)).transpose();
+        let kv_bounds =
+            (0..bounded).map(|layer| checkpoint.kv_bounds(layer)).collect::<Result<_, _>>()?;
+        let mut table = |plan: &Option<WeightPlan>| {
+            plan.as_ref().map(|it| loader.weight(it).map(Arc::new)).transpose()
+        };
         let embedding = table(&plan.embedding)?.or_else(|| Some(target?.embedding.clone()));
         let embedding = embedding.expect("only a drafter lacks an embedding");
         let lender = target.filter(|_| spec.drafting().is_some_and(|it| it.borrows_head));

@@ -20,10 +20,12 @@ pub(crate) struct DraftingPlan<'a> {
 
 impl<'a> DraftingPlan<'a> {
     pub fn new(checkpoint: &'a Checkpoint, spec: &'a DraftingSpec) -> Result<Self> {
-        let single = |it: &'a ProjectionSpec| ProjectionPlan::single(checkpoint, it, Epilogue::new());
+        let single =
+            |it: &'a ProjectionSpec| ProjectionPlan::single(checkpoint, it, Epilogue::new());
         let optional = |it: Option<&'a ProjectionSpec>| it.map(single).transpose();
         let (chain, block) = (spec.chain(), spec.block());
-        let entry = chain.and_then(|it| if let ChainEntry::Projected(it) = &it.entry { Some(it) } else { None });
+        let entry = chain
+            .and_then(|it| if let ChainEntry::Projected(it) = &it.entry { Some(it) } else { None });
         let clusters = chain.and_then(|it| it.clusters.as_ref()).map(|it| &it.scores);
         let selector = block.and_then(|it| it.selector.as_ref()).map(|it| &it.context);
         if !checkpoint.spec().embedding.columns.is_multiple_of(2) {
@@ -31,7 +33,9 @@ impl<'a> DraftingPlan<'a> {
         }
         let count = listed(spec);
         if count > MAX_CANDIDATES {
-            return Err(Error::Unsupported(format!("a drafter that looks at its best {count}, and not up to {MAX_CANDIDATES}")));
+            return Err(Error::Unsupported(format!(
+                "a drafter that looks at its best {count}, and not up to {MAX_CANDIDATES}"
+            )));
         }
         let changes = block.into_iter().flat_map(|it| it.convolutions.as_flattened());
         Ok(Self {

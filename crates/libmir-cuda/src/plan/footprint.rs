@@ -8,7 +8,9 @@ use libmir_runtime::backend::Limits;
 use mircuda::bf16;
 use mircuda_ops::{DeltaRule, LatentAttention};
 
-use super::sizes::{DraftingWidths, Widths, activation_rows, choice_rows, kept_rows, kv_storage, step_bytes, total};
+use super::sizes::{
+    DraftingWidths, Widths, activation_rows, choice_rows, kept_rows, kv_storage, step_bytes, total,
+};
 use super::tower::TowerSizes;
 use crate::error::Result;
 use crate::prepared::kv_layout;
@@ -107,7 +109,8 @@ impl Footprint {
         let elements = [
             rows.saturating_mul(2 * own_inputs),
             choice_rows(limits).saturating_mul(self.spec.head.rows),
-            kept_rows(limits).saturating_mul(deltas.map(|it| DeltaRule::kept_width(it.shape)).sum()),
+            kept_rows(limits)
+                .saturating_mul(deltas.map(|it| DeltaRule::kept_width(it.shape)).sum()),
         ];
         Ok(total([
             self.widths.bytes(rows)?,

@@ -56,7 +56,8 @@ impl<'a> CudaPlan<'a> {
         let spec = checkpoint.spec();
         let (borrows_embedding, borrows_head) =
             spec.drafting().map_or((false, false), |it| (it.borrows_embedding, it.borrows_head));
-        let embedding = (!borrows_embedding).then(|| WeightPlan::table(checkpoint, &spec.embedding));
+        let embedding =
+            (!borrows_embedding).then(|| WeightPlan::table(checkpoint, &spec.embedding));
         let layers = spec.layers.iter().map(|layer| LayerPlan::new(checkpoint, layer));
         let mut layers = layers.collect::<Result<Vec<_>>>()?;
         if spec.block().is_some_and(|block| !block.convolutions.is_empty()) {

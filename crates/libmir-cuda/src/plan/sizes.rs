@@ -136,7 +136,8 @@ impl DraftingWidths {
 
     pub fn bytes(&self, limits: &Limits) -> usize {
         let rows = activation_rows(limits).saturating_mul(self.buffers().iter().sum());
-        total([rows, choice_rows(limits).saturating_mul(self.aside)]).saturating_mul(size_of::<bf16>())
+        total([rows, choice_rows(limits).saturating_mul(self.aside)])
+            .saturating_mul(size_of::<bf16>())
     }
 }
 
@@ -185,7 +186,9 @@ pub(crate) fn batch_reaches(limits: &Limits) -> impl Iterator<Item = BatchReach>
     limits.groups.iter().map(|group| {
         let reach = BatchReach::default().with_columns(group.width);
         match group.retention {
-            Retention::Window(window) => reach.with_window(window, limits.max_rows.saturating_add(limits.max_step_drafts)),
+            Retention::Window(window) => {
+                reach.with_window(window, limits.max_rows.saturating_add(limits.max_step_drafts))
+            }
             Retention::State => BatchReach::of_states(group.width),
             _ => reach,
         }

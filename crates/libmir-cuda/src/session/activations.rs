@@ -9,7 +9,11 @@ use crate::error::Result;
 use crate::plan::sizes::Widths;
 
 /// The first `rows` rows of a buffer.
-pub(super) fn first_rows<T: Pod>(buffer: &DeviceBuffer<T>, rows: usize, width: usize) -> Result<DeviceBuffer<T>> {
+pub(super) fn first_rows<T: Pod>(
+    buffer: &DeviceBuffer<T>,
+    rows: usize,
+    width: usize,
+) -> Result<DeviceBuffer<T>> {
     Ok(buffer.view(..rows * width)?)
 }
 

@@ -1,6 +1,8 @@
 use std::ops::RangeInclusive;
 
-use libmir_runtime::backend::{Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES, SequenceStep, TokenMask};
+use libmir_runtime::backend::{
+    Limits, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES, SequenceStep, TokenMask,
+};
 use mircuda::Stream;
 use mircuda_ops::{AdjustmentRow, StagedBuffer, TokenBias};
 
@@ -38,7 +40,11 @@ impl Adjustments {
         Ok(Self {
             masks: StagedBuffer::new(pool, stream, choice_rows(limits) * mask_words)?,
             biases: StagedBuffer::new(pool, stream, choice_places(limits) * MAX_BIASES)?,
-            prefixes: StagedBuffer::new(pool, stream, limits.max_sequences * MAX_BIAS_PREFIX_TOKENS)?,
+            prefixes: StagedBuffer::new(
+                pool,
+                stream,
+                limits.max_sequences * MAX_BIAS_PREFIX_TOKENS,
+            )?,
             mask_words,
             listed: Listed::default(),
         })
@@ -60,16 +66,22 @@ impl Adjustments {
 
     /// Lists what the step's next sequence has. The result describes each of its choices, after any number of
     /// rejected drafts.
-    pub fn add<'a>(&mut self, entry: &'a Entry) -> impl Fn(usize, usize) -> Result<AdjustmentRow> + use<'a> {
-        let (sequence, listed, positions) = (entry.sequence, &mut self.listed, answer_positions(entry));
-        let (first_position, first_prefix, mut runs) = (*positions.start(), listed.prefixes.len(), Vec::new());
+    pub fn add<'a>(
+        &mut self,
+        entry: &'a Entry,
+    ) -> impl Fn(usize, usize) -> Result<AdjustmentRow> + use<'a> {
+        let (sequence, listed, positions) =
+            (entry.sequence, &mut self.listed, answer_positions(entry));
+        let (first_position, first_prefix, mut runs) =
+            (*positions.start(), listed.prefixes.len(), Vec::new());
         listed.prefixes.extend(sequence.biases.iter().flat_map(|bias| bias.prefix()));
         for position in positions {
             let (first, mut prefix) = (listed.biases.len(), 0..first_prefix);
             for bias in sequence.biases {
                 prefix = prefix.end..prefix.end + bias.prefix().len();
                 if bias.applies_at(position) {
-                    let entry = TokenBias::new(bias.token(), bias.value()).with_prefix(prefix.clone());
+                    let entry =
+                        TokenBias::new(bias.token(), bias.value()).with_prefix(prefix.clone());
                     listed.biases.push(entry.with_growth(bias.growth_at(position)));
                 }
             }
@@ -82,7 +94,8 @@ impl Adjustments {
         listed.draft_masks.extend(sequence.draft_masks.iter().flat_map(TokenMask::words));
         move |choice, rejected| {
             let position = entry.length_at(choice, rejected).saturating_sub(sequence.prompt_length);
-            let row = penalties_of(sequence).with_biases(runs[position - first_position].clone())?;
+            let row =
+                penalties_of(sequence).with_biases(runs[position - first_position].clone())?;
             let draft = choice.checked_sub(1).filter(|_| !sequence.draft_masks.is_empty());
             let mask = draft.map(|draft| first_draft_mask + draft).or(own_mask);
             Ok(mask.map_or(row, |mask| row.with_mask(mask as u32)))

@@ -11,13 +11,27 @@ impl CudaModelSession {
     /// diagnostic, which waits for each pass.
     pub fn draft_with_logits(&mut self, sequences: &[SequenceStep]) -> Result<Vec<Vec<Draft>>> {
         let (stream, mut passes) = (self.stream.clone(), Vec::new());
-        let tokens = self.draft_ahead(sequences, &mut |logits| Ok(stream.read(logits).map(|it| passes.push(it))?))?;
-        let Some(drafter) = self.model.footprint().drafter() else { return Ok(vec![Vec::new(); sequences.len()]) };
+        let tokens = self.draft_ahead(sequences, &mut |logits| {
+            Ok(stream.read(logits).map(|it| passes.push(it))?)
+        })?;
+        let Some(drafter) = self.model.footprint().drafter() else {
+            return Ok(vec![Vec::new(); sequences.len()]);
+        };
         let (width, mut first_choice, mut all) = (drafter.head.rows, 0, Vec::new());
         for (index, (sequence, tokens)) in sequences.iter().zip(tokens).enumerate() {
             let draft = |(number, token)| {
-                let (pass, row) = if drafter.block().is_some() { (0, first_choice + 1 + number) } else { (number, index) };
-                Draft { token, logits: passes[pass][row * width..][..width].iter().map(|it: &bf16| it.to_f32()).collect() }
+                let (pass, row) = if drafter.block().is_some() {
+                    (0, first_choice + 1 + number)
+                } else {
+                    (number, index)
+                };
+                Draft {
+                    token,
+                    logits: passes[pass][row * width..][..width]
+                        .iter()
+                        .map(|it: &bf16| it.to_f32())
+                        .collect(),
+                }
             };
             all.push(tokens.into_iter().enumerate().map(draft).collect());
             first_choice += 1 + sequence.draft_count();
@@ -42,7 +56,9 @@ impl CudaModelSession {
             Ok(stream.read(&inputs.lists()?.tail_tokens)?)
         })?;
         let mut tails = tails.as_slice();
-        let own = entries.iter().filter_map(|it| Some(tails.split_off(..it.choices())?[1..][..it.sequence.own_drafts].to_vec()));
+        let own = entries.iter().filter_map(|it| {
+            Some(tails.split_off(..it.choices())?[1..][..it.sequence.own_drafts].to_vec())
+        });
         Ok(own.collect())
     }
 }

@@ -60,7 +60,8 @@ impl Branches {
         rows: usize,
         branch: &Branch,
     ) -> Result<DeviceBuffer<bf16>> {
-        let mut projected = first_rows(&self.activations.projected, rows, branch.input.output_features)?;
+        let mut projected =
+            first_rows(&self.activations.projected, rows, branch.input.output_features)?;
         self.project(input, &branch.input, &mut projected)?;
         Ok(projected)
     }

@@ -3,8 +3,8 @@
 use libmir_runtime::backend::{Limits, NO_TOKEN};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Adjuster, AdjusterOperands, Candidate, MAX_CANDIDATES, Sampler, SamplerOperands, SamplerRow,
-    Scorer, ScorerOperands, AcceptOperands, Verdict,
+    AcceptOperands, Adjuster, AdjusterOperands, Candidate, MAX_CANDIDATES, Sampler,
+    SamplerOperands, SamplerRow, Scorer, ScorerOperands, Verdict,
 };
 
 use super::inputs::Inputs;
@@ -122,7 +122,8 @@ impl Chooser {
         (tokens, choices): (&mut DeviceBuffer<u32>, &mut Choices),
     ) -> Result<()> {
         let candidates = Some(&mut choices.candidates.view(..rows.len() * MAX_CANDIDATES)?);
-        let mut operands = SamplerOperands { logits, vocabulary: self.vocabulary, rows, tokens, candidates };
+        let mut operands =
+            SamplerOperands { logits, vocabulary: self.vocabulary, rows, tokens, candidates };
         Ok(self.sampler.execute(stream, &mut operands)?)
     }
 
@@ -133,7 +134,8 @@ impl Chooser {
         inputs: &Inputs,
         token_ids: &DeviceBuffer<u32>,
     ) -> Result<DeviceBuffer<bf16>> {
-        let (adjustments, mut adjusted) = (&inputs.adjustments, self.spare_logits.view(..logits.len())?);
+        let (adjustments, mut adjusted) =
+            (&inputs.adjustments, self.spare_logits.view(..logits.len())?);
         let mut operands = AdjusterOperands {
             logits,
             vocabulary: self.vocabulary,

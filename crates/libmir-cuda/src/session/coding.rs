@@ -43,6 +43,7 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
         });
         codings.push(Fp8Coding::new().with_scales(key, value).with_spread_keys(can_spread));
     }
-    codings.resize(weights.footprint.cached_layers().count(), Fp8Coding::new().with_scales(1.0, 1.0));
+    codings
+        .resize(weights.footprint.cached_layers().count(), Fp8Coding::new().with_scales(1.0, 1.0));
     Ok(codings)
 }

@@ -59,13 +59,20 @@ impl<'a> Pass<'a> {
 impl Decoder {
     /// The model's layers have the plan's places from `first_layer` on. A drafter's come after its target's. It
     /// changes no answer, so it need not be deterministic, nor have all tokens.
-    pub fn new(model: &CudaModel, plan: &SessionPlan, kv: &KvPool, first_layer: usize) -> Result<Self> {
+    pub fn new(
+        model: &CudaModel,
+        plan: &SessionPlan,
+        kv: &KvPool,
+        first_layer: usize,
+    ) -> Result<Self> {
         let (backend, limits, widths) = (model.backend(), plan.limits(), &model.footprint().widths);
         let (pool, stream) = (backend.pool(), backend.stream());
         let (choices, rows) = (choice_rows(limits), activation_rows(limits));
-        let (is_drafter, is_deterministic) = (first_layer > 0, limits.deterministic && first_layer == 0);
+        let (is_drafter, is_deterministic) =
+            (first_layer > 0, limits.deterministic && first_layer == 0);
         let embedding = Embedding::compile(backend.compiler())?.with_clamping(is_drafter);
-        let dispatcher = widths.routing.map(|it| Dispatcher::new(model, it, rows, is_deterministic));
+        let dispatcher =
+            widths.routing.map(|it| Dispatcher::new(model, it, rows, is_deterministic));
         let own_inputs = model.weights().layer_inputs.as_ref();
         let own_inputs = own_inputs.map(|it| OwnInputs::new(backend, embedding.clone(), it, rows));
         Ok(Self {
@@ -91,8 +98,10 @@ impl Decoder {
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
         let (table, scale) = (&self.model.weights().embedding, self.model.spec().embedding_scale);
-        let record = record.map(|TokenRecord { slots, token_ids }| TokenRecord { slots, token_ids });
-        let mut lookup = EmbeddingOperands { tokens: ids, sampled: Some(sampled), record, table, scale, output };
+        let record =
+            record.map(|TokenRecord { slots, token_ids }| TokenRecord { slots, token_ids });
+        let mut lookup =
+            EmbeddingOperands { tokens: ids, sampled: Some(sampled), record, table, scale, output };
         Ok(self.embedding.execute(&self.stream, &mut lookup)?)
     }
 
@@ -110,8 +119,15 @@ impl Decoder {
     }
 
     /// Makes each layer's own input, if the layers have any.
-    pub fn deal(&mut self, tokens: Tokens, spans: &[(usize, EmbeddingSpan)], embedded: &Residual) -> Result<()> {
-        if let Some((own, weights)) = self.own_inputs.as_ref().zip(self.model.weights().layer_inputs.as_ref()) {
+    pub fn deal(
+        &mut self,
+        tokens: Tokens,
+        spans: &[(usize, EmbeddingSpan)],
+        embedded: &Residual,
+    ) -> Result<()> {
+        if let Some((own, weights)) =
+            self.own_inputs.as_ref().zip(self.model.weights().layer_inputs.as_ref())
+        {
             own.make(weights, (tokens.ids, tokens.sampled), spans, embedded, &mut self.branches)?;
             self.launches.end(Operation::LayerInputs);
         }
@@ -130,7 +146,9 @@ impl Decoder {
         let (layers, last_writer) = (&model.weights().layers, model.footprint().last_writer());
         for (index, layer) in layers.iter().enumerate() {
             tap(index, &residual.values)?;
-            let mut heads = self.branches.enter(direct.take().as_ref().unwrap_or(&residual), &layer.attention)?;
+            let mut heads = self
+                .branches
+                .enter(direct.take().as_ref().unwrap_or(&residual), &layer.attention)?;
             self.launches.end(Operation::Heads(index));
             let is_done = index == last_writer && pass.purpose == Purpose::Memory;
             let mut attended = self.mix(&mut pass, (index, layer), &mut heads, !is_done)?;
@@ -139,8 +157,10 @@ impl Decoder {
             }
             if let Some((kept, batches)) = pass.narrowing.filter(|_| index == last_writer) {
                 let mut narrow = self.branches.activations.residual(kept.len(), None)?;
-                self.stream.copy(&self.select(kept, (&residual.values, rows))?, &mut narrow.values)?;
-                (residual, attended, pass.batches) = (narrow, self.select(kept, (&attended, rows))?, batches);
+                self.stream
+                    .copy(&self.select(kept, (&residual.values, rows))?, &mut narrow.values)?;
+                (residual, attended, pass.batches) =
+                    (narrow, self.select(kept, (&attended, rows))?, batches);
             }
             let middle = layer.feed_forward_entrance();
             residual = self.branches.leave(residual, &layer.attention, &attended, middle)?;
@@ -152,7 +172,9 @@ impl Decoder {
                 layer,
                 next.filter(|_| layer.input_branch.is_none()),
             )?;
-            if let Some((branch, own_inputs)) = layer.input_branch.as_ref().zip(self.own_inputs.as_ref()) {
+            if let Some((branch, own_inputs)) =
+                layer.input_branch.as_ref().zip(self.own_inputs.as_ref())
+            {
                 let mut own = own_inputs.of_layer(index, rows)?;
                 if let Some((kept, _)) = pass.narrowing.filter(|_| index >= last_writer) {
                     own = self.select(kept, (&own, rows))?;
@@ -173,7 +195,11 @@ impl Decoder {
         is_read: bool,
     ) -> Result<DeviceBuffer<bf16>> {
         let Self { branches, launches, .. } = self;
-        self.mixers.execute(layer, Room { kv, batches, branches, launches, purpose: *purpose, is_read }, heads)
+        self.mixers.execute(
+            layer,
+            Room { kv, batches, branches, launches, purpose: *purpose, is_read },
+            heads,
+        )
     }
 
     /// Runs the final norm and the head on rows of the residual stream.
@@ -192,7 +218,11 @@ impl Decoder {
     }
 
     /// Copies the `kept` ones of so many `rows` of `values`, over the last such copy.
-    pub fn select(&self, kept: &DeviceBuffer<u32>, (values, rows): (&DeviceBuffer<bf16>, usize)) -> Result<DeviceBuffer<bf16>> {
+    pub fn select(
+        &self,
+        kept: &DeviceBuffer<u32>,
+        (values, rows): (&DeviceBuffer<bf16>, usize),
+    ) -> Result<DeviceBuffer<bf16>> {
         let mut selected = first_rows(&self.selected, kept.len(), values.len() / rows)?;
         self.embedding.select_rows(&self.stream, kept, values, &mut selected)?;
         Ok(selected)

@@ -14,7 +14,11 @@ pub(super) struct Entry<'a> {
 
 impl<'a> Entry<'a> {
     /// Makes the checks that depend on the `last` step.
-    pub fn all(sequences: &'a [SequenceStep], last: &LastStep, limits: &Limits) -> Result<Vec<Self>> {
+    pub fn all(
+        sequences: &'a [SequenceStep],
+        last: &LastStep,
+        limits: &Limits,
+    ) -> Result<Vec<Self>> {
         let entry = |sequence| {
             let entry = Self { sequence, continuation: last.continuation(sequence)? };
             if entry.slack() > 0 {

@@ -37,7 +37,12 @@ impl Executor for CudaModelSession {
             false => lane.post(&mut mailbox, &self.wanted),
         };
         let posted = posted.and_then(|()| {
-            self.reporter.post(&mut self.runner.decoder, step, lane.inputs.shape, &mut mailbox.reports)
+            self.reporter.post(
+                &mut self.runner.decoder,
+                step,
+                lane.inputs.shape,
+                &mut mailbox.reports,
+            )
         });
         if let Err(error) = posted {
             return self.give_up_step(error);

@@ -34,7 +34,8 @@ pub(super) struct Inputs {
 impl Inputs {
     pub fn new(model: &CudaModel, limits: &Limits) -> Result<Self> {
         let (backend, footprint) = (model.backend(), model.footprint());
-        let (pool, stream, layout) = (backend.pool(), backend.stream(), Layout::new(footprint, limits.page_size));
+        let (pool, stream, layout) =
+            (backend.pool(), backend.stream(), Layout::new(footprint, limits.page_size));
         let largest = Shape {
             rows: activation_rows(limits),
             choices: choice_rows(limits),
@@ -63,7 +64,13 @@ impl Inputs {
 
     /// Enqueues the upload of a checked step, padded to `shape`. Padding touches no KV page. It has no
     /// token, so its activations are NaN, and in a routed layer all of it goes to the same few experts.
-    pub fn upload(&mut self, stream: &Stream, step: &Step, entries: &[Entry], shape: Shape) -> Result<()> {
+    pub fn upload(
+        &mut self,
+        stream: &Stream,
+        step: &Step,
+        entries: &[Entry],
+        shape: Shape,
+    ) -> Result<()> {
         let Self { layout, words, adjustments, rewind, .. } = self;
         let masks = Vec::from_iter(step.sequences.iter().filter_map(|sequence| sequence.allowed));
         rewind.clear();
@@ -104,25 +111,37 @@ impl Inputs {
     }
 
     fn upload_batches(&mut self, stream: &Stream, entries: &[Entry]) -> Result<()> {
-        let ([all, of_tails], limits, shape) = (self.lists()?.coordinates, &self.limits, self.shape);
-        let (sequences, uses_tails) = (entries.iter().map(|entry| entry.sequence), self.uses_tails());
+        let ([all, of_tails], limits, shape) =
+            (self.lists()?.coordinates, &self.limits, self.shape);
+        let (sequences, uses_tails) =
+            (entries.iter().map(|entry| entry.sequence), self.uses_tails());
         // A graph must serve sequences with pictures too. Any other step is faster without coordinates.
-        let has_coordinates =
-            self.layout.has_axes && (shape.is_short() || sequences.clone().any(SequenceStep::has_grid));
+        let has_coordinates = self.layout.has_axes
+            && (shape.is_short() || sequences.clone().any(SequenceStep::has_grid));
         let tails = Vec::from_iter(entries.iter().map(Entry::tail));
         let describe = |batches: &mut [Batch], is_short: bool, coordinates: DeviceBuffer<u32>| {
             let sizes = entries.iter().map(|it| {
-                (if is_short { it.choices() } else { it.sequence.rows() }, it.sequence.table.token_count())
+                (
+                    if is_short { it.choices() } else { it.sequence.rows() },
+                    it.sequence.table.token_count(),
+                )
             });
             for (group, batch) in batches.iter_mut().enumerate() {
                 let blocks: Vec<_> = (entries.iter().zip(sizes.clone()))
-                    .map(|(it, (rows, length))| limits.blocks(it.sequence.table, group, length - rows - it.slack()))
+                    .map(|(it, (rows, length))| {
+                        limits.blocks(it.sequence.table, group, length - rows - it.slack())
+                    })
                     .collect();
                 let mut sequences: Vec<_> = (sizes.clone().zip(&blocks))
                     .map(|((rows, length), pages)| BatchSequence { rows, length, pages })
                     .collect();
                 sequences.resize(shape.sequences, BatchSequence::PADDING);
-                batch.upload_with_tails(stream, &sequences, &tails, shape.padding().filter(|_| is_short))?;
+                batch.upload_with_tails(
+                    stream,
+                    &sequences,
+                    &tails,
+                    shape.padding().filter(|_| is_short),
+                )?;
                 if has_coordinates {
                     batch.set_coordinates(coordinates.view(..)?)?;
                 }
@@ -135,7 +154,9 @@ impl Inputs {
         }
         if !shape.is_short() && self.spans.iter().any(|(_, span)| span.is_two_way()) {
             // A row sees up to itself without an end of its own, also after it has been moved back.
-            let ends = entries.iter().flat_map(|it| it.sequence.ends().into_iter().map(|end| (end - it.slack()) as u32));
+            let ends = entries
+                .iter()
+                .flat_map(|it| it.sequence.ends().into_iter().map(|end| (end - it.slack()) as u32));
             let ends = Vec::from_iter(ends);
             self.batches
                 .iter_mut()

@@ -152,7 +152,8 @@ impl Lane {
             graphs.retain(|shape, _| !shape.has_drafts());
         }
         let is_rare = shape.has_drafts() && !graphs.contains_key(&shape);
-        let known = (shape.is_short() && inputs.spans.is_empty()).then(|| graphs.entry(shape).or_default());
+        let known =
+            (shape.is_short() && inputs.spans.is_empty()).then(|| graphs.entry(shape).or_default());
         let graph = match known.filter(|_| !is_rare) {
             Some(Some(graph)) => graph,
             Some(none) => {

@@ -69,11 +69,18 @@ impl Layout {
             slots: next(true, rows),
             tail_tokens: next(shape.has_drafts(), choices),
             assumed: next(shape.has_drafts(), sequences),
-            origins: next(own_drafts > 0, if self.mask_token.is_some() { choices } else { own_drafts * sequences }),
+            origins: next(
+                own_drafts > 0,
+                if self.mask_token.is_some() { choices } else { own_drafts * sequences },
+            ),
         }
     }
 
-    pub fn views(&self, shape: Shape, words: &DeviceBuffer<u32>) -> Result<Lists<DeviceBuffer<u32>>> {
+    pub fn views(
+        &self,
+        shape: Shape,
+        words: &DeviceBuffer<u32>,
+    ) -> Result<Lists<DeviceBuffer<u32>>> {
         let places = self.places(shape);
         let [all, tails] = places.coordinates.map(|place| words.view(place));
         Ok(Lists {
@@ -120,22 +127,30 @@ impl Writer<'_> {
         let (places, mut at) = (self.layout.places(self.shape), Cursor::default());
         self.words[..places.tokens.start].fill(0);
         self.words[places.tokens.start..].fill(NO_TOKEN);
-        bytemuck::cast_slice_mut(&mut self.words[places.adjustments.clone()]).fill(AdjustmentRow::NEUTRAL);
+        bytemuck::cast_slice_mut(&mut self.words[places.adjustments.clone()])
+            .fill(AdjustmentRow::NEUTRAL);
         for entry in entries {
             self.write_tokens(&places, entry, at);
             self.write_positions(&places, entry, at)?;
             self.write_choices(&places, entry, at)?;
-            at = Cursor { sequence: at.sequence + 1, row: at.row + entry.sequence.rows(), choice: at.choice + entry.choices() };
+            at = Cursor {
+                sequence: at.sequence + 1,
+                row: at.row + entry.sequence.rows(),
+                choice: at.choice + entry.choices(),
+            };
         }
         Ok(())
     }
 
     fn write_tokens(&mut self, places: &Lists<Range<usize>>, entry: &Entry, at: Cursor) {
         let (Entry { sequence, continuation }, start) = (entry, places.tokens.start + at.row);
-        let (input, drafts) = self.words[start..][..sequence.rows()].split_at_mut(sequence.input.rows());
+        let (input, drafts) =
+            self.words[start..][..sequence.rows()].split_at_mut(sequence.input.rows());
         match (sequence.input, continuation) {
             (Input::Tokens(given), _) => input.copy_from_slice(given),
-            (_, last) => input.fill(last.map_or(NO_TOKEN, |it| Embedding::sampled(it.index as u32))),
+            (_, last) => {
+                input.fill(last.map_or(NO_TOKEN, |it| Embedding::sampled(it.index as u32)))
+            }
         }
         if !self.shape.has_drafts() {
             return;
@@ -145,7 +160,8 @@ impl Writer<'_> {
         let end = start + sequence.rows();
         self.words.copy_within(end - entry.choices()..end, places.tail_tokens.start + at.choice);
         if let Some(assumed) = sequence.assumed_drafts {
-            self.words[places.assumed.start + at.sequence] = assumed.min(sequence.draft_count()) as u32;
+            self.words[places.assumed.start + at.sequence] =
+                assumed.min(sequence.draft_count()) as u32;
         }
         for draft in 0..sequence.own_drafts {
             let (place, origin) = match self.layout.mask_token {
@@ -156,29 +172,50 @@ impl Writer<'_> {
         }
     }
 
-    fn write_positions(&mut self, places: &Lists<Range<usize>>, entry: &Entry, at: Cursor) -> Result<()> {
+    fn write_positions(
+        &mut self,
+        places: &Lists<Range<usize>>,
+        entry: &Entry,
+        at: Cursor,
+    ) -> Result<()> {
         let (sequence, size) = (entry.sequence, self.layout.page_size);
-        let (first, rows, pages) = (sequence.first_position(), sequence.rows(), sequence.table.pages());
-        let slot = |position: usize| pages[position / size] * size as u32 + (position % size) as u32;
-        self.rewind.write((self.words, places.slots.start + at.row), (entry, rows), |row, rejected| {
-            Ok(slot(first + row - rejected))
-        })?;
+        let (first, rows, pages) =
+            (sequence.first_position(), sequence.rows(), sequence.table.pages());
+        let slot =
+            |position: usize| pages[position / size] * size as u32 + (position % size) as u32;
+        self.rewind.write(
+            (self.words, places.slots.start + at.row),
+            (entry, rows),
+            |row, rejected| Ok(slot(first + row - rejected)),
+        )?;
         if !self.layout.has_axes {
             return Ok(());
         }
         let (all, [of_rows, of_choices]) = (sequence.coordinates(), &places.coordinates);
-        for (start, count) in [(of_rows.start + 3 * at.row, rows), (of_choices.start + 3 * at.choice, entry.choices())] {
+        for (start, count) in [
+            (of_rows.start + 3 * at.row, rows),
+            (of_choices.start + 3 * at.choice, entry.choices()),
+        ] {
             self.rewind.write((self.words, start), (entry, count), |row, rejected| {
-                Ok(all[rows - count + row].map(|coordinate| coordinate.saturating_sub(rejected) as u32))
+                Ok(all[rows - count + row]
+                    .map(|coordinate| coordinate.saturating_sub(rejected) as u32))
             })?;
         }
         Ok(())
     }
 
-    fn write_choices(&mut self, places: &Lists<Range<usize>>, entry: &Entry, at: Cursor) -> Result<()> {
+    fn write_choices(
+        &mut self,
+        places: &Lists<Range<usize>>,
+        entry: &Entry,
+        at: Cursor,
+    ) -> Result<()> {
         let (sequence, count) = (entry.sequence, entry.choices());
         let tail_rows = &mut self.words[places.tail_rows.start + at.choice..][..count];
-        tail_rows.iter_mut().zip(at.row + sequence.rows() - count..).for_each(|(word, row)| *word = row as u32);
+        tail_rows
+            .iter_mut()
+            .zip(at.row + sequence.rows() - count..)
+            .for_each(|(word, row)| *word = row as u32);
         let start = places.sampling.start + at.choice * SAMPLER_WORDS;
         self.rewind.write((self.words, start), (entry, count), |choice, rejected| {
             sampling::sampler_row(sequence.sampling, entry.length_at(choice, rejected))
@@ -187,7 +224,8 @@ impl Writer<'_> {
             return Ok(());
         }
         let scores = &mut self.words[places.scores.start + at.choice..][..count];
-        bytemuck::cast_slice_mut(scores).fill(sequence.log_probabilities.map_or(ScoreRow::SKIP, ScoreRow::best));
+        bytemuck::cast_slice_mut(scores)
+            .fill(sequence.log_probabilities.map_or(ScoreRow::SKIP, ScoreRow::best));
         let start = places.adjustments.start + at.choice * ADJUSTMENT_WORDS;
         self.rewind.write((self.words, start), (entry, count), self.adjustments.add(entry))
     }

@@ -89,22 +89,30 @@ impl Mailbox {
     pub fn collect(&self) -> Result<StepOutput> {
         let (tokens, candidates) = (self.tokens.as_slice()?, self.candidates.as_slice()?);
         let (chosen, best) = (self.chosen_scores.as_slice()?, self.best_scores.as_slice()?);
-        let (verdicts, mut output, mut first) = (self.accepted.as_slice()?, StepOutput::default(), 0);
+        let (verdicts, mut output, mut first) =
+            (self.accepted.as_slice()?, StepOutput::default(), 0);
         let has_drafts = self.has_drafts();
         for (wanted, &accepted) in self.wanted.iter().zip(verdicts) {
             let scores = |choice: usize| -> Option<LogProbabilities> {
-                sampling::log_probabilities(chosen[choice], &best[choice * MAX_CANDIDATES..][..wanted.log_probabilities?])
+                sampling::log_probabilities(
+                    chosen[choice],
+                    &best[choice * MAX_CANDIDATES..][..wanted.log_probabilities?],
+                )
             };
             let last = first + wanted.drafts.min(accepted as usize);
-            let drafts = (first..last).map(|it| AcceptedDraft { token: tokens[it], log_probabilities: scores(it) });
+            let drafts = (first..last)
+                .map(|it| AcceptedDraft { token: tokens[it], log_probabilities: scores(it) });
             output.accepted.extend(has_drafts.then(|| drafts.collect()));
             output.tokens.push(tokens[last]);
             output.log_probabilities.push(scores(last));
             let listed = if tokens[last] == NO_TOKEN { 0 } else { wanted.candidates };
-            output.candidates.push(sampling::unmasked(&candidates[last * MAX_CANDIDATES..][..listed]));
+            output
+                .candidates
+                .push(sampling::unmasked(&candidates[last * MAX_CANDIDATES..][..listed]));
             first += 1 + wanted.drafts;
         }
-        output.duration = self.times.as_ref().map(|[start, end]| end.elapsed_since(start)).transpose()?;
+        output.duration =
+            self.times.as_ref().map(|[start, end]| end.elapsed_since(start)).transpose()?;
         self.reports.collect(&mut output).map(|()| output)
     }
 

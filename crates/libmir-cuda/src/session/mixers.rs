@@ -6,8 +6,8 @@ use std::collections::hash_map::Entry;
 use libmir_models::{DeltaShape, LatentShape, LayerPlace, Mixer, SessionPlan};
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Attention, Batch, DeltaAcceptOperands, DeltaOperands, DeltaRule, FusedAttentionOperands, KvLayout,
-    LatentAppendOperands, LatentAttention, LatentOperands,
+    Attention, Batch, DeltaAcceptOperands, DeltaOperands, DeltaRule, FusedAttentionOperands,
+    KvLayout, LatentAppendOperands, LatentAttention, LatentOperands,
 };
 
 use super::activations::first_rows;
@@ -76,7 +76,12 @@ pub(super) struct Room<'a> {
 }
 
 impl Kind {
-    fn prepare(self, model: &CudaModel, plan: &SessionPlan, is_deterministic: bool) -> Result<Kernels> {
+    fn prepare(
+        self,
+        model: &CudaModel,
+        plan: &SessionPlan,
+        is_deterministic: bool,
+    ) -> Result<Kernels> {
         let backend = model.backend();
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
         Ok(match self {
@@ -99,10 +104,17 @@ impl Kind {
 }
 
 impl Mixers {
-    pub fn new(model: &CudaModel, plan: &SessionPlan, (kv, first_layer): (&KvPool, usize), is_deterministic: bool) -> Result<Self> {
+    pub fn new(
+        model: &CudaModel,
+        plan: &SessionPlan,
+        (kv, first_layer): (&KvPool, usize),
+        is_deterministic: bool,
+    ) -> Result<Self> {
         let (backend, kept_rows) = (model.backend(), kept_rows(plan.limits()));
         let (mut kernels, mut layers, mut known) = (Vec::new(), Vec::new(), HashMap::new());
-        for (layer, &LayerPlace { group, owner, .. }) in model.spec().layers.iter().zip(&plan.places()[first_layer..]) {
+        for (layer, &LayerPlace { group, owner, .. }) in
+            model.spec().layers.iter().zip(&plan.places()[first_layer..])
+        {
             let kind = match (&layer.mixer, &kv.layers[owner]) {
                 (Mixer::Attention(spec), LayerPages::Tokens(it)) => {
                     Kind::Attention(it.layout(), spec.query_heads)
@@ -117,21 +129,38 @@ impl Mixers {
                 entry.insert(kernels.len());
                 kernels.push(kind.prepare(model, plan, is_deterministic)?);
             }
-            let kept = layer.delta().filter(|_| kept_rows > 0).map(|it| kept_rows * DeltaRule::kept_width(it.shape));
-            let kept = kept.map(|len| backend.pool().allocate(backend.stream(), len)).transpose()?;
+            let kept = layer
+                .delta()
+                .filter(|_| kept_rows > 0)
+                .map(|it| kept_rows * DeltaRule::kept_width(it.shape));
+            let kept =
+                kept.map(|len| backend.pool().allocate(backend.stream(), len)).transpose()?;
             layers.push(Place { kernels: known[&kind], group, owner, kept });
         }
         Ok(Self { stream: backend.stream().clone(), first_layer, kernels, layers })
     }
 
     /// Enqueues the entry into all states of the drafts that the last pass kept, as far as they are `accepted`.
-    pub fn accept(&self, layers: &[Layer], kv: &mut KvPool, batches: &[Batch], accepted: &DeviceBuffer<u32>) -> Result<()> {
+    pub fn accept(
+        &self,
+        layers: &[Layer],
+        kv: &mut KvPool,
+        batches: &[Batch],
+        accepted: &DeviceBuffer<u32>,
+    ) -> Result<()> {
         for (layer, Place { kernels, group, owner, kept }) in layers.iter().zip(&self.layers) {
-            if let (Kernels::Delta(rule), Mixing::Delta(weights), LayerPages::States(states), Some(kept)) =
-                (&self.kernels[*kernels], &layer.mixing, &mut kv.layers[*owner], kept)
+            if let (
+                Kernels::Delta(rule),
+                Mixing::Delta(weights),
+                LayerPages::States(states),
+                Some(kept),
+            ) = (&self.kernels[*kernels], &layer.mixing, &mut kv.layers[*owner], kept)
             {
                 let batch = &batches[*group];
-                rule.accept(&self.stream, &mut DeltaAcceptOperands { kept, accepted, weights, states, batch })?;
+                rule.accept(
+                    &self.stream,
+                    &mut DeltaAcceptOperands { kept, accepted, weights, states, batch },
+                )?;
             }
         }
         Ok(())
@@ -144,7 +173,8 @@ impl Mixers {
         Room { kv, batches, branches, launches, purpose, is_read }: Room,
         projections: &mut DeviceBuffer<bf16>,
     ) -> Result<DeviceBuffer<bf16>> {
-        let (stream, &mut Place { kernels, group, owner, ref mut kept }) = (&self.stream, &mut self.layers[index]);
+        let (stream, &mut Place { kernels, group, owner, ref mut kept }) =
+            (&self.stream, &mut self.layers[index]);
         let (batch, rows) = (&batches[group], batches[group].rows());
         let mut attended = branches.attended(&layer.attention, rows)?;
         let output = &mut attended;
@@ -154,7 +184,14 @@ impl Mixers {
                 Mixing::Attention(transform, settings),
                 LayerPages::Tokens(cache),
             ) => {
-                let operands = &mut FusedAttentionOperands { projections, transform, cache, batch, settings, output };
+                let operands = &mut FusedAttentionOperands {
+                    projections,
+                    transform,
+                    cache,
+                    batch,
+                    settings,
+                    output,
+                };
                 match owner == self.first_layer + index {
                     true if is_read => attention.execute_fused(stream, operands),
                     true => attention.append(stream, operands),
@@ -191,8 +228,19 @@ impl Mixers {
                 )?;
             }
             (Kernels::Delta(rule), Mixing::Delta(weights), LayerPages::States(states)) => {
-                let operands = &mut DeltaOperands { projections, weights, states, batch, output, kept: kept.as_mut() };
-                if purpose == Purpose::Trial { rule.try_out(stream, operands) } else { rule.execute(stream, operands) }?;
+                let operands = &mut DeltaOperands {
+                    projections,
+                    weights,
+                    states,
+                    batch,
+                    output,
+                    kept: kept.as_mut(),
+                };
+                if purpose == Purpose::Trial {
+                    rule.try_out(stream, operands)
+                } else {
+                    rule.execute(stream, operands)
+                }?;
             }
             _ => unreachable!("all three follow the layer's one mixer"),
         }

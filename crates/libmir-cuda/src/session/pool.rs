@@ -42,15 +42,20 @@ impl KvPool {
             std::iter::repeat_n(slots * token_bytes / size_of::<u32>(), 2 * plan.shelves());
         let chain = model.footprint().drafter().filter(|drafter| drafter.chain().is_some());
         let width = chain.map(|drafter| drafter.embedding.columns);
-        let memory = [slots].into_iter().chain(shelves).chain(width.map(|it| limits.block_count() * it / 2));
+        let memory =
+            [slots].into_iter().chain(shelves).chain(width.map(|it| limits.block_count() * it / 2));
         let memory = memory.map(|words| backend.pool().allocate(backend.stream(), words));
         let memory = memory.collect::<Result<Vec<_>, _>>()?;
-        let carried = width.zip(memory.last()).map(|(width, rows)| Result::<_>::Ok(Carried { rows: rows.cast()?, width }));
+        let carried = width
+            .zip(memory.last())
+            .map(|(width, rows)| Result::<_>::Ok(Carried { rows: rows.cast()?, width }));
         let carried = carried.transpose()?;
 
         let (mut layers, mut caches) = (Vec::new(), Vec::new());
         let specs = model.footprint().cached_layers();
-        for (layer, ((place, coding), spec)) in plan.places().iter().zip(codings).zip(specs).enumerate() {
+        for (layer, ((place, coding), spec)) in
+            plan.places().iter().zip(codings).zip(specs).enumerate()
+        {
             let &LayerPlace { group, column, shelf, first_head, .. } = place;
             let halves = |start| [1, 2].map(|half| memory[2 * shelf + half].cast()?.view(start..));
             let Some(shape) = spec.mixer.kv() else {

@@ -77,7 +77,10 @@ impl CudaModelSession {
         let mlp = |layer: usize| weights.layers[layer].mlp.as_ref();
         let routed = |layer: usize| weights.layers[layer].routed.as_ref();
         let projection = match operation {
-            Operation::Drafting | Operation::Embedding | Operation::DrafterMemory | Operation::Sampling => None,
+            Operation::Drafting
+            | Operation::Embedding
+            | Operation::DrafterMemory
+            | Operation::Sampling => None,
             Operation::Heads(layer) => Some(&weights.layers[layer].attention.input),
             Operation::LayerInputs => weights.layer_inputs.as_ref().map(|it| &it.projection),
             Operation::Queries(layer) => match &weights.layers[layer].mixing {

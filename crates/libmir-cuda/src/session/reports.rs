@@ -45,7 +45,8 @@ impl Reports {
         for Part { parcel, values, last_of } in &self.order {
             let mut values = &self.rows.open(*parcel)?[values.clone()];
             if let Some((sequence, width)) = *last_of {
-                values = &values[output.accepted.get(sequence).map_or(0, Vec::len) * width..][..width];
+                values =
+                    &values[output.accepted.get(sequence).map_or(0, Vec::len) * width..][..width];
             }
             output.values.extend(values.iter().map(|it| it.to_f32()));
         }
@@ -135,7 +136,8 @@ impl Reporter {
                 last_of: (positions == Positions::Last).then_some((index, width)),
             };
             if let Some(positions) = wants_hidden {
-                let first = if positions == Positions::All { rows.start } else { rows.end - choices.len() };
+                let first =
+                    if positions == Positions::All { rows.start } else { rows.end - choices.len() };
                 hidden.push(order.len());
                 order.push(part(first..rows.end, hidden_size, positions));
             }
@@ -166,13 +168,19 @@ impl Reporter {
     }
 
     /// Enqueues one copy that covers the ascending parts of `values` at some `places` in the order.
-    fn post_parts(&self, values: &DeviceBuffer<bf16>, places: &[usize], reports: &mut Reports) -> Result<()> {
+    fn post_parts(
+        &self,
+        values: &DeviceBuffer<bf16>,
+        places: &[usize],
+        reports: &mut Reports,
+    ) -> Result<()> {
         let Some((&first, &last)) = places.first().zip(places.last()) else { return Ok(()) };
         let (start, end) = (reports.order[first].values.start, reports.order[last].values.end);
         let parcel = reports.rows.post(&self.stream, &values.view(start..end)?)?;
         for &place in places {
             let part = &mut reports.order[place];
-            (part.parcel, part.values) = (parcel, part.values.start - start..part.values.end - start);
+            (part.parcel, part.values) =
+                (parcel, part.values.start - start..part.values.end - start);
         }
         Ok(())
     }
@@ -237,7 +245,11 @@ impl Reporter {
 fn final_rows(step: &Step, shape: Shape) -> Vec<Range<usize>> {
     let ranges = step.sequences.iter().scan(0, |end, sequence| {
         let start = *end;
-        *end += if shape.final_rows == shape.rows { sequence.rows() } else { 1 + sequence.draft_count() };
+        *end += if shape.final_rows == shape.rows {
+            sequence.rows()
+        } else {
+            1 + sequence.draft_count()
+        };
         Some(start..*end)
     });
     ranges.collect()

@@ -28,7 +28,8 @@ pub(super) struct Rewind {
 
 impl Rewind {
     pub fn new(backend: &CudaBackend, limits: &Limits) -> Result<Self> {
-        let (pool, stream, slack) = (backend.pool(), backend.stream(), limits.max_step_drafts.max(1));
+        let (pool, stream, slack) =
+            (backend.pool(), backend.stream(), limits.max_step_drafts.max(1));
         let words = limits.max_sequences + slack * (1 + MAX_DRAFTS) * ROW_WORDS;
         Ok(Self {
             verdict: Verdict::compile(backend.compiler())?,
@@ -54,13 +55,18 @@ impl Rewind {
         value: impl Fn(usize, usize) -> Result<T>,
     ) -> Result<()> {
         let len = rows * size_of::<T>() / size_of::<u32>();
-        for (row, target) in bytemuck::cast_slice_mut(&mut words[start..][..len]).iter_mut().enumerate() {
+        for (row, target) in
+            bytemuck::cast_slice_mut(&mut words[start..][..len]).iter_mut().enumerate()
+        {
             *target = value(row, 0)?;
         }
         let Some(last) = entry.continuation.filter(|it| it.slack > 0) else { return Ok(()) };
-        let [source, start, first, len] = [last.index, start, self.alternatives.len(), len].map(|it| it as u32);
+        let [source, start, first, len] =
+            [last.index, start, self.alternatives.len(), len].map(|it| it as u32);
         self.corrections.push(Correction::new(source, start, first, len));
-        for (rejected, row) in (1..=last.slack).flat_map(|rejected| (0..rows).map(move |row| (rejected, row))) {
+        for (rejected, row) in
+            (1..=last.slack).flat_map(|rejected| (0..rows).map(move |row| (rejected, row)))
+        {
             self.alternatives.extend(bytemuck::cast_slice(&[value(row, rejected)?]));
         }
         Ok(())
@@ -71,7 +77,8 @@ impl Rewind {
         if self.corrections.is_empty() {
             return Ok(());
         }
-        let sources = entries.iter().map(|it| it.continuation.map_or(u32::MAX, |it| it.index as u32));
+        let sources =
+            entries.iter().map(|it| it.continuation.map_or(u32::MAX, |it| it.index as u32));
         let mut words = Vec::from_iter(sources);
         words.resize(sequences, u32::MAX);
         words.extend(&self.alternatives);
@@ -94,7 +101,8 @@ impl Rewind {
         }
         let corrections = self.staged_corrections.device().view(..self.corrections.len())?;
         let staged = self.staged_words.device();
-        let (sources, alternatives) = (staged.view(..self.sequences)?, staged.view(self.sequences..)?);
+        let (sources, alternatives) =
+            (staged.view(..self.sequences)?, staged.view(self.sequences..)?);
         self.verdict.correct(stream, (&corrections, &alternatives), rejected, words)?;
         Ok(batches.try_for_each(|batch| self.verdict.rewind(stream, &sources, rejected, batch))?)
     }

@@ -32,7 +32,10 @@ impl Runner {
             stream: backend.stream().clone(),
             spans: SpanWriter::new(model, *plan.limits())?,
             decoder: Decoder::new(model, plan, &kv, 0)?,
-            drafter: model.drafter().map(|drafter| Drafter::new(&drafter, model, plan, &kv)).transpose()?,
+            drafter: model
+                .drafter()
+                .map(|drafter| Drafter::new(&drafter, model, plan, &kv))
+                .transpose()?,
             chooser: Chooser::new(backend, plan.limits())?,
             kv,
         })
@@ -47,16 +50,22 @@ impl Runner {
         decoder.launches.end(Operation::Drafting);
 
         let tokens = Tokens { ids: &lists.tokens, sampled };
-        let mut residual = decoder.embed(tokens, Some(TokenRecord { slots: &lists.slots, token_ids: &mut kv.token_ids()? }))?;
+        let mut residual = decoder.embed(
+            tokens,
+            Some(TokenRecord { slots: &lists.slots, token_ids: &mut kv.token_ids()? }),
+        )?;
         for (first_row, span) in &inputs.spans {
             self.spans.write(stream, span, *first_row, &mut residual.values)?;
         }
         decoder.launches.end(Operation::Embedding);
         decoder.deal(tokens, &inputs.spans, &residual)?;
 
-        let narrowing = (shape.final_rows < shape.rows).then(|| (&lists.tail_rows, inputs.tail_batches()));
+        let narrowing =
+            (shape.final_rows < shape.rows).then(|| (&lists.tail_rows, inputs.tail_batches()));
         let pass = Pass { narrowing, ..Pass::new(kv, &inputs.batches, Purpose::Step) };
-        let tap = |layers, rows: &DeviceBuffer<bf16>| drafter.iter().try_for_each(|it| it.tap(layers, rows));
+        let tap = |layers, rows: &DeviceBuffer<bf16>| {
+            drafter.iter().try_for_each(|it| it.tap(layers, rows))
+        };
         let mut last = decoder.run(pass, (residual, None), tap)?;
         if shape.final_rows > shape.choices {
             last = decoder.select(&lists.tail_rows, (&last, shape.rows))?;
@@ -73,14 +82,23 @@ impl Runner {
     pub fn conclude(&mut self, inputs: &Inputs, choices: &mut Choices) -> Result<()> {
         let Self { stream, kv, decoder, .. } = self;
         let shape = inputs.shape;
-        self.chooser.choose(stream, &decoder.logits(shape.choices)?, inputs, &kv.token_ids()?, choices)?;
+        self.chooser.choose(
+            stream,
+            &decoder.logits(shape.choices)?,
+            inputs,
+            &kv.token_ids()?,
+            choices,
+        )?;
         let accepted = choices.accepted.view(..shape.sequences)?;
         if shape.has_drafts() {
-            for it in std::iter::once(&*decoder).chain(self.drafter.as_ref().map(Drafter::decoder)) {
+            for it in std::iter::once(&*decoder).chain(self.drafter.as_ref().map(Drafter::decoder))
+            {
                 it.mixers.accept(&it.model.weights().layers, kv, &inputs.batches, &accepted)?;
             }
         }
-        self.drafter.iter().try_for_each(|drafter| drafter.carry(kv, &inputs.batches[0], &accepted))?;
+        self.drafter
+            .iter()
+            .try_for_each(|drafter| drafter.carry(kv, &inputs.batches[0], &accepted))?;
         decoder.launches.end(Operation::Sampling);
         Ok(())
     }

@@ -25,29 +25,47 @@ pub(super) struct Shape {
 
 impl Shape {
     pub fn of(step: &Step, limits: &Limits, footprint: &Footprint, is_adjusted: bool) -> Self {
-        let most = |count: fn(&SequenceStep) -> usize| step.sequences.iter().map(count).max().unwrap_or(0);
+        let most =
+            |count: fn(&SequenceStep) -> usize| step.sequences.iter().map(count).max().unwrap_or(0);
         let (sequences, rows) = (step.sequences.len(), step.rows());
         let choices = step.sequences.iter().map(|it| 1 + it.draft_count()).sum();
-        let (width, own_drafts) = ((1 + most(|it| it.draft_count())).next_power_of_two(), most(|it| it.own_drafts));
-        let exact = Self { sequences, rows, choices, final_rows: rows, width, own_drafts, is_adjusted };
+        let (width, own_drafts) =
+            ((1 + most(|it| it.draft_count())).next_power_of_two(), most(|it| it.own_drafts));
+        let exact =
+            Self { sequences, rows, choices, final_rows: rows, width, own_drafts, is_adjusted };
         if rows == sequences {
             return Self::uniform(bucket(sequences, limits.max_sequences), is_adjusted);
         }
         if rows == choices {
             // A sequence that pads such a step takes no row.
-            let (sequences, rows) = (sequences.next_power_of_two().min(limits.max_sequences), bucket(rows, choice_rows(limits)));
+            let (sequences, rows) = (
+                sequences.next_power_of_two().min(limits.max_sequences),
+                bucket(rows, choice_rows(limits)),
+            );
             return Self { sequences, rows, choices: rows, final_rows: rows, ..exact };
         }
         let reads_all = step.sequences.iter().any(|sequence| {
             sequence.scored.is_some() || step.rows_read(sequence).contains(&Some(Positions::All))
         });
-        if reads_all || footprint.is_tapped_late() { exact } else { Self { final_rows: choices, ..exact } }
+        if reads_all || footprint.is_tapped_late() {
+            exact
+        } else {
+            Self { final_rows: choices, ..exact }
+        }
     }
 
     /// One row for each of so many sequences.
     pub fn uniform(sequences: usize, is_adjusted: bool) -> Self {
         let rows = sequences;
-        Self { sequences, rows, choices: rows, final_rows: rows, width: 1, own_drafts: 0, is_adjusted }
+        Self {
+            sequences,
+            rows,
+            choices: rows,
+            final_rows: rows,
+            width: 1,
+            own_drafts: 0,
+            is_adjusted,
+        }
     }
 
     /// Whether it is all tails. Only such shapes are few enough to have graphs. The others have kernels long

@@ -12,9 +12,9 @@ use mircuda_ops::{SamplerRow, StagedBuffer};
 use super::adjustments::Adjustments;
 use super::entry::Entry;
 use super::lane::{Lane, Lanes};
-use super::runner::Runner;
 use super::mailbox::{Mailbox, Wanted};
 use super::reports::Reporter;
+use super::runner::Runner;
 use super::shape::{Shape, bucket};
 use crate::error::{Error, Result};
 use crate::model::CudaModel;
@@ -126,7 +126,12 @@ impl CudaModelSession {
         let rows = self.lengths.iter().map(|&length| sampling::sampler_row(policy, length));
         let rows = self.resampling.write(&self.stream, &rows.collect::<Result<Vec<_>>>()?)?;
         self.lanes.last_mut().work(&self.stream, |lane| {
-            self.runner.chooser.sample(&self.stream, &self.logits, &rows, (&mut self.sampled, &mut lane.choices))
+            self.runner.chooser.sample(
+                &self.stream,
+                &self.logits,
+                &rows,
+                (&mut self.sampled, &mut lane.choices),
+            )
         })?;
         let candidates = sampling::candidate_count(policy, self.limits.sampled_vocabulary);
         self.wanted.fill(Wanted { drafts: 0, candidates, log_probabilities: None });
@@ -172,7 +177,12 @@ impl CudaModelSession {
     }
 
     /// Uploads a checked step, padded to `shape`, and enqueues its kernels.
-    fn launch(&mut self, (step, entries): (&Step, &[Entry]), shape: Shape, start: Option<&Event>) -> Result<()> {
+    fn launch(
+        &mut self,
+        (step, entries): (&Step, &[Entry]),
+        shape: Shape,
+        start: Option<&Event>,
+    ) -> Result<()> {
         let Self { stream, lanes, runner, .. } = self;
         lanes.upload(|inputs, transfers| inputs.upload(transfers, step, entries, shape))?;
         runner.kv.copy(step.copies.iter().copied())?;
@@ -190,7 +200,9 @@ impl CudaModelSession {
     /// Enqueues the end of the last step, which was adjusted.
     pub(super) fn choose_adjusted(&mut self) -> Result<()> {
         let Self { stream, lanes, runner, .. } = self;
-        lanes.last_mut().work(stream, |Lane { inputs, choices, .. }| runner.conclude(inputs, choices))
+        lanes
+            .last_mut()
+            .work(stream, |Lane { inputs, choices, .. }| runner.conclude(inputs, choices))
     }
 
     fn check_no_masks_awaited(&self) -> Result<()> {
@@ -204,7 +216,8 @@ impl CudaModelSession {
         self.lengths.extend(sequences.iter().map(|sequence| sequence.table.token_count()));
         self.wanted.clear();
         self.wanted.extend(sequences.iter().map(|sequence| Wanted::by(sequence, vocabulary)));
-        self.logits = self.runner.decoder.logits(self.wanted.iter().map(|it| 1 + it.drafts).sum())?;
+        self.logits =
+            self.runner.decoder.logits(self.wanted.iter().map(|it| 1 + it.drafts).sum())?;
         self.sampled = self.lanes.last().choices.tokens.view(..sequences.len())?;
         Ok(())
     }

@@ -4,6 +4,9 @@ mod batches;
 mod capacity;
 mod contract;
 mod deterministic;
+#[path = "../../../libmir-reference/tests/reference/drafting/mod.rs"]
+mod drafting;
+mod drafts;
 mod engine;
 mod family;
 mod faults;

@@ -1,15 +1,21 @@
 //! A second decoder, which guesses the first one's tokens.
 
 use std::path::Path;
+use std::sync::Arc;
 
 use super::Checkpoint;
 use crate::family::{self, built_in};
+use crate::quantized::Quantized;
 use crate::weights::map_tensors;
-use crate::{DecoderSpec, Error, ModelFiles, Result, TokenTable};
+use crate::{DecoderSpec, Encoding, Error, ModelFiles, Quantization, Result, TokenTable};
+
+/// No checkpoint has a tensor of this name.
+const COMPACT_HEAD: &str = "the drafter's compact head";
+/// A smaller head takes no time worth saving.
+const LEAST_COMPACTED: u64 = 1 << 24;
 
 impl Checkpoint {
-    /// Adds the checkpoint's own head for multi-token prediction as its drafter. It stays as stored,
-    /// whatever [`quantize`](Self::quantize) does.
+    /// Adds the checkpoint's own head for multi-token prediction as its drafter.
     ///
     /// Fails with [`Error::NoDraftHead`] if it has none.
     pub fn with_own_drafter(self) -> Result<Self> {
@@ -27,6 +33,38 @@ impl Checkpoint {
         }
         let spec = self.describe_drafter(&mut files)?;
         self.with_described_drafter(files, spec)
+    }
+
+    /// The same without any drafter.
+    #[must_use]
+    pub fn without_drafter(self) -> Self {
+        Self { drafter: None, ..self }
+    }
+
+    /// [Quantizes](Self::quantize) any drafter, unless that is stored quantized.
+    pub fn quantize_drafter(self, format: Quantization) -> Result<Self> {
+        let dense = self.drafter().filter(|drafter| drafter.quantized.is_empty()).cloned();
+        let Some(drafter) = dense else { return Ok(self) };
+        Ok(Self { drafter: Some(drafter.quantize(format)?.into()), ..self })
+    }
+
+    /// Gives any drafter a copy in 4 bits of the head that it uses, if that is large and dense. A head is most of
+    /// what a drafter reads, and only its best token counts.
+    pub fn with_compact_draft_head(self) -> Result<Self> {
+        let Some(mut drafter) = self.drafter().cloned() else { return Ok(self) };
+        let is_borrowed = drafter.spec.drafting().is_some_and(|it| it.borrows_head);
+        let (owner, head) = (if is_borrowed { &self } else { &drafter }, &drafter.spec.head);
+        let encoding = Quantization::COMPACT.encoding(head.columns);
+        let is_dense = owner.matrix(head)?.encoding() == Encoding::Dense;
+        if !is_dense || encoding == Encoding::Dense || head.elements() < LEAST_COMPACTED {
+            return Ok(self);
+        }
+        let compact = Quantized::from_dense(head, encoding, owner.find(&head.name)?.1);
+        Arc::make_mut(&mut drafter.quantized).insert(COMPACT_HEAD.into(), compact);
+        let spec = Arc::make_mut(&mut drafter.spec);
+        spec.head.name = COMPACT_HEAD.into();
+        spec.drafting.iter_mut().for_each(|drafting| drafting.borrows_head = false);
+        Ok(Self { drafter: Some(drafter.into()), ..self })
     }
 
     /// Refuses a drafter that does not fit by its `config.json` alone.

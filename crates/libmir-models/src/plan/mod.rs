@@ -67,7 +67,8 @@ impl SessionPlan {
         let mut limits =
             Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
         limits.has_head = !spec.lacks_head;
-        let own_drafts = drafter.map_or(0, |it| it.block().map_or(MAX_DRAFTS, |block| block.size - 1));
+        let own_drafts =
+            drafter.map_or(0, |it| it.block().map_or(MAX_DRAFTS, |block| block.size - 1));
         limits = limits.with_max_drafts(MAX_DRAFTS).with_max_own_drafts(own_drafts);
 
         let members = frugal_groups(spec);
@@ -99,7 +100,8 @@ impl SessionPlan {
         let Limits { page_size, page_count, kv_element, .. } = limits;
         let Shelves { count, width } = shelves;
         let block = KvStorageSpec::new(page_size, 1, kv_element, count, width, width)?;
-        let carried = drafter.filter(|it| it.chain().is_some()).map_or(0, |it| it.embedding.columns);
+        let carried =
+            drafter.filter(|it| it.chain().is_some()).map_or(0, |it| it.embedding.columns);
         let block_bytes = block.bytes() + page_size * size_of::<u32>() + carried * size_of::<u16>();
         let limits = limits.with_groups(groups)?;
         block_bytes

@@ -50,7 +50,8 @@ impl Shelves {
         let mut column = 0;
         for (&layer, (shelf, first_head)) in layers.iter().zip(pack(spec, layers, self.width)) {
             column = shelf / self.count;
-            places[layer] = LayerPlace { group, column, shelf: shelf % self.count, first_head, owner: layer };
+            places[layer] =
+                LayerPlace { group, column, shelf: shelf % self.count, first_head, owner: layer };
         }
         column + 1
     }
@@ -64,7 +65,8 @@ impl Shelves {
     ) -> usize {
         let mut filled = vec![0; self.count];
         for ((layer, shape), shelf) in states.zip((0..self.count).cycle()) {
-            places[layer] = LayerPlace { group, column: filled[shelf], shelf, first_head: 0, owner: layer };
+            places[layer] =
+                LayerPlace { group, column: filled[shelf], shelf, first_head: 0, owner: layer };
             filled[shelf] += shape.state_pages(half_bytes);
         }
         filled.into_iter().fold(0, usize::max)

@@ -30,6 +30,8 @@ enum Format {
 }
 
 impl Quantization {
+    pub(crate) const COMPACT: Self = Self(Format::Affine { bits: 4, group_size: Some(128) });
+
     /// Every format.
     pub fn all() -> impl Iterator<Item = Self> {
         let affine = SUPPORTED_BITS.into_iter().flat_map(|bits| {

@@ -2,6 +2,7 @@
 
 mod contract;
 mod drafters;
+mod drafting;
 mod engine;
 mod fixtures;
 mod fp8;

@@ -16,7 +16,7 @@ use proptest::sample::{Index, select};
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use crate::drafters::{DRAFTERS, Oracle};
+use crate::drafting::{DRAFTERS, Oracle};
 use crate::support::{MODELS, copy_of, options};
 
 const TEXT: &str = "../../fixtures/text";

@@ -37,7 +37,12 @@ impl Limits {
             return Err(Error::TooManyRows { rows, max_rows: self.max_rows });
         }
         let drafts: usize = step.sequences.iter().map(SequenceStep::draft_count).sum();
-        check_setting("the drafts of a step", drafts, drafts <= self.max_step_drafts, "at most `max_step_drafts`")?;
+        check_setting(
+            "the drafts of a step",
+            drafts,
+            drafts <= self.max_step_drafts,
+            "at most `max_step_drafts`",
+        )?;
         let is_taken = self.takes_late_masks || !step.has_late_masks;
         check_setting("has_late_masks", true, is_taken, "false for this executor")?;
         let mut copied = step.copies.iter().flat_map(|copy| [copy.from, copy.to]);

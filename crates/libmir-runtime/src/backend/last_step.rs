@@ -74,7 +74,8 @@ impl LastStep {
     /// not at all.
     pub fn continuation(&self, sequence: &SequenceStep) -> Result<Option<Continuation>> {
         let refusal = || Error::NotSampled { id: sequence.id, position: sequence.first_position() };
-        let found = || self.find(sequence).map(|(_, continuation)| continuation).ok_or_else(refusal);
+        let found =
+            || self.find(sequence).map(|(_, continuation)| continuation).ok_or_else(refusal);
         (sequence.input == Input::Sampled).then(found).transpose()
     }
 

@@ -24,7 +24,9 @@ pub use last_step::{Continuation, LastStep};
 pub use limits::{Limits, MAX_DRAFTS};
 pub use mask::TokenMask;
 pub use options::SessionOptions;
-pub use output::{AcceptedDraft, Candidate, Draft, LogProbabilities, StepOutput, TokenLogProbability};
+pub use output::{
+    AcceptedDraft, Candidate, Draft, LogProbabilities, StepOutput, TokenLogProbability,
+};
 pub use penalties::Penalties;
 pub use sampling::{MAX_CANDIDATES, NO_TOKEN, Sampling, SamplingLogits};
 pub use span::EmbeddingSpan;

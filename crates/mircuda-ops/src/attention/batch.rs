@@ -90,7 +90,12 @@ impl Shape {
         let padded = padding.unwrap_or(Padding { rows, width: 1 });
         if let Some(Padding { width, .. }) = padding {
             let is_valid = (widest.max(2)..=params::MAX_BATCH_WIDTH as usize).contains(&width);
-            check::require(is_valid, "the padded width", width, "2 to 16, and at least each sequence's rows")?;
+            check::require(
+                is_valid,
+                "the padded width",
+                width,
+                "2 to 16, and at least each sequence's rows",
+            )?;
             check::at_most("the number of rows", rows, padded.rows)?;
         }
         let is_short = |it: &&BatchSequence| is_decode || padding.is_some() || it.rows == 1;
@@ -179,7 +184,8 @@ impl Batch {
         payload: &[u32],
     ) -> Result<()> {
         let both = sequences.iter().zip(tails.iter().copied().chain(repeat(Tail::default())));
-        both.clone().try_for_each(|(sequence, tail)| self.check(sequence, tail, padding.is_some()))?;
+        both.clone()
+            .try_for_each(|(sequence, tail)| self.check(sequence, tail, padding.is_some()))?;
         check::at_most("the number of sequences", sequences.len(), self.max_sequences)?;
         check::at_most("the length of the payload", payload.len(), self.payload_len)?;
         let mut shape = Shape::of(sequences, padding)?;
@@ -207,7 +213,12 @@ impl Batch {
                 let described = params::Sequence { first_row, rows, length, first_page };
                 let (first_choice, first_kept) = (shape.choices, shape.kept);
                 entry.copy_from_slice(bytemuck::cast_slice(&[described]));
-                end.copy_from_slice(bytemuck::cast_slice(&[params::Tail { drafts, first_choice, first_kept, slack }]));
+                end.copy_from_slice(bytemuck::cast_slice(&[params::Tail {
+                    drafts,
+                    first_choice,
+                    first_kept,
+                    slack,
+                }]));
                 pages[used..][..listed.len()].copy_from_slice(&sequence.pages[..listed.len()]);
                 first_row += if shape.is_decode { 1 } else { rows };
                 shape.choices += drafts + u32::from(rows > 0 || padding.is_none());
@@ -319,7 +330,10 @@ impl Batch {
     }
 
     /// Its sequences and their tails, for a kernel that moves them within their slack.
-    pub(crate) fn entries_mut(&mut self, stream: &Stream) -> Result<(*mut params::Sequence, *mut params::Tail)> {
+    pub(crate) fn entries_mut(
+        &mut self,
+        stream: &Stream,
+    ) -> Result<(*mut params::Sequence, *mut params::Tail)> {
         let words = stream.pointer_mut(&mut self.words.device().view(..)?)?;
         Ok((words.wrapping_add(SHAPE_WORDS).cast(), words.wrapping_add(self.tails_start()).cast()))
     }
@@ -345,7 +359,11 @@ impl Batch {
     }
 
     /// The entries that it takes of the list that a sequence would have without a window.
-    fn listed(&self, &BatchSequence { rows, length, .. }: &BatchSequence, tail: Tail) -> Range<usize> {
+    fn listed(
+        &self,
+        &BatchSequence { rows, length, .. }: &BatchSequence,
+        tail: Tail,
+    ) -> Range<usize> {
         if self.reach.is_state {
             return 0..length.min(1) * self.reach.columns;
         }
@@ -359,7 +377,11 @@ impl Batch {
         check::at_most("a sequence's number of new tokens", rows, length)?;
         check::at_most("a sequence's number of drafts", tail.drafts, rows.saturating_sub(1))?;
         if is_padded && self.reach.is_state {
-            check::at_most("the rows of a sequence in a padded batch of states", rows, tail.drafts + 1)?;
+            check::at_most(
+                "the rows of a sequence in a padded batch of states",
+                rows,
+                tail.drafts + 1,
+            )?;
         }
         check::at_most("a sequence's slack", tail.slack, length - rows)?;
         let needed = self.listed(sequence, tail).len();

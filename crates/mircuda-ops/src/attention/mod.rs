@@ -168,7 +168,8 @@ impl Attention {
         let rows = stream.pointer_mut(operands.projections)?;
         let heads = operands.transform.fused(stream, rows, query_heads, layout)?;
         let heads = self.past_gates(heads, operands.settings);
-        let params::AttentionParams { heads, cache, batch, .. } = self.begin(stream, operands, heads)?;
+        let params::AttentionParams { heads, cache, batch, .. } =
+            self.begin(stream, operands, heads)?;
         let heads = params::Heads { query_heads: 0, ..heads };
         operands.cache.note_write();
         // SAFETY: `begin` checked the cache and the projections, and both are borrowed mutably.
@@ -329,7 +330,12 @@ impl Attention {
         let decoding = if self.is_deterministic { 0 } else { batch.decoding() };
         let (prefilling, sight) = (params.batch.count - decoding, settings.sight);
         let is_possible = sight == Sight::Causal || prefilling == 0;
-        check::require(is_possible, "the sight", format_args!("{sight:?}"), "causal for this batch")?;
+        check::require(
+            is_possible,
+            "the sight",
+            format_args!("{sight:?}"),
+            "causal for this batch",
+        )?;
         if prefilling > 0 {
             let min_rows = if self.is_deterministic { 1 } else { 2 };
             let ends = params::optional(stream, batch.ends().filter(|_| settings.looks_ahead))?;

@@ -54,7 +54,8 @@ impl BatchReach {
             let each = window / page_size.max(1) + 3;
             all.min(max_sequences.saturating_mul(each).saturating_add(rows / page_size.max(1)))
         });
-        let entries = max_sequences.saturating_mul(SEQUENCE_WORDS + TAIL_WORDS).saturating_add(SHAPE_WORDS);
+        let entries =
+            max_sequences.saturating_mul(SEQUENCE_WORDS + TAIL_WORDS).saturating_add(SHAPE_WORDS);
         pages.saturating_mul(self.columns).saturating_add(entries).saturating_mul(size_of::<u32>())
     }
 }

@@ -26,7 +26,15 @@ pub struct AttentionSettings {
 impl AttentionSettings {
     /// Causal, with no window and no sinks.
     pub fn new(scale: f32) -> Self {
-        Self { scale, window: None, looks_ahead: false, sinks: None, is_gated: false, skipped: 0, sight: Sight::Causal }
+        Self {
+            scale,
+            window: None,
+            looks_ahead: false,
+            sinks: None,
+            is_gated: false,
+            skipped: 0,
+            sight: Sight::Causal,
+        }
     }
 }
 

@@ -140,8 +140,14 @@ impl DeltaRule {
     pub fn execute(&mut self, stream: &Stream, operands: &mut DeltaOperands) -> Result<()> {
         let (params, batch) = (self.step_params(stream, operands)?, operands.batch);
         let params::Batch { rows, decoding, .. } = params.batch;
-        check::at_most("the rows of tails with drafts", batch.kept_rows() as usize, params.kept_rows as usize)?;
-        let has_bodies = batch.entries().iter().map(|it| it.rows).filter(|&rows| rows > 1).sum::<u32>() > batch.kept_rows();
+        check::at_most(
+            "the rows of tails with drafts",
+            batch.kept_rows() as usize,
+            params.kept_rows as usize,
+        )?;
+        let has_bodies =
+            batch.entries().iter().map(|it| it.rows).filter(|&rows| rows > 1).sum::<u32>()
+                > batch.kept_rows();
         let mut bodies = params::DeltaParams { stage: params::DELTA_BODIES, ..params };
         if has_bodies && self.is_deterministic {
             self.recur(stream, bodies)?;
@@ -169,7 +175,8 @@ impl DeltaRule {
     /// Enqueues the entry into the states of each kept tail's first row and accepted drafts.
     pub fn accept(&self, stream: &Stream, operands: &mut DeltaAcceptOperands) -> Result<()> {
         let DeltaAcceptOperands { kept, accepted, weights, states, batch } = operands;
-        let (params, stride) = (self.params(stream, weights, states, batch)?, Self::kept_width(self.shape) as u32);
+        let (params, stride) =
+            (self.params(stream, weights, states, batch)?, Self::kept_width(self.shape) as u32);
         Operand("accepted", accepted).has_shape(params.batch.count, 1)?;
         let params = params::DeltaParams {
             projections: stream.pointer(kept)?,
@@ -183,8 +190,15 @@ impl DeltaRule {
     }
 
     fn recur(&self, stream: &Stream, params: params::DeltaParams) -> Result<()> {
-        let is_plain = params.stage == params::DELTA_BODIES || params.stage == params::DELTA_ENDS && params.kept_rows == 0;
-        self.launch(stream, if is_plain { &self.recurrent } else { &self.drafts }, params, params.batch.count, 0)
+        let is_plain = params.stage == params::DELTA_BODIES
+            || params.stage == params::DELTA_ENDS && params.kept_rows == 0;
+        self.launch(
+            stream,
+            if is_plain { &self.recurrent } else { &self.drafts },
+            params,
+            params.batch.count,
+            0,
+        )
     }
 
     fn launch(
@@ -199,21 +213,39 @@ impl DeltaRule {
         // SAFETY: a block touches the rows of one sequence, in buffers that have the batch's rows,
         // and one head's part of a state, whose pages the batch lists and the block bounds. It also
         // bounds its place in any relay, and among the kept rows.
-        Ok(unsafe { kernel.launch(stream, embedded::blocks(blocks, THREADS, shared_bytes), (params,)) }?)
+        Ok(unsafe {
+            kernel.launch(stream, embedded::blocks(blocks, THREADS, shared_bytes), (params,))
+        }?)
     }
 
-    fn step_params(&self, stream: &Stream, operands: &mut DeltaOperands) -> Result<params::DeltaParams> {
+    fn step_params(
+        &self,
+        stream: &Stream,
+        operands: &mut DeltaOperands,
+    ) -> Result<params::DeltaParams> {
         let DeltaOperands { projections, weights, states, batch, output, kept } = operands;
-        let (mut params, source) = (self.params(stream, weights, states, batch)?, Operand("projections", projections));
-        let (rows, width, kept_width) = (params.batch.rows, params.value_heads * params.value_size, Self::kept_width(self.shape) as u32);
+        let (mut params, source) =
+            (self.params(stream, weights, states, batch)?, Operand("projections", projections));
+        let (rows, width, kept_width) = (
+            params.batch.rows,
+            params.value_heads * params.value_size,
+            Self::kept_width(self.shape) as u32,
+        );
         params.stride = kept_width + width;
         source.has_shape(rows, params.stride)?.is_aligned()?;
         Operand("output", output).has_shape(rows, width)?.is_aligned()?.is_apart_from(&source)?;
-        if let Some(kept) = kept.as_mut().filter(|_| batch.kept_rows() > 0 || params.batch.width > 1) {
-            params.kept_rows = Operand("kept", kept).is_aligned()?.is_apart_from(&source)?.rows(kept_width)?;
+        if let Some(kept) =
+            kept.as_mut().filter(|_| batch.kept_rows() > 0 || params.batch.width > 1)
+        {
+            params.kept_rows =
+                Operand("kept", kept).is_aligned()?.is_apart_from(&source)?.rows(kept_width)?;
             params.kept = stream.pointer_mut(kept)?;
         }
-        Ok(params::DeltaParams { projections: stream.pointer(projections)?, output: stream.pointer_mut(output)?, ..params })
+        Ok(params::DeltaParams {
+            projections: stream.pointer(projections)?,
+            output: stream.pointer_mut(output)?,
+            ..params
+        })
     }
 
     /// All but the rows and the stage.

@@ -63,8 +63,14 @@ impl Features {
         let params = feature_params(stream, batch, features, carried)?;
         let target = Operand("output", output);
         target.has_shape(params.batch.rows, params.width)?;
-        features.iter().try_for_each(|it| target.is_apart_from(&Operand("features", it)).map(drop))?;
-        self.launch(stream, &self.shift, params::FeatureParams { output: stream.pointer_mut(output)?, ..params })
+        features
+            .iter()
+            .try_for_each(|it| target.is_apart_from(&Operand("features", it)).map(drop))?;
+        self.launch(
+            stream,
+            &self.shift,
+            params::FeatureParams { output: stream.pointer_mut(output)?, ..params },
+        )
     }
 
     /// Enqueues a copy to each page of the feature of its last row that stands. Each sequence has `accepted`
@@ -78,7 +84,8 @@ impl Features {
     ) -> Result<()> {
         let params = feature_params(stream, batch, Some(features), carried)?;
         Operand("accepted", accepted).has_shape(params.batch.count, 1)?;
-        let (accepted, carried) = (stream.pointer(accepted)?, stream.pointer_mut(&mut carried.rows)?);
+        let (accepted, carried) =
+            (stream.pointer(accepted)?, stream.pointer_mut(&mut carried.rows)?);
         self.launch(stream, &self.carry, params::FeatureParams { accepted, carried, ..params })
     }
 
@@ -91,7 +98,8 @@ impl Features {
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
         let (batch, source) = (batch.params(stream, 0)?, Operand("input", input));
-        let (features, all_taps) = (source.rows(batch.rows)?, check::count("twice the taps", taps.saturating_mul(2))?);
+        let (features, all_taps) =
+            (source.rows(batch.rows)?, check::count("twice the taps", taps.saturating_mul(2))?);
         let change_stride = Operand("changes", changes).rows(batch.rows)?;
         let groups = change_stride / all_taps;
         let is_whole = groups * all_taps == change_stride && features.is_multiple_of(groups);
@@ -112,13 +120,22 @@ impl Features {
             adds: is_exit.into(),
         };
         // SAFETY: block r writes row r, and reads no row before its sequence's first.
-        Ok(unsafe { self.convolve.launch(stream, embedded::blocks(batch.rows, THREADS, 0), (params,)) }?)
+        Ok(unsafe {
+            self.convolve.launch(stream, embedded::blocks(batch.rows, THREADS, 0), (params,))
+        }?)
     }
 
-    fn launch(&self, stream: &Stream, kernel: &TypedKernel<FeatureKernel>, params: params::FeatureParams) -> Result<()> {
+    fn launch(
+        &self,
+        stream: &Stream,
+        kernel: &TypedKernel<FeatureKernel>,
+        params: params::FeatureParams,
+    ) -> Result<()> {
         // SAFETY: block r touches row r and the one before it in its sequence, in buffers that have the batch's
         // rows. The batch lists the pages of a sequence's whole length, and the kernel bounds their numbers.
-        Ok(unsafe { kernel.launch(stream, embedded::blocks(params.batch.rows, THREADS, 0), (params,)) }?)
+        Ok(unsafe {
+            kernel.launch(stream, embedded::blocks(params.batch.rows, THREADS, 0), (params,))
+        }?)
     }
 }
 
@@ -131,7 +148,9 @@ fn feature_params(
     let (page_size, batch) = (batch.page_size(), batch.lists(stream, None, 0)?);
     check::require(page_size.is_power_of_two(), "the page size", page_size, "a power of two")?;
     let width = check::count("the width of a feature", carried.width)?;
-    features.iter().try_for_each(|it| Operand("features", it).has_shape(batch.rows, width).map(drop))?;
+    features
+        .iter()
+        .try_for_each(|it| Operand("features", it).has_shape(batch.rows, width).map(drop))?;
     Ok(params::FeatureParams {
         batch,
         features: params::optional(stream, features)?,

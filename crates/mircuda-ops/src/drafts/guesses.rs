@@ -96,8 +96,10 @@ impl Guesses {
 
     /// Enqueues the writing of each guess's token. One that is no row of the head gives token 0.
     pub fn place(&self, stream: &Stream, placement: &mut Placement) -> Result<()> {
-        let Placement { guesses, origins, distance, head, tail_rows, tail_tokens, tokens } = placement;
-        let (count, choices) = (Operand("guesses", guesses).rows(1)?, Operand("tail_rows", tail_rows).rows(1)?);
+        let Placement { guesses, origins, distance, head, tail_rows, tail_tokens, tokens } =
+            placement;
+        let (count, choices) =
+            (Operand("guesses", guesses).rows(1)?, Operand("tail_rows", tail_rows).rows(1)?);
         Operand("origins", origins).has_shape(count, 1)?;
         Operand("tail_tokens", tail_tokens).has_shape(choices, 1)?;
         let params = params::PlaceDraftsParams {
@@ -128,10 +130,17 @@ impl Guesses {
         clusters: &Clusters,
         guesses: &mut DeviceBuffer<u32>,
     ) -> Result<()> {
-        let (rows, count) = (Operand("guesses", guesses).rows(1)?, check::count("the number of clusters", clusters.count)?);
+        let (rows, count) = (
+            Operand("guesses", guesses).rows(1)?,
+            check::count("the number of clusters", clusters.count)?,
+        );
         let size = Operand("members", &clusters.members).rows(count)?;
-        Operand("logits", logits).has_shape(rows, check::count("the vocabulary", clusters.members.len())?)?;
-        check::count("the number of tokens that are searched", clusters.kept.saturating_mul(size as usize))?;
+        Operand("logits", logits)
+            .has_shape(rows, check::count("the vocabulary", clusters.members.len())?)?;
+        check::count(
+            "the number of tokens that are searched",
+            clusters.kept.saturating_mul(size as usize),
+        )?;
         let params = params::ClusterParams {
             logits: stream.pointer(logits)?,
             candidates: listed(stream, best, rows, clusters.kept)?,
@@ -177,12 +186,19 @@ impl Guesses {
             vocabulary,
         };
         // SAFETY: a block touches one sequence's rows, if the buffers have them, and bounds each token.
-        Ok(unsafe { self.path.launch(stream, embedded::blocks(batch.count, THREADS, 0), (params,)) }?)
+        Ok(unsafe {
+            self.path.launch(stream, embedded::blocks(batch.count, THREADS, 0), (params,))
+        }?)
     }
 }
 
 /// The lists of so many `rows`, each of which has the first `kept`.
-fn listed(stream: &Stream, best: &DeviceBuffer<Candidate>, rows: u32, kept: usize) -> Result<*const u32> {
+fn listed(
+    stream: &Stream,
+    best: &DeviceBuffer<Candidate>,
+    rows: u32,
+    kept: usize,
+) -> Result<*const u32> {
     check::at_most("the number of candidates", kept, MAX_CANDIDATES)?;
     Operand("candidates", best).has_shape(rows, MAX_CANDIDATES as u32)?;
     Ok(stream.pointer(best)?.cast())

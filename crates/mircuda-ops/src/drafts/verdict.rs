@@ -63,13 +63,18 @@ impl Verdict {
 
     /// Enqueues the verdict on each sequence's drafts.
     pub fn accept(&self, stream: &Stream, operands: &mut AcceptOperands) -> Result<()> {
-        let AcceptOperands { batch, tokens, chosen, assumed, accepted, rejected, next_tokens } = operands;
+        let AcceptOperands { batch, tokens, chosen, assumed, accepted, rejected, next_tokens } =
+            operands;
         let (choices, batch) = (batch.choices(), batch.params(stream, 0)?);
         Operand("tokens", tokens).has_shape(choices, 1)?;
         Operand("chosen", chosen).has_shape(choices, 1)?;
-        assumed.iter().try_for_each(|it| Operand("assumed", it).has_shape(batch.count, 1).map(drop))?;
+        assumed
+            .iter()
+            .try_for_each(|it| Operand("assumed", it).has_shape(batch.count, 1).map(drop))?;
         let output = |name, buffer: &mut DeviceBuffer<u32>| {
-            Operand(name, buffer).has_shape(batch.count, 1)?.is_apart_from(&Operand("chosen", chosen))?;
+            Operand(name, buffer)
+                .has_shape(batch.count, 1)?
+                .is_apart_from(&Operand("chosen", chosen))?;
             Result::<_>::Ok(stream.pointer_mut(buffer)?)
         };
         let params = params::AcceptParams {
@@ -129,6 +134,8 @@ impl Verdict {
             words: stream.pointer_mut(words)?,
         };
         // SAFETY: block c reads correction c once, and bounds all that it names.
-        Ok(unsafe { self.correct.launch(stream, embedded::blocks(list.rows(1)?, 32, 0), (params,)) }?)
+        Ok(unsafe {
+            self.correct.launch(stream, embedded::blocks(list.rows(1)?, 32, 0), (params,))
+        }?)
     }
 }

@@ -1,4 +1,4 @@
-use mircuda_ops::KvElement;
+use mircuda_ops::{KvElement, Padding, Sight};
 
 use crate::attention_host::Shape;
 use crate::attention_scene::Scene;
@@ -7,6 +7,18 @@ use crate::support::gpus;
 fn check(shapes: &[Shape], steps: &[(usize, usize)]) {
     for gpu in gpus() {
         shapes.iter().for_each(|&shape| Scene::new(&gpu, shape, steps, 1).check());
+    }
+}
+
+fn check_padded(shapes: &[Shape], steps: &[(usize, usize)]) {
+    let rows = steps.iter().map(|(rows, _)| *rows);
+    let padding = Padding { rows: rows.clone().sum::<usize>() + 3, width: rows.max().unwrap() };
+    for gpu in gpus() {
+        for &shape in shapes {
+            let mut scene = Scene::new(&gpu, shape, steps, 1);
+            scene.padding = Some(padding);
+            scene.check();
+        }
     }
 }
 
@@ -122,4 +134,29 @@ fn padding_rows_of_nan_touch_no_output_and_no_page() {
         &[Shape::new(2, 4, 64)],
         &[(1, 5), (1, 40), (1, 16), (1, 2), (1, 33), (0, 0), (0, 0), (0, 0)],
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_rows_of_each_sequence_match_at_every_shape() {
+    check_padded(&shapes(), &[(4, 4), (1, 13), (16, 25), (0, 0), (3, 33), (7, 402), (0, 0)]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_rows_over_long_contexts_split_and_merge() {
+    let windowed = Shape { window: Some(700), has_sinks: true, ..Shape::new(1, 12, 64) };
+    let shapes =
+        with_fp8(&[Shape::new(2, 4, 128), Shape::new(2, 4, 256), Shape::new(1, 2, 512), windowed]);
+    check_padded(&shapes, &[(4, 514), (9, 3000), (1, 1500), (2, 30)]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn first_keys_can_be_skipped_and_rows_can_see_each_other() {
+    let skipping = [Shape { skipped: 1, ..Shape::new(2, 4, 128) }];
+    check(&skipping, &[(1, 1), (1, 2), (1, 600)]);
+    check(&skipping, &[(13, 13), (1, 70), (150, 200)]);
+    let whole = Shape { sight: Sight::Whole, window: Some(20), ..Shape::new(2, 4, 64) };
+    check_padded(&[skipping[0], whole], &[(4, 4), (8, 70), (1, 9)]);
 }

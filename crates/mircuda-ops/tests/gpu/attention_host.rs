@@ -1,6 +1,6 @@
 //! Attention as its definition, for one sequence.
 
-use mircuda_ops::KvElement;
+use mircuda_ops::{KvElement, Sight};
 use rayon::prelude::*;
 
 use crate::support::{HostNorm, frequencies, random, rotate, rounded};
@@ -27,6 +27,8 @@ pub struct Shape {
     /// The last elements of a head, which do not turn.
     pub unturned: usize,
     pub element: KvElement,
+    pub skipped: usize,
+    pub sight: Sight,
 }
 
 /// Every token's key and value, and the queries of the last `rows`.
@@ -51,6 +53,8 @@ impl Shape {
             has_sinks: false,
             unturned: 0,
             element: KvElement::Bf16,
+            skipped: 0,
+            sight: Sight::Causal,
         }
     }
 
@@ -117,7 +121,11 @@ impl Shape {
             );
             let mut output = vec![0.0; self.value_size];
             let mut total = sinks.as_ref().map_or(0.0, |sinks| sinks[head].exp());
-            for position in self.window.map_or(0, |window| end.saturating_sub(window))..end {
+            let first = self
+                .window
+                .map_or(0, |window| end.saturating_sub(window))
+                .max(self.skipped.min(end - 1));
+            for position in first..if self.sight == Sight::Whole { sequence.length } else { end } {
                 let slot = position * self.kv_heads + head / self.group;
                 let score: f32 = query
                     .iter()

@@ -5,7 +5,7 @@ use std::ops::Range;
 use mircuda::bf16;
 use mircuda_ops::{
     Attention, AttentionOperands, AttentionSettings, Batch, BatchSequence, FusedAttentionOperands,
-    HeadTransform, KvElement, KvLayout, KvPages, KvWrite, RopeTable,
+    HeadTransform, KvElement, KvLayout, KvPages, KvWrite, Padding, RopeTable,
 };
 
 use crate::attention_host::{AMPLITUDE, Sequence, Shape, VALUE_EPSILON, fp8_value};
@@ -29,6 +29,7 @@ pub struct Scene<'a> {
     batch: Batch,
     attention: Attention,
     settings: AttentionSettings,
+    pub padding: Option<Padding>,
 }
 
 impl<'a> Scene<'a> {
@@ -53,7 +54,8 @@ impl<'a> Scene<'a> {
         pages.iter().for_each(|&page| cache.import_page(stream, page, &dirt).unwrap());
 
         let mut settings = AttentionSettings::new(shape.scale());
-        settings.window = shape.window;
+        (settings.window, settings.skipped, settings.sight) =
+            (shape.window, shape.skipped, shape.sight);
         settings.sinks = shape.sinks().map(|sinks| gpu.guarded(&sinks).buffer);
         Self {
             gpu,
@@ -69,6 +71,7 @@ impl<'a> Scene<'a> {
             attention: Attention::prepare(compiler, pool, stream, layout, shape.query_heads())
                 .unwrap(),
             settings,
+            padding: None,
         }
     }
 
@@ -105,7 +108,7 @@ impl<'a> Scene<'a> {
             pages: &self.tables[*index],
         };
         let sequences: Vec<_> = step.iter().map(describe).collect();
-        self.batch.upload(&self.gpu.stream, &sequences, &[]).unwrap();
+        self.batch.upload_with_tails(&self.gpu.stream, &sequences, &[], self.padding).unwrap();
     }
 
     fn output_len(&self) -> usize {

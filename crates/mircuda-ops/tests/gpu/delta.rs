@@ -150,6 +150,7 @@ impl<'a> Layer<'a> {
             states: &mut self.states,
             batch: &self.batch,
             output: &mut output.buffer,
+            kept: None,
         };
         self.rule.execute(&gpu.stream, &mut operands)?;
         gpu.stream.synchronize()?;

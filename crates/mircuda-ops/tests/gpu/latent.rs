@@ -1,6 +1,6 @@
 use mircuda_ops::{
     Batch, BatchSequence, KvLayout, KvPages, LatentAppendOperands, LatentAttention,
-    LatentExpansion, LatentOperands, LatentShape, LatentWeights, Result, RopeTable,
+    LatentExpansion, LatentOperands, LatentShape, LatentWeights, Padding, Result, RopeTable,
 };
 
 use crate::support::{
@@ -100,6 +100,7 @@ impl Layer {
                 rope: RopeTable::new(pool, stream, &frequencies(shape.rotary_size / 2), 1.0)
                     .unwrap(),
                 scale: self.scale(),
+                skipped: 0,
             },
             cache: KvPages::allocate(pool, stream, layout).unwrap(),
             batch: Batch::new(pool, stream, PAGE_SIZE, 3, PAGES, 0).unwrap(),
@@ -132,7 +133,10 @@ impl Run<'_> {
         let sequences = step.iter().zip(pages.chunks(PAGES));
         let sequences =
             sequences.map(|(&(rows, length), pages)| BatchSequence { rows, length, pages });
-        batch.upload(&gpu.stream, &Vec::from_iter(sequences), &[])?;
+        let (rows, width) =
+            (step.iter().map(|it| it.0).sum(), step.iter().fold(0, |most, it| it.0.max(most)));
+        let padding = Some(Padding { rows, width }).filter(|_| (2..=16).contains(&width));
+        batch.upload_with_tails(&gpu.stream, &Vec::from_iter(sequences), &[], padding)?;
         let sizes = [layer.shape.key_size(), layer.shape.value_size];
         let [mut turned, mut output] =
             sizes.map(|size| gpu.output(batch.rows() * layer.shape.heads * size));
@@ -159,6 +163,7 @@ fn short_prompts_long_prompts_and_decode_match_in_any_company() {
         [(5, 5), (270, 270), (1, 1)],
         [(256, 261), (1, 271), (33, 34)],
         [(1, 262), (1, 272), (1, 35)],
+        [(4, 266), (1, 273), (16, 51)],
     ];
     for layer in [[20, 512, 192, 64, 256], [33, 72, 8, 8, 264], [1, 8, 448, 64, 8]].map(Layer::new)
     {
@@ -187,7 +192,7 @@ fn a_page_outside_the_cache_is_a_fault_and_odd_sizes_are_refused() {
         let mut run = layer.upload(&gpu);
         assert_refused(run.step([(200, 200); 3]), "rows is 600");
         run.pages[0] = 4_000_000;
-        for rows in [1, 9, 256] {
+        for rows in [1, 9, 20, 256] {
             assert_refused(run.step([(rows, rows), (1, 1), (1, 1)]), "page 4000000");
         }
     }

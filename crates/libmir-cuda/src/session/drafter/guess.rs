@@ -21,17 +21,21 @@ impl Drafter {
         observe: &mut dyn FnMut(&DeviceBuffer<bf16>) -> Result<()>,
     ) -> Result<()> {
         let (model, shape, lists) = (self.decoder.model.clone(), inputs.shape, inputs.lists()?);
-        let (tokens, batches) = (Tokens { ids: &lists.tail_tokens, sampled }, inputs.tail_batches());
+        let (tokens, batches) =
+            (Tokens { ids: &lists.tail_tokens, sampled }, inputs.tail_batches());
         self.decoder.launches.begin_step();
         if model.spec().block().is_some() {
-            let (logits, guesses) = self.fill_block(Pass::new(kv, batches, Purpose::Trial), tokens)?;
+            let (logits, guesses) =
+                self.fill_block(Pass::new(kv, batches, Purpose::Trial), tokens)?;
             observe(&logits)?;
             return self.place(&guesses, (&lists.origins, 0), &lists);
         }
         let mut features = None;
         for draft in 0..shape.own_drafts {
-            let output = self.run(Pass::new(kv, batches, Purpose::Trial), tokens, features.as_ref())?;
-            let origins = first_rows(&lists.origins.view(draft * shape.sequences..)?, shape.sequences, 1)?;
+            let output =
+                self.run(Pass::new(kv, batches, Purpose::Trial), tokens, features.as_ref())?;
+            let origins =
+                first_rows(&lists.origins.view(draft * shape.sequences..)?, shape.sequences, 1)?;
             let rows = self.decoder.select(&origins, (&output, shape.choices))?;
             let logits = self.logits(&rows, shape.sequences)?;
             observe(&logits)?;
@@ -58,10 +62,17 @@ impl Drafter {
     }
 
     /// Enqueues the layers of a chain, or of a model that takes no features.
-    fn run(&mut self, pass: Pass, tokens: Tokens, features: Option<&DeviceBuffer<bf16>>) -> Result<DeviceBuffer<bf16>> {
+    fn run(
+        &mut self,
+        pass: Pass,
+        tokens: Tokens,
+        features: Option<&DeviceBuffer<bf16>>,
+    ) -> Result<DeviceBuffer<bf16>> {
         let model = self.decoder.model.clone();
         let input = match model.spec().chain().zip(pass.kv.carried.as_ref()) {
-            Some((chain, carried)) => self.enter_chain(chain, (&pass.batches[0], tokens), (features, carried))?,
+            Some((chain, carried)) => {
+                self.enter_chain(chain, (&pass.batches[0], tokens), (features, carried))?
+            }
             None => {
                 let embedded = self.decoder.embed(tokens, None)?;
                 self.decoder.deal(tokens, &[], &embedded)?;

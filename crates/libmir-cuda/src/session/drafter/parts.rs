@@ -3,7 +3,8 @@
 use libmir_models::SessionPlan;
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Batch, Candidate, Features, Guesses, HeadTokens, MAX_CANDIDATES, Placement, Sampler, SamplerOperands, SamplerRow,
+    Batch, Candidate, Features, Guesses, HeadTokens, MAX_CANDIDATES, Placement, Sampler,
+    SamplerOperands, SamplerRow,
 };
 
 use crate::error::Result;
@@ -44,11 +45,18 @@ pub(super) struct Ranking {
 }
 
 impl Drafter {
-    pub fn new(model: &CudaModel, target: &CudaModel, plan: &SessionPlan, kv: &KvPool) -> Result<Self> {
+    pub fn new(
+        model: &CudaModel,
+        target: &CudaModel,
+        plan: &SessionPlan,
+        kv: &KvPool,
+    ) -> Result<Self> {
         let (backend, spec, limits) = (model.backend(), model.spec(), plan.limits());
         let (compiler, pool, stream) = (backend.compiler(), backend.pool(), backend.stream());
-        let (widths, choices) = (DraftingWidths::new(spec, limits.hidden_size), choice_rows(limits));
-        let [tapped, fused, narrow, wide] = widths.buffers().map(|it| pool.allocate(stream, activation_rows(limits) * it));
+        let (widths, choices) =
+            (DraftingWidths::new(spec, limits.hidden_size), choice_rows(limits));
+        let [tapped, fused, narrow, wide] =
+            widths.buffers().map(|it| pool.allocate(stream, activation_rows(limits) * it));
         let setting = SamplerRow::candidates(spec.drafting().map_or(0, listed));
         Ok(Self {
             decoder: Decoder::new(model, plan, kv, target.spec().layers.len())?,
@@ -81,19 +89,36 @@ impl Drafter {
         let width = self.target.spec().hidden_size;
         let copy = |part, norm| {
             let tapped = &mut first_rows(&self.tapped, stream.len() / width, self.widths.tapped)?;
-            Ok(self.decoder.norm.execute_into_part(&self.stream, (stream, width), norm, (tapped, part))?)
+            Ok(self.decoder.norm.execute_into_part(
+                &self.stream,
+                (stream, width),
+                norm,
+                (tapped, part),
+            )?)
         };
         if spec.taps.is_empty() && layers == target.layers.len() {
             return copy(0, Some(&target.final_norm));
         }
         let mut parts = (0..spec.taps.len()).filter(|&part| spec.taps[part] == layers);
-        parts.try_for_each(|part| copy(part, own_norms.get(part).filter(|_| own_norms.len() == spec.taps.len())))
+        parts.try_for_each(|part| {
+            copy(part, own_norms.get(part).filter(|_| own_norms.len() == spec.taps.len()))
+        })
     }
 
     /// Enqueues the note in each page of its last feature that stands, if the next row needs that.
-    pub fn carry(&self, kv: &mut KvPool, batch: &Batch, accepted: &DeviceBuffer<u32>) -> Result<()> {
+    pub fn carry(
+        &self,
+        kv: &mut KvPool,
+        batch: &Batch,
+        accepted: &DeviceBuffer<u32>,
+    ) -> Result<()> {
         let Some(carried) = &mut kv.carried else { return Ok(()) };
-        Ok(self.moves.carry(&self.stream, batch, (&self.features(batch.rows())?, accepted), carried)?)
+        Ok(self.moves.carry(
+            &self.stream,
+            batch,
+            (&self.features(batch.rows())?, accepted),
+            carried,
+        )?)
     }
 
     pub(super) fn weights(&self) -> &Drafting {
@@ -106,14 +131,22 @@ impl Drafter {
         let Drafting { tap_norms, fusion, .. } = &model.weights().drafting;
         if let Some((fusion, spec)) = fusion.as_ref().zip(model.spec().drafting()) {
             let norm = tap_norms.first().filter(|_| tap_norms.len() != spec.taps.len());
-            self.decoder.branches.project((&first_rows(&self.tapped, rows, self.widths.tapped)?, norm), fusion, &mut features)?;
+            self.decoder.branches.project(
+                (&first_rows(&self.tapped, rows, self.widths.tapped)?, norm),
+                fusion,
+                &mut features,
+            )?;
         }
         Ok(features)
     }
 
     /// Where the features lie.
     pub(super) fn features(&self, rows: usize) -> Result<DeviceBuffer<bf16>> {
-        first_rows(if self.weights().fusion.is_some() { &self.fused } else { &self.tapped }, rows, self.widths.feature)
+        first_rows(
+            if self.weights().fusion.is_some() { &self.fused } else { &self.tapped },
+            rows,
+            self.widths.feature,
+        )
     }
 
     pub(super) fn head_tokens(&self) -> &HeadTokens {
@@ -121,14 +154,23 @@ impl Drafter {
     }
 
     /// Enqueues the logits of so many `rows` of the residual stream.
-    pub(super) fn logits(&mut self, stream: &DeviceBuffer<bf16>, rows: usize) -> Result<DeviceBuffer<bf16>> {
+    pub(super) fn logits(
+        &mut self,
+        stream: &DeviceBuffer<bf16>,
+        rows: usize,
+    ) -> Result<DeviceBuffer<bf16>> {
         let mut logits = self.decoder.logits(rows)?;
         self.decoder.head(stream, &mut logits).map(|()| logits)
     }
 
     /// Enqueues the ranking of the first `count` elements in each of so many `rows`.
-    pub(super) fn rank(&mut self, (logits, rows): (&DeviceBuffer<bf16>, usize), count: usize) -> Result<Ranking> {
-        let (mut best, mut candidates) = (self.best.view(..rows)?, self.candidates.view(..rows * MAX_CANDIDATES)?);
+    pub(super) fn rank(
+        &mut self,
+        (logits, rows): (&DeviceBuffer<bf16>, usize),
+        count: usize,
+    ) -> Result<Ranking> {
+        let (mut best, mut candidates) =
+            (self.best.view(..rows)?, self.candidates.view(..rows * MAX_CANDIDATES)?);
         let mut operands = SamplerOperands {
             logits,
             vocabulary: count,

@@ -159,7 +159,8 @@ impl Absorbed {
         let (count, heads) = (params.batch.count, self.shape.heads as u32);
         let blocks = |count| embedded::blocks(count, 256, params::LATENT_SHARED_BYTES);
         let mut launches = Vec::new();
-        if params.min_rows == 1 || sequences.iter().any(|sequence| sequence.rows >= params.min_rows) {
+        if params.min_rows == 1 || sequences.iter().any(|sequence| sequence.rows >= params.min_rows)
+        {
             launches.push((&self.prefill, blocks(rows * heads / LATENT_TILE + count)));
         }
         if params.min_rows > 1 && params.batch.decoding > 0 {

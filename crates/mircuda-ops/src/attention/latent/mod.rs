@@ -163,7 +163,9 @@ impl LatentAttention {
             let work = self.work(stream, operands, &scratch)?;
             let (mut expanded, min_rows) = match self.is_deterministic {
                 true => (None, 1),
-                false => (self.expanded.as_mut().filter(|_| work.skipped == 0), work.batch.width + 1),
+                false => {
+                    (self.expanded.as_mut().filter(|_| work.skipped == 0), work.batch.width + 1)
+                }
             };
             let mut first = 0;
             for (index, sequence) in work.entries.iter().enumerate() {

@@ -1,0 +1,159 @@
+//! Steps that verify drafts, and the drafters that make them.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use libmir_cuda::libmir_models::Checkpoint;
+use libmir_cuda::libmir_runtime::backend::{
+    Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step, check_contract,
+};
+use libmir_cuda::libmir_runtime::kv::KvElement;
+use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
+use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
+
+use crate::drafting::answers::{self, Open};
+use crate::drafting::{CUTS, DRAFTERS, Oracle};
+use crate::support::{Fixture, backends, options, relative_error};
+
+/// What the median fixture of a whole model allows, for a relative L2 error.
+const TOLERANCE: f32 = 0.05;
+
+fn on(backend: CudaBackend) -> impl Open<CudaModelSession> {
+    move |checkpoint: &Checkpoint, options: SessionOptions| {
+        CudaModelSession::new(&CudaModel::load(&backend, checkpoint, |_, _| {}).unwrap(), options)
+            .unwrap()
+    }
+}
+
+/// Goes on after a failure, so that one run shows them all.
+fn check_each<T>(cases: impl IntoIterator<Item = T>, check: impl Fn(T)) {
+    let outcomes = cases.into_iter().map(|case| catch_unwind(AssertUnwindSafe(|| check(case))));
+    assert_eq!(outcomes.filter(Result::is_err).count(), 0, "some cases failed");
+}
+
+/// Three sequences go through the fixture's text. Each verifies its next tokens, and wrong ones after those.
+fn verify_text(fixture: &Fixture, mut session: CudaModelSession) {
+    const RIGHT_AND_WRONG: [[(usize, usize); 3]; 2] =
+        [[(2, 1), (0, 0), (0, 15)], [(1, 0), (3, 2), (0, 1)]];
+    let (mut cache, width) = (session.limits().cache_manager().unwrap(), fixture.vocabulary());
+    let mut leases = [0, 1, 2].map(|_| cache.start());
+    for number in 0..8 {
+        // The first step starts the prompts, and the second goes on with one of them.
+        let rows =
+            |index: usize| if number == 0 || (number, index) == (1, 1) { 2 + index } else { 1 };
+        let (counts, starts) =
+            (RIGHT_AND_WRONG[number / 5], leases.each_ref().map(|it| it.token_count()));
+        let tokens = [0, 1, 2].map(|index| {
+            let (right, wrong) = counts[index];
+            [&fixture.tokens[starts[index]..][..rows(index) + right], &vec![1; wrong]].concat()
+        });
+        leases
+            .iter_mut()
+            .zip(&tokens)
+            .for_each(|(lease, new)| cache.grow(lease, new.len()).unwrap());
+        let sequences = [0, 1, 2].map(|index| {
+            let ((input, drafts), id) =
+                (tokens[index].split_at(rows(index)), Uuid::from_u128(index as u128));
+            let mut sequence = SequenceStep::new(
+                id,
+                Input::Tokens(input),
+                leases[index].table(),
+                SamplingLogits::None,
+            );
+            sequence.assumed_drafts = Some(counts[index].0);
+            sequence.with_drafts(drafts)
+        });
+        let positions = if number % 3 == 1 { Positions::Last } else { Positions::All };
+        session.enqueue(&Step::new(&sequences).with_readback(Readback::Logits(positions))).unwrap();
+        let mut logits = session.read().unwrap().values;
+        for (index, lease) in leases.iter_mut().enumerate() {
+            let end = starts[index] + rows(index) + counts[index].0;
+            let (first, read) = if positions == Positions::All {
+                (starts[index], tokens[index].len())
+            } else {
+                (end - 1, 1)
+            };
+            fixture.assert_logits(
+                first,
+                &logits.drain(..read * width).as_slice()[..(end - first) * width],
+            );
+            cache.take_back(lease, end).unwrap();
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn verified_rows_have_each_fixtures_logits_and_rejected_ones_leave_no_trace() {
+    let fixtures = Vec::from_iter([false, true].into_iter().flat_map(Fixture::with_states));
+    for backend in backends() {
+        check_each(&fixtures, |it| verify_text(it, it.session(&backend, options(3))));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn drafters_have_their_oracles_logits_whole_in_chunks_and_after_rejections() {
+    for open in backends().map(on) {
+        check_each(
+            DRAFTERS.into_iter().flat_map(|name| CUTS.map(|cut| (name, cut))),
+            |(name, cut)| {
+                let oracle = Oracle::open(name);
+                let drafts = oracle.guess(
+                    open(&oracle.checkpoint(), options(2)),
+                    cut,
+                    CudaModelSession::draft_with_logits,
+                );
+                let expected = oracle.logits.chunks(drafts[0].logits.len()).zip(&oracle.drafts);
+                let mut errors = Vec::new();
+                for (draft, (logits, &token)) in drafts.iter().zip(expected) {
+                    // Clusters leave most tokens out.
+                    let scored = draft.logits.iter().zip(logits).filter(|(_, it)| it.is_finite());
+                    let (actual, expected): (Vec<f32>, Vec<f32>) = scored.unzip();
+                    errors.push(relative_error(&actual, &expected));
+                    assert_eq!(draft.token, token, "{name}, {cut:?}: {errors:?}");
+                }
+                println!("{name}, {cut:?}: {errors:?}");
+                assert!(
+                    errors.len() == oracle.drafts.len() && errors.iter().all(|&it| it <= TOLERANCE)
+                );
+            },
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn sessions_with_drafters_keep_the_contract_to_the_bit_with_fp8_too() {
+    for open in backends().map(on) {
+        check_each(["mtp-qwen3.5", "mtp-deepseek-v3", "eagle3", "dflash2", "assistant"], |name| {
+            let checkpoint = Oracle::open(name).checkpoint();
+            for element in [KvElement::Bf16, KvElement::Fp8] {
+                println!("{name}, {element}");
+                check_contract(
+                    |it| open(&checkpoint, it.with_deterministic(true).with_kv_element(element)),
+                    0.0,
+                );
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn every_drafter_with_weights_gives_the_plain_answers() {
+    backends().map(on).for_each(answers::every_drafter_with_weights_gives_the_plain_answers);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lookup_and_a_second_model_give_the_plain_answers() {
+    backends().map(on).for_each(answers::lookup_and_a_second_model_give_the_plain_answers);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn drafts_that_are_always_right_or_always_wrong_give_the_plain_answers() {
+    backends()
+        .map(on)
+        .for_each(answers::drafts_that_are_always_right_or_always_wrong_give_the_plain_answers);
+}

@@ -1,0 +1,81 @@
+//! Gives a checkpoint the drafter that was asked for.
+
+use std::path::Path;
+
+use libmir_cuda::{CudaBackend, CudaPlan};
+use libmir_models::Checkpoint;
+
+use crate::capacity::Capacity;
+use crate::error::Result;
+use crate::needs::Needs;
+use crate::options::LoadOptions;
+use crate::progress::Observer;
+use crate::source::locate_if;
+use crate::speculation::Speculation;
+
+pub(crate) fn add_drafter(
+    checkpoint: Checkpoint,
+    speculation: &Speculation,
+    options: &LoadOptions,
+) -> Result<Checkpoint> {
+    let checkpoint = match speculation {
+        Speculation::Off | Speculation::Lookup => checkpoint,
+        Speculation::Auto => checkpoint.clone().with_own_drafter().unwrap_or_else(|error| {
+            if !matches!(error, libmir_models::Error::NoDraftHead { .. }) {
+                options.observer.note(format_args!("drafting by lookup: {error}"));
+            }
+            checkpoint
+        }),
+        Speculation::OwnHead => checkpoint.with_own_drafter()?,
+        Speculation::Drafter(source) => {
+            let needs = Needs { weights: !options.random_weights, text: false };
+            let options = LoadOptions { revision: None, ..options.clone() };
+            let admit = |folder: &Path| Ok(checkpoint.check_drafter(folder)?);
+            let folder = locate_if(source, needs, &options, &admit)?;
+            checkpoint.with_drafter(folder)?
+        }
+    };
+    Ok(options.quantization.into_iter().try_fold(checkpoint, Checkpoint::quantize_drafter)?)
+}
+
+/// Readies any drafter for a GPU. One that nobody named is left out unless it runs there, and leaves room for all
+/// that fits without it.
+pub(crate) fn fit_drafter(
+    checkpoint: Checkpoint,
+    speculation: &Speculation,
+    gpu: &CudaBackend,
+    observer: &Observer,
+) -> Result<Checkpoint> {
+    let checkpoint = checkpoint.with_compact_draft_head()?;
+    if *speculation != Speculation::Auto || checkpoint.drafter().is_none() {
+        return Ok(checkpoint);
+    }
+    let free_bytes = gpu.free_bytes()?;
+    let reason = match holds_longest_context(&checkpoint, free_bytes) {
+        Ok(true) => return Ok(checkpoint),
+        Ok(false) => "the model's own head would leave no room for its longest context".into(),
+        Err(error) => error.to_string(),
+    };
+    observer.note(format_args!("drafting by lookup: {reason}"));
+    Ok(checkpoint.without_drafter())
+}
+
+fn holds_longest_context(checkpoint: &Checkpoint, free_bytes: usize) -> Result<bool> {
+    let (plan, options) = (CudaPlan::new(checkpoint)?, Capacity::new().steps(checkpoint, true));
+    let pages = plan.fitting_pages(&options, free_bytes.saturating_sub(plan.weight_bytes()))?;
+    Ok(pages
+        >= checkpoint.plan(&options)?.limits().pages_for(options.max_context, options.max_rows))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_head_is_taken_only_beside_the_longest_context() {
+        let checkpoint = Checkpoint::random("../../bench/shapes/qwen3.5-9b", 0).unwrap();
+        let checkpoint = checkpoint.with_own_drafter().unwrap();
+        assert!(holds_longest_context(&checkpoint, 40 << 30).unwrap());
+        assert!(!holds_longest_context(&checkpoint, 24 << 30).unwrap());
+    }
+}
