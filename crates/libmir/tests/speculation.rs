@@ -64,3 +64,20 @@ fn a_gpu_drafts_by_default_and_plans_for_its_drafter() {
         [plain, drafting, compact].map(|it| CudaPlan::new(&it).unwrap().weight_bytes());
     assert_eq!([drafting - plain, compact - drafting].map(|bytes| bytes / 10_000_000), [48, 54]);
 }
+
+#[test]
+fn each_drafter_of_the_benchmarks_has_a_plan() {
+    for drafter in ["llama-3.1-8b-eagle3", "llama-3.1-8b-dflash", "gemma-4-26b-a4b-assistant"] {
+        let (model, _) = drafter.rsplit_once('-').unwrap();
+        let options = LoadOptions::new()
+            .with_random_weights(true)
+            .with_speculation(&*format!("../../bench/drafters/{drafter}"));
+        let stored =
+            StoredModel::open_without_text(format!("../../bench/shapes/{model}"), options).unwrap();
+        let checkpoint = stored.checkpoint().clone().with_compact_draft_head().unwrap();
+        assert!(
+            CudaPlan::new(&checkpoint).unwrap().scratch_bytes(&Default::default()).unwrap()
+                < 1 << 30
+        );
+    }
+}

@@ -61,6 +61,33 @@ fn bench_states_its_settings_and_its_load() {
 }
 
 #[test]
+fn bench_simulates_acceptance_and_says_so() {
+    let bench = |flags: &str| {
+        mir(&format!(
+            "bench --model {LLAMA} --device cpu --batch 2 --prompt 6 --generate 40 --runs 1 {flags}"
+        ))
+    };
+    for drafter in ["lookup", LLAMA] {
+        let row =
+            bench(&format!("--json --speculate {drafter} --accept 2.5")).json_lines().remove(0);
+        assert_eq!(
+            json!([row["simulated"], row["tokens_per_step"], row["steps"]]),
+            json!([true, 2.5, 16])
+        );
+    }
+    let real = bench(&format!("--json --speculate {LLAMA} --drafts 4")).json_lines().remove(0);
+    assert_eq!(json!([real["simulated"], real["tokens_per_step"]]), json!([false, 5.0]));
+    assert!(
+        bench("--speculate lookup --accept 2")
+            .succeeds()
+            .0
+            .contains("2.00 tokens a step (simulated)")
+    );
+    bench("--accept 3").fails_with("need --speculate");
+    bench("--speculate lookup --accept 4 --drafts 2").fails_with("from 1 to 3");
+}
+
+#[test]
 fn bench_times_a_prefix_cold_and_cached() {
     let line = format!("bench --model {LLAMA} --device cpu --json --batch 0 --prefix 64 --runs 2");
     let cell = |row: &Value| json!([row["phase"], row["prompt"], row["cached_tokens"]]);

@@ -1,6 +1,7 @@
 //! Steps with drafts. An executor that takes none only has to refuse them.
 
 use super::harness::{Harness, SAMPLED_VOCABULARY, sequence};
+use crate::backend::bias::Bias;
 use crate::backend::executor::Executor;
 use crate::backend::mask::TokenMask;
 use crate::backend::output::StepOutput;
@@ -38,6 +39,36 @@ pub(super) fn drafts_never_change_an_answer<E: Executor>(harness: &mut Harness<E
         assert_eq!(gained, answer[..right + 2], "exactly the right drafts are accepted");
         harness.cache.release(&mut lease).expect("its blocks are its own");
     }
+}
+
+pub(super) fn steps_in_flight_move_back_over_rejected_drafts<E: Executor>(
+    harness: &mut Harness<E>,
+) {
+    if harness.limits.max_drafts < DRAFTS {
+        return;
+    }
+    let counting =
+        Vec::from_iter((0..9).map(|at| Bias::force(at as u32 + 1).with_positions(at..at + 1)));
+    let (prompt, mut lease, mut answer) =
+        (harness.text[..PROMPT].to_vec(), harness.cache.start(), Vec::new());
+    let steps = [
+        (Input::Tokens(&prompt), &[1, 9, 3][..]),
+        (Input::Sampled, &[3, 4, 9]),
+        (Input::Sampled, &[]),
+    ];
+    for (number, (input, drafts)) in steps.into_iter().enumerate() {
+        harness.grow(&mut lease, input.rows() + drafts.len());
+        harness.enqueue(&[sequence(1, input, lease.table())
+            .with_drafts(drafts)
+            .with_biases(&counting, PROMPT)]);
+        if number == 1 {
+            answer = tokens(harness.read());
+            let kept = lease.token_count() - 2;
+            harness.cache.take_back(&mut lease, kept).expect("drafts are not committed");
+        }
+    }
+    (0..2).for_each(|_| answer.extend(tokens(harness.read())));
+    assert_eq!(answer, [1, 2, 3, 4, 5, 6], "each row chooses for the position that it ends up at");
 }
 
 pub(super) fn each_draft_has_its_mask<E: Executor>(harness: &mut Harness<E>) {

@@ -19,13 +19,14 @@ use super::options::SessionOptions;
 ///
 /// At the first promise that is broken, which the message names.
 pub fn check_contract<E: Executor>(mut open: impl FnMut(SessionOptions) -> E, tolerance: f32) {
-    let promises: [fn(&mut Harness<E>); 15] = [
+    let promises: [fn(&mut Harness<E>); 16] = [
         steps::chunks_change_nothing,
         steps::sequences_share_a_step_in_any_order,
         steps::a_step_goes_on_from_an_unread_token,
         steps::a_refused_step_changes_nothing,
         drafts::excess_drafts_are_refused,
         drafts::drafts_never_change_an_answer,
+        drafts::steps_in_flight_move_back_over_rejected_drafts,
         drafts::each_draft_has_its_mask,
         drafts::own_drafts_are_those_made_ahead,
         memory::forks_and_hits_go_on_as_a_fresh_run,
