@@ -38,6 +38,8 @@ MIR_DEVICE void attend(const LatentParams& p, LatentWork work) {
   if (warp.has_queries()) warp.store(work.results, work.log_weights);
 }
 
+static_assert(MAX_BATCH_WIDTH <= kTile / 2, "a last split has at least half a tile, of which every row must see a key");
+
 // A block takes up to 32 queries of a sequence with few rows, over one split of its context.
 template <class Element>
 MIR_DEVICE void decode(const LatentParams& p) {

@@ -13,7 +13,7 @@ use crate::weights::Weights;
 /// What the CPU's pages take without a budget, unless one request needs more.
 const CPU_KV_BYTES: usize = 2 << 30;
 /// The copies of its states that a request leaves near its prompt's end, if pages are free.
-const SNAPSHOTS: usize = 2;
+pub(crate) const SNAPSHOTS: usize = 2;
 /// With more drafts in a step, arithmetic and not memory sets its time.
 const STEP_DRAFTS: usize = 128;
 
@@ -162,11 +162,12 @@ impl Capacity {
         let wanted = lengths.into_iter().map(pages).fold(0, usize::saturating_add).max(1);
         let fitting =
             |options: &_| weights.gpu().map(|model| model.fitting_pages(options)).transpose();
-        // Lookup gives up its scratch where the longest request needs that memory.
-        let is_roomy =
-            fitting(&options).is_ok_and(|fitting| fitting.is_none_or(|it| it >= pages(longest)));
-        if !is_roomy && checkpoint.drafter().is_none() {
-            options.max_step_drafts = 0;
+        // Lookup gives up its scratch where that makes room for the longest request, or for any.
+        let room =
+            |options: &_| fitting(options).ok().map(|it| it.is_none_or(|it| it >= pages(longest)));
+        let lean = options.with_max_step_drafts(0);
+        if checkpoint.drafter().is_none() && room(&lean) > room(&options) {
+            options = lean;
         }
         let fitting = fitting(&options)?;
         let allowed = match (self.kv_budget, plan.page_bytes()) {

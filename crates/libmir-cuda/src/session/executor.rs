@@ -4,7 +4,6 @@ use libmir_runtime::Error as RuntimeError;
 use libmir_runtime::backend::{
     EmbeddingSpan, Executor, Limits, MAX_STEPS_IN_FLIGHT, SequenceStep, Step, StepOutput, TokenMask,
 };
-use mircuda::Event;
 
 use super::state::CudaModelSession;
 use crate::error::{Error, Result};
@@ -25,13 +24,9 @@ impl Executor for CudaModelSession {
             return Err(RuntimeError::TooManySteps.into());
         }
         let mut mailbox = self.take_mailbox()?;
-        if self.limits.max_drafts > 0 && mailbox.times.is_none() {
-            let timed = || Event::timed(self.stream.context());
-            mailbox.times = Some([timed()?, timed()?]);
-        }
-        self.run(step, mailbox.times.as_ref().map(|[start, _]| start))?;
-        mailbox.step = self.last_step.number();
+        self.run(step, mailbox.start())?;
         let lane = self.lanes.last();
+        (mailbox.step, mailbox.is_timed) = (self.last_step.number(), lane.has_replayed);
         let posted = match step.has_late_masks {
             true => Ok(()),
             false => lane.post(&mut mailbox, &self.wanted),

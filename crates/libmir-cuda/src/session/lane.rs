@@ -5,19 +5,16 @@
 //! fetches its next inputs while the other's kernels run.
 
 use libmir_runtime::backend::{Limits, TokenMask};
-use mircuda::{Event, Graph, Stream};
-use rustc_hash::FxHashMap;
+use mircuda::{Event, Stream};
 
 use super::choice::Choices;
+use super::graphs::Graphs;
 use super::inputs::Inputs;
 use super::mailbox::{Mailbox, Wanted};
 use super::shape::Shape;
 use crate::error::Result;
 use crate::model::CudaModel;
 use crate::plan::sizes::LANES;
-
-/// Steps with drafts have far more shapes than could each keep a graph.
-const MAX_SHAPES: usize = 192;
 
 /// The last step's lane, and the next one's.
 #[derive(Debug)]
@@ -36,9 +33,9 @@ impl Lanes {
         &mut self.0[0]
     }
 
-    /// Makes the next step enqueue its launches anew.
-    pub fn forget_next_graphs(&mut self) {
-        self.0[1].graphs.clear();
+    /// Makes the next step capture its graph anew, if it has this shape.
+    pub fn forget_next_graph(&mut self, shape: Shape) {
+        self.0[1].graphs.forget(shape);
     }
 
     /// Has `upload` enqueue the next step's inputs, on the stream that it is given.
@@ -92,8 +89,9 @@ pub(super) struct Lane {
     handover: Event,
     pub inputs: Inputs,
     pub choices: Choices,
-    /// A shape with drafts gets its graph when it comes again.
-    graphs: FxHashMap<Shape, Option<Graph>>,
+    graphs: Graphs,
+    /// Whether its last step was a graph. Any other's time depends on the host's.
+    pub has_replayed: bool,
 }
 
 impl Lane {
@@ -104,7 +102,8 @@ impl Lane {
             handover: Event::new(backend.context())?,
             inputs: Inputs::new(model, limits)?,
             choices: Choices::new(backend, limits)?,
-            graphs: FxHashMap::default(),
+            graphs: Graphs::default(),
+            has_replayed: false,
         })
     }
 
@@ -146,25 +145,14 @@ impl Lane {
         start: Option<&Event>,
         forward: impl FnOnce(&Inputs, &mut Choices) -> Result<()>,
     ) -> Result<()> {
-        let Self { inputs, choices, graphs, .. } = self;
-        let (shape, begin) = (inputs.shape, || start.map_or(Ok(()), |event| stream.record(event)));
-        if graphs.len() > MAX_SHAPES {
-            graphs.retain(|shape, _| !shape.has_drafts());
+        let Self { inputs, choices, graphs, has_replayed, .. } = self;
+        let begin = || start.map_or(Ok(()), |event| stream.record(event));
+        *has_replayed = inputs.spans.is_empty() && graphs.is_worth_one(inputs.shape);
+        if !*has_replayed {
+            begin()?;
+            return forward(inputs, choices);
         }
-        let is_rare = shape.has_drafts() && !graphs.contains_key(&shape);
-        let known =
-            (shape.is_short() && inputs.spans.is_empty()).then(|| graphs.entry(shape).or_default());
-        let graph = match known.filter(|_| !is_rare) {
-            Some(Some(graph)) => graph,
-            Some(none) => {
-                tracing::debug!(?shape, "capturing a decode graph");
-                none.insert(stream.capture(|_| forward(inputs, choices))?)
-            }
-            None => {
-                begin()?;
-                return forward(inputs, choices);
-            }
-        };
+        let graph = graphs.get(inputs.shape, || stream.capture(|_| forward(inputs, choices)))?;
         begin()?;
         Ok(graph.launch(stream)?)
     }

@@ -33,8 +33,9 @@ impl Wanted {
 pub(super) struct Mailbox {
     /// The number of that step.
     pub step: u64,
-    /// Its start and its end, if it is timed.
-    pub times: Option<[Event; 2]>,
+    /// Its start and its end, in a session that takes drafts, and whether they count.
+    times: Option<[Event; 2]>,
+    pub is_timed: bool,
     wanted: Vec<Wanted>,
     accepted: PinnedBuffer<u32>,
     tokens: PinnedBuffer<u32>,
@@ -47,9 +48,11 @@ pub(super) struct Mailbox {
 impl Mailbox {
     pub fn new(context: &Context, limits: &Limits) -> Result<Self> {
         let choices = choice_rows(limits);
+        let times = || Result::<_>::Ok([Event::timed(context)?, Event::timed(context)?]);
         Ok(Self {
             step: 0,
-            times: None,
+            times: (limits.max_drafts > 0).then(times).transpose()?,
+            is_timed: false,
             wanted: Vec::new(),
             accepted: PinnedBuffer::new(context, limits.max_sequences)?,
             tokens: PinnedBuffer::new(context, choices)?,
@@ -58,6 +61,11 @@ impl Mailbox {
             best_scores: PinnedBuffer::new(context, choices * MAX_CANDIDATES)?,
             reports: Reports::default(),
         })
+    }
+
+    /// What is to be recorded ahead of the step's kernels.
+    pub fn start(&self) -> Option<&Event> {
+        self.times.as_ref().map(|[start, _]| start)
     }
 
     /// Enqueues the copy of the tokens, and of the lists that any sequence wants.
@@ -111,8 +119,12 @@ impl Mailbox {
                 .push(sampling::unmasked(&candidates[last * MAX_CANDIDATES..][..listed]));
             first += 1 + wanted.drafts;
         }
-        output.duration =
-            self.times.as_ref().map(|[start, end]| end.elapsed_since(start)).transpose()?;
+        output.duration = self
+            .times
+            .as_ref()
+            .filter(|_| self.is_timed)
+            .map(|[start, end]| end.elapsed_since(start))
+            .transpose()?;
         self.reports.collect(&mut output).map(|()| output)
     }
 

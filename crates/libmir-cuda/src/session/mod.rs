@@ -15,6 +15,7 @@ mod drafter;
 mod encoder;
 mod entry;
 mod executor;
+mod graphs;
 mod inputs;
 mod lane;
 mod launches;

@@ -49,7 +49,7 @@ impl CudaModelSession {
     /// It needs CUPTI: see [`trace_kernels`].
     pub fn profile(&mut self, step: &Step) -> Result<Vec<KernelProfile>> {
         let step = &step.with_late_masks(false);
-        self.lanes.forget_next_graphs();
+        self.lanes.forget_next_graph(self.check(step)?.1);
         let mut spans = trace_kernels(&self.stream.clone(), || self.run(step, None))?.into_iter();
         let mut routing = self.read_routing()?.into_iter();
         let mut kernels = Vec::new();
