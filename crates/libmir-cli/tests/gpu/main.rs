@@ -21,11 +21,32 @@ fn logits_match_transformers_through_prefill_and_decode() {
 #[ignore = "needs a GPU"]
 fn generate_takes_the_gpu_and_repeats_a_seeded_answer() {
     for kernels in KERNEL_FLAGS {
-        let line = format!("generate --model {CHAT_MODEL} --temperature 1 --seed 3 {kernels} Hi");
+        let line = format!(
+            "generate --model {CHAT_MODEL} --temperature 1 --seed 3 --speculate off {kernels} Hi"
+        );
         let (answer, report) = mir(&line).succeeds();
         assert!(!report.contains("CPU"), "{report}");
         assert_ne!(answer, "\n");
         assert_eq!(mir(&line).succeeds().0, answer);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn generate_drafts_by_default_and_gives_the_same_answer_also_under_a_schema() {
+    let schema =
+        r#"{"type":"array","items":{"enum":["north","south"]},"minItems":20,"maxItems":20}"#;
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, schema).unwrap();
+    let line = format!(
+        "generate --model {CHAT_MODEL} --deterministic --temperature 1 --seed 3 Hi --json-schema"
+    );
+    let run = |flags: &[&str]| mir(&line).arg(file.path()).args(flags).succeeds();
+    let (plain, _) = run(&["--speculate", "off"]);
+    for flags in [&[][..], &["--speculate", CHAT_MODEL]] {
+        let (answer, report) = run(flags);
+        assert_eq!(answer, plain);
+        assert!(report.contains("drafts accepted"), "{report}");
     }
 }
 
