@@ -26,7 +26,7 @@ impl Executor for CudaModelSession {
         let mut mailbox = self.take_mailbox()?;
         self.run(step, mailbox.start())?;
         let lane = self.lanes.last();
-        (mailbox.step, mailbox.is_timed) = (self.last_step.number(), lane.has_replayed);
+        (mailbox.step, mailbox.launch_time) = (self.last_step.number(), Some(lane.launch_time));
         let posted = match step.has_late_masks {
             true => Ok(()),
             false => lane.post(&mut mailbox, &self.wanted),

@@ -4,6 +4,8 @@
 //! take two lanes in turn, each with a stream and buffers of its own: one lane sends its results and
 //! fetches its next inputs while the other's kernels run.
 
+use std::time::{Duration, Instant};
+
 use libmir_runtime::backend::{Limits, TokenMask};
 use mircuda::{Event, Stream};
 
@@ -90,8 +92,8 @@ pub(super) struct Lane {
     pub inputs: Inputs,
     pub choices: Choices,
     graphs: Graphs,
-    /// Whether its last step was a graph. Any other's time depends on the host's.
-    pub has_replayed: bool,
+    /// What the host took to enqueue its last step's kernels, unless they were a graph.
+    pub launch_time: Duration,
 }
 
 impl Lane {
@@ -103,7 +105,7 @@ impl Lane {
             inputs: Inputs::new(model, limits)?,
             choices: Choices::new(backend, limits)?,
             graphs: Graphs::default(),
-            has_replayed: false,
+            launch_time: Duration::ZERO,
         })
     }
 
@@ -145,13 +147,14 @@ impl Lane {
         start: Option<&Event>,
         forward: impl FnOnce(&Inputs, &mut Choices) -> Result<()>,
     ) -> Result<()> {
-        let Self { inputs, choices, graphs, has_replayed, .. } = self;
+        let Self { inputs, choices, graphs, launch_time, .. } = self;
         let begin = || start.map_or(Ok(()), |event| stream.record(event));
-        *has_replayed = inputs.spans.is_empty() && graphs.is_worth_one(inputs.shape);
-        if !*has_replayed {
+        if !inputs.spans.is_empty() || !graphs.is_worth_one(inputs.shape) {
+            let started = Instant::now();
             begin()?;
-            return forward(inputs, choices);
+            return forward(inputs, choices).map(|()| *launch_time = started.elapsed());
         }
+        *launch_time = Duration::ZERO;
         let graph = graphs.get(inputs.shape, || stream.capture(|_| forward(inputs, choices)))?;
         begin()?;
         Ok(graph.launch(stream)?)

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use libmir_runtime::backend::{
     AcceptedDraft, Limits, LogProbabilities, NO_TOKEN, SequenceStep, StepOutput,
 };
@@ -33,9 +35,10 @@ impl Wanted {
 pub(super) struct Mailbox {
     /// The number of that step.
     pub step: u64,
-    /// Its start and its end, in a session that takes drafts, and whether they count.
+    /// Its start and its end, in a session that takes drafts.
     times: Option<[Event; 2]>,
-    pub is_timed: bool,
+    /// The host's time for its kernels, if its start was recorded.
+    pub launch_time: Option<Duration>,
     wanted: Vec<Wanted>,
     accepted: PinnedBuffer<u32>,
     tokens: PinnedBuffer<u32>,
@@ -52,7 +55,7 @@ impl Mailbox {
         Ok(Self {
             step: 0,
             times: (limits.max_drafts > 0).then(times).transpose()?,
-            is_timed: false,
+            launch_time: None,
             wanted: Vec::new(),
             accepted: PinnedBuffer::new(context, limits.max_sequences)?,
             tokens: PinnedBuffer::new(context, choices)?,
@@ -119,13 +122,16 @@ impl Mailbox {
                 .push(sampling::unmasked(&candidates[last * MAX_CANDIDATES..][..listed]));
             first += 1 + wanted.drafts;
         }
-        output.duration = self
-            .times
-            .as_ref()
-            .filter(|_| self.is_timed)
-            .map(|[start, end]| end.elapsed_since(start))
-            .transpose()?;
+        output.duration = self.duration()?;
         self.reports.collect(&mut output).map(|()| output)
+    }
+
+    /// A step that may have waited for the host says nothing of what its graph will take.
+    fn duration(&self) -> Result<Option<Duration>> {
+        let Some(([start, end], host)) = self.times.as_ref().zip(self.launch_time) else {
+            return Ok(None);
+        };
+        Ok(Some(end.elapsed_since(start)?).filter(|&device| device > host + host / 4))
     }
 
     fn has_drafts(&self) -> bool {

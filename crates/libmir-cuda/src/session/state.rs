@@ -142,7 +142,7 @@ impl CudaModelSession {
     /// sequence, best first.
     pub fn read_candidates(&mut self) -> Result<Vec<Vec<Candidate>>> {
         let mut mailbox = self.take_mailbox()?;
-        (mailbox.step, mailbox.is_timed) = (self.last_step.number(), false);
+        (mailbox.step, mailbox.launch_time) = (self.last_step.number(), None);
         self.lanes.last().post(&mut mailbox, &self.wanted)?;
         Ok(self.collect(mailbox)?.candidates)
     }

@@ -33,15 +33,16 @@ fn check_each<T>(cases: impl IntoIterator<Item = T>, check: impl Fn(T)) {
 /// Three sequences go through the fixture's text. Each verifies its next tokens, and wrong ones after those.
 fn verify_text(fixture: &Fixture, mut session: CudaModelSession) {
     const RIGHT_AND_WRONG: [[(usize, usize); 3]; 2] =
-        [[(2, 1), (0, 0), (0, 15)], [(1, 0), (3, 2), (0, 1)]];
+        [[(2, 1), (0, 0), (0, 15)], [(0, 0), (0, 15), (1, 2)]];
     let (mut cache, width) = (session.limits().cache_manager().unwrap(), fixture.vocabulary());
     let mut leases = [0, 1, 2].map(|_| cache.start());
-    for number in 0..8 {
-        // The first step starts the prompts, and the second goes on with one of them.
+    for number in 0..15 {
+        // The first step starts the prompts, and the second goes on with one of them. The others have one
+        // shape, so the last are graphs that replay with other tails.
         let rows =
             |index: usize| if number == 0 || (number, index) == (1, 1) { 2 + index } else { 1 };
         let (counts, starts) =
-            (RIGHT_AND_WRONG[number / 5], leases.each_ref().map(|it| it.token_count()));
+            (RIGHT_AND_WRONG[number / 2 % 2], leases.each_ref().map(|it| it.token_count()));
         let tokens = [0, 1, 2].map(|index| {
             let (right, wrong) = counts[index];
             [&fixture.tokens[starts[index]..][..rows(index) + right], &vec![1; wrong]].concat()
