@@ -61,29 +61,36 @@ struct DecodeBlock {
     return {sink(0), sink(1)};
   }
 
-  // Delivers a head to `tokens`, as query number `query` or as the key or value of `row`.
-  MIR_DEVICE static auto keeper(Tokens& tokens, const RowHeads<kSize>& heads, u32 query, u32 row) {
-    return [&tokens, &heads, query, row](const HeadTask& task, const Pairs& pairs) {
-      void* key_or_value = task.is_value ? tokens.values[row] : tokens.keys[row];
-      void* target = task.is_query ? tokens.queries[query + task.index] : key_or_value;
-      heads.lanes.store(pairs, target, kSize, kIsFp8<Element> && !task.is_query);
-    };
+  // The heads that a lane helps to bring to the new tokens: all of one row, or else one of any.
+  struct Errand {
+    Lookup page;
+    RowHeads<kSize> heads;
+    u32 query, row;
+  };
+
+  // Starts the loads of one, after so many heads are `done`. The rows of `written` go to the cache.
+  MIR_DEVICE Errand errand(u32 done, const CachedHead& cached, u32 new_rows, Span written) const {
+    const u32 first_row = split.sequence.first_row;
+    if constexpr (kRows == 1) {
+      const Span query_heads = {head_of(0), head_of(0) + queries}, kv_heads = {kv_head, kv_head + new_rows};
+      return {cached.look_up(first_new, written), {p.heads, p.cache, first_row, first_new, query_heads, kv_heads}, 0, 0};
+    }
+    const u32 number = done + threadIdx.x / HeadLanes<kSize>::kCount, query = min(number, queries - 1);
+    const u32 vector = number - queries, row = number < queries ? row_of(query) : min(vector / 2, rows - 1);
+    const u32 role = number < queries ? 0 : vector < 2 * new_rows ? 1 + vector % 2 : 3;
+    const Span query_heads = {head_of(query), head_of(query) + 1}, kv_heads = {kv_head, kv_head + 1};
+    return {cached.look_up(first_new + row, written),
+            {p.heads, p.cache, first_row + row, position_of(row), query_heads, kv_heads, role}, query, row};
   }
 
-  // Each head has a row of its own. Those of `written` go to the cache.
-  MIR_DEVICE void prepare_rows(Tokens& tokens, const CachedHead& cached, bool has_new, Span written) const {
-    constexpr u32 kLanes = HeadLanes<kSize>::kCount;
-    const u32 count = queries + (has_new ? 2 * rows : 0);
-#pragma unroll 1
-    for (u32 first = 0; first < count; first += blockDim.x / kLanes) {
-      const u32 number = first + threadIdx.x / kLanes, query = min(number, queries - 1), vector = number - queries;
-      const u32 row = number < queries ? row_of(query) : min(vector / 2, rows - 1);
-      const u32 slot = cached.slot(cached.look_up(first_new + row, written));
-      const RowHeads<kSize> heads{p.heads, p.cache, split.sequence.first_row + row, position_of(row),
-                                  {head_of(query), head_of(query) + 1}, {kv_head, kv_head + 1}};
-      const u32 role = number < queries ? 0 : number < count ? 1 + vector % 2 : 3;
-      heads.transform_one(role, slot, kIsFp8<Element>, keeper(tokens, heads, query, row));
-    }
+  MIR_DEVICE static void prepare(const Errand& errand, const CachedHead& cached, Tokens& tokens) {
+    auto deliver = [&](const HeadTask& task, const Pairs& pairs) {
+      void* key_or_value = task.is_value ? tokens.values[errand.row] : tokens.keys[errand.row];
+      void* target = task.is_query ? tokens.queries[errand.query + task.index] : key_or_value;
+      errand.heads.lanes.store(pairs, target, kSize, kIsFp8<Element> && !task.is_query);
+    };
+    const u32 slot = cached.slot(errand.page);
+    kRows == 1 ? errand.heads.transform(slot, kIsFp8<Element>, deliver) : errand.heads.transform_first(slot, kIsFp8<Element>, deliver);
   }
 
   MIR_DEVICE void sync_cohort() const {
@@ -108,30 +115,29 @@ struct DecodeBlock {
     const Span span = split.span(Warp::kKeys);
     const u32 stride = warps * Warp::kKeys, first = span.begin + warp_index * Warp::kKeys, lead = member * Warp::kKeys;
     const bool has_new = p.heads.keys != nullptr && span.end > first_new;
+    const u32 new_rows = has_new ? rows : 0;
     const Span stored = {span.begin, has_new || sees_only_earlier() ? min(span.end, first_new) : span.end};
     const Span written = {span.begin, has_new && first_query == 0 ? span.end : 0};
     const CachedHead cached{p.cache, p.batch, split.sequence.first_page, kv_head};
 
     // Loads return in order, so all small ones go ahead of the keys and values.
-    const Lookup new_page = cached.look_up(first_new, written);
     Stream stream(cached, shared_address(results(warp_index)), stored, first, stride, span.end + lead);
     const float2 sink_pair = sinks();
-    const RowHeads<kSize> row{p.heads, p.cache, split.sequence.first_row, first_new,
-                              {head_of(0), head_of(0) + queries}, {kv_head, kv_head + has_new}};
+    const Errand first_errand = errand(0, cached, new_rows, written);
     if (!params.is_cache_settled) wait_for_previous_kernel();
     stream.start(first);
 
-    Warp warp(sink_pair);
-    if constexpr (kRows == 1) {
-      row.transform(cached.slot(new_page), kIsFp8<Element>, keeper(tokens, row, 0, 0));
-    } else {
-      prepare_rows(tokens, cached, has_new, written);
+    prepare(first_errand, cached, tokens);
+    const u32 at_once = blockDim.x / HeadLanes<kSize>::kCount;
+#pragma unroll 1
+    for (u32 done = at_once; kRows > 1 && done < queries + 2 * new_rows; done += at_once) {
+      prepare(errand(done, cached, new_rows, written), cached, tokens);
     }
+    Warp warp(sink_pair);
     const Span seen[2] = {visible(own_query(0), span.end), visible(own_query(1), span.end)};
     __syncthreads();
 
     const bool has_queries = kCohort == 1 || member * 8 < queries;
-    const u32 new_rows = has_new ? rows : 0;
     if (has_queries) warp.load_queries(tokens.queries + member * 8, queries - member * 8);
     for (u32 tile = first; tile < span.end + lead; tile += stride) {
       const Tile keys = complete(stream.front(), tile, tokens.keys, new_rows);

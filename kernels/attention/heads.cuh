@@ -29,13 +29,15 @@ struct RowHeads {
   const KvPages& cache;
   u32 row, position;
   Span query_heads, kv_heads;
+  // The first head that the lane takes.
+  u32 first_number = threadIdx.x / Lanes::kCount;
 
   // Making it starts the loads of all constants that the first heads need.
   u32 queries = query_heads.end - query_heads.begin, keys = kv_heads.end - kv_heads.begin;
   Lanes lanes{heads.rotation};
   Frequencies<kSize> frequencies{heads.rotation};
   Positions positions = Positions::of_row<kSize>(heads.rotation, row, position);
-  HeadTask first_task = describe(threadIdx.x / Lanes::kCount);
+  HeadTask first_task = describe(first_number);
 
   // The block waits for the previous kernel, and calls `deliver(task, pairs)` for each head. Keys
   // and values go to the cache, unless `first_slot`, that of the first KV head, is kNoSlot.
@@ -52,13 +54,12 @@ struct RowHeads {
     }
   }
 
-  // The same for head `number` alone, in a warp whose other lanes may have other rows.
+  // The same for the first head alone, in a warp whose other lanes may have other rows.
   template <class Deliver>
-  MIR_DEVICE void transform_one(u32 number, u32 first_slot, bool as_fp8, Deliver deliver) const {
-    const HeadTask task = describe(number);
+  MIR_DEVICE void transform_first(u32 first_slot, bool as_fp8, Deliver deliver) const {
     const HeadRotor<kSize> rotor(frequencies, positions);
     wait_for_previous_kernel();
-    perform(task, rotor, first_slot, as_fp8, deliver);
+    perform(first_task, rotor, first_slot, as_fp8, deliver);
   }
 
   template <class Deliver>

@@ -14,9 +14,6 @@ use crate::drafting::answers::{self, Open};
 use crate::drafting::{CUTS, DRAFTERS, Oracle};
 use crate::support::{Fixture, backends, options, relative_error};
 
-/// What the median fixture of a whole model allows, for a relative L2 error.
-const TOLERANCE: f32 = 0.05;
-
 fn on(backend: CudaBackend) -> impl Open<CudaModelSession> {
     move |checkpoint: &Checkpoint, options: SessionOptions| {
         CudaModelSession::new(&CudaModel::load(&backend, checkpoint, |_, _| {}).unwrap(), options)
@@ -115,7 +112,8 @@ fn drafters_have_their_oracles_logits_whole_in_chunks_and_after_rejections() {
                 }
                 println!("{name}, {cut:?}: {errors:?}");
                 assert!(
-                    errors.len() == oracle.drafts.len() && errors.iter().all(|&it| it <= TOLERANCE)
+                    errors.len() == oracle.drafts.len()
+                        && errors.iter().all(|&it| it <= 2.5 * oracle.bf16_error)
                 );
             },
         );

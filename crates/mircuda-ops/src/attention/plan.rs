@@ -93,7 +93,7 @@ impl Plan {
 
     /// The warps that share their tiles, as `kernels/attention/decode_rows.cu` has them.
     fn cohort(&self, rows: Rows) -> u32 {
-        if rows == Rows::One { 1 } else { (512 / self.layout.kernel_size()).min(4) }
+        if rows == Rows::Few && self.layout.kernel_size() <= 256 { 2 } else { 1 }
     }
 
     fn team_size(&self, rows: Rows, width: u32) -> u32 {

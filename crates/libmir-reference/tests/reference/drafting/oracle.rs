@@ -32,6 +32,8 @@ pub struct Oracle {
     tokens: Vec<u32>,
     pub drafts: Vec<u32>,
     pub logits: Vec<f32>,
+    #[allow(dead_code, reason = "the reference does not round")]
+    pub bf16_error: f32,
 }
 
 impl Oracle {
@@ -46,6 +48,7 @@ impl Oracle {
             tokens: bytemuck::pod_collect_to_vec(data("tokens")),
             drafts: bytemuck::pod_collect_to_vec(data("drafts")),
             logits: bytemuck::pod_collect_to_vec(data("logits")),
+            bf16_error: bytemuck::pod_read_unaligned(data("bf16_error")),
             folder,
         }
     }

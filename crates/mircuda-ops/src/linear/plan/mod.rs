@@ -115,7 +115,7 @@ impl Plan {
             && u64::from(features) * u64::from(columns) > Self::MAX_SLOWLY_UNPACKED;
         let is_faster = if device.has_warpgroups {
             (is_tiny || (teams == 1 && !is_slow))
-                && plan.shared_bytes <= Streaming::MAX_HOPPER_BYTES
+                && plan.shared_bytes <= Streaming::max_hopper_bytes(rows, packing)
         } else {
             is_tiny || rows <= Self::MAX_PORTABLE_STREAMED_ROWS
         };

@@ -40,8 +40,6 @@ pub(crate) struct Streaming {
 
 impl Streaming {
     pub const TEAM_ROWS: u32 = 8;
-    /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
-    pub(super) const MAX_HOPPER_BYTES: u32 = 140 * KIB;
     /// The kernel counts the bytes of a tile in 32 bits.
     pub(super) const MAX_COLUMNS: u32 = 1 << 24;
     pub(super) const STATIC_BYTES: u32 = 9 * KIB;
@@ -51,6 +49,15 @@ impl Streaming {
     const STORING_WARPS: u32 = 2;
     const MAX_STAGES: u32 = 4;
     const ROW_PADDING_BYTES: u32 = 16;
+
+    /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
+    pub(super) fn max_hopper_bytes(rows: u32, packing: Packing) -> u32 {
+        match rows {
+            ..=4 => 200 * KIB,
+            _ if packing.is_bf16() => 120 * KIB,
+            _ => 140 * KIB,
+        }
+    }
 
     pub fn new(device: Device, shape: StreamingShape) -> Self {
         let StreamingShape { rows, tiles, columns, packing, teams, warps, has_norm } = shape;
