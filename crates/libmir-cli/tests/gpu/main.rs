@@ -35,17 +35,19 @@ fn generate_takes_the_gpu_and_repeats_a_seeded_answer() {
 #[ignore = "needs a GPU"]
 fn generate_drafts_by_default_and_gives_the_same_answer_also_under_a_schema() {
     let schema =
-        r#"{"type":"array","items":{"enum":["north","south"]},"minItems":20,"maxItems":20}"#;
+        r#"{"type":"array","items":{"enum":["north","south"]},"minItems":12,"maxItems":12}"#;
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, schema).unwrap();
-    let line = format!(
-        "generate --model {CHAT_MODEL} --deterministic --temperature 1 --seed 3 Hi --json-schema"
-    );
-    let run = |flags: &[&str]| mir(&line).arg(file.path()).args(flags).succeeds();
-    let (plain, _) = run(&["--speculate", "off"]);
-    for flags in [&[][..], &["--speculate", CHAT_MODEL]] {
-        let (answer, report) = run(flags);
-        assert_eq!(answer, plain);
+    let run = |flags: &str| {
+        let line = format!(
+            "generate --model {CHAT_MODEL} --deterministic --temperature 1 --seed 3 {flags} Hi"
+        );
+        mir(&line).arg("--json-schema").arg(file.path()).succeeds()
+    };
+    // A raw answer follows the schema at once, and so repeats itself. A chat's begins with reasoning.
+    for (prompt, drafter) in [("--raw", String::new()), ("", format!("--speculate {CHAT_MODEL}"))] {
+        let (answer, report) = run(&format!("{prompt} {drafter}"));
+        assert_eq!(answer, run(&format!("{prompt} --speculate off")).0);
         assert!(report.contains("drafts accepted"), "{report}");
     }
 }

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use super::Checkpoint;
 use crate::family::{self, built_in};
 use crate::quantized::Quantized;
+use crate::spec::Role;
 use crate::weights::map_tensors;
 use crate::{DecoderSpec, Encoding, Error, ModelFiles, Quantization, Result, TokenTable};
 
 /// No checkpoint has a tensor of this name.
 const COMPACT_HEAD: &str = "the drafter's compact head";
-/// A smaller head takes no time worth saving.
-const LEAST_COMPACTED: u64 = 1 << 24;
 
 impl Checkpoint {
     /// Adds the checkpoint's own head for multi-token prediction as its drafter.
@@ -48,15 +47,23 @@ impl Checkpoint {
         Ok(Self { drafter: Some(drafter.quantize(format)?.into()), ..self })
     }
 
-    /// Gives any drafter a copy in 4 bits of the head that it uses, if that is large and dense. A head is most of
-    /// what a drafter reads, and only its best token counts.
+    /// Gives any drafter a copy in 4 bits of the head that it uses, if that is dense and larger than its
+    /// projections together. Its passes are then much faster, and a few of its drafts worse.
     pub fn with_compact_draft_head(self) -> Result<Self> {
         let Some(mut drafter) = self.drafter().cloned() else { return Ok(self) };
         let is_borrowed = drafter.spec.drafting().is_some_and(|it| it.borrows_head);
         let (owner, head) = (if is_borrowed { &self } else { &drafter }, &drafter.spec.head);
         let encoding = Quantization::COMPACT.encoding(head.columns);
-        let is_dense = owner.matrix(head)?.encoding() == Encoding::Dense;
-        if !is_dense || encoding == Encoding::Dense || head.elements() < LEAST_COMPACTED {
+        let projections =
+            drafter.spec.matrices_with_roles().filter(|(_, role)| *role == Role::Projection);
+        let others = projections
+            .map(|(it, _)| Ok(drafter.matrix(it)?.packed_bytes()))
+            .sum::<Result<u64>>()?;
+        let stored = owner.matrix(head)?;
+        if stored.encoding() != Encoding::Dense
+            || encoding == Encoding::Dense
+            || stored.packed_bytes() <= others
+        {
             return Ok(self);
         }
         let compact = Quantized::from_dense(head, encoding, owner.find(&head.name)?.1);

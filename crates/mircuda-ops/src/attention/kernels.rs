@@ -33,6 +33,7 @@ impl DecodeKernel {
         let (image, name) = match rows {
             Rows::One => (&embedded::DECODE, "decode"),
             Rows::Few => (&embedded::DECODE_ROWS, "decode_rows"),
+            Rows::Paired => (&embedded::DECODE_ROWS, "decode_paired"),
         };
         Ok(Self {
             kernel: embedded::load_dependent(compiler, image, &plan.layout.kernel_symbol(name))?,

@@ -77,6 +77,8 @@ pub struct Attention {
     write: KvWrite,
     decode: DecodeKernel,
     decode_rows: DecodeKernel,
+    /// Present if any batch takes it.
+    decode_paired: Option<DecodeKernel>,
     prefill: PrefillKernel,
     norms: PartNorms,
     gate: SigmoidGate,
@@ -103,11 +105,14 @@ impl Attention {
         )?;
         check::count("the width of a row of heads", query_heads.saturating_mul(MAX_HEAD_SIZE))?;
         let plan = Plan::new(compiler.context(), layout, query_heads as u32);
+        let decode = |rows| DecodeKernel::prepare(compiler, pool, stream, plan, rows);
+        let is_paired = plan.rows_for(params::MAX_BATCH_WIDTH) == Rows::Paired;
         Ok(Self {
             plan,
             write: KvWrite::compile(compiler, layout)?,
-            decode: DecodeKernel::prepare(compiler, pool, stream, plan, Rows::One)?,
-            decode_rows: DecodeKernel::prepare(compiler, pool, stream, plan, Rows::Few)?,
+            decode: decode(Rows::One)?,
+            decode_rows: decode(Rows::Few)?,
+            decode_paired: is_paired.then(|| decode(Rows::Paired)).transpose()?,
             prefill: PrefillKernel::load(compiler, plan)?,
             norms: PartNorms::compile(compiler)?,
             gate: SigmoidGate::compile(compiler)?,
@@ -345,7 +350,11 @@ impl Attention {
         }
         if decoding > 0 {
             let is_plain = params.batch.width == 1 && params.skipped == 0 && sight == Sight::Causal;
-            let decode = if is_plain { &mut self.decode } else { &mut self.decode_rows };
+            let decode = match (self.plan.rows_for(params.batch.width), &mut self.decode_paired) {
+                _ if is_plain => &mut self.decode,
+                (Rows::Paired, Some(paired)) => paired,
+                _ => &mut self.decode_rows,
+            };
             // SAFETY: the caller's promise.
             unsafe { decode.launch(stream, params, decoding, is_cache_settled) }?;
         }

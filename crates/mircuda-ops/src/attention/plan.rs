@@ -24,9 +24,16 @@ pub(super) struct Plan {
 pub(super) enum Rows {
     One,
     Few,
+    /// The same, in pairs of warps that share their tiles.
+    Paired,
 }
 
 impl Rows {
+    /// The warps that share their tiles.
+    fn cohort(self) -> u32 {
+        if self == Self::Paired { 2 } else { 1 }
+    }
+
     fn most(self) -> u32 {
         if self == Self::One { 1 } else { params::MAX_BATCH_WIDTH }
     }
@@ -56,18 +63,23 @@ impl Plan {
         self.query_heads / self.layout.heads
     }
 
+    /// The kernel for a batch of this `width`, if that for one row will not do.
+    pub fn rows_for(&self, width: u32) -> Rows {
+        let is_many = self.group() * width > 2 * WARP_QUERIES;
+        if is_many && self.layout.kernel_size() <= 128 { Rows::Paired } else { Rows::Few }
+    }
+
     /// For a batch of `sequences`, of which `decoding` have up to `width` rows. See
     /// `kernels/attention/decode_block.cuh`.
     ///
     /// Blocks shrink as the batch grows, so that all run at once and each starts and merges only
-    /// once. Contexts are split into about as many shares as fill half of the GPU, since the
-    /// previous kernel may hold the other half.
+    /// once.
     pub fn decode(&self, rows: Rows, sequences: u32, decoding: u32, width: u32) -> Decode {
         let (teams, most) = (self.teams(rows, width), self.max_warps(rows));
-        let half_of_gpu = self.multiprocessors * most;
-        let even_share = (2 * half_of_gpu / (decoding * teams)).max(self.min_warps(rows)).min(most);
+        let even_share =
+            (2 * self.multiprocessors * most / (decoding * teams)).max(MIN_WARPS).min(most);
         let warps = 1 << even_share.ilog2();
-        let budget = (half_of_gpu / warps / teams).max(1);
+        let budget = (self.splitting_warps(rows) / warps / teams).max(1);
         let blocks = (sequences + budget - 1) * teams;
         // One block reads the results of all splits, so wide ones should be fewer.
         let is_wide = self.team_size(rows, width) * self.layout.value_size > 512;
@@ -82,7 +94,7 @@ impl Plan {
 
     /// The most blocks that the budgets of all teams add up to.
     pub fn max_shares(&self, rows: Rows) -> usize {
-        (self.multiprocessors * self.max_warps(rows).div_ceil(self.min_warps(rows))) as usize
+        (self.splitting_warps(rows) / MIN_WARPS.min(self.max_warps(rows))) as usize
     }
 
     /// The floats that splits exchange.
@@ -91,13 +103,8 @@ impl Plan {
         2 * self.max_shares(rows) * (team * (self.layout.value_size + 4)) as usize
     }
 
-    /// The warps that share their tiles, as `kernels/attention/decode_rows.cu` has them.
-    fn cohort(&self, rows: Rows) -> u32 {
-        if rows == Rows::Few && self.layout.kernel_size() <= 256 { 2 } else { 1 }
-    }
-
     fn team_size(&self, rows: Rows, width: u32) -> u32 {
-        (self.group() * width).min(self.cohort(rows) * WARP_QUERIES)
+        (self.group() * width).min(rows.cohort() * WARP_QUERIES)
     }
 
     fn teams(&self, rows: Rows, width: u32) -> u32 {
@@ -111,11 +118,13 @@ impl Plan {
 
     /// What a block holds of the new tokens, at most.
     fn token_bytes(&self, rows: Rows) -> u32 {
-        (18 * self.cohort(rows) + 4 * rows.most()) * self.layout.kernel_size()
+        (18 * rows.cohort() + 4 * rows.most()) * self.layout.kernel_size()
     }
 
-    fn min_warps(&self, rows: Rows) -> u32 {
-        self.cohort(rows).max(MIN_WARPS)
+    /// The warps among which contexts are split: half of the GPU's, since the previous kernel may hold the
+    /// other half. That of many rows holds all or nothing.
+    fn splitting_warps(&self, rows: Rows) -> u32 {
+        self.multiprocessors * self.max_warps(rows) * if rows == Rows::Paired { 2 } else { 1 }
     }
 
     fn max_warps(&self, rows: Rows) -> u32 {
@@ -201,10 +210,10 @@ mod tests {
                 path,
             };
             prop_assert!(plan.prefill(sequences, 4096).shared_memory_bytes + 1024 <= plan.shared_bytes);
-            for (rows, width) in [(Rows::One, 1), (Rows::Few, width)] {
+            for (rows, width) in [(Rows::One, 1), (plan.rows_for(width), width)] {
                 let Decode { config, budget, .. } = plan.decode(rows, sequences, sequences, width);
                 prop_assert!(config.shared_memory_bytes + plan.token_bytes(rows) <= plan.shared_bytes);
-                prop_assert!(config.block.0.is_multiple_of(32 * plan.cohort(rows)));
+                prop_assert!(config.block.0.is_multiple_of(32 * rows.cohort()));
                 let shares = (budget * plan.teams(rows, width)) as usize;
                 prop_assert!(budget == 1 || shares <= plan.max_shares(rows));
             }

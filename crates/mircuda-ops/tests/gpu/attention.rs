@@ -140,6 +140,7 @@ fn padding_rows_of_nan_touch_no_output_and_no_page() {
 #[ignore = "needs a GPU"]
 fn a_few_rows_of_each_sequence_match_at_every_shape() {
     check_padded(&shapes(), &[(4, 4), (1, 13), (16, 25), (0, 0), (3, 33), (7, 402), (0, 0)]);
+    check_padded(&shapes(), &[(2, 17), (3, 130), (1, 1)]);
 }
 
 #[test]
@@ -149,6 +150,7 @@ fn a_few_rows_over_long_contexts_split_and_merge() {
     let shapes =
         with_fp8(&[Shape::new(2, 4, 128), Shape::new(2, 4, 256), Shape::new(1, 2, 512), windowed]);
     check_padded(&shapes, &[(4, 514), (9, 3000), (1, 1500), (2, 30)]);
+    check_padded(&shapes, &[(4, 2050)]);
 }
 
 #[test]
