@@ -74,7 +74,8 @@ impl<E: Executor + Send + 'static> Server<E> {
     /// that it has, and drops the engine.
     ///
     /// It needs a Tokio runtime with I/O and time enabled. It fails at once if the model's chat
-    /// template does not parse or an allowed origin is none, and also if the engine's thread cannot start, or has panicked.
+    /// template does not parse or an allowed origin is none, and also if the engine's thread cannot start, or has
+    /// panicked.
     pub async fn serve(
         self,
         listener: TcpListener,

@@ -37,7 +37,8 @@ impl CudaModel {
     /// `progress` is told the work done and its total, in any unit.
     ///
     /// A checkpoint [with vision](Checkpoint::with_vision) brings its tower, and sessions then take
-    /// images. One with a [drafter](Checkpoint::drafter) brings that. A model that has no [plan](CudaPlan), or cannot fit, is refused before anything is copied.
+    /// images. One with a [drafter](Checkpoint::drafter) brings that. A model that has no [plan](CudaPlan), or
+    /// cannot fit, is refused before anything is copied.
     pub fn load(
         backend: &CudaBackend,
         checkpoint: &Checkpoint,

@@ -1,8 +1,8 @@
 //! Runs a model's steps.
 //!
 //! A step goes one way. `state` checks it, `inputs` uploads it, `runner` takes it through any
-//! `drafter` and the `decoder`, `choice` samples, and `mailbox` and `reports` bring the results back. `lane` keeps the copies of one step
-//! beside the kernels of another.
+//! `drafter` and the `decoder`, `choice` samples, and `mailbox` and `reports` bring the results back. `lane` keeps
+//! the copies of one step beside the kernels of another.
 
 mod activations;
 mod adjustments;

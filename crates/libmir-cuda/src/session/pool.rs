@@ -23,7 +23,8 @@ pub(super) struct KvPool {
     stream: Stream,
     limits: Limits,
     copier: PageCopier,
-    /// The token ids, and then each shelf's keys and its values, and then any carried features. Each is a row of equal blocks.
+    /// The token ids, and then each shelf's keys and its values, and then any carried features. Each is a row of
+    /// equal blocks.
     memory: Vec<DeviceBuffer<u32>>,
     /// Present if a drafter makes a chain.
     pub carried: Option<Carried>,

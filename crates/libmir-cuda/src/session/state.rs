@@ -25,8 +25,8 @@ use crate::sampling;
 ///
 /// Its own methods run one sequence and leave the results on the device. As an
 /// [`Executor`](libmir_runtime::backend::Executor) it runs batches and reads them back. Either way a
-/// decode step without spans is one CUDA graph, with any drafts and their making, and nothing waits for the device unless it says so. With
-/// penalties, biases, masks or log-probabilities, tokens are chosen by three launches behind the graph.
+/// decode step without spans is one CUDA graph, with any drafts and their making, and nothing waits for the
+/// device unless it says so. With penalties, biases, masks or log-probabilities, tokens are chosen behind the graph.
 ///
 /// The content of an [`EmbeddingSpan`](libmir_runtime::backend::EmbeddingSpan) is one of:
 ///

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use libmir_cuda::CudaModelSession;
 use libmir_cuda::libmir_models::images::ImageProcessor;
-use libmir_cuda::libmir_runtime::{Prompt, SessionOptions};
+use libmir_cuda::libmir_runtime::{Engine, EngineOptions, Prompt, RequestOptions, SessionOptions};
+use libmir_cuda::{CudaModel, CudaModelSession};
 use serde_json::json;
 
 use crate::support::{Fixture, backends, batch_logits};
@@ -16,17 +16,22 @@ fn fixture() -> Fixture {
     fixture
 }
 
+/// One of text, and one with pictures.
+fn prompts(fixture: &Fixture) -> [Prompt; 2] {
+    let processor = ImageProcessor::new(&fixture.checkpoint).unwrap();
+    let files = ["wide.png", "tall.webp"].map(|name| fs::read(fixture.folder.join(name)).unwrap());
+    let images = files.map(|file| processor.read(&file).unwrap());
+    [
+        Prompt::from(&fixture.tokens[..7]),
+        processor.expanded_prompt(&fixture.tokens, &images).unwrap(),
+    ]
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn image_files_give_the_logits_of_transformers_beside_text_and_through_decode() {
     let fixture = fixture();
-    let processor = ImageProcessor::new(&fixture.checkpoint).unwrap();
-    let files = ["wide.png", "tall.webp"].map(|name| fs::read(fixture.folder.join(name)).unwrap());
-    let images = files.map(|file| processor.read(&file).unwrap());
-    let prompts = [
-        Prompt::from(&fixture.tokens[..7]),
-        processor.expanded_prompt(&fixture.tokens, &images).unwrap(),
-    ];
+    let prompts = prompts(&fixture);
     for backend in backends() {
         let model = fixture.model(&backend);
         for (rows, is_deterministic) in [(1, false), (5, false), (256, false), (1, true)] {
@@ -49,4 +54,35 @@ fn published_heads_match_the_reference_at_extreme_shapes() {
         &fixture().resized(json!({ "vision_config": tower })),
         [(384, 32), (32, 32), (64, 160)],
     );
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_warm_session_with_its_own_head_gives_the_plain_answers_behind_pictures() {
+    let fixture = fixture();
+    let checkpoint = fixture.resized(json!({})).with_own_drafter().unwrap();
+    for backend in backends() {
+        let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
+        let [(plain, _), (drafted, drafts)] = [0, 4].map(|length| {
+            let options = SessionOptions::new().with_capacity(2, 256).with_chunk_rows(12);
+            let mut session =
+                CudaModelSession::new(&model, options.with_deterministic(true)).unwrap();
+            session.warm_up().unwrap();
+            let mut engine =
+                Engine::new(session, EngineOptions::new().with_draft_length(length)).unwrap();
+            for prompt in prompts(&fixture) {
+                engine
+                    .submit(
+                        prompt,
+                        RequestOptions::new().with_max_tokens(24).with_log_probabilities(1),
+                    )
+                    .unwrap();
+            }
+            let answers =
+                engine.run().unwrap().into_iter().map(|it| (it.tokens, it.log_probabilities));
+            (Vec::from_iter(answers), engine.statistics().drafts[0])
+        });
+        assert!(drafts > 4 && plain[1].0.len() == 24);
+        assert_eq!(plain, drafted);
+    }
 }

@@ -45,8 +45,8 @@ impl DecodeKernel {
         })
     }
 
-    /// `sequences` of the batch have up to its width of rows, which is 1 for [`Rows::One`]. The kernel reads a settled cache while earlier kernels
-    /// still run.
+    /// `sequences` of the batch have up to its width of rows, which is 1 for [`Rows::One`]. The kernel reads a
+    /// settled cache while earlier kernels still run.
     ///
     /// # Safety
     ///

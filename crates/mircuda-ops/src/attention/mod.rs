@@ -9,13 +9,14 @@ mod moment;
 mod pages;
 mod plan;
 mod reach;
+mod sequences;
 mod settings;
 mod write;
 
 use std::ptr;
 
 use crate::check::MAX_HEAD_SIZE;
-pub use batch::{Batch, BatchSequence, Padding, Tail};
+pub use batch::Batch;
 pub use coding::Fp8Coding;
 pub use grid::GridRotation;
 pub use heads::HeadTransform;
@@ -28,6 +29,7 @@ use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, bf16};
 pub use pages::KvPages;
 use plan::{Plan, Rows};
 pub use reach::BatchReach;
+pub use sequences::{BatchSequence, Padding, Tail};
 pub use settings::{AttentionSettings, Sight};
 pub use write::KvWrite;
 

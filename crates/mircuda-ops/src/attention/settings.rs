@@ -10,7 +10,8 @@ pub struct AttentionSettings {
     pub scale: f32,
     /// How many positions a query sees, its own included. `None` is all of them.
     pub window: Option<usize>,
-    /// Whether queries see as far as [`Batch::set_ends`](super::Batch::set_ends) says, and not only up to their own position.
+    /// Whether queries see as far as [`Batch::set_ends`](super::Batch::set_ends) says, and not only up to their
+    /// own position.
     pub looks_ahead: bool,
     /// For each query head, an unscaled score that joins the softmax without a value.
     pub sinks: Option<DeviceBuffer<f32>>,

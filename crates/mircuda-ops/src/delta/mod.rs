@@ -1,10 +1,12 @@
+mod operands;
 mod pages;
 mod relay;
 
 use std::ptr;
 
-use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, TypedKernel, bf16, cuda_export};
+use mircuda::{Compiler, MemoryPool, Stream, Turns, TypedKernel, cuda_export};
 use mircuda_types::DeltaShape;
+pub use operands::{DeltaAcceptOperands, DeltaOperands, DeltaWeights};
 pub use pages::StatePages;
 use relay::Relay;
 
@@ -17,54 +19,6 @@ const THREADS: u32 = 256;
 /// A block keeps a whole head's state in its registers.
 const MAX_HEAD_SIZE: usize = 128;
 const MAX_HEADS: usize = 1 << 10;
-
-/// What a gated delta layer has learned, beside its projections.
-#[derive(Debug)]
-pub struct DeltaWeights {
-    /// `[channels, 4]`: the convolution, whose last tap weighs the token itself. Pad a shorter one with
-    /// zeros in front.
-    pub taps: DeviceBuffer<f32>,
-    /// For each value head, the logarithm of the rate at which its state decays.
-    pub log_rates: DeviceBuffer<f32>,
-    /// For each value head, what is added to a token's step.
-    pub step_biases: DeviceBuffer<f32>,
-    /// Normalizes each head's output.
-    pub norm: NormWeight,
-}
-
-/// The operands of [`DeltaRule::execute`].
-#[derive(Debug)]
-pub struct DeltaOperands<'a> {
-    /// Each row's queries, keys and values, a gate for each value, and then a strength and a step for
-    /// each value head.
-    pub projections: &'a DeviceBuffer<bf16>,
-    /// The layer's own.
-    pub weights: &'a DeltaWeights,
-    /// Holds each sequence's state, and receives its next. A sequence's first step starts from zero.
-    pub states: &'a mut StatePages,
-    /// The sequences, with the [pages of their states](crate::BatchReach::of_states).
-    pub batch: &'a Batch,
-    /// `[rows, value_heads, value_size]`.
-    pub output: &'a mut DeviceBuffer<bf16>,
-    /// Receives the inputs of each [tail](crate::Tail) with drafts, whose rows leave the state as it is until they
-    /// are [accepted](DeltaRule::accept). A row has [`DeltaRule::kept_width`].
-    pub kept: Option<&'a mut DeviceBuffer<bf16>>,
-}
-
-/// The operands of [`DeltaRule::accept`]: those of the step, and its verdict.
-#[derive(Debug)]
-pub struct DeltaAcceptOperands<'a> {
-    /// What the step kept.
-    pub kept: &'a DeviceBuffer<bf16>,
-    /// Each sequence's number of accepted drafts.
-    pub accepted: &'a DeviceBuffer<u32>,
-    /// The layer's own.
-    pub weights: &'a DeltaWeights,
-    /// Receives the states after them.
-    pub states: &'a mut StatePages,
-    /// The sequences.
-    pub batch: &'a Batch,
-}
 
 /// All of a Gated DeltaNet layer between its projections, for decode and for ragged prefill.
 ///
