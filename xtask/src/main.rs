@@ -42,9 +42,9 @@ enum Task {
         #[arg(last = true)]
         test_args: Vec<String>,
     },
-    /// Pack the GPU tests, the benchmarks and `mir` for a machine that has no Rust.
+    /// Pack the GPU tests and `mir` for a machine that has no Rust.
     GpuBundle {
-        /// Pack only this crate's tests and benchmarks. May be repeated.
+        /// Pack only this crate's tests, and add its benchmarks. May be repeated.
         #[arg(short, long = "package", value_name = "CRATE")]
         packages: Vec<String>,
         /// The archive to write [default: gpu-bundle.tar.gz in cargo's target folder].

@@ -67,7 +67,7 @@ fn a_bundle_runs_on_its_own() {
         fs::remove_dir_all(workspace.path(source)).unwrap();
     }
     assert!(one.join("bin/mir").exists() && one.join("crates/mircuda/benches/speed").exists());
-    assert!(one.join("bench/run").exists());
+    assert!(one.join("bench/run").exists() && !all.join("crates/mircuda/benches").exists());
     let missing = expect_exit(2, Command::new(one.join("run-tests")).arg("libmir-cli"));
     assert!(missing.contains("no tests of libmir-cli"), "{missing}");
 

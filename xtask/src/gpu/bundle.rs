@@ -28,10 +28,10 @@ struct Program {
     packed: String,
 }
 
-/// Builds and packs `mir`, with the tests and benchmarks of the named crates, or of all.
+/// Builds and packs `mir`, with the tests and benchmarks of the named crates, or the tests of all.
 pub fn bundle(workspace: &Metadata, names: &[String], out: Option<PathBuf>) -> Result<()> {
     let out = out.unwrap_or_else(|| workspace.target_directory.join("gpu-bundle.tar.gz").into());
-    let programs = build(workspace, &select(workspace, names)?)?;
+    let programs = build(workspace, &select(workspace, names)?, !names.is_empty())?;
     let root = workspace.workspace_root.as_std_path();
     let bytes = Archive::write(&out, |archive| pack(&programs, root, archive))?;
     ensure!(
@@ -43,11 +43,11 @@ pub fn bundle(workspace: &Metadata, names: &[String], out: Option<PathBuf>) -> R
 }
 
 /// Builds everything in one cargo call, so that features unify and no crate is compiled twice.
-fn build(workspace: &Metadata, packages: &[&Package]) -> Result<Vec<Program>> {
+fn build(workspace: &Metadata, packages: &[&Package], has_benches: bool) -> Result<Vec<Program>> {
     let mut command = cargo::release("build", packages);
     command.args(["--package", CLI_PACKAGE, "--bin", CLI_BINARY, "--test", TEST_TARGET]);
     for target in packages.iter().flat_map(|package| &package.targets) {
-        if target.is_bench() {
+        if has_benches && target.is_bench() {
             command.args(["--bench", &target.name]);
         }
     }
