@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use libmir_cuda::libmir_models::images::ImageProcessor;
+use libmir_cuda::libmir_models::{Checkpoint, images::ImageProcessor};
 use libmir_cuda::libmir_runtime::{Engine, EngineOptions, Prompt, RequestOptions, SessionOptions};
 use libmir_cuda::{CudaModel, CudaModelSession};
 use serde_json::json;
@@ -60,7 +60,8 @@ fn published_heads_match_the_reference_at_extreme_shapes() {
 #[ignore = "needs a GPU"]
 fn a_warm_session_with_its_own_head_gives_the_plain_answers_behind_pictures() {
     let fixture = fixture();
-    let checkpoint = fixture.resized(json!({})).with_own_drafter().unwrap();
+    let checkpoint = Checkpoint::random(&fixture.folder, 1).unwrap().with_vision().unwrap();
+    let checkpoint = checkpoint.with_own_drafter().unwrap();
     for backend in backends() {
         let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
         let [(plain, _), (drafted, drafts)] = [0, 4].map(|length| {

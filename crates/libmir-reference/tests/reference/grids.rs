@@ -82,3 +82,19 @@ fn text_after_a_cached_picture_keeps_its_coordinates() {
     assert!(warm.usage.cached_tokens >= prompt.spans[0].positions().end, "{:?}", warm.usage);
     assert_eq!(warm.log_probabilities, cold.log_probabilities);
 }
+
+#[test]
+fn a_models_own_head_gives_the_plain_answer_behind_pictures() {
+    let random = Checkpoint::random(fixture().folder, 1).unwrap().with_vision().unwrap();
+    let (checkpoint, (_, prompt)) = (random.with_own_drafter().unwrap(), open(&fixture().folder));
+    let [plain, drafted] = [0, 4].map(|length| {
+        let session = session(&checkpoint, roomy_options().with_chunk_rows(12));
+        let options = EngineOptions::new().with_draft_length(length);
+        let mut engine = Engine::new(session, options).unwrap();
+        let request = RequestOptions::new().with_max_tokens(24).with_log_probabilities(1);
+        engine.submit(prompt.clone(), request).unwrap();
+        engine.run().unwrap().remove(0)
+    });
+    assert!(drafted.usage.drafts > 4 && plain.tokens.len() == 24, "{:?}", drafted.usage);
+    assert_eq!(plain.log_probabilities, drafted.log_probabilities);
+}
