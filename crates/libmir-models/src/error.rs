@@ -85,7 +85,7 @@ pub enum Error {
     /// A name is not that of a [`Quantization`](crate::Quantization).
     #[error(
         "`{name}` is not a format: use affineB-g32, affineB-g64, affineB-g128 or affineB-row with \
-         B of 2, 3, 4, 5, 6 or 8, or nvfp4, mxfp4 or mxfp8"
+         B of 2, 3, 4, 5, 6 or 8, or nvfp4, mxfp4, mxfp8 or fp8"
     )]
     UnknownQuantization { name: String },
 

@@ -22,7 +22,7 @@ pub struct ModelArgs {
     #[command(flatten)]
     device: DeviceArgs,
     /// Quantize the projections at load: affineB-g32, -g64, -g128 or -row with B of 2, 3, 4, 5, 6
-    /// or 8 bits, nvfp4, mxfp4 or mxfp8
+    /// or 8 bits, nvfp4, mxfp4, mxfp8 or fp8
     #[arg(long, value_name = "FORMAT")]
     pub quantize: Option<Quantization>,
 }

@@ -8,8 +8,8 @@ use crate::{Error, MatrixSpec, Result};
 const GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
 /// A format for [`Checkpoint::quantize`](crate::Checkpoint::quantize), parsed from its name:
-/// `affine{bits}-g{32|64|128}` or `affine{bits}-row` with 2, 3, 4, 5, 6 or 8 bits, `nvfp4`, `mxfp4`
-/// or `mxfp8`.
+/// `affine{bits}-g{32|64|128}` or `affine{bits}-row` with 2, 3, 4, 5, 6 or 8 bits, `nvfp4`, `mxfp4`,
+/// `mxfp8` or `fp8`.
 ///
 /// ```
 /// let format: libmir_models::Quantization = "affine4-g128".parse()?;
@@ -38,8 +38,9 @@ impl Quantization {
             let sizes = GROUP_SIZES.map(Some).into_iter().chain([None]);
             sizes.map(move |group_size| Format::Affine { bits, group_size })
         });
-        let minifloats = [Encoding::NvFp4, Encoding::MxFp4, Encoding::MxFp8].map(Format::Minifloat);
-        affine.chain(minifloats).map(Self)
+        let minifloats =
+            [Encoding::NvFp4, Encoding::MxFp4, Encoding::MxFp8, Encoding::Fp8 { group_size: None }];
+        affine.chain(minifloats.map(Format::Minifloat)).map(Self)
     }
 
     /// The columns that share a scale, unless a whole row does.

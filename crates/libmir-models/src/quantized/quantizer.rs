@@ -13,9 +13,11 @@ const MXFP4_REACH: f32 = 7.0;
 pub(super) fn fill(tensor: &Tensor, block: Block) {
     let Layout { encoding, columns, bits, group_size, .. } = block.layout;
     let (mut values, mut codes) = (vec![0.0; columns], vec![0; columns]);
+    // NVFP4's row scale leaves room for the groups' own.
+    let row_top = if encoding == Encoding::NvFp4 { FP4_MAX * FP8_MAX } else { FP8_MAX };
     for mut row in block.split(1) {
         tensor.copy_f32(row.rows.start * columns, &mut values);
-        row.row_scales.fill(largest_magnitude(&values) / (FP4_MAX * FP8_MAX));
+        row.row_scales.fill(largest_magnitude(&values) / row_top);
         let groups = values.chunks(group_size).zip(codes.chunks_mut(group_size));
         for (group, (values, codes)) in groups.enumerate() {
             match encoding {
@@ -40,12 +42,14 @@ fn affine(row: &mut Block, group: usize, values: &[f32], codes: &mut [u8]) {
 }
 
 fn minifloat(row: &mut Block, group: usize, values: &[f32], codes: &mut [u8]) {
-    let reach = largest_magnitude(values);
-    row.scale_codes[group] = match row.layout.encoding {
-        Encoding::NvFp4 => to_fp8(reach / FP4_MAX * inverse(row.row_scales[0])),
-        Encoding::MxFp4 => to_e8m0_above(reach / MXFP4_REACH),
-        _ => to_e8m0_above(reach / FP8_MAX),
-    };
+    if row.layout.encoding.has_scale_codes() {
+        let reach = largest_magnitude(values);
+        row.scale_codes[group] = match row.layout.encoding {
+            Encoding::NvFp4 => to_fp8(reach / FP4_MAX * inverse(row.row_scales[0])),
+            Encoding::MxFp4 => to_e8m0_above(reach / MXFP4_REACH),
+            _ => to_e8m0_above(reach / FP8_MAX),
+        };
+    }
     let inverse = inverse(row.scale(group));
     if row.layout.bits == 4 {
         map(values, codes, |value| to_fp4(value * inverse));

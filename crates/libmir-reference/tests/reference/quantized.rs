@@ -23,7 +23,7 @@ fn wider_formats_come_closer_to_the_dense_model() {
 
 #[test]
 fn random_codes_give_logits_of_an_ordinary_size() {
-    for format in ["affine2-g32", "affine5-row", "nvfp4", "mxfp4", "mxfp8"] {
+    for format in ["affine2-g32", "affine5-row", "nvfp4", "mxfp4", "mxfp8", "fp8"] {
         let checkpoint = Checkpoint::random(Fixture::open("llama").folder, 7).unwrap();
         let logits = logits(checkpoint, format, &[3, 1, 4, 1]);
         let mean_square = logits.iter().map(|x| x * x).sum::<f32>() / logits.len() as f32;

@@ -26,7 +26,7 @@ fn weights(shape: [usize; 2]) -> Vec<f32> {
 
 #[test]
 fn names_round_trip_and_others_are_refused() {
-    assert_eq!(Quantization::all().count(), 27);
+    assert_eq!(Quantization::all().count(), 28);
     assert!(Quantization::all().all(|one| format(&one.to_string()) == one));
     for name in ["", "affine7-g64", "affine4-g48", "affine4", "int4"] {
         let refusal = name.parse::<Quantization>().unwrap_err().to_string();
@@ -44,7 +44,7 @@ fn every_format_errs_as_little_as_its_width_allows() {
         assert_close(&values, &decode(matrix));
         let limit = match matrix.encoding() {
             Encoding::Affine { bits, .. } => 1.15 / ((1 << bits) - 1) as f32,
-            Encoding::MxFp8 => 0.03,
+            Encoding::MxFp8 | Encoding::Fp8 { .. } => 0.03,
             _ => 0.14,
         };
         for (actual, expected) in values.chunks(256).zip(weights.chunks(256)) {
