@@ -7,7 +7,7 @@ use rayon::prelude::*;
 use safetensors::Dtype;
 
 use crate::{
-    Encoding, Error, QuantizedRows, QuantizedRowsMut, Result,
+    Encoding, Error, InputScale, QuantizedRows, QuantizedRowsMut, Result,
     quantized::Quantized,
     weights::{FLOAT_TYPES, Tensor},
 };
@@ -60,6 +60,7 @@ pub struct Matrix<'a> {
     rows: usize,
     columns: usize,
     storage: Storage<'a>,
+    input_scale: Option<InputScale>,
 }
 
 #[derive(Clone, Copy)]
@@ -76,12 +77,20 @@ impl<'a> Matrix<'a> {
             [rows, columns] => (rows, columns),
             _ => return Err(Error::TensorRank { name: name.into(), actual: tensor.shape.clone() }),
         };
-        Ok(Self { name, first_row: 0, rows, columns, storage: Storage::Dense(tensor) })
+        Ok(Self {
+            name,
+            first_row: 0,
+            rows,
+            columns,
+            storage: Storage::Dense(tensor),
+            input_scale: None,
+        })
     }
 
-    pub(crate) fn quantized(name: &'a str, matrix: &'a Quantized) -> Self {
+    pub(crate) fn quantized(name: &'a str, matrix: &'a Quantized, rounds_inputs: bool) -> Self {
+        let input_scale = matrix.input_scale.filter(|_| rounds_inputs);
         let (rows, columns) = (matrix.rows, matrix.layout.columns);
-        Self { name, first_row: 0, rows, columns, storage: Storage::Quantized(matrix) }
+        Self { name, first_row: 0, rows, columns, storage: Storage::Quantized(matrix), input_scale }
     }
 
     /// A view of some of its rows.
@@ -121,6 +130,16 @@ impl<'a> Matrix<'a> {
             Storage::Dense(_) => Encoding::Dense,
             Storage::Quantized(matrix) => matrix.layout.encoding,
         }
+    }
+
+    /// How the inputs of its product are rounded to FP8. Only a matrix in [`Encoding::Fp8`] has one, and
+    /// only if the checkpoint declares such activations for it.
+    ///
+    /// The projections of a mixer's input have the largest of their fixed scales, and so have an MLP's gate
+    /// and up. A layer's experts all have the same for gate and up, and the same for down. A shared expert
+    /// of their width shares their fixed scales.
+    pub fn input_scale(&self) -> Option<InputScale> {
+        self.input_scale
     }
 
     /// The size as stored, with scales and offsets.

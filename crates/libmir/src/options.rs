@@ -28,6 +28,9 @@ pub struct LoadOptions {
     pub family: Family,
     /// Packs a dense checkpoint's projections as they load, and its drafter's. Default: weights stay as stored.
     pub quantization: Option<Quantization>,
+    /// Keeps activations from being rounded to FP8, where the checkpoint or `quantization` asks for that.
+    /// Default: off.
+    pub bf16_activations: bool,
     /// Default: no tower is loaded.
     pub vision: Vision,
     /// Default: [`Auto`](Speculation::Auto) on a GPU, and off on the CPU.
@@ -66,6 +69,7 @@ impl Default for LoadOptions {
             hub: None,
             family: built_in,
             quantization: None,
+            bf16_activations: false,
             vision: Vision::Off,
             speculation: None,
             random_weights: false,
@@ -113,6 +117,12 @@ impl LoadOptions {
     #[must_use]
     pub fn with_quantization(self, quantization: Quantization) -> Self {
         Self { quantization: Some(quantization), ..self }
+    }
+
+    /// Sets [`bf16_activations`](Self::bf16_activations).
+    #[must_use]
+    pub fn with_bf16_activations(self, bf16_activations: bool) -> Self {
+        Self { bf16_activations, ..self }
     }
 
     /// Sets [`vision`](Self::vision).

@@ -49,6 +49,9 @@ fn admit(folder: &Path, options: &LoadOptions) -> libmir_cuda::Result<()> {
     if let Some(format) = options.quantization {
         checkpoint = checkpoint.quantize(format)?;
     }
+    if options.bf16_activations {
+        checkpoint = checkpoint.with_bf16_activations();
+    }
     if options.device.is_gpu() {
         libmir_cuda::CudaPlan::new(&checkpoint)?;
     }

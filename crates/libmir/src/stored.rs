@@ -104,10 +104,13 @@ impl StoredModel {
 }
 
 fn read_checkpoint(folder: &Path, options: &LoadOptions) -> Result<Checkpoint> {
-    let checkpoint = match options.random_weights {
+    let mut checkpoint = match options.random_weights {
         true => Checkpoint::random_as(folder, options.family, 0)?,
         false => Checkpoint::open_as(folder, options.family)?,
     };
+    if options.bf16_activations {
+        checkpoint = checkpoint.with_bf16_activations();
+    }
     if let ignored @ [first, ..] = &checkpoint.ignored_tensors()[..] {
         let count = ignored.len();
         let note = format!("config.json leaves {count} stored tensors unused, such as `{first}`");

@@ -5,12 +5,14 @@
 
 mod delta;
 mod encoding;
+mod input_scale;
 mod latent;
 mod layer;
 mod sampling;
 
 pub use delta::DeltaShape;
 pub use encoding::{AFFINE_BITS, AffineOffset, Encoding};
+pub use input_scale::InputScale;
 pub use latent::LatentShape;
 pub use layer::{ExpertGroups, GatedActivation, Gelu, KvElement, Weighting};
 pub use sampling::{Candidate, MAX_BIASES, MAX_CANDIDATES, NO_TOKEN};

@@ -25,6 +25,9 @@ pub struct ModelArgs {
     /// or 8 bits, nvfp4, mxfp4, mxfp8 or fp8
     #[arg(long, value_name = "FORMAT")]
     pub quantize: Option<Quantization>,
+    /// Do not round activations to FP8, even where the checkpoint or --quantize fp8 asks for that
+    #[arg(long)]
+    pub bf16_activations: bool,
 }
 
 impl ModelArgs {
@@ -36,6 +39,7 @@ impl ModelArgs {
         options.device = self.device.device;
         options.kernels = self.device.kernels();
         options.quantization = self.quantize;
+        options.bf16_activations = self.bf16_activations;
         options.with_speculation(Speculation::Off)
     }
 }

@@ -1,12 +1,13 @@
 //! What a model is, in words.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use indicatif::{DecimalBytes, HumanCount};
 use libmir_models::{
-    Activation, AttentionSpec, Checkpoint, DecoderSpec, DeltaShape, DeltaSpec, Error, LatentShape,
-    LatentSpec, LayerSpec, Mixer, MlpSpec, StoredType, TowerLayers,
+    Activation, AttentionSpec, Checkpoint, DecoderSpec, DeltaShape, DeltaSpec, Error, InputScale,
+    LatentShape, LatentSpec, LayerSpec, Mixer, MlpSpec, StoredType, TowerLayers,
 };
 
 use crate::terminal::print_field;
@@ -57,6 +58,22 @@ pub fn print_vision(checkpoint: Checkpoint) -> Result<()> {
     print_field("tower layers", format_args!("{count} with {layer}"))?;
     let (tokens, block) = (spec.max_tokens, spec.block_size());
     print_field("images", format_args!("up to {tokens} tokens, each of {block} x {block} pixels"))
+}
+
+/// Says nothing of a model that rounds none.
+pub fn print_activations(checkpoint: &Checkpoint) -> Result<()> {
+    let mut kinds = BTreeSet::new();
+    for spec in checkpoint.spec().matrices() {
+        kinds.extend(checkpoint.matrix(spec)?.input_scale().map(|scale| match scale {
+            InputScale::Fixed(_) => "fixed scales".into(),
+            InputScale::Token => "a scale for each token".into(),
+            InputScale::Group => format!("a scale for each {} columns", InputScale::GROUP_SIZE),
+        }));
+    }
+    if kinds.is_empty() {
+        return Ok(());
+    }
+    print_field("activations", format_args!("FP8, with {}", Vec::from_iter(kinds).join(", or ")))
 }
 
 fn describe_layer(layer: &LayerSpec) -> String {

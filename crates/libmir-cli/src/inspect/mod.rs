@@ -12,7 +12,7 @@ use libmir_models::text::{TOKENIZER_FILE, TextModel};
 use libmir_models::{Checkpoint, Error};
 use libmir_runtime::SessionOptions;
 
-use self::description::{formats, print_architecture, print_vision};
+use self::description::{formats, print_activations, print_architecture, print_vision};
 use crate::flags::{ModelArgs, SessionArgs};
 use crate::terminal::{note, one_line, print_field};
 
@@ -42,6 +42,7 @@ pub fn run(args: &Args) -> Result<()> {
     if args.model.quantize.is_some() {
         print_field("quantized to", formats(&checkpoint))?;
     }
+    print_activations(&checkpoint)?;
 
     let options = args.session.options().with_max_context(checkpoint.spec().max_context);
     let plan = CudaPlan::new(&checkpoint);
@@ -70,7 +71,10 @@ fn open(model: &ModelArgs) -> Result<(Checkpoint, bool)> {
     let mut options = model.options();
     let folder = libmir::locate(&model.source, Needs::CONFIG, &options)?;
     (options.quantization, options.revision) = (None, None);
-    let implied = || Ok((Checkpoint::random(&folder, 0)?, false));
+    let implied = || {
+        let random = Checkpoint::random(&folder, 0)?;
+        Ok((if model.bf16_activations { random.with_bf16_activations() } else { random }, false))
+    };
     match StoredModel::open_without_text(&folder, options) {
         Ok(stored) => Ok((stored.checkpoint().clone(), true)),
         Err(libmir::Error::Checkpoint(Error::NoWeights { .. })) => implied(),

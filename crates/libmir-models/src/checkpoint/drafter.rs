@@ -116,6 +116,7 @@ impl Checkpoint {
             Some(seed) => Self::made_up(files, spec, !seed)?,
             None => Self::stored(files, spec)?,
         };
+        let drafter = Self { rounds_inputs: self.rounds_inputs, ..drafter };
         match drafter.spec.drafting() {
             Some(spec) => spec.token_tables().try_for_each(|it| drafter.tokens(it).map(drop))?,
             None => self.check_vocabulary(&drafter)?,

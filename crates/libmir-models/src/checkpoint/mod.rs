@@ -1,4 +1,5 @@
 mod drafter;
+mod inputs;
 
 use std::{
     collections::{BTreeMap, HashSet},
@@ -7,6 +8,7 @@ use std::{
     sync::{Arc, OnceLock},
 };
 
+use self::inputs::share_input_scales;
 use crate::{
     DecoderSpec, Encoding, Error, Expansion, Family, LatentShape, LatentSpec, Matrix, MatrixSpec,
     ModelFiles, NormSpec, Quantization, Result, StoredType, VectorSpec, VisionSpec,
@@ -34,6 +36,8 @@ pub struct Checkpoint {
     tokenizer_vocabulary: Arc<OnceLock<Option<usize>>>,
     /// These take the place of the tensors of the same names.
     quantized: Arc<QuantizedMatrices>,
+    /// Whether their input scales apply.
+    rounds_inputs: bool,
     notes: Vec<String>,
 }
 
@@ -72,13 +76,14 @@ impl Checkpoint {
 
     fn stored(mut files: ModelFiles, spec: DecoderSpec) -> Result<Self> {
         let tensors = &files.tensors;
-        let quantized = match dialect::select(&files) {
+        let mut quantized = match dialect::select(&files) {
             Ok(Some(dialect)) => {
                 dialect::stored_matrices(&*dialect, spec.matrices_with_roles(), tensors)?
             }
             Ok(None) => QuantizedMatrices::new(),
             Err(error) => return Err(dialect::blame_first_tensor(error, &spec, tensors)),
         };
+        share_input_scales(&spec.layers, &mut quantized);
         let experts = expert_views(&spec, tensors, |name| quantized.contains_key(name))?;
         let convolutions = convolution_views(&spec, tensors)?;
         files.tensors.extend(experts.into_iter().chain(convolutions));
@@ -107,10 +112,11 @@ impl Checkpoint {
 
     fn made_up(mut files: ModelFiles, spec: DecoderSpec, seed: u64) -> Result<Self> {
         files.tensors = random_tensors(&spec, seed);
-        let quantized = match dialect::select(&files)? {
+        let mut quantized = match dialect::select(&files)? {
             Some(dialect) => dialect::random_matrices(&*dialect, &spec, &files.tensors)?,
             None => QuantizedMatrices::new(),
         };
+        share_input_scales(&spec.layers, &mut quantized);
         Ok(Self { seed: Some(seed), ..Self::of_parts(spec, files, quantized) })
     }
 
@@ -127,7 +133,8 @@ impl Checkpoint {
         Arc::make_mut(&mut self.files).tensors.extend(added);
         if let Some(dialect) = dialect::select(&self.files)? {
             let matrices = spec.projections().map(|it| (&it.weight, Role::Projection));
-            let quantized = dialect::stored_matrices(&*dialect, matrices, &self.files.tensors)?;
+            let mut quantized = dialect::stored_matrices(&*dialect, matrices, &self.files.tensors)?;
+            share_input_scales(spec.layers.both().0, &mut quantized);
             Arc::make_mut(&mut self.quantized).extend(quantized);
         }
         spec.matrices().try_for_each(|matrix| self.matrix(matrix).map(drop))?;
@@ -145,6 +152,7 @@ impl Checkpoint {
     ///
     /// Rows are rounded to the nearest codes as they are read, so this takes no time or memory.
     /// Affine scales and biases are exact in BF16, and NVFP4 gets a global scale for each row.
+    /// FP8 also rounds inputs, by [token](crate::InputScale::Token).
     /// Random weights become random codes. Where the group does not divide a matrix's columns, see
     /// [`quantization_notes`](Self::quantization_notes).
     pub fn quantize(self, format: Quantization) -> Result<Self> {
@@ -162,7 +170,7 @@ impl Checkpoint {
             let encoding = format.encoding(spec.columns);
             if encoding != Encoding::Dense {
                 let matrix = Quantized::from_dense(spec, encoding, self.find(&spec.name)?.1);
-                quantized.insert(spec.name.clone(), matrix);
+                quantized.insert(spec.name.clone(), matrix.with_input_scale(format.input_scale()));
             }
         }
         Ok(Self { quantized: quantized.into(), notes: format.notes(&matrices), ..self })
@@ -259,7 +267,7 @@ impl Checkpoint {
     /// name in its [`MatrixSpec`], whatever its dialect calls the codes.
     pub fn tensor(&self, name: &str) -> Result<Matrix<'_>> {
         if let Some((name, matrix)) = self.quantized.get_key_value(name) {
-            return Ok(Matrix::quantized(name, matrix));
+            return Ok(Matrix::quantized(name, matrix, self.rounds_inputs));
         }
         let (name, tensor) = self.find(name)?;
         Matrix::new(name, tensor)
@@ -289,6 +297,7 @@ impl Checkpoint {
             seed: None,
             tokenizer_vocabulary: Arc::default(),
             quantized: quantized.into(),
+            rounds_inputs: true,
             notes: Vec::new(),
         }
     }

@@ -2,9 +2,11 @@
 
 use safetensors::Dtype;
 
-use super::{Dialect, Module, Role, affine, block_size, group_size, offset, patterns::Patterns};
+use super::{
+    Dialect, Inputs, Module, Role, affine, block_size, group_size, offset, patterns::Patterns,
+};
 use crate::{
-    AffineOffset, Encoding, Result,
+    AffineOffset, Encoding, InputScale, Result,
     config::{Config, parse},
     quantized::{Codes, Layout, Offsets, Packed, Scales, ZeroPoints},
 };
@@ -33,6 +35,7 @@ struct Group {
     /// Whether integer codes are packed into words.
     is_packed: bool,
     weights: Config,
+    inputs: Option<Config>,
 }
 
 impl CompressedTensors {
@@ -75,6 +78,10 @@ impl Dialect for CompressedTensors {
         group.ok_or_else(|| module.contradiction("is in no group".into()))?.locate(module, layout)
     }
 
+    fn inputs(&self, module: &Module) -> Result<Option<Inputs>> {
+        self.group(module).and_then(|group| group.inputs.as_ref()).map_or(Ok(None), fp8_inputs)
+    }
+
     fn covers(&self, _: &Module) -> bool {
         true
     }
@@ -101,6 +108,7 @@ impl Group {
             classes: group.texts("targets")?.into_iter().flatten().map(Into::into).collect(),
             is_packed: !["int-quantized", "naive-quantized"].contains(&format),
             weights,
+            inputs: group.section("input_activations")?,
         }))
     }
 
@@ -191,4 +199,28 @@ impl Group {
             None => self.weights.get("scale_dtype").is_some_and(|name| name == "torch.uint8"),
         }
     }
+}
+
+/// Absent settings have the tool's defaults: 8 bits, integers, symmetric and static.
+fn fp8_inputs(settings: &Config) -> Result<Option<Inputs>> {
+    let is_fp8 = settings.text("type")? == Some("float")
+        && settings.size("num_bits", 32)?.is_none_or(|bits| bits == 8)
+        && settings.flag("symmetric")? != Some(false);
+    // Scales of one byte are rounded themselves, as in MXFP8.
+    let has_scale_codes = settings
+        .text("scale_dtype")?
+        .is_some_and(|name| name.contains("int8") || name.contains("float8"));
+    if !is_fp8 || has_scale_codes {
+        return Ok(None);
+    }
+    let size = settings.get("group_size").and_then(parse::<usize>);
+    let implied = if settings.get("group_size").is_some() { "group" } else { "tensor" };
+    // It may also be "local".
+    let is_dynamic = settings.get("dynamic").map_or(Some(false), parse::<bool>);
+    Ok(match (settings.text("strategy")?.unwrap_or(implied), is_dynamic) {
+        ("tensor", Some(false)) => Some(Inputs::Static),
+        ("token", Some(true)) => Some(Inputs::Token),
+        ("group", Some(true)) if size == Some(InputScale::GROUP_SIZE) => Some(Inputs::Group),
+        _ => None,
+    })
 }

@@ -5,6 +5,7 @@ mod awq;
 mod compressed_tensors;
 mod fp8;
 mod gptq;
+mod inputs;
 mod mlx;
 mod modelopt;
 mod module;
@@ -14,7 +15,7 @@ mod select;
 
 use std::collections::HashMap;
 
-use self::module::Module;
+use self::{inputs::Inputs, module::Module};
 pub(crate) use self::{modelopt::SIDE_FILE, select::select};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
@@ -36,6 +37,11 @@ pub(crate) trait Dialect {
 
     /// Finds and checks the tensors of a quantized module.
     fn locate(&self, module: &Module, layout: Layout) -> Result<Packed>;
+
+    /// What the settings say of the inputs of a module with FP8 weights.
+    fn inputs(&self, _: &Module) -> Result<Option<Inputs>> {
+        Ok(None)
+    }
 
     /// Whether the tool quantizes such a module unasked. Stored tensors speak for themselves, so
     /// only random weights go by this.
@@ -66,7 +72,9 @@ pub(crate) fn stored_matrices<'a>(
         }
         module.refuse_transposed_codes()?;
         let packed = dialect.locate(&module, Layout::new(encoding, module.spec.columns))?;
-        matrices.insert(module.spec.name.clone(), Quantized::packed(module.spec, encoding, packed));
+        let matrix = Quantized::packed(module.spec, encoding, packed);
+        let input_scale = inputs::stored_scale(dialect, &module, matrix.layout.encoding)?;
+        matrices.insert(module.spec.name.clone(), matrix.with_input_scale(input_scale));
     }
     Ok(matrices)
 }
@@ -84,7 +92,8 @@ pub(crate) fn random_matrices(
         let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
         if encoding != Encoding::Dense && fits(encoding, &module) {
             let matrix = Quantized::from_dense(module.spec, encoding, &tensors[&module.spec.name]);
-            matrices.insert(module.spec.name.clone(), matrix);
+            let input_scale = inputs::random_scale(dialect, &module, encoding)?;
+            matrices.insert(module.spec.name.clone(), matrix.with_input_scale(input_scale));
         }
     }
     Ok(matrices)

@@ -1,6 +1,6 @@
 //! NVIDIA's ModelOpt: `weight`, `weight_scale` and, for NVFP4, a `weight_scale_2` that multiplies.
 
-use super::{Dialect, Module, patterns::Patterns};
+use super::{Dialect, Inputs, Module, patterns::Patterns};
 use crate::{
     Encoding, ModelFiles, Result,
     config::{Config, parse},
@@ -79,6 +79,14 @@ impl Dialect for ModelOpt {
             }
         };
         Ok(Packed::new(Codes::ByRow(codes), scales))
+    }
+
+    fn inputs(&self, module: &Module) -> Result<Option<Inputs>> {
+        Ok(match self.settings(module)?.unwrap_or_default().text("quant_algo")? {
+            Some("FP8") => Some(Inputs::Static),
+            Some(PER_CHANNEL) => Some(Inputs::Token),
+            _ => None,
+        })
     }
 }
 

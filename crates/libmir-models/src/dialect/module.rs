@@ -152,11 +152,18 @@ impl<'a> Module<'a> {
 
     /// The factor that `convert` makes of a stored number.
     pub(super) fn scalar(&self, part: &str, convert: fn(f32) -> f32) -> Result<f32> {
-        let mut stored = [0.0];
-        self.tensor(part, &FLOAT_TYPES, [1, 1])?.copy_f32(0, &mut stored);
-        let [stored] = stored;
+        let stored = self.number(part)?;
         Some(convert(stored)).filter(|factor| factor.is_finite()).ok_or_else(|| {
             let reason = format!("is {stored}, which leaves no weight finite");
+            Error::Contradiction { name: self.name(part), reason }
+        })
+    }
+
+    /// A stored number by which values are divided.
+    pub(super) fn positive(&self, part: &str) -> Result<f32> {
+        let stored = self.number(part)?;
+        Some(stored).filter(|scale| scale.is_finite() && *scale > 0.0).ok_or_else(|| {
+            let reason = format!("is {stored}, but a scale must be finite and positive");
             Error::Contradiction { name: self.name(part), reason }
         })
     }
@@ -182,6 +189,12 @@ impl<'a> Module<'a> {
     /// Names the module's tensor in an error of its settings.
     pub(super) fn blame(&self, cause: Error) -> Error {
         Error::TensorSettings { name: self.stored_name(), cause: cause.into() }
+    }
+
+    fn number(&self, part: &str) -> Result<f32> {
+        let mut stored = [0.0];
+        self.tensor(part, &FLOAT_TYPES, [1, 1])?.copy_f32(0, &mut stored);
+        Ok(stored[0])
     }
 
     fn has_values(&self) -> bool {

@@ -24,7 +24,7 @@ pub(crate) use self::{
     packed::{Codes, Floats, Offsets, Packed, Scales, ZeroPoints},
 };
 use crate::{
-    MatrixSpec,
+    InputScale, MatrixSpec,
     spec::Outputs,
     weights::{Noise, Tensor},
 };
@@ -37,6 +37,7 @@ const TASK_ROWS: usize = 64;
 pub(crate) struct Quantized {
     pub(crate) rows: usize,
     pub(crate) layout: Layout,
+    pub(crate) input_scale: Option<InputScale>,
     source: Source,
 }
 
@@ -67,7 +68,16 @@ impl Quantized {
     }
 
     fn new(spec: &MatrixSpec, encoding: Encoding, source: Source) -> Self {
-        Self { rows: spec.rows, layout: Layout::new(encoding, spec.columns), source }
+        Self {
+            rows: spec.rows,
+            layout: Layout::new(encoding, spec.columns),
+            input_scale: None,
+            source,
+        }
+    }
+
+    pub(crate) fn with_input_scale(self, input_scale: Option<InputScale>) -> Self {
+        Self { input_scale, ..self }
     }
 
     pub(crate) fn column_order(&self) -> Option<&[u32]> {

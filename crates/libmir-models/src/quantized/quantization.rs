@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use super::{AffineOffset, Encoding, SUPPORTED_BITS};
-use crate::{Error, MatrixSpec, Result};
+use crate::{Error, InputScale, MatrixSpec, Result};
 
 const GROUP_SIZES: [usize; 3] = [128, 64, 32];
 
@@ -64,6 +64,11 @@ impl Quantization {
             Format::Minifloat(encoding) => encoding.divides(columns).then_some(encoding),
         };
         fitting.unwrap_or(Encoding::Dense)
+    }
+
+    /// FP8 weights get FP8 inputs, with scales that need no calibration.
+    pub(crate) fn input_scale(self) -> Option<InputScale> {
+        matches!(self.0, Format::Minifloat(Encoding::Fp8 { .. })).then_some(InputScale::Token)
     }
 
     /// Says what becomes of the matrices whose columns the group does not divide.

@@ -5,6 +5,7 @@ mod check;
 mod decoder;
 mod drafting;
 mod feed_forward;
+mod fused;
 mod latent;
 mod layer_inputs;
 mod mixer;
@@ -33,6 +34,7 @@ pub use self::vision::{
 };
 pub(crate) use self::{
     bank::{BankSlice, Outputs, without_index},
+    fused::Fused,
     parts::Role,
     tensors::sibling_name,
 };
