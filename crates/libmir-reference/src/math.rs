@@ -2,7 +2,7 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
-use libmir_models::{Activation, Gelu, Matrix, RopeSpec};
+use libmir_models::{Activation, Gelu, InputScale, Matrix, RopeSpec};
 use rayon::prelude::*;
 
 use crate::{Result, pool::Place};
@@ -11,6 +11,7 @@ use crate::{Result, pool::Place};
 const LANES: usize = 16;
 /// Weight rows widened to f32 at a time: few enough to stay in the nearest cache.
 const TILE_ROWS: usize = 8;
+const FP8_MAX: f32 = 448.0;
 
 pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
     let (left, left_rest) = left.as_chunks::<LANES>();
@@ -25,10 +26,13 @@ pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
     sums.into_iter().chain(rest).sum()
 }
 
-/// Multiplies each row of `input` by `weight`, which stays in its stored type.
+/// Multiplies each row of `input` by `weight`, which stays in its stored type. The rows are first rounded
+/// to FP8, if the weight asks for that.
 pub(crate) fn linear(input: &[f32], weight: Matrix) -> Result<Vec<f32>> {
     let (features, width) = (weight.rows(), weight.columns());
     let rows = input.len() / width;
+    let rounded = weight.input_scale().map(|scale| round_inputs(input, width, scale));
+    let input = rounded.as_deref().unwrap_or(input);
     // Each task owns some output features, so the result starts out feature-major.
     let mut transposed = vec![0.0; features * rows];
     transposed.par_chunks_mut(TILE_ROWS * rows).enumerate().try_for_each_init(
@@ -173,6 +177,23 @@ pub(crate) fn walsh_hadamard(values: &mut [f32]) {
     }
 }
 
+/// What FP8 leaves of rows of `width`.
+fn round_inputs(input: &[f32], width: usize, scale: InputScale) -> Vec<f32> {
+    let span = if scale == InputScale::Group { InputScale::GROUP_SIZE } else { width };
+    let mut rounded = input.to_vec();
+    for values in rounded.chunks_mut(width).flat_map(|row| row.chunks_mut(span)) {
+        let scale = match scale {
+            InputScale::Fixed(scale) => scale,
+            InputScale::Token | InputScale::Group => {
+                let largest = values.iter().map(|value| value.abs()).fold(0.0, f32::max);
+                (largest / FP8_MAX).max(f32::MIN_POSITIVE)
+            }
+        };
+        round_to_fp8(values, scale);
+    }
+    rounded
+}
+
 /// Rounds each value to E4M3, in units of `scale`.
 pub(crate) fn round_to_fp8(values: &mut [f32], scale: f32) {
     values.iter_mut().for_each(|value| *value = round_to_e4m3(*value / scale) * scale);
@@ -180,10 +201,9 @@ pub(crate) fn round_to_fp8(values: &mut [f32], scale: f32) {
 
 /// The nearest E4M3 value, with ties to even. It saturates, and keeps NaN.
 fn round_to_e4m3(value: f32) -> f32 {
-    const MAX: f32 = 448.0;
     const LEAST_NORMAL: f32 = 1.0 / 64.0;
     const STEPS_IN_A_BINADE: f32 = 8.0;
-    let value = value.clamp(-MAX, MAX);
+    let value = value.clamp(-FP8_MAX, FP8_MAX);
     let binade = f32::from_bits(value.to_bits() & f32::INFINITY.to_bits());
     let step = binade.max(LEAST_NORMAL) / STEPS_IN_A_BINADE;
     (value / step).round_ties_even() * step
@@ -191,7 +211,7 @@ fn round_to_e4m3(value: f32) -> f32 {
 
 #[cfg(test)]
 mod tests {
-    use super::{round_to_e4m3, softmax, walsh_hadamard};
+    use super::{InputScale, round_inputs, round_to_e4m3, softmax, walsh_hadamard};
 
     #[test]
     fn one_large_element_spreads_evenly_and_comes_back() {
@@ -209,6 +229,25 @@ mod tests {
         let rounded = [16.0, 20.0, -0.3125, 448.0, -448.0, 0.0, 2.0 * least];
         assert_eq!(values.map(round_to_e4m3), rounded);
         assert!(round_to_e4m3(f32::NAN).is_nan());
+    }
+
+    #[test]
+    fn each_kind_of_input_scale_spans_its_own_columns() {
+        // A row with a short second group, a row of zeros, and one with NaN.
+        let (width, places) = (130, [0, 1, 128, 129]);
+        let mut rows = vec![0.0; 3 * width];
+        places.into_iter().zip([-896.0, 34.5, 21.0, 13.0]).for_each(|(at, it)| rows[at] = it);
+        rows[2 * width] = f32::NAN;
+        for (scale, expected) in [
+            (InputScale::Fixed(0.5), [-224.0, 36.0, 20.0, 13.0]),
+            (InputScale::Token, [-896.0, 36.0, 20.0, 13.0]),
+            (InputScale::Group, [-896.0, 36.0, 21.0, 13.5]),
+        ] {
+            let rounded = round_inputs(&rows, width, scale);
+            assert_eq!(places.map(|at| rounded[at]), expected, "{scale:?}");
+            assert_eq!(rounded[width..2 * width], vec![0.0; width]);
+            assert!(rounded[2 * width].is_nan());
+        }
     }
 
     #[test]

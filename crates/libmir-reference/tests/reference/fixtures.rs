@@ -35,7 +35,13 @@ fn decode_matches_transformers() {
 
 #[test]
 fn chunking_changes_no_bit() {
-    for name in ["gemma3-pattern", "qwen3-moe-stacked", "qwen3-next", "deepseek-v3"] {
+    for name in [
+        "gemma3-pattern",
+        "qwen3-moe-stacked",
+        "qwen3-next",
+        "deepseek-v3",
+        "compressed-qwen3-moe-fp8-token-128",
+    ] {
         let Fixture { folder, tokens, .. } = Fixture::open(name);
         let logits = |chunk| logits_in_chunks(&folder, &tokens[..18], chunk);
         assert_eq!(logits(18), logits(1));

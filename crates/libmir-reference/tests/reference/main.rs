@@ -6,6 +6,7 @@ mod drafting;
 mod engine;
 mod fixtures;
 mod fp8;
+mod fp8_inputs;
 mod grids;
 mod groups;
 mod knock_outs;

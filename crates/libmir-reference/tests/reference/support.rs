@@ -31,16 +31,25 @@ pub struct Fixture {
 
 impl Fixture {
     pub fn open(name: impl AsRef<Path>) -> Self {
+        Self::expecting(name, "logits").unwrap()
+    }
+
+    /// One with FP8 activations, and its logits without those.
+    pub fn unrounded(name: impl AsRef<Path>) -> Option<Self> {
+        Self::expecting(name, "unrounded_logits")
+    }
+
+    fn expecting(name: impl AsRef<Path>, logits: &str) -> Option<Self> {
         let folder = Path::new(MODELS).join(name);
         let bytes = fs::read(folder.join("expected.safetensors")).unwrap();
         let expected = SafeTensors::deserialize(&bytes).unwrap();
         let data = |name| expected.tensor(name).unwrap().data();
-        Self {
+        Some(Self {
             tokens: bytemuck::pod_collect_to_vec(data("tokens")),
-            logits: bytemuck::pod_collect_to_vec(data("logits")),
+            logits: bytemuck::pod_collect_to_vec(expected.tensor(logits).ok()?.data()),
             bf16_error: bytemuck::pod_read_unaligned(data("bf16_error")),
             folder,
-        }
+        })
     }
 
     /// The worst relative L2 error of a position, or infinity if there is a NaN.
@@ -133,7 +142,11 @@ pub fn run(
 
 /// The logits of every position, from steps of `chunk` tokens.
 pub fn logits_in_chunks(folder: impl AsRef<Path>, tokens: &[u32], chunk: usize) -> Vec<f32> {
-    let mut session = session(&Checkpoint::open(folder).unwrap(), roomy_options());
+    checkpoint_logits(&Checkpoint::open(folder).unwrap(), tokens, chunk)
+}
+
+pub fn checkpoint_logits(checkpoint: &Checkpoint, tokens: &[u32], chunk: usize) -> Vec<f32> {
+    let mut session = session(checkpoint, roomy_options());
     let mut cache = session.limits().cache_manager().unwrap();
     let mut lease = cache.start();
     let steps = tokens.chunks(chunk).flat_map(|new| {
