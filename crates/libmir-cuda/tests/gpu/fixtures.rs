@@ -7,9 +7,15 @@ use libmir_cuda::libmir_runtime::backend::{
 
 use crate::support::{Fixture, backends, options, read, table};
 
+/// Those with FP8 activations come again without, when BF16 must account for all of their error.
+fn fixtures() -> impl Iterator<Item = Fixture> {
+    let rounding = Fixture::all().into_iter().filter(Fixture::rounds_inputs);
+    Fixture::all().into_iter().chain(rounding.map(Fixture::with_bf16_activations))
+}
+
 fn check_prefill(chunk: usize, positions: Positions) {
     for backend in backends() {
-        for fixture in Fixture::all() {
+        for fixture in fixtures() {
             let (mut session, id, mut length) =
                 (fixture.session(&backend, options(1)), Uuid::new_v4(), 0);
             for tokens in fixture.tokens.chunks(chunk) {
@@ -50,7 +56,7 @@ fn last_positions_match_alone() {
 #[ignore = "needs a GPU"]
 fn decode_steps_match() {
     for backend in backends() {
-        for fixture in Fixture::all() {
+        for fixture in fixtures() {
             let (mut session, id) = (fixture.session(&backend, options(1)), Uuid::new_v4());
             for (position, &token) in fixture.tokens.iter().enumerate() {
                 let logits = session.decode(id, token, &table(0, position + 1)).unwrap();

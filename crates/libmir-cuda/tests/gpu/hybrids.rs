@@ -12,7 +12,9 @@ use crate::support::{Fixture, backends, batch_logits, options, relative_error};
 #[test]
 #[ignore = "needs a GPU"]
 fn logits_match_transformers_in_any_chunks_and_in_states_that_were_used_before() {
-    for fixture in Fixture::with_states(true) {
+    let rounding = Fixture::with_states(true).into_iter().filter(Fixture::rounds_inputs);
+    let unrounded = rounding.map(Fixture::with_bf16_activations);
+    for fixture in Fixture::with_states(true).into_iter().chain(unrounded) {
         let prompts =
             [fixture.tokens.len(), 1, 9, 30, 2, 66].map(|length| &fixture.tokens[..length]);
         for backend in backends() {
@@ -31,15 +33,21 @@ fn logits_match_transformers_in_any_chunks_and_in_states_that_were_used_before()
 #[test]
 #[ignore = "needs a GPU"]
 fn sessions_keep_the_contract_and_deterministic_ones_to_the_bit_with_fp8_too() {
+    // Steps of different shapes may round inputs to different FP8 codes, or not at all.
+    for fixture in Fixture::with_states(true).into_iter().map(Fixture::with_bf16_activations) {
+        // Near a tie, rounding chooses an expert. Only the fixture's own tokens avoid ties.
+        if fixture.checkpoint.spec().layers.iter().any(|it| it.feed_forward.routed().is_some()) {
+            continue;
+        }
+        for backend in backends() {
+            let model = fixture.model(&backend);
+            check_contract(|it| CudaModelSession::new(&model, it).unwrap(), fixture.tolerance());
+        }
+    }
     for fixture in Fixture::with_states(true) {
         for backend in backends() {
             let model = fixture.model(&backend);
             let open = |options| CudaModelSession::new(&model, options).unwrap();
-            // Near a tie, rounding chooses an expert. Only the fixture's own tokens avoid ties.
-            if fixture.checkpoint.spec().layers.iter().all(|it| it.feed_forward.routed().is_none())
-            {
-                check_contract(open, fixture.tolerance());
-            }
             for element in [KvElement::Bf16, KvElement::Fp8] {
                 check_contract(
                     |it| open(it.with_deterministic(true).with_kv_element(element)),

@@ -202,14 +202,22 @@ fn every_format_quantized_at_load_matches_the_reference() {
     let backends: Vec<_> = backends().collect();
     for format in Quantization::all() {
         let checkpoint = fixture.checkpoint.clone().quantize(format).unwrap();
-        let reference = ReferenceModel::load(&checkpoint, |_, _| {}).unwrap();
-        let expected =
-            all_logits(ReferenceSession::new(&reference, options(1)).unwrap(), &fixture.tokens);
+        let unrounded = checkpoint.clone().with_bf16_activations();
+        let [rounded, expected] = [&checkpoint, &unrounded].map(|checkpoint| {
+            let reference = ReferenceModel::load(checkpoint, |_, _| {}).unwrap();
+            all_logits(ReferenceSession::new(&reference, options(1)).unwrap(), &fixture.tokens)
+        });
+        // It is zero unless the format rounds inputs to FP8.
+        let fp8_error = relative_error(&rounded, &expected);
+        let mut cases = vec![(&checkpoint, fixture.tolerance() + fp8_error)];
+        cases.extend((fp8_error > 0.0).then_some((&unrounded, fixture.tolerance())));
         for backend in &backends {
-            let model = CudaModel::load(backend, &checkpoint, |_, _| {}).unwrap();
-            let actual =
-                all_logits(CudaModelSession::new(&model, options(1)).unwrap(), &fixture.tokens);
-            assert!(relative_error(&actual, &expected) <= fixture.tolerance(), "{format}");
+            for &(checkpoint, tolerance) in &cases {
+                let model = CudaModel::load(backend, checkpoint, |_, _| {}).unwrap();
+                let actual =
+                    all_logits(CudaModelSession::new(&model, options(1)).unwrap(), &fixture.tokens);
+                assert!(relative_error(&actual, &expected) <= tolerance, "{format}");
+            }
         }
     }
 }

@@ -45,8 +45,11 @@ pub struct Fixture {
     pub folder: PathBuf,
     pub checkpoint: Checkpoint,
     pub tokens: Vec<u32>,
+    /// With no input rounded to FP8, even where the checkpoint asks for that.
     logits: Vec<f32>,
     bf16_error: f32,
+    /// How far the tool moves a position at most by rounding inputs to FP8, if it does.
+    fp8_error: f32,
 }
 
 impl Fixture {
@@ -75,12 +78,25 @@ impl Fixture {
         let bytes = std::fs::read(folder.join("expected.safetensors")).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let data = |name| file.tensor(name).unwrap().data();
+        let checkpoint = Checkpoint::open_as(&folder, family).unwrap();
+        let rounded: Vec<f32> = bytemuck::pod_collect_to_vec(data("logits"));
+        let (logits, fp8_error) = match file.tensor("unrounded_logits") {
+            Ok(unrounded) => {
+                let logits = bytemuck::pod_collect_to_vec(unrounded.data());
+                let width = checkpoint.spec().vocabulary;
+                let rows = rounded.chunks(width).zip(logits.chunks(width));
+                let error = rows.map(|(row, exact)| relative_error(row, exact)).fold(0.0, f32::max);
+                (logits, error)
+            }
+            Err(_) => (rounded, 0.0),
+        };
         Self {
-            checkpoint: Checkpoint::open_as(&folder, family).unwrap(),
+            checkpoint,
             folder,
             tokens: bytemuck::pod_collect_to_vec(data("tokens")),
-            logits: bytemuck::pod_collect_to_vec(data("logits")),
+            logits,
             bf16_error: bytemuck::pod_read_unaligned(data("bf16_error")),
+            fp8_error,
         }
     }
 
@@ -129,8 +145,19 @@ impl Fixture {
         self.checkpoint.spec().vocabulary
     }
 
+    /// The same with no input rounded to FP8, and no allowance for that.
+    pub fn with_bf16_activations(self) -> Self {
+        Self { checkpoint: self.checkpoint.with_bf16_activations(), fp8_error: 0.0, ..self }
+    }
+
+    pub fn rounds_inputs(&self) -> bool {
+        self.fp8_error > 0.0
+    }
+
+    /// Rounding to FP8 is chaotic: BF16 moves inputs to other codes than the tool's, which are no worse. So
+    /// a step is held to the tool's distance from the unrounded logits, whether or not it rounds.
     pub fn tolerance(&self) -> f32 {
-        2.5 * self.bf16_error
+        2.5 * self.bf16_error + self.fp8_error
     }
 
     /// The error at each of some consecutive positions.
