@@ -6,6 +6,7 @@ use crate::folder::{Folder, expected_stdout};
 use crate::support::{CHAT_MODEL, LLAMA, Run, logits_error, mir};
 
 const MLX: &str = "../../fixtures/models/mlx-mxfp4";
+const FP8: &str = "../../fixtures/models/compressed-fp8-channel";
 
 #[test]
 fn logits_move_as_far_as_the_format_is_narrow() {
@@ -13,6 +14,19 @@ fn logits_move_as_far_as_the_format_is_narrow() {
     let (wide, narrow) = (error("affine8-g32"), error("mxfp4"));
     assert!(wide > 1e-3 && narrow > 4.0 * wide, "{wide}, {narrow}");
     assert!(logits_error(MLX, "--device cpu").0 < 1e-3);
+}
+
+#[test]
+fn activations_are_fp8_where_declared_unless_the_flag_keeps_them() {
+    let error = |flags| logits_error(FP8, &format!("--device cpu {flags}")).0;
+    assert!(error("") < 1e-3 && error("--bf16-activations") > 1e-2);
+
+    let (stored, implied) = (Folder::copy(FP8), Folder::copy(FP8).without("model.safetensors"));
+    for (model, flags) in [(stored, ""), (implied, ""), (Folder::copy(LLAMA), "--quantize fp8")] {
+        let report = |more| model.mir(&format!("inspect {flags} {more}")).succeeds().0;
+        assert!(report("").contains("FP8, with a scale for each token"), "{}", report(""));
+        assert!(!report("--bf16-activations").contains("activations"));
+    }
 }
 
 #[test]

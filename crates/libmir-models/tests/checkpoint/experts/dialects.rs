@@ -1,6 +1,6 @@
 //! Each tool's quantized MLP, moved into the middle one of three experts, keeps its values.
 
-use libmir_models::{Checkpoint, MlpSpec};
+use libmir_models::{Checkpoint, InputScale, MlpSpec};
 use safetensors::Dtype;
 use serde_json::json;
 
@@ -118,6 +118,18 @@ fn stacked_experts_are_read_in_every_dialect() {
 fn fused_experts_keep_the_scales_of_their_own_rows() {
     for name in ["llama", "compressed-fp8-channel", "compressed-int4", "compressed-mxfp4"] {
         assert_keeps_values(name, fused);
+    }
+}
+
+#[test]
+fn stacked_experts_take_the_largest_of_their_input_scales() {
+    let name = format!("{LAYER}.block_sparse_moe.switch_mlp.down_proj.input_scale");
+    let folder = as_mixtral("modelopt-fp8", stacked)
+        .edit_tensor(&name, |it| it.bytes = bytemuck::cast_slice(&[1.0_f32, 3.0, 2.0]).into());
+    let checkpoint = folder.open().unwrap();
+    for expert in &routed(checkpoint.spec(), 0).experts {
+        let scale = checkpoint.matrix(&expert.down.weight).unwrap().input_scale();
+        assert_eq!(scale, Some(InputScale::Fixed(3.0)));
     }
 }
 

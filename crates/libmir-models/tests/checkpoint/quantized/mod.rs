@@ -3,6 +3,7 @@
 
 mod codes;
 mod formulas;
+mod inputs;
 mod layouts;
 mod quantizer;
 mod random;
