@@ -2,20 +2,9 @@
 
 use std::mem::discriminant;
 
-use super::Checkpoint;
 use crate::dialect::QuantizedMatrices;
 use crate::spec::Fused;
 use crate::{InputScale, LayerSpec, MatrixSpec};
-
-impl Checkpoint {
-    /// The same with no [`input_scale`](crate::Matrix::input_scale) on any matrix, so that only weights are
-    /// quantized. It holds for the drafter too, and for all that is added or quantized afterwards.
-    #[must_use]
-    pub fn with_bf16_activations(self) -> Self {
-        let drafter = self.drafter().cloned().map(|it| it.with_bf16_activations().into());
-        Self { rounds_inputs: false, drafter, ..self }
-    }
-}
 
 /// Makes the matrices of each launch agree on how their inputs are rounded, so that this happens once.
 pub(super) fn share_input_scales(layers: &[LayerSpec], matrices: &mut QuantizedMatrices) {

@@ -176,6 +176,15 @@ impl Checkpoint {
         Ok(Self { quantized: quantized.into(), notes: format.notes(&matrices), ..self })
     }
 
+    /// The same with no [`input_scale`](crate::Matrix::input_scale) on any matrix, so that only weights are
+    /// quantized. It holds for the drafter too, and for all that is added or quantized afterwards.
+    #[must_use]
+    pub fn with_bf16_activations(self) -> Self {
+        let drafter =
+            self.drafter.map(|it| Arc::unwrap_or_clone(it).with_bf16_activations().into());
+        Self { rounds_inputs: false, drafter, ..self }
+    }
+
     /// A sentence for each width of matrix that [`quantize`](Self::quantize) gave a smaller group
     /// than it was asked for, or left dense.
     pub fn quantization_notes(&self) -> &[String] {

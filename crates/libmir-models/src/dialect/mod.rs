@@ -73,7 +73,8 @@ pub(crate) fn stored_matrices<'a>(
         module.refuse_transposed_codes()?;
         let packed = dialect.locate(&module, Layout::new(encoding, module.spec.columns))?;
         let matrix = Quantized::packed(module.spec, encoding, packed);
-        let input_scale = inputs::stored_scale(dialect, &module, matrix.layout.encoding)?;
+        let inputs = declared_inputs(dialect, &module, matrix.layout.encoding)?;
+        let input_scale = inputs.map_or(Ok(None), |inputs| inputs.stored_scale(&module))?;
         matrices.insert(module.spec.name.clone(), matrix.with_input_scale(input_scale));
     }
     Ok(matrices)
@@ -92,7 +93,8 @@ pub(crate) fn random_matrices(
         let encoding = dialect.encoding(&module).map_err(|cause| module.blame(cause))?;
         if encoding != Encoding::Dense && fits(encoding, &module) {
             let matrix = Quantized::from_dense(module.spec, encoding, &tensors[&module.spec.name]);
-            let input_scale = inputs::random_scale(dialect, &module, encoding)?;
+            let input_scale =
+                declared_inputs(dialect, &module, encoding)?.map(Inputs::implied_scale);
             matrices.insert(module.spec.name.clone(), matrix.with_input_scale(input_scale));
         }
     }
@@ -105,6 +107,19 @@ pub(crate) fn blame_first_tensor(cause: Error, spec: &DecoderSpec, tensors: &Ten
         Some(module) => module.blame(cause),
         None => cause,
     }
+}
+
+fn declared_inputs(
+    dialect: &dyn Dialect,
+    module: &Module,
+    encoding: Encoding,
+) -> Result<Option<Inputs>> {
+    // A table has no inputs, and a latent's expansion is applied to queries and results, not to latents.
+    let is_product = !matches!(module.role, Role::Embedding | Role::Expansion);
+    if !is_product || !matches!(encoding, Encoding::Fp8 { .. }) {
+        return Ok(None);
+    }
+    dialect.inputs(module).map_err(|cause| module.blame(cause))
 }
 
 fn fits(encoding: Encoding, module: &Module) -> bool {
