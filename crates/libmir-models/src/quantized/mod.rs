@@ -7,6 +7,7 @@ mod numbers;
 mod packed;
 mod quantization;
 mod quantizer;
+mod random_codes;
 mod rows;
 
 use std::ops::Range;

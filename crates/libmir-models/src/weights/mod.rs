@@ -1,5 +1,6 @@
 //! The tensors of a checkpoint: mapped from files, or generated on reading.
 
+mod gaussian;
 mod noise;
 mod random;
 mod shards;
@@ -8,7 +9,8 @@ mod views;
 
 use self::tensor::Data;
 pub(crate) use self::{
-    noise::{Noise, split_mix},
+    gaussian::quantile,
+    noise::{Noise, draws, split_mix},
     random::{random_tensors, random_tower},
     shards::{map_tensors, parse_tensors},
     tensor::{FLOAT_TYPES, Tensor, Tensors},

@@ -23,6 +23,36 @@ fn a_config_is_enough_for_a_model_of_any_size() {
 }
 
 #[test]
+fn weights_are_gaussian_near_zero_and_in_the_tails() {
+    let checkpoint = random(&json!({"model_type": "llama"}), 1).unwrap();
+    let mut weights = vec![0.0; 2048 * 4096];
+    let head = checkpoint.matrix(&checkpoint.spec().head).unwrap();
+    head.read_f32(0..2048, 0..4096, &mut weights).unwrap();
+    let mut counts = [0_u32; 256];
+    weights.iter().for_each(|weight| counts[(weight.abs().to_bits() >> 23) as usize] += 1);
+
+    // The deviation is 2^-6. A share is erf(2^power / √2), the chance of a lesser magnitude.
+    let shares = [
+        (-17, 6.087_38e-6),
+        (-12, 1.947_96e-4),
+        (-8, 3.116_73e-3),
+        (-4, 0.049_835_3),
+        (-1, 0.382_924_9),
+        (0, 0.682_689_5),
+        (1, 0.954_499_7),
+        (2, 0.999_936_66),
+    ];
+    for (power, share) in shares {
+        let count: u32 = counts[..(127 - 6 + power) as usize].iter().sum();
+        let expected = share * weights.len() as f64;
+        let error = (f64::from(count) - expected) / (expected * (1.0 - share)).sqrt();
+        assert!(error.abs() < 4.0, "{count} below 2^{power}, not {expected}");
+    }
+    let largest = weights.iter().fold(0.0, |most, weight| weight.abs().max(most)) * 64.0;
+    assert!((4.8..6.5).contains(&largest), "{largest}");
+}
+
+#[test]
 fn weights_depend_on_the_seed_and_the_tensor_alone() {
     let read = |seed, name| {
         values(Checkpoint::random(fixture("llama"), seed).unwrap().tensor(name).unwrap())
@@ -36,9 +66,13 @@ fn weights_depend_on_the_seed_and_the_tensor_alone() {
 fn every_read_sees_the_same_weights() {
     let checkpoint = Checkpoint::random(fixture("llama"), 3).unwrap();
     let head = checkpoint.matrix(&checkpoint.spec().head).unwrap();
-    let mut part = [bf16::NAN; 7];
-    head.read_bf16(5..6, 3..10, &mut part).unwrap();
-    assert_eq!(part.map(bf16::to_f32), values(head)[5 * 64 + 3..][..7]);
+    let whole = values(head);
+    for columns in [3..10, 1..3, 4..8, 7..64] {
+        let mut part = vec![bf16::NAN; 100 * columns.len()];
+        head.read_bf16(0..100, columns.clone(), &mut part).unwrap();
+        let expected = whole.chunks(64).take(100).flat_map(|row| &row[columns.clone()]);
+        assert!(part.into_iter().map(bf16::to_f32).eq(expected.copied()), "{columns:?}");
+    }
 }
 
 #[test]

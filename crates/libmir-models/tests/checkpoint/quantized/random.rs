@@ -38,6 +38,37 @@ fn random_codes_have_no_mean_and_keep_the_variance() {
 }
 
 #[test]
+fn random_codes_are_those_of_gaussian_weights() {
+    // The fourth moment over the square of the second is 3 for a Gaussian, and 1.8 for even codes.
+    // Clipping at the largest code lowers it, and the spread of the scales raises it.
+    for format in Quantization::all() {
+        let checkpoint = random(&config(SHAPE, Value::Null), 1).unwrap().quantize(format).unwrap();
+        let values = values(up(&checkpoint));
+        let moment = |power| values.iter().map(|&it| f64::from(it).powi(power)).sum::<f64>();
+        let kurtosis = moment(4) * values.len() as f64 / moment(2).powi(2);
+        assert!((2.5..4.5).contains(&kurtosis), "{format:?}: {kurtosis}");
+    }
+}
+
+#[test]
+fn random_fp8_codes_use_all_their_bits() {
+    let checkpoint = random(&config([1024, 1024], json!({"quant_method": "fp8"})), 1).unwrap();
+    let words = up(&checkpoint).read_quantized(0..1024).unwrap().codes;
+    let mut counts = [0_u32; 256];
+    words.iter().flat_map(|it| it.to_le_bytes()).for_each(|code| counts[usize::from(code)] += 1);
+    for half in counts.chunks(128) {
+        // The last code is NaN, and the one before it 448.
+        assert!(half[127] == 0 && half[126] > 0, "{half:?}");
+        assert!(half.chunks(8).all(|exponent| exponent.iter().sum::<u32>() > 0), "{half:?}");
+    }
+    // Quantized Gaussian weights have about 6.5 bits of entropy in a code.
+    let shares =
+        counts.iter().filter(|&&count| count > 0).map(|&it| f64::from(it) / 1024.0 / 1024.0);
+    let entropy: f64 = shares.map(|share| -share * share.log2()).sum();
+    assert!((6.4..6.7).contains(&entropy), "{entropy}");
+}
+
+#[test]
 fn random_codes_depend_on_the_seed_and_the_row_alone() {
     let open =
         |seed| random(&config([130, 75], json!({"bits": 3, "group_size": 75})), seed).unwrap();
