@@ -27,7 +27,8 @@ pub struct Capacity {
     pub max_batch: usize,
     /// The most tokens of a prompt and its answer. Default: the model's.
     pub max_context: Option<usize>,
-    /// The most new tokens in a step, but for an image that has more. Default: 2,048.
+    /// The most new tokens in a step, but for an image that has more.
+    /// Default: [`STEP_TOKENS`](Self::STEP_TOKENS).
     pub max_step_tokens: usize,
     /// The most bytes of KV pages. Default: a GPU's free memory, and on the CPU 2 GiB or one whole
     /// context.
@@ -51,11 +52,11 @@ pub struct Demand {
 
 impl Default for Capacity {
     fn default() -> Self {
-        let SessionOptions { max_rows, kv_element, deterministic, .. } = SessionOptions::new();
+        let SessionOptions { kv_element, deterministic, .. } = SessionOptions::new();
         Self {
             max_batch: 256,
             max_context: None,
-            max_step_tokens: max_rows,
+            max_step_tokens: Self::STEP_TOKENS,
             kv_budget: None,
             kv_element,
             deterministic,
@@ -67,6 +68,9 @@ impl Default for Capacity {
 impl Capacity {
     /// The highest [`max_batch`](Self::max_batch).
     pub const MAX_BATCH: usize = 4096;
+    /// The default [`max_step_tokens`](Self::max_step_tokens). A routed model reads all its experts
+    /// for each chunk of a prompt, so it gains from long ones, but other requests wait for each.
+    pub const STEP_TOKENS: usize = 4096;
 
     /// The default capacity.
     pub fn new() -> Self {

@@ -4,10 +4,11 @@ use std::num::{NonZeroUsize, ParseIntError};
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use libmir::Capacity;
 
 use super::workload::{Phase, SUFFIX_TOKENS, Workload};
 
-const MAX_BATCH: usize = libmir::Capacity::MAX_BATCH;
+const MAX_BATCH: usize = Capacity::MAX_BATCH;
 
 const DEFAULT_PREFILL: [usize; 2] = [2048, 8192];
 
@@ -28,6 +29,9 @@ pub struct CellArgs {
     /// Prefix lengths, each timed to the first token without the prefix cache and from it
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
     prefix: Vec<NonZeroUsize>,
+    /// The most new tokens in a step, as in `mir serve`
+    #[arg(long, value_name = "N", default_value_t = Capacity::STEP_TOKENS)]
+    pub max_step_tokens: usize,
 }
 
 #[derive(Clone, Copy)]
@@ -49,13 +53,16 @@ impl FromStr for Batch {
 
 impl CellArgs {
     pub fn workloads(&self, max_context: usize, drafts: usize) -> Result<Vec<Workload>> {
+        let chunk = self.max_step_tokens;
+        ensure!(chunk > 0, "--max-step-tokens must be at least 1");
         let decode = self.batch.iter().map(|&Batch { size, prompt }| Workload {
             phase: Phase::Decode(self.generate.get()),
             batch: size,
             prompt: prompt.unwrap_or(self.prompt).get(),
             drafts,
+            chunk: chunk.max(size),
         });
-        let alone = |phase, prompt| Workload { phase, batch: 1, prompt, drafts: 0 };
+        let alone = |phase, prompt| Workload { phase, batch: 1, prompt, drafts: 0, chunk };
         let fitting = DEFAULT_PREFILL.into_iter().filter(|&length| length <= max_context);
         let lengths = self.prefill.clone().unwrap_or_else(|| fitting.collect());
         let prefill = lengths.into_iter().map(|prompt| alone(Phase::Prefill, prompt));

@@ -5,13 +5,12 @@ mod choice;
 mod drafts;
 mod footprint;
 mod profile;
+mod repeats;
 mod report;
 mod routing;
 mod timing;
 mod watched;
 mod workload;
-
-use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result, ensure};
 use libmir::StoredModel;
@@ -22,6 +21,7 @@ use self::cells::CellArgs;
 use self::choice::Choice;
 use self::drafts::DraftArgs;
 use self::footprint::Footprint;
+use self::repeats::RepeatArgs;
 use self::report::{Cell, GpuFigures, Report, Setup};
 use self::timing::Timer;
 use self::workload::Workload;
@@ -52,9 +52,8 @@ pub struct Args {
     /// Add the time, bytes and gaps of each kernel of a step. Needs a GPU and CUPTI
     #[arg(long)]
     profile: bool,
-    /// Timed runs of each cell, after one to warm up; the median is reported
-    #[arg(long, value_name = "N", default_value = "3")]
-    runs: NonZeroUsize,
+    #[command(flatten)]
+    repeats: RepeatArgs,
     /// Write a line of JSON for each cell, not a table
     #[arg(long)]
     json: bool,
@@ -83,13 +82,13 @@ pub fn run(args: &Args) -> Result<()> {
     let mut session = weights.session(options)?;
     let is_routed = spec.layers.iter().any(|layer| layer.feed_forward.routed().is_some());
     let has_routing = is_routed && device.gpu().is_some();
-    let timer = Timer { session: &mut session, choice, runs: args.runs, has_routing };
+    let timer = Timer { session: &mut session, choice, repeats: args.repeats, has_routing };
     let cells = measure(timer, workloads, args.profile)?;
 
     let on_gpu = weights.gpu().zip(session.gpu_mut());
     let gpu = on_gpu.map(|(model, session)| gpu_figures(model, session)).transpose()?;
     let load = Load::of(checkpoint, &weights);
-    let setup = Setup::new(device.name(), &args.session, choice, load);
+    let setup = Setup::new(device.name(), &args.session, args.cells.max_step_tokens, choice, load);
     let footprint = Footprint::new(checkpoint)?.with_kv_element(options.kv_element);
     let report = Report { footprint, setup, gpu, cells };
     if args.json { report.print_json() } else { report.print_table() }?;
@@ -122,8 +121,8 @@ fn measure(mut timer: Timer, workloads: Vec<Workload>, profile: bool) -> Result<
     bar.set_length(workloads.len() as u64);
     let mut cells = Vec::new();
     for workload in bar.wrap_iter(workloads.into_iter()) {
-        let (timing, routing) = timer.measure(workload)?;
-        cells.push(Cell { workload, timing, routing, kernels: None });
+        let (runs, routing) = timer.measure(workload)?;
+        cells.push(Cell { workload, runs, routing, kernels: None });
     }
     // Once attached, the profiler slows every launch. So it comes after all timing.
     if let Some(session) = timer.session.gpu_mut().filter(|_| profile) {

@@ -1,12 +1,13 @@
 use anyhow::Result;
 use indicatif::DecimalBytes;
+use libmir::Capacity;
 use serde::Serialize;
 
 use super::choice::Choice;
 use super::footprint::Footprint;
 use super::profile::{KernelRun, Profile, microseconds, percent};
+use super::repeats::Runs;
 use super::routing::Routing;
-use super::timing::Timing;
 use super::workload::{Phase, Workload};
 use crate::flags::{KvType, SessionArgs};
 use crate::load::Load;
@@ -24,7 +25,7 @@ pub struct Report<'a> {
 
 pub struct Cell {
     pub workload: Workload,
-    pub timing: Timing,
+    pub runs: Runs,
     pub routing: Option<Routing>,
     pub kernels: Option<Vec<KernelRun>>,
 }
@@ -39,12 +40,21 @@ pub struct Setup<'a> {
     /// Whether drafts were accepted by `--accept`.
     simulated: bool,
     kv_dtype: KvType,
+    max_step_tokens: usize,
+    /// Whether that is what `mir serve` takes by default.
+    default_step: bool,
     load_seconds: Option<f64>,
     load_bytes_per_second: Option<f64>,
 }
 
 impl<'a> Setup<'a> {
-    pub fn new(device: &'a str, session: &SessionArgs, choice: Choice, load: Load) -> Self {
+    pub fn new(
+        device: &'a str,
+        session: &SessionArgs,
+        max_step_tokens: usize,
+        choice: Choice,
+        load: Load,
+    ) -> Self {
         Self {
             device,
             greedy: choice.is_greedy(),
@@ -52,6 +62,8 @@ impl<'a> Setup<'a> {
             speculative: choice.drafting.is_on,
             simulated: choice.drafting.assumed.is_some(),
             kv_dtype: session.kv_dtype,
+            max_step_tokens,
+            default_step: max_step_tokens == Capacity::STEP_TOKENS,
             load_seconds: load.seconds,
             load_bytes_per_second: load.bytes_per_second(),
         }
@@ -79,6 +91,9 @@ struct Row<'a> {
     tokens_per_second: f64,
     seconds: f64,
     steps: usize,
+    /// The runs of which that is the median, and their time together.
+    runs: usize,
+    timed_seconds: f64,
     /// Those of one sequence, and the device's time, where there are drafts.
     tokens_per_step: Option<f64>,
     device_seconds_per_step: Option<f64>,
@@ -123,8 +138,8 @@ impl Report<'_> {
     }
 
     fn row(&self, cell: &Cell) -> Row<'_> {
-        let Cell { workload, timing, routing, kernels } = cell;
-        let (Workload { phase, batch, prompt, drafts }, seconds) =
+        let Cell { workload, runs: Runs { median: timing, count, total }, routing, kernels } = cell;
+        let (Workload { phase, batch, prompt, drafts, .. }, seconds) =
             (*workload, timing.wall.as_secs_f64());
         let (experts_per_step, steps) =
             (routing.map(|it| it.experts_per_step), timing.steps as f64);
@@ -141,6 +156,8 @@ impl Report<'_> {
             tokens_per_second: timing.tokens as f64 / seconds,
             seconds,
             steps: timing.steps,
+            runs: *count,
+            timed_seconds: total.as_secs_f64(),
             tokens_per_step: (drafts > 0).then(|| timing.tokens as f64 / steps / batch as f64),
             device_seconds_per_step: (drafts > 0).then(|| timing.device.as_secs_f64() / steps),
             host_seconds_per_step: self.gpu.as_ref().map(|_| timing.host.as_secs_f64() / steps),

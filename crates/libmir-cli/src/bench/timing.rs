@@ -1,7 +1,6 @@
 //! Times a cell by the wall clock, through the engine.
 
 use std::collections::HashSet;
-use std::num::NonZeroUsize;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -10,11 +9,12 @@ use libmir_runtime::backend::Executor;
 use libmir_runtime::{Engine, EngineOptions, Event, Prompt, RequestId};
 
 use super::choice::Choice;
+use super::repeats::{RepeatArgs, Runs};
 use super::routing::Routing;
 use super::watched::Watched;
 use super::workload::{Phase, SUFFIX_TOKENS, Workload, random_tokens};
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Timing {
     pub wall: Duration,
     /// The part of it in which the host was not reading a step's results.
@@ -30,62 +30,42 @@ pub struct Timing {
 pub struct Timer<'a> {
     pub session: &'a mut Session,
     pub choice: Choice,
-    pub runs: NonZeroUsize,
+    pub repeats: RepeatArgs,
     /// Whether the session can say which experts it chose.
     pub has_routing: bool,
 }
 
 impl Timer<'_> {
-    /// The median run, after one to warm up. For a routed model that one also counts the experts.
-    pub fn measure(&mut self, workload: Workload) -> Result<(Timing, Option<Routing>)> {
+    /// The timed runs, after one to warm up. For a routed model that one also counts the experts.
+    pub fn measure(&mut self, workload: Workload) -> Result<(Runs, Option<Routing>)> {
+        let (choice, repeats, phase) = (self.choice, self.repeats, workload.phase);
         let routing = match workload.decode_steps() {
             Some(steps) if self.has_routing && workload.drafts == 0 => {
                 let mut watched = Watched::new(self.session, Some(workload.batch), None);
-                run(&mut watched, workload, self.choice)?;
+                Run::new(&mut watched, phase, choice)?.cell(workload)?;
                 watched.routing.truncate(steps);
                 Routing::of(&watched.routing)
             }
             _ => self.time(workload.warm_up()).map(|_| None)?,
         };
-        let timings = (0..self.runs.get()).map(|_| self.time(workload));
-        let mut timings = timings.collect::<Result<Vec<_>>>()?;
-        timings.sort_unstable_by_key(|timing| timing.wall);
-        Ok((timings[timings.len() / 2], routing))
+        if phase != Phase::Prefill {
+            return Ok((repeats.repeat(phase, || self.time(workload))?, routing));
+        }
+        // The GPU would rest while each run got an engine and a prompt of its own.
+        let mut watched = self.watched();
+        let mut run = Run::new(&mut watched, phase, choice)?;
+        let prompts = run.prompts(workload);
+        Ok((repeats.repeat(phase, || run.first_tokens(prompts.clone()))?, routing))
     }
 
     fn time(&mut self, workload: Workload) -> Result<Timing> {
-        run(
-            &mut Watched::new(self.session, None, self.choice.drafting.assumed),
-            workload,
-            self.choice,
-        )
+        let choice = self.choice;
+        Run::new(&mut self.watched(), workload.phase, choice)?.cell(workload)
     }
-}
 
-fn run(session: &mut Watched, workload: Workload, choice: Choice) -> Result<Timing> {
-    let (Workload { phase, batch, prompt, .. }, vocabulary) =
-        (workload, session.limits().vocabulary);
-    let options =
-        choice.drafting.engine(EngineOptions::new().with_prefix_cache(phase == Phase::Cached));
-    let mut run = Run { engine: Engine::new(session, options)?, choice, steps: 0 };
-    let mut prompts = Vec::from_iter((0..batch).map(|row| random_tokens(row, prompt, vocabulary)));
-    match phase {
-        Phase::Prefill => {}
-        Phase::Cached => {
-            // A server would have learnt where prompts part from the two requests before.
-            let first = Prompt::from(&prompts[0][..]).with_branch_point(prompt - SUFFIX_TOKENS);
-            run.prefill(vec![first], 1)?;
-            let suffix = random_tokens(batch, SUFFIX_TOKENS, vocabulary);
-            prompts[0][prompt - SUFFIX_TOKENS..].copy_from_slice(&suffix);
-        }
-        Phase::Decode(_) => {
-            // One token comes from the prompt. One more keeps a step in flight when the clock
-            // stops, as there is one when it starts.
-            run.prefill(prompts, workload.length() - prompt + 2)?;
-            return run.time(|run| run.decode(workload));
-        }
+    fn watched(&mut self) -> Watched<'_> {
+        Watched::new(self.session, None, self.choice.drafting.assumed)
     }
-    run.time(|run| run.prefill(prompts, 1).map(|()| workload.timed_tokens()))
 }
 
 struct Run<'a, 's> {
@@ -94,7 +74,51 @@ struct Run<'a, 's> {
     steps: usize,
 }
 
-impl Run<'_, '_> {
+impl<'a, 's> Run<'a, 's> {
+    fn new(session: &'a mut Watched<'s>, phase: Phase, choice: Choice) -> Result<Self> {
+        let options = EngineOptions::new().with_prefix_cache(phase == Phase::Cached);
+        Ok(Self {
+            engine: Engine::new(session, choice.drafting.engine(options))?,
+            choice,
+            steps: 0,
+        })
+    }
+
+    fn cell(mut self, workload: Workload) -> Result<Timing> {
+        let (Workload { phase, batch, prompt, .. }, mut prompts) =
+            (workload, self.prompts(workload));
+        match phase {
+            Phase::Prefill => {}
+            Phase::Cached => {
+                // A server would have learnt where prompts part from the two requests before.
+                let first = Prompt::from(&prompts[0][..]).with_branch_point(prompt - SUFFIX_TOKENS);
+                self.prefill(vec![first], 1)?;
+                let suffix = self.tokens(batch, SUFFIX_TOKENS);
+                prompts[0][prompt - SUFFIX_TOKENS..].copy_from_slice(&suffix);
+            }
+            Phase::Decode(_) => {
+                // One token comes from the prompt. One more keeps a step in flight when the clock
+                // stops, as there is one when it starts.
+                self.prefill(prompts, workload.length() - prompt + 2)?;
+                return self.time(|run| run.decode(workload));
+            }
+        }
+        self.first_tokens(prompts)
+    }
+
+    fn prompts(&self, workload: Workload) -> Vec<Vec<u32>> {
+        (0..workload.batch).map(|row| self.tokens(row, workload.prompt)).collect()
+    }
+
+    fn tokens(&self, stream: usize, count: usize) -> Vec<u32> {
+        random_tokens(stream, count, self.engine.executor().limits().vocabulary)
+    }
+
+    fn first_tokens(&mut self, prompts: Vec<Vec<u32>>) -> Result<Timing> {
+        let tokens = prompts.iter().map(Vec::len).sum();
+        self.time(|run| run.prefill(prompts, 1).map(|()| tokens))
+    }
+
     /// `work` counts its tokens.
     fn time(&mut self, work: impl FnOnce(&mut Self) -> Result<usize>) -> Result<Timing> {
         let Watched { waited, busy, .. } = **self.engine.executor();

@@ -2,8 +2,6 @@
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
-/// The longest prefill chunk.
-pub const MAX_ROWS: usize = 8192;
 /// The tokens that follow a shared prefix, and differ between its requests.
 pub const SUFFIX_TOKENS: usize = 32;
 
@@ -25,6 +23,8 @@ pub struct Workload {
     pub prompt: usize,
     /// The most drafts of each in a step.
     pub drafts: usize,
+    /// The most new tokens in a step. It is at least `batch`.
+    pub chunk: usize,
 }
 
 impl Workload {
@@ -61,7 +61,7 @@ impl Workload {
 
     /// The tokens of all prompts, as far as one step takes them.
     pub fn rows(&self) -> usize {
-        self.batch.saturating_mul(self.prompt).min(MAX_ROWS)
+        self.batch.saturating_mul(self.prompt).min(self.chunk)
     }
 
     /// The sets of states that it holds at once, if the model has any.
@@ -77,15 +77,21 @@ impl Workload {
         match self.phase {
             Phase::Decode(_) if self.drafts > 0 => self,
             Phase::Decode(steps) => Self { phase: Phase::Decode(steps.min(STEPS)), ..self },
-            Phase::Prefill => Self { prompt: self.prompt.min(2 * MAX_ROWS), ..self },
+            Phase::Prefill => {
+                Self { prompt: self.prompt.min(self.chunk.saturating_mul(2)), ..self }
+            }
             Phase::Cached => self,
         }
     }
 
     /// The most tokens that the first request decodes while later prompts are still being run.
     fn head_start(&self) -> usize {
-        let tokens = self.batch.saturating_mul(self.prompt);
-        if self.batch == 1 || tokens <= MAX_ROWS { 0 } else { tokens / (MAX_ROWS - self.batch) }
+        if self.batch == 1 || self.batch.saturating_mul(self.prompt) <= self.chunk {
+            return 0;
+        }
+        // Each request that decodes takes a row from the chunks of those after it.
+        let steps = |decoding| self.prompt as f64 / (self.chunk - decoding) as f64;
+        (0..self.batch).map(steps).sum::<f64>() as usize
     }
 }
 

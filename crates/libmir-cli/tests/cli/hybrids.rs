@@ -37,7 +37,7 @@ fn each_window_of_a_text_starts_from_an_empty_state() {
 
 #[test]
 fn bench_decodes_a_batch_and_finds_a_prefix() {
-    let cells = "--batch 3 --prompt 6 --generate 4 --prefix 64 --runs 1";
+    let cells = "--batch 3 --prompt 6 --generate 4 --prefix 64 --runs 1 --sustain 0";
     let rows = mir(&format!("bench --model {HYBRID} --device cpu --json {cells}")).json_lines();
     let cell = |row: &Value| json!([row["phase"], row["batch"], row["cached_tokens"]]);
     let expected = json!([["decode", 3, null], ["prefill", 1, null], ["cached", 1, 64]]);

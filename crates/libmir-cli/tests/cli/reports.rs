@@ -24,7 +24,7 @@ fn fp8_keys_and_values_move_the_logits_a_little() {
 #[test]
 fn bench_writes_a_line_for_each_cell_from_a_config_alone() {
     let model = Folder::copy(LLAMA).without("model.safetensors");
-    let cells = "--batch 1@30,3 --prompt 6 --generate 4 --prefill 9,20 --runs 1";
+    let cells = "--batch 1@30,3 --prompt 6 --generate 4 --prefill 9,20 --runs 1 --sustain 0";
     let rows = model.mir(&format!("bench --random-weights --json {cells}")).json_lines();
 
     let cells: Vec<_> = rows.iter().map(|r| json!([r["phase"], r["batch"], r["prompt"]])).collect();
@@ -89,7 +89,8 @@ fn bench_simulates_acceptance_and_says_so() {
 
 #[test]
 fn bench_times_a_prefix_cold_and_cached() {
-    let line = format!("bench --model {LLAMA} --device cpu --json --batch 0 --prefix 64 --runs 2");
+    let cells = "--batch 0 --prefix 64 --runs 2 --sustain 0";
+    let line = format!("bench --model {LLAMA} --device cpu --json {cells}");
     let cell = |row: &Value| json!([row["phase"], row["prompt"], row["cached_tokens"]]);
     let cells = Vec::from_iter(mir(&line).json_lines().iter().map(cell));
     assert_eq!(cells, [json!(["prefill", 96, null]), json!(["cached", 96, 64])]);
@@ -102,6 +103,38 @@ fn bench_decodes_a_whole_batch_whose_prompts_took_several_steps() {
     // The last cell fills the context.
     let cells = "--batch 900@20,2@509 --generate 3 --runs 1";
     assert_eq!(model.mir(&format!("bench --random-weights --json {cells}")).json_lines().len(), 2);
+    // In the end, decoding leaves the last prompt one row a step.
+    let cells = "--batch 12@20 --generate 3 --runs 1 --max-step-tokens 5";
+    assert_eq!(model.mir(&format!("bench --random-weights --json {cells}")).json_lines().len(), 1);
+}
+
+#[test]
+fn bench_prefills_in_the_chunks_that_serve_takes() {
+    let cells = "--batch 0 --prefill 40 --runs 1 --sustain 0";
+    let chunks = |flags: &str| {
+        let line = format!("bench --model {LLAMA} --device cpu --json {cells} {flags}");
+        let row = mir(&line).json_lines().remove(0);
+        (row["max_step_tokens"].as_u64().unwrap(), json!([row["default_step"], row["steps"]]))
+    };
+    let ((default, whole), (help, _)) = (chunks(""), mir("serve --help").succeeds());
+    let (_, served) = help.split_once("--max-step-tokens").unwrap();
+    assert!(
+        served.split_once("[default: ").unwrap().1.starts_with(&format!("{default}]")),
+        "{help}"
+    );
+    let (_, split) = chunks("--max-step-tokens 16");
+    assert_eq!([whole[0].clone(), split[0].clone()], [true, false]);
+    assert_eq!(split[1].as_u64().unwrap() - whole[1].as_u64().unwrap(), 2);
+}
+
+#[test]
+fn bench_repeats_a_prefill_for_as_long_as_it_is_asked_to() {
+    let cells = "--batch 1 --prompt 6 --generate 4 --prefill 9 --runs 2 --sustain 0.05";
+    let rows = mir(&format!("bench --model {LLAMA} --device cpu --json {cells}")).json_lines();
+    let figure = |key: &str| rows[1][key].as_f64().unwrap();
+    assert_eq!(rows[0]["runs"], 2);
+    assert!(figure("runs") >= 2.0 && figure("timed_seconds") >= 0.05, "{}", rows[1]);
+    assert!(figure("timed_seconds") > figure("seconds"), "{}", rows[1]);
 }
 
 #[test]

@@ -84,7 +84,7 @@ fn doctor_runs_a_kernel() {
 #[ignore = "needs a GPU"]
 fn bench_reports_bandwidth_and_memory() {
     for kernels in KERNEL_FLAGS {
-        let cells = "--batch 1,5 --prompt 20 --generate 9 --prefill 300 --runs 1";
+        let cells = "--batch 1,5 --prompt 20 --generate 9 --prefill 300 --runs 1 --sustain 0";
         let line = format!("bench --model {LLAMA} --random-weights {cells} --json {kernels}");
         let rows = mir(&line).json_lines();
         assert_eq!(rows.len(), 3);
@@ -105,7 +105,7 @@ fn bench_reports_bandwidth_and_memory() {
 #[ignore = "needs a GPU"]
 fn bench_profiles_each_cell() {
     for kernels in KERNEL_FLAGS {
-        let cells = "--batch 3 --prompt 20 --generate 4 --prefix 64 --runs 1";
+        let cells = "--batch 3 --prompt 20 --generate 4 --prefix 64 --runs 1 --sustain 0";
         let line = format!("bench --model {MIXTRAL} {cells} --profile --json {kernels}");
         for row in mir(&line).json_lines() {
             let entries = row["profile"].as_array().unwrap();
