@@ -7,21 +7,27 @@ use std::process::Command;
 
 use support::{Workspace, expect_exit};
 
-/// It answers 1,000 tokens a second for each cell that it is asked for, and fails on NVFP4.
+/// It answers 1,000 tokens a second for each cell, or 800 if deterministic, and fails on NVFP4.
 const MIR: &str = r##"
 fn main() {
     let args: Vec<String> = std::env::args().collect();
     let value = |flag| args.iter().position(|arg| arg == flag).map(|at| args[at + 1].as_str());
     assert!(std::path::Path::new(value("--model").unwrap()).join("config.json").exists());
     assert!(value("--quantize") != Some("nvfp4") || std::env::var("NO_NVFP4").is_err());
+    let has = |flag| args.iter().any(|arg| arg == flag);
+    let kernels = if has("--portable-kernels") { "portable" } else { "tuned" };
+    let (kv, deterministic) = (value("--kv-dtype").unwrap_or("bf16"), has("--deterministic"));
+    let speed = if deterministic { 800 } else { 1000 };
+    eprintln!("loading for {} runs", value("--runs").unwrap());
     let sizes = |flag| value(flag).unwrap().split(',').filter(|&size| size != "0");
     let decode = sizes("--batch").map(|cell| cell.split_once('@').unwrap_or((cell, "128")));
     let prefill = sizes("--prefill").map(|prompt| ("prefill", ("1", prompt)));
     for (phase, (batch, prompt)) in decode.map(|cell| ("decode", cell)).chain(prefill) {
         print!(r#"{{"phase":"{phase}","batch":{batch},"prompt":{prompt},"generate":256,"#);
-        print!(r#""tokens_per_second":1000,"bytes_per_step":2e9,"share_of_read":0.5,"#);
-        print!(r#""device":"Toy","read_bytes_per_second":4e12,"kernels":"tuned","#);
-        println!(r#""kv_dtype":"bf16","greedy":true,"deterministic":false}}"#);
+        print!(r#""tokens_per_second":{speed},"bytes_per_step":2e9,"share_of_read":0.5,"#);
+        print!(r#""device":"Toy","read_bytes_per_second":4e12,"kernels":"{kernels}","#);
+        print!(r#""timed_seconds":3.1,"default_step":true,"#);
+        println!(r#""kv_dtype":"{kv}","greedy":true,"deterministic":{deterministic}}}"#);
     }
 }"##;
 const PAGE: &str =
@@ -35,6 +41,8 @@ const FILES: [(&str, &str); 4] = [
 const LINE: &str = r#"{"row":"gpt-oss-20b-mxfp4","phase":"decode","batch":1,"prompt":128,"generate":256,
 "tokens_per_second":638,"bytes_per_step":3.7e9,"share_of_read":0.76,"experts_per_step":4,"device":"Toy",
 "read_bytes_per_second":3.1e12,"kernels":"tuned","kv_dtype":"bf16","greedy":true,"deterministic":false}"#;
+const DECODE: &str = r#""decode","batch":1,"prompt":128"#;
+const PREFILL: &str = r#""prefill","batch":1,"prompt":2048"#;
 
 /// It has the repository's table, shapes and runner, and no results.
 fn workspace() -> Workspace {
@@ -60,19 +68,35 @@ fn the_runner_fills_every_cell_over_several_runs() {
     let workspace = workspace();
     let failure = expect_exit(1, workspace.xtask(&["bench"]).env("NO_NVFP4", "1"));
     assert!(failure.contains("failed: llama-3.1-8b-nvfp4 gemma-4-26b-a4b-nvfp4"), "{failure}");
+    assert_eq!(failure.matches("loading for 1 runs").count(), 18 - 2, "one load a row");
     assert!(read(&workspace, "docs/performance.md").contains("| Llama 3.1 8B, NVFP4 | mir | – |"));
 
     expect_exit(0, &mut workspace.xtask(&["bench", "llama-3.1-8b-nvfp4", "gemma-4-26b-a4b-nvfp4"]));
     let page = read(&workspace, "docs/performance.md");
     assert!(page.starts_with("Before\n") && page.ends_with("end -->\nAfter\n"), "{page}");
-    assert!(!page.contains("stale") && !page.contains('–'), "{page}");
-    assert!(page.contains("1B, BF16 | mir | **1,000** (1.29×) | 1,000 (0.17×) |"), "{page}");
-    assert!(page.contains("| vLLM | 776 | 6,027 |") && page.contains("| target | 950 |"), "{page}");
-    assert_eq!(read(&workspace, "bench/results.jsonl").lines().count(), 13 * 7);
+    assert!(!page.contains("stale") && page.matches('–').count() == 1, "{page}");
+    for part in [
+        "the multiple of vLLM 0.35's speed",
+        "1B, BF16 | mir | 1,000 (1.31×) | **1,000 (0.17×)** |",
+        "| vLLM | 761 | 5,907 |",
+        "| floor | 1,091 |  |",
+        "| vLLM† | 286 |",
+        "\n† vLLM 0.26\n",
+        "| vLLM | 239 | 1,262 | 3,344 | – | 232 |",
+        "(0.30×)** | 1,000 | 1,000 (4.31×) |",
+        "BF16 |  | decode 1, 32K | 1,000 |  | 2.00 GB, 50% |",
+        "BF16 |  | prefill 32,768 | 1,000 |",
+        "BF16 | `--kv-dtype fp8` | decode 32, 8K | 1,000 | 100% |",
+        "4-bit | `--deterministic` | decode 128 | 800 | 80% |",
+    ] {
+        assert!(page.contains(part), "{part}: {page}");
+    }
+    assert_eq!(read(&workspace, "bench/results.jsonl").lines().count(), 15 * 7 + 12);
 
     let chart = read(&workspace, "docs/speed.svg");
-    assert!(chart.contains("Qwen3-30B-A3B") && chart.contains("prefill 8,192"), "{chart}");
-    assert_eq!(chart.matches("fill=\"#084594\"").count(), 7 + 1, "a bar a row, and the legend");
+    assert!(chart.contains("NVFP4†") && chart.contains("prefill 8,192"), "{chart}");
+    assert_eq!(chart.matches("fill=\"#084594\"").count(), 9 + 1, "a bar a row, and the legend");
+    assert_eq!(chart.matches("stroke=\"#A50F15\"").count(), 5 + 1, "the floors, and the legend");
 
     let unknown = expect_exit(1, &mut workspace.xtask(&["bench", "llama"]));
     assert!(unknown.contains("there is no row llama."), "{unknown}");
@@ -85,7 +109,7 @@ fn a_later_line_replaces_its_cell_alone() {
         expect_exit(0, &mut import(&workspace, from, to));
     }
     let page = read(&workspace, "docs/performance.md");
-    assert!(page.contains("MXFP4 | mir | **638** (2.00×) | 638 (0.42×) | – |"), "{page}");
+    assert!(page.contains("MXFP4 | mir | 638 (1.95×) | **638 (0.41×)** | – |"), "{page}");
     assert!(page.contains("| 3.70 GB, 76%, 4.0 experts |") && page.contains("(3,100 GB/s)"));
 }
 
@@ -93,10 +117,16 @@ fn a_later_line_replaces_its_cell_alone() {
 fn a_line_of_another_method_is_refused_and_changes_nothing() {
     let workspace = workspace();
     for (from, to, cause) in [
-        ("tuned", "portable", "not the portable ones"),
-        ("bf16", "fp8", "not fp8"),
+        ("tuned", "portable", "without --portable-kernels"),
+        ("bf16", "fp8", "without --kv-dtype fp8"),
         (r#""greedy":true"#, r#""greedy":false"#, "greedy"),
         (r#""deterministic":false"#, r#""deterministic":true"#, "--deterministic"),
+        ("gpt-oss-20b-mxfp4", "llama-3.1-8b-4bit-portable", "with --portable-kernels"),
+        (r#""greedy""#, r#""speculative":true,"greedy""#, "--speculate"),
+        (DECODE, PREFILL, "sustained for 3 seconds, not 0"),
+        (DECODE, &format!(r#"{PREFILL},"timed_seconds":2.9,"default_step":true"#), "not 2.9"),
+        (DECODE, &format!(r#"{PREFILL},"timed_seconds":3,"default_step":false"#), "--max-step"),
+        (r#""batch":1"#, r#""batch":200"#, "no decode of 200 x 128"),
         ("256", "16", "not 16"),
         ("20b", "120b", "no row gpt-oss-120b"),
         ("128", "100", "no decode of 1 x 100"),

@@ -4,7 +4,9 @@ use anyhow::{Context, Result};
 use indicatif::HumanCount;
 use itertools::Itertools;
 
-use super::results::{Cell, Results};
+use super::cell::Cell;
+use super::results::Results;
+use super::table::Row;
 
 const START: &str = "<!-- cargo xtask bench: start -->";
 const END: &str = "<!-- cargo xtask bench: end -->";
@@ -14,37 +16,61 @@ const UNMEASURED: &str = "–";
 pub fn splice(page: &str, results: &Results) -> Result<String> {
     let (before, rest) = page.split_once(START).with_context(|| format!("it lacks {START}"))?;
     let (_, after) = rest.split_once(END).with_context(|| format!("it lacks {END}"))?;
-    let (speeds, reads) = (speeds(results), reads(results));
-    Ok(format!("{before}{START}\n\n{speeds}\n{reads}\n{END}{after}"))
+    let tables = [speeds(results), others(results), reads(results)].join("\n");
+    Ok(format!("{before}{START}\n\n{tables}\n{END}{after}"))
 }
 
 fn speeds(results: &Results) -> String {
     let (table, devices) = (results.table, results.cells().map(|cell| &cell.device));
     let mut text = format!(
-        "Tokens a second on {}, with the multiple of vLLM's speed. A bold figure meets its target.\n\n",
-        devices.unique().join(" and ")
+        "Tokens a second on {}, with the multiple of vLLM {}'s speed. A loss is in bold.\n\n",
+        devices.unique().join(" and "),
+        table.vllm_release,
     );
-    text += &header(&["Model", "Engine"], table.columns.iter().map(|column| &*column.title));
-    for (index, row) in table.rows.iter().enumerate() {
-        let ours = (0..table.columns.len()).map(|column| speed(results, index, column));
-        text += &line(&[&format!("{}, {}", row.model, row.weights), "mir"], ours);
-        for (label, figures) in [("vLLM", &row.vllm), ("target", &row.targets)] {
-            if !figures.is_empty() {
-                text += &line(&["", label], figures.iter().copied().map(whole));
-            }
+    text += &header(&["Model", "Engine"], &table.columns);
+    let columns = || 0..table.columns.len();
+    for row in table.main_rows() {
+        text += &line(&[&row.title(), "mir"], columns().map(|column| speed(results, row, column)));
+        if row.has_vllm() {
+            let figures = columns().map(|column| or_dash(row.vllm(column).map(whole)));
+            text += &line(&["", &format!("vLLM{}", row.release_mark())], figures);
+        }
+        if let Some(floor) = row.floor {
+            let figures = columns().map(|at| if at == 0 { whole(floor) } else { String::new() });
+            text += &line(&["", "floor"], figures);
+        }
+    }
+    text + &table.other_releases().map(|note| format!("\n{note}\n")).unwrap_or_default()
+}
+
+fn speed(results: &Results, row: &Row, column: usize) -> String {
+    let figure = or_dash(results.speed(row, &results.table.columns[column]).map(whole));
+    match results.speedup(row, column) {
+        Some(speedup @ ..1.0) => format!("**{figure} ({speedup:.2}×)**"),
+        Some(speedup) => format!("{figure} ({speedup:.2}×)"),
+        None => figure,
+    }
+}
+
+/// The cells beyond the columns, a line each.
+fn others(results: &Results) -> String {
+    let mut text =
+        String::from("Long contexts, a large batch, and the flags that change the kernels:\n\n");
+    let titles = ["Tokens a second", "Of the speed without the flag", "A step reads"];
+    text += &header(&["Model", "Flag", "Cell"], titles);
+    for row in &results.table.rows {
+        let flag = row.mode.map(|mode| format!("`{}`", mode.flag())).unwrap_or_default();
+        for workload in &row.cells {
+            let share = results.share_of_default(row, workload);
+            let figures = [
+                or_dash(results.speed(row, workload).map(whole)),
+                share.map(|share| format!("{:.0}%", share * 100.0)).unwrap_or_default(),
+                results.cell(row, workload).and_then(read).unwrap_or_default(),
+            ];
+            text += &line(&[&row.title(), &flag, &workload.to_string()], figures.into_iter());
         }
     }
     text
-}
-
-fn speed(results: &Results, row: usize, column: usize) -> String {
-    let Some(&Cell { tokens_per_second, .. }) = results.cell(row, column) else {
-        return UNMEASURED.into();
-    };
-    let target = results.table.rows[row].targets.get(column);
-    let mark = if target.is_some_and(|&target| tokens_per_second >= target) { "**" } else { "" };
-    let speedup = results.speedup(row, column).map(|speedup| format!(" ({speedup:.2}×)"));
-    format!("{mark}{}{mark}{}", whole(tokens_per_second), speedup.unwrap_or_default())
 }
 
 fn reads(results: &Results) -> String {
@@ -52,15 +78,13 @@ fn reads(results: &Results) -> String {
     let mut text = format!(
         "What a decode step reads, and its rate as a share of a plain read in the same run ({} GB/s).\n\
          A routed model also has the distinct experts that a layer selects in a step.\n\n",
-        rates.minmax().into_option().map_or(UNMEASURED.into(), span)
+        or_dash(rates.minmax().into_option().map(span))
     );
-    let columns = results.table.columns.iter().enumerate();
-    let columns = Vec::from_iter(columns.filter(|(_, column)| column.workload.is_decode()));
-    text += &header(&["Model"], columns.iter().map(|(_, column)| &*column.title));
-    for (index, row) in results.table.rows.iter().enumerate() {
-        let cells = columns.iter().map(|&(column, _)| results.cell(index, column).and_then(read));
-        let cells = cells.map(|cell| cell.unwrap_or(UNMEASURED.into()));
-        text += &line(&[&format!("{}, {}", row.model, row.weights)], cells);
+    let columns = || results.table.columns.iter().filter(|it| it.is_decode());
+    text += &header(&["Model"], columns());
+    for row in results.table.main_rows() {
+        let cells = columns().map(|column| or_dash(results.cell(row, column).and_then(read)));
+        text += &line(&[&row.title()], cells);
     }
     text
 }
@@ -71,9 +95,14 @@ fn read(cell: &Cell) -> Option<String> {
     Some(format!("{gigabytes:.2} GB, {percent:.0}%{}", experts.unwrap_or_default()))
 }
 
-fn header<'a>(labels: &[&str], titles: impl ExactSizeIterator<Item = &'a str>) -> String {
+fn header(labels: &[&str], titles: impl IntoIterator<Item: ToString>) -> String {
+    let titles = Vec::from_iter(titles.into_iter().map(|title| title.to_string()));
     let rule = "|---".repeat(labels.len()) + &"|--:".repeat(titles.len());
-    format!("{}{rule}|\n", line(labels, titles.map(String::from)))
+    format!("{}{rule}|\n", line(labels, titles.into_iter()))
+}
+
+fn or_dash(figure: Option<String>) -> String {
+    figure.unwrap_or_else(|| UNMEASURED.into())
 }
 
 fn line(labels: &[&str], mut cells: impl Iterator<Item = String>) -> String {

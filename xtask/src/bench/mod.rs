@@ -1,5 +1,6 @@
 //! Measures the speed table, and writes it into the documentation.
 
+mod cell;
 mod chart;
 mod markdown;
 mod results;

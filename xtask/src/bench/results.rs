@@ -2,52 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result};
 
-use super::table::{Table, Workload};
-
-/// After a prompt of 128 tokens, they make a mean context of 256.
-const DECODE_STEPS: usize = 256;
-
-/// A line of `bench/run`.
-#[derive(Deserialize)]
-pub struct Cell {
-    row: String,
-    #[serde(flatten)]
-    workload: Workload,
-    generate: usize,
-    pub tokens_per_second: f64,
-    pub bytes_per_step: Option<f64>,
-    pub share_of_read: Option<f64>,
-    pub experts_per_step: Option<f64>,
-    pub device: String,
-    pub read_bytes_per_second: f64,
-    kernels: String,
-    kv_dtype: String,
-    greedy: bool,
-    deterministic: bool,
-    #[serde(default)]
-    speculative: bool,
-}
-
-impl Cell {
-    fn check_method(&self) -> Result<()> {
-        let Self { kernels, kv_dtype, generate, .. } = self;
-        ensure!(kernels == "tuned", "the table is of the tuned kernels, not the {kernels} ones");
-        ensure!(kv_dtype == "bf16", "the table is of BF16 KV, not {kv_dtype}");
-        ensure!(self.greedy, "the table is of greedy steps");
-        ensure!(!self.deterministic, "the table is measured without --deterministic");
-        ensure!(!self.speculative, "the table is measured without --speculate");
-        let is_whole = !self.workload.is_decode() || *generate == DECODE_STEPS;
-        ensure!(is_whole, "the table is of {DECODE_STEPS} decode steps, not {generate}");
-        Ok(())
-    }
-}
+use super::cell::Cell;
+use super::table::{Row, Table, Workload};
 
 pub struct Results<'a> {
     pub table: &'a Table,
-    /// By row and column, each with the line that it came from.
+    /// By row and place in the row, each with the line that it came from.
     cells: BTreeMap<(usize, usize), (Cell, &'a str)>,
 }
 
@@ -63,27 +25,37 @@ impl<'a> Results<'a> {
 
     fn add_line(&mut self, line: &'a str) -> Result<()> {
         let cell: Cell = serde_json::from_str(line)?;
-        cell.check_method()?;
-        let Workload { phase, batch, prompt } = &cell.workload;
-        let row = (self.table.rows.iter().position(|row| row.name == cell.row))
+        let (index, row) = (self.table.rows.iter().enumerate().find(|(_, it)| it.name == cell.row))
             .with_context(|| format!("the table has no row {}", cell.row))?;
-        let column = (self.table.columns.iter().position(|it| it.workload == cell.workload))
-            .with_context(|| format!("the table has no {phase} of {batch} x {prompt} tokens"))?;
-        self.cells.insert((row, column), (cell, line));
+        cell.check_method(row.mode)?;
+        let Workload { phase, batch, prompt } = &cell.workload;
+        let place = (self.table.workloads(row).position(|it| *it == cell.workload))
+            .with_context(|| format!("{} has no {phase} of {batch} x {prompt} tokens", row.name))?;
+        self.cells.insert((index, place), (cell, line));
         Ok(())
     }
 
-    pub fn cell(&self, row: usize, column: usize) -> Option<&Cell> {
-        self.cells.get(&(row, column)).map(|(cell, _)| cell)
+    pub fn cell(&self, row: &Row, workload: &Workload) -> Option<&Cell> {
+        self.cells().find(|cell| cell.row == row.name && cell.workload == *workload)
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &Cell> {
         self.cells.values().map(|(cell, _)| cell)
     }
 
+    pub fn speed(&self, row: &Row, workload: &Workload) -> Option<f64> {
+        self.cell(row, workload).map(|cell| cell.tokens_per_second)
+    }
+
     /// Our speed as a multiple of vLLM's, where both are known.
-    pub fn speedup(&self, row: usize, column: usize) -> Option<f64> {
-        Some(self.cell(row, column)?.tokens_per_second / self.table.rows[row].vllm.get(column)?)
+    pub fn speedup(&self, row: &Row, column: usize) -> Option<f64> {
+        Some(self.speed(row, &self.table.columns[column])? / row.vllm(column)?)
+    }
+
+    /// The speed in a row's mode, as a share of that of the same model and weights without it.
+    pub fn share_of_default(&self, row: &Row, workload: &Workload) -> Option<f64> {
+        let default = row.mode.and(self.table.main_rows().find(|it| it.title() == row.title()))?;
+        Some(self.speed(row, workload)? / self.speed(default, workload)?)
     }
 
     /// The lines, in the order of the table.
