@@ -35,7 +35,7 @@ pub struct Lookup;
 impl Drafter for Lookup {
     fn draft(&mut self, tokens: &[u32], most: usize) -> Vec<u32> {
         let (mut length, mut source) = (LEAST_MATCH - 1, None);
-        for end in (1..tokens.len()).rev() {
+        for end in (1..tokens.len()).rev().filter(|&end| tokens.get(end - 1) == tokens.last()) {
             let pairs = tokens[..end].iter().rev().zip(tokens.iter().rev());
             let equal =
                 pairs.take(MOST_MATCH).take_while(|(earlier, last)| earlier == last).count();
