@@ -79,6 +79,12 @@ impl CudaBackend {
         Ok(self.context().free_memory()? + reusable)
     }
 
+    /// How many of the `pages` that fit in free memory a session may take: all, or half where the GPU shares
+    /// the host's memory.
+    pub fn own_share(&self, pages: usize) -> usize {
+        if self.context().device().is_integrated { pages.div_ceil(2) } else { pages }
+    }
+
     /// Refuses a job of many allocations before its first, so that the error names its whole size.
     pub(crate) fn check_room(&self, needed: usize) -> Result<()> {
         let free = self.free_bytes()?;

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use libmir_models::Checkpoint;
+use libmir_models::{Checkpoint, SessionPlan};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::MAX_DRAFTS;
 use libmir_runtime::kv::KvElement;
@@ -13,7 +13,7 @@ use crate::weights::Weights;
 /// What the CPU's pages take without a budget, unless one request needs more.
 const CPU_KV_BYTES: usize = 2 << 30;
 /// The copies of its states that a request leaves near its prompt's end, if pages are free.
-pub(crate) const SNAPSHOTS: usize = 2;
+const SNAPSHOTS: usize = 2;
 /// With more drafts in a step, arithmetic and not memory sets its time.
 const STEP_DRAFTS: usize = 128;
 
@@ -159,9 +159,7 @@ impl Capacity {
         let mut options = self.steps(checkpoint, speculates);
         let (plan, (lengths, _)) =
             (checkpoint.plan(&options)?, self.batch(self.context(checkpoint)));
-        let (snapshots, SessionOptions { max_rows, max_context: longest, .. }) =
-            (SNAPSHOTS * plan.state_pages(), options);
-        let pages = |tokens| plan.limits().pages_for(tokens, max_rows) + snapshots;
+        let (pages, longest) = (|tokens| request_pages(&plan, tokens), options.max_context);
         let least_pages = plan.limits().pages_for(1, 1);
         let wanted = lengths.into_iter().map(pages).fold(0, usize::saturating_add).max(1);
         let fitting =
@@ -211,6 +209,11 @@ impl Capacity {
         lengths.truncate(self.max_batch);
         (lengths, demands.iter().map(|demand| demand.prompt).fold(0, usize::saturating_add))
     }
+}
+
+/// The pages that a request of so many tokens takes, with its snapshots.
+pub(crate) fn request_pages(plan: &SessionPlan, tokens: usize) -> usize {
+    plan.limits().pages_for(tokens, plan.limits().max_rows) + SNAPSHOTS * plan.state_pages()
 }
 
 /// An image runs in one step.

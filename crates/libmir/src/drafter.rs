@@ -5,7 +5,7 @@ use std::path::Path;
 use libmir_cuda::{CudaBackend, CudaPlan};
 use libmir_models::Checkpoint;
 
-use crate::capacity::{Capacity, SNAPSHOTS};
+use crate::capacity::{Capacity, request_pages};
 use crate::error::Result;
 use crate::needs::Needs;
 use crate::options::LoadOptions;
@@ -46,36 +46,29 @@ pub(crate) fn fit_drafter(
     gpu: &CudaBackend,
     observer: &Observer,
 ) -> Result<Checkpoint> {
-    let checkpoint = checkpoint.with_compact_draft_head()?;
+    let checkpoint = checkpoint.with_quantized_draft_head()?;
     if *speculation != Speculation::Auto || checkpoint.drafter().is_none() {
         return Ok(checkpoint);
     }
-    let free_bytes = gpu.free_bytes()?;
-    let reason = match holds_longest_context(
-        &checkpoint,
-        free_bytes,
-        gpu.context().device().is_integrated,
-    ) {
-        Ok(true) => return Ok(checkpoint),
-        Ok(false) => "the model's own head would leave no room for its longest context".into(),
-        Err(error) => error.to_string(),
-    };
+    let reason =
+        match holds_longest_context(&checkpoint, gpu.free_bytes()?, |pages| gpu.own_share(pages)) {
+            Ok(true) => return Ok(checkpoint),
+            Ok(false) => "the model's own head would leave no room for its longest context".into(),
+            Err(error) => error.to_string(),
+        };
     observer.note(format_args!("drafting by lookup: {reason}"));
     Ok(checkpoint.without_drafter())
 }
 
-/// A GPU that `is_integrated` gives a session half of the pages that fit.
+/// A session gets its `share` of the pages that fit.
 fn holds_longest_context(
     checkpoint: &Checkpoint,
     free_bytes: usize,
-    is_integrated: bool,
+    share: impl Fn(usize) -> usize,
 ) -> Result<bool> {
     let (plan, options) = (CudaPlan::new(checkpoint)?, Capacity::new().steps(checkpoint, true));
     let fitting = plan.fitting_pages(&options, free_bytes.saturating_sub(plan.weight_bytes()))?;
-    let session = checkpoint.plan(&options)?;
-    let needed = session.limits().pages_for(options.max_context, options.max_rows)
-        + SNAPSHOTS * session.state_pages();
-    Ok(fitting >= needed << u32::from(is_integrated))
+    Ok(share(fitting) >= request_pages(&checkpoint.plan(&options)?, options.max_context))
 }
 
 #[cfg(test)]
@@ -86,8 +79,8 @@ mod tests {
     fn a_head_is_taken_only_beside_the_longest_context() {
         let checkpoint = Checkpoint::random("../../bench/shapes/qwen3.5-9b", 0).unwrap();
         let checkpoint = checkpoint.with_own_drafter().unwrap();
-        assert!(holds_longest_context(&checkpoint, 32 << 30, false).unwrap());
-        assert!(!holds_longest_context(&checkpoint, 32 << 30, true).unwrap());
-        assert!(!holds_longest_context(&checkpoint, 24 << 30, false).unwrap());
+        assert!(holds_longest_context(&checkpoint, 32 << 30, |all| all).unwrap());
+        assert!(!holds_longest_context(&checkpoint, 32 << 30, |all| all / 2).unwrap());
+        assert!(!holds_longest_context(&checkpoint, 24 << 30, |all| all).unwrap());
     }
 }

@@ -59,10 +59,10 @@ fn a_gpu_drafts_by_default_and_plans_for_its_drafter() {
     };
     let (plain, drafting) = (open(DeviceChoice::Cpu), open(DeviceChoice::Cuda(0)));
     assert!(plain.drafter().is_none());
-    let compact = drafting.clone().with_compact_draft_head().unwrap();
-    let [plain, drafting, compact] =
-        [plain, drafting, compact].map(|it| CudaPlan::new(&it).unwrap().weight_bytes());
-    assert_eq!([drafting - plain, compact - drafting].map(|bytes| bytes / 10_000_000), [48, 54]);
+    let quantized = drafting.clone().with_quantized_draft_head().unwrap();
+    let [plain, drafting, quantized] =
+        [plain, drafting, quantized].map(|it| CudaPlan::new(&it).unwrap().weight_bytes());
+    assert_eq!([drafting - plain, quantized - drafting].map(|bytes| bytes / 10_000_000), [48, 54]);
 }
 
 #[test]
@@ -74,7 +74,7 @@ fn each_drafter_of_the_benchmarks_has_a_plan() {
             .with_speculation(&*format!("../../bench/drafters/{drafter}"));
         let stored =
             StoredModel::open_without_text(format!("../../bench/shapes/{model}"), options).unwrap();
-        let checkpoint = stored.checkpoint().clone().with_compact_draft_head().unwrap();
+        let checkpoint = stored.checkpoint().clone().with_quantized_draft_head().unwrap();
         assert!(
             CudaPlan::new(&checkpoint).unwrap().scratch_bytes(&Default::default()).unwrap()
                 < 1 << 30

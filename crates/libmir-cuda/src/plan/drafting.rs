@@ -23,11 +23,9 @@ impl<'a> DraftingPlan<'a> {
         let single =
             |it: &'a ProjectionSpec| ProjectionPlan::single(checkpoint, it, Epilogue::new());
         let optional = |it: Option<&'a ProjectionSpec>| it.map(single).transpose();
-        let (chain, block) = (spec.chain(), spec.block());
+        let chain = spec.chain();
         let entry = chain
             .and_then(|it| if let ChainEntry::Projected(it) = &it.entry { Some(it) } else { None });
-        let clusters = chain.and_then(|it| it.clusters.as_ref()).map(|it| &it.scores);
-        let selector = block.and_then(|it| it.selector.as_ref()).map(|it| &it.context);
         if !checkpoint.spec().embedding.columns.is_multiple_of(2) {
             return Err(Error::Unsupported("a drafter whose features have an odd width".into()));
         }
@@ -37,14 +35,13 @@ impl<'a> DraftingPlan<'a> {
                 "a drafter that looks at its best {count}, and not up to {MAX_CANDIDATES}"
             )));
         }
-        let changes = block.into_iter().flat_map(|it| it.convolutions.as_flattened());
         Ok(Self {
             spec,
             fusion: optional(spec.fusion.as_ref())?,
             entry: optional(entry)?,
             feedback: optional(chain.and_then(|it| it.feedback.as_ref()))?,
-            choice: optional(clusters.or(selector))?,
-            changes: changes.map(|it| single(&it.change)).collect::<Result<_>>()?,
+            choice: optional(spec.choice())?,
+            changes: spec.convolutions().map(|it| single(&it.change)).collect::<Result<_>>()?,
         })
     }
 

@@ -41,8 +41,7 @@ impl KvPool {
         let token_bytes = plan.shelf_width() * limits.kv_element.bytes();
         let shelves =
             std::iter::repeat_n(slots * token_bytes / size_of::<u32>(), 2 * plan.shelves());
-        let chain = model.footprint().drafter().filter(|drafter| drafter.chain().is_some());
-        let width = chain.map(|drafter| drafter.embedding.columns);
+        let width = plan.carried_width();
         let memory =
             [slots].into_iter().chain(shelves).chain(width.map(|it| limits.block_count() * it / 2));
         let memory = memory.map(|words| backend.pool().allocate(backend.stream(), words));

@@ -11,7 +11,7 @@ use crate::weights::map_tensors;
 use crate::{DecoderSpec, Encoding, Error, ModelFiles, Quantization, Result, TokenTable};
 
 /// No checkpoint has a tensor of this name.
-const COMPACT_HEAD: &str = "the drafter's compact head";
+const QUANTIZED_HEAD: &str = "the drafter's quantized head";
 
 impl Checkpoint {
     /// Adds the checkpoint's own head for multi-token prediction as its drafter.
@@ -49,11 +49,11 @@ impl Checkpoint {
 
     /// Gives any drafter a copy in 4 bits of the head that it uses, if that is dense and larger than its
     /// projections together. Its passes are then much faster, and a few of its drafts worse.
-    pub fn with_compact_draft_head(self) -> Result<Self> {
+    pub fn with_quantized_draft_head(self) -> Result<Self> {
         let Some(mut drafter) = self.drafter().cloned() else { return Ok(self) };
         let is_borrowed = drafter.spec.drafting().is_some_and(|it| it.borrows_head);
         let (owner, head) = (if is_borrowed { &self } else { &drafter }, &drafter.spec.head);
-        let encoding = Quantization::COMPACT.encoding(head.columns);
+        let encoding = Quantization::DRAFT_HEAD.encoding(head.columns);
         let projections =
             drafter.spec.matrices_with_roles().filter(|(_, role)| *role == Role::Projection);
         let others = projections
@@ -66,10 +66,10 @@ impl Checkpoint {
         {
             return Ok(self);
         }
-        let compact = Quantized::from_dense(head, encoding, owner.find(&head.name)?.1);
-        Arc::make_mut(&mut drafter.quantized).insert(COMPACT_HEAD.into(), compact);
+        let quantized = Quantized::from_dense(head, encoding, owner.find(&head.name)?.1);
+        Arc::make_mut(&mut drafter.quantized).insert(QUANTIZED_HEAD.into(), quantized);
         let spec = Arc::make_mut(&mut drafter.spec);
-        spec.head.name = COMPACT_HEAD.into();
+        spec.head.name = QUANTIZED_HEAD.into();
         spec.drafting.iter_mut().for_each(|drafting| drafting.borrows_head = false);
         Ok(Self { drafter: Some(drafter.into()), ..self })
     }

@@ -26,6 +26,7 @@ pub struct SessionPlan {
     limits: Limits,
     shelves: Shelves,
     places: Vec<LayerPlace>,
+    carried_width: Option<usize>,
     block_bytes: usize,
 }
 
@@ -100,14 +101,15 @@ impl SessionPlan {
         let Limits { page_size, page_count, kv_element, .. } = limits;
         let Shelves { count, width } = shelves;
         let block = KvStorageSpec::new(page_size, 1, kv_element, count, width, width)?;
-        let carried =
-            drafter.filter(|it| it.chain().is_some()).map_or(0, |it| it.embedding.columns);
-        let block_bytes = block.bytes() + page_size * size_of::<u32>() + carried * size_of::<u16>();
+        let carried_width =
+            drafter.filter(|it| it.chain().is_some()).map(|it| it.embedding.columns);
+        let carried_bytes = carried_width.unwrap_or(0) * size_of::<u16>();
+        let block_bytes = block.bytes() + page_size * size_of::<u32>() + carried_bytes;
         let limits = limits.with_groups(groups)?;
         block_bytes
             .checked_mul(limits.block_count())
             .ok_or(Error::StorageTooLarge { page_size, page_count })?;
-        Ok(Self { limits, shelves, places, block_bytes })
+        Ok(Self { limits, shelves, places, carried_width, block_bytes })
     }
 
     /// What the session can run.
@@ -130,7 +132,12 @@ impl SessionPlan {
         self.shelves.width
     }
 
-    /// The memory of a block, with its tokens' ids and any feature that a drafter keeps of the last.
+    /// The elements of the feature that a drafter keeps of a block's last token, if it makes a chain.
+    pub fn carried_width(&self) -> Option<usize> {
+        self.carried_width
+    }
+
+    /// The memory of a block, with its tokens' ids and that feature.
     pub fn block_bytes(&self) -> usize {
         self.block_bytes
     }

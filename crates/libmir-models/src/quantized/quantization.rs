@@ -30,7 +30,7 @@ enum Format {
 }
 
 impl Quantization {
-    pub(crate) const COMPACT: Self = Self(Format::Affine { bits: 4, group_size: Some(128) });
+    pub(crate) const DRAFT_HEAD: Self = Self(Format::Affine { bits: 4, group_size: Some(128) });
 
     /// Every format.
     pub fn all() -> impl Iterator<Item = Self> {

@@ -158,7 +158,16 @@ impl DraftingSpec {
         if let DraftMethod::Block(block) = &self.method { Some(block) } else { None }
     }
 
-    pub(crate) fn convolutions(&self) -> impl Iterator<Item = &BlockConvolution> {
+    /// The projection that gives the scores of its clusters, or its selector's contexts.
+    pub fn choice(&self) -> Option<&ProjectionSpec> {
+        match &self.method {
+            DraftMethod::Chain(chain) => chain.clusters.as_ref().map(|it| &it.scores),
+            DraftMethod::Block(block) => block.selector.as_ref().map(|it| &it.context),
+        }
+    }
+
+    /// The two of each layer in turn, if its layers have any.
+    pub fn convolutions(&self) -> impl Iterator<Item = &BlockConvolution> {
         self.block().into_iter().flat_map(|block| block.convolutions.as_flattened())
     }
 

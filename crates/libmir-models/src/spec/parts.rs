@@ -37,6 +37,17 @@ impl DecoderSpec {
         self.head == self.embedding
     }
 
+    /// Its embedding, unless it is a drafter that takes its target's.
+    pub fn own_embedding(&self) -> Option<&MatrixSpec> {
+        self.drafting().is_none_or(|it| !it.borrows_embedding).then_some(&self.embedding)
+    }
+
+    /// Its head, unless that is its target's or its own embedding.
+    pub fn own_head(&self) -> Option<&MatrixSpec> {
+        let is_borrowed = self.drafting().is_some_and(|it| it.borrows_head);
+        (!is_borrowed && self.own_embedding() != Some(&self.head)).then_some(&self.head)
+    }
+
     /// Every matrix in the order of use. One that serves twice, such as a tied head, appears once.
     pub fn matrices(&self) -> impl Iterator<Item = &MatrixSpec> {
         self.matrices_with_roles().map(|(matrix, _)| matrix)
@@ -85,16 +96,11 @@ impl DecoderSpec {
         let inputs = self.layer_inputs.iter().flat_map(|inputs| {
             [(&inputs.table, Role::Embedding), (&inputs.projection.weight, Role::Projection)]
         });
-        let borrowed = self.drafting().map(|it| [it.borrows_embedding, it.borrows_head]);
-        let [borrows_embedding, borrows_head] = borrowed.unwrap_or_default();
-        ((!borrows_embedding).then_some((&self.embedding, Role::Embedding)).into_iter())
+        (self.own_embedding().map(|it| (it, Role::Embedding)).into_iter())
             .chain(inputs)
             .chain(self.drafting.iter().flat_map(DraftingSpec::matrices_with_roles))
             .chain(self.layers.iter().flat_map(LayerSpec::matrices_with_roles))
-            .chain(
-                (!borrows_head && (borrows_embedding || !self.has_tied_head()))
-                    .then_some((&self.head, Role::Head)),
-            )
+            .chain(self.own_head().map(|it| (it, Role::Head)))
     }
 
     fn projections(&self) -> impl Iterator<Item = &ProjectionSpec> {
