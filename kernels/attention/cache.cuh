@@ -1,41 +1,12 @@
 // The paged keys and values: their number types, their slots, and their way to shared memory.
 #pragma once
 
-#include <cuda_fp8.h>
-
 #include "async_copy.cuh"
+#include "fp8.cuh"
 #include "params/attention.h"
-
-using fp8 = __nv_fp8_e4m3;
 
 template <class Element>
 constexpr bool kIsFp8 = sizeof(Element) == 1;
-
-// Bytes kLow and kHigh of four E4M3 codes, exactly, as two BF16 values. The permutation extends
-// each code's sign, so one shift puts all fields in place, and the product corrects the bias.
-// Hopper's own conversion gives F16, and Ampere has none.
-template <u32 kLow, u32 kHigh>
-MIR_DEVICE u32 widen_pair(u32 codes) {
-  constexpr u32 kSign = 8, kTwoTo120 = 0x7b807b80, kMinusZero = 0x80008000;
-  u32 pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(codes), "n"(kLow * 0x11 | kHigh * 0x1100 | kSign * 0x1010));
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(pair << 4 & 0x87f087f0), "r"(kTwoTo120), "r"(kMinusZero));
-  return pair;
-}
-
-MIR_DEVICE Chunk widen(uint2 codes) {
-  return {widen_pair<0, 1>(codes.x), widen_pair<2, 3>(codes.x), widen_pair<0, 1>(codes.y), widen_pair<2, 3>(codes.y)};
-}
-
-constexpr float kLargestFp8 = 448;
-
-// Rounds to the nearest E4M3 value, and saturates.
-MIR_DEVICE uint2 narrow(const Chunk& values) {
-  auto four = [&](int i) {
-    return __nv_fp8x4_e4m3(float4{values[i], values[i + 1], values[i + 2], values[i + 3]}).__x;
-  };
-  return {four(0), four(4)};
-}
 
 MIR_DEVICE Chunk load_chunk(u32 address) { return *static_cast<const Chunk*>(__cvta_shared_to_generic(address)); }
 

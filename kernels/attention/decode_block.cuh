@@ -73,7 +73,8 @@ struct DecodeBlock {
     const u32 first_row = split.sequence.first_row;
     if constexpr (kRows == 1) {
       const Span query_heads = {head_of(0), head_of(0) + queries}, kv_heads = {kv_head, kv_head + new_rows};
-      return {cached.look_up(first_new, written), {p.heads, p.cache, first_row, first_new, query_heads, kv_heads}, 0, 0};
+      return {
+          cached.look_up(first_new, written), {p.heads, p.cache, first_row, first_new, query_heads, kv_heads}, 0, 0};
     }
     const u32 number = done + threadIdx.x / HeadLanes<kSize>::kCount, query = min(number, queries - 1);
     const u32 vector = number - queries, row = number < queries ? row_of(query) : min(vector / 2, rows - 1);
@@ -90,7 +91,8 @@ struct DecodeBlock {
       errand.heads.lanes.store(pairs, target, kSize, kIsFp8<Element> && !task.is_query);
     };
     const u32 slot = cached.slot(errand.page);
-    kRows == 1 ? errand.heads.transform(slot, kIsFp8<Element>, deliver) : errand.heads.transform_first(slot, kIsFp8<Element>, deliver);
+    kRows == 1 ? errand.heads.transform(slot, kIsFp8<Element>, deliver)
+               : errand.heads.transform_first(slot, kIsFp8<Element>, deliver);
   }
 
   MIR_DEVICE void sync_cohort() const {
@@ -145,7 +147,8 @@ struct DecodeBlock {
       sync_cohort();
       stream.pop_keys(tile);
       auto sees = [&](u32 h, u32 key) {
-        return kRows == 1 ? key < span.end - tile : tile - lead + key >= seen[h].begin && tile - lead + key < seen[h].end;
+        return kRows == 1 ? key < span.end - tile
+                          : tile - lead + key >= seen[h].begin && tile - lead + key < seen[h].end;
       };
       if (has_queries) warp.weigh(p.scale * kLog2e, sees);
       const Tile values = complete(stream.front(), tile, tokens.values, new_rows);
@@ -213,7 +216,8 @@ struct DecodeBlock {
     attend();
     __syncthreads();
     merge_warps();
-    if (split.count > 1 && arrives_last(params.splitting.arrivals + split.earlier * teams + team, split.count)) {
+    if (split.count > 1 &&
+        arrives_last(params.splitting.arrivals + split.earlier * teams + team, split.count, 0, blockDim.x)) {
       merge_splits();
     }
   }

@@ -26,7 +26,9 @@ class Split {
     }
     const u32 total = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return keys(s); });
     const u32 share = max(ceil_div(total, splitting.budget), splitting.min_share);
-    auto further = [&](const Sequence& s) { return split_count(keys(s), share, splitting.max_whole, splitting.max_count) - 1; };
+    auto further = [&](const Sequence& s) {
+      return split_count(keys(s), share, splitting.max_whole, splitting.max_count) - 1;
+    };
     if (block < batch.count) {
       earlier = sum_over_sequences(batch, block, further);
     } else {
@@ -95,16 +97,3 @@ struct Partial {
                                          pack_bf16(values.z * factor, values.w * factor)};
   }
 };
-
-// Whether this block is the last of `count` to call it. If so, it sees what the others wrote before.
-MIR_DEVICE bool arrives_last(u32* arrivals, u32 count) {
-  __syncthreads();
-  u32 earlier = 0;
-  if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(arrivals), "r"(count - 1)
-                 : "memory");
-  }
-  return __syncthreads_or(earlier == count - 1);
-}

@@ -1,4 +1,4 @@
-// What the warpgroups of prefill_sm90.cu share, and the producer that fills it.
+// What the warpgroups of prefill_warpgroup.cuh share, and the producer that fills it.
 #pragma once
 
 #include "hopper.cuh"
@@ -58,7 +58,9 @@ class TileRing {
 // Keys and values share one ring, in the order of their use: K0, K1, V0, K2, V1 and so on.
 template <u32 kHeadSize, u32 kConsumerGroups, u32 kTileKeys, u32 kQueryStages, u32 kStages>
 struct Rings {
-  static constexpr u32 kSize = kHeadSize, kGroups = kConsumerGroups, kQueries = kGroups * 64, kKeys = kTileKeys;
+  static constexpr u32 kSize = kHeadSize, kGroups = kConsumerGroups, kKeys = kTileKeys;
+  // The warpgroups that have the same queries.
+  static constexpr u32 kSharers = kSize > 256 ? 2 : 1, kQueries = kGroups / kSharers * 64;
   using Block = QueryBlock<kQueries>;
   using QueryTile = Panels<kQueries, kSize / 64>;
   using KeyTile = Panels<kKeys, kSize / 64>;
@@ -81,14 +83,12 @@ struct Producer {
   Rings rings;
   u32 warp = warp_id() % 4;
 
-  MIR_DEVICE void run(const typename Rings::Block& block) {
-    const Span any = block.visible_to_any();
+  MIR_DEVICE void fetch_keys_and_values(const typename Rings::Block& block, Span any) {
     const CachedHead cached = block.cached();
     auto look_up = [&](u32 tile) { return cached.look_up(tile + warp * kWarpKeys + lane_id() % kWarpKeys, any); };
 
     const u32 first = any.begin / kKeys * kKeys;
     Lookup next = look_up(first);
-    fetch_queries(block);
     for (u32 tile = first, previous_slots = kNoSlot; tile < any.end + kKeys; tile += kKeys) {
       const u32 slots = cached.slot(next);
       next = look_up(tile + kKeys);

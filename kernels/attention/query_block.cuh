@@ -8,20 +8,35 @@
 #include "sequences.cuh"
 #include "softmax.cuh"
 
+// Whether a launch serves a sequence.
+struct TakenSequences {
+  const PrefillParams& params;
+
+  MIR_DEVICE bool operator()(const Sequence& sequence) const {
+    return sequence.rows >= params.min_rows && has_buffers(params.attention.batch, sequence);
+  }
+};
+
 template <u32 kQueries>
 class QueryBlock {
  public:
-  // The blocks of the batch. A whole warp must call it.
-  MIR_DEVICE static u32 count(const PrefillParams& params) {
+  // The blocks of the sequences that a launch `takes`. A whole warp must call it.
+  template <class Takes>
+  MIR_DEVICE static u32 count(const PrefillParams& params, const Takes& takes) {
     const Batch& batch = params.attention.batch;
-    const u32 blocks = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return blocks_of(params, s); });
-    return blocks * params.attention.cache.heads;
+    return sum_over_sequences(batch, batch.count, blocks_of(params, takes)) * params.attention.cache.heads;
   }
 
+  // The first block of a sequence.
+  MIR_DEVICE QueryBlock(const PrefillParams& params, const Sequence& sequence, u32 kv_head)
+      : p_(params.attention), ends_(params.ends), sequence_(sequence), kv_head_(kv_head), first_query_(0) {}
+
   // Block `number` of `count`. Later queries see more keys, so theirs come first.
-  MIR_DEVICE QueryBlock(const PrefillParams& params, u32 number, u32 count) : p_(params.attention), ends_(params.ends) {
+  template <class Takes>
+  MIR_DEVICE QueryBlock(const PrefillParams& params, const Takes& takes, u32 number, u32 count)
+      : p_(params.attention), ends_(params.ends) {
     const u32 block = (count - 1 - number) / p_.cache.heads;
-    const Owner owner = find_owner(p_.batch, block, [&](const Sequence& s) { return blocks_of(params, s); });
+    const Owner owner = find_owner(p_.batch, block, blocks_of(params, takes));
     sequence_ = p_.batch.sequences[owner.index];
     kv_head_ = number % p_.cache.heads, first_query_ = (block - owner.first) * kQueries;
   }
@@ -40,6 +55,17 @@ class QueryBlock {
   MIR_DEVICE Span visible_to_any() const { return {visible(0).begin, visible(kQueries - 1).end}; }
   MIR_DEVICE Span visible_to_all() const { return {visible(kQueries - 1).begin, visible(0).end}; }
 
+  // Those of the whole sequence.
+  MIR_DEVICE u32 queries() const { return sequence_.rows * p_.group; }
+
+  MIR_DEVICE float sink(u32 row) const {
+    return p_.sinks != nullptr ? __fmul_rn(p_.sinks[head(row)], kLog2e) : -INFINITY;
+  }
+
+  MIR_DEVICE bf16* output(u32 row) const {
+    return p_.output + (u64(batch_row(row)) * p_.heads.query_heads + head(row)) * p_.cache.value_size;
+  }
+
   // A warp writes the 16 queries from `first_row` on. Their sums begin at element `first_value`.
   template <int kSets>
   MIR_DEVICE void store(u32 first_row, const RunningSoftmax& softmax, const Sums (&sums)[kSets],
@@ -47,17 +73,17 @@ class QueryBlock {
 #pragma unroll
     for (u32 r = 0; r < 2; ++r) {
       const u32 row = first_row + r * 8 + lane_id() / 4, size = p_.cache.value_size;
-      bf16* target = p_.output + (u64(batch_row(row)) * p_.heads.query_heads + head(row)) * size + first_value;
-      const float sink = p_.sinks != nullptr ? __fmul_rn(p_.sinks[head(row)], kLog2e) : -INFINITY;
-      softmax.store(sums, r, target, query(row) == first_query_ + row ? size - first_value : 0, sink, p_.value_scale);
-      if (p_.log_weights != nullptr) p_.log_weights[batch_row(row) * p_.heads.query_heads + head(row)] = softmax.log_weight(r);
+      const u32 count = query(row) == first_query_ + row ? size - min(first_value, size) : 0;
+      softmax.store(sums, r, output(row) + first_value, count, sink(row), p_.value_scale);
+      if (p_.log_weights != nullptr)
+        p_.log_weights[batch_row(row) * p_.heads.query_heads + head(row)] = softmax.log_weight(r);
     }
   }
 
  private:
-  MIR_DEVICE static u32 blocks_of(const PrefillParams& params, const Sequence& sequence) {
-    const bool is_taken = sequence.rows >= params.min_rows && has_buffers(params.attention.batch, sequence);
-    return is_taken ? ceil_div(sequence.rows * params.attention.group, kQueries) : 0;
+  template <class Takes>
+  MIR_DEVICE static auto blocks_of(const PrefillParams& params, const Takes& takes) {
+    return [&](const Sequence& s) { return takes(s) ? ceil_div(s.rows * params.attention.group, kQueries) : 0; };
   }
 
   // The bounds keep any list of ends within the sequence's pages.
@@ -67,7 +93,7 @@ class QueryBlock {
   }
 
   // Rows past the sequence's last query repeat it.
-  MIR_DEVICE u32 query(u32 row) const { return min(first_query_ + row, sequence_.rows * p_.group - 1); }
+  MIR_DEVICE u32 query(u32 row) const { return min(first_query_ + row, queries() - 1); }
   MIR_DEVICE u32 batch_row(u32 row) const { return sequence_.first_row + query(row) / p_.group; }
   MIR_DEVICE u32 head(u32 row) const { return kv_head_ * p_.group + query(row) % p_.group; }
 

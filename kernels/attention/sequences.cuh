@@ -63,6 +63,24 @@ struct Chooser {
   MIR_DEVICE u32 length_at(u32 choice) const { return sequence.length - tail.drafts + choice - tail.first_choice; }
 };
 
+// Whether this block is the last of `count` to call it, with its first `threads` at that `barrier`. If so, they see
+// what the others wrote before.
+MIR_DEVICE bool arrives_last(u32* arrivals, u32 count, u32 barrier, u32 threads) {
+  sync_threads(barrier, threads);
+  u32 earlier = 0, is_last;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(count - 1)
+                 : "memory");
+  }
+  asm volatile("{ .reg .pred p; setp.eq.u32 p, %1, %2; bar.red.or.pred p, %3, %4, p; selp.u32 %0, 1, 0, p; }"
+               : "=r"(is_last)
+               : "r"(earlier), "r"(count - 1), "r"(barrier), "r"(threads)
+               : "memory");
+  return is_last;
+}
+
 // Reports a graph that replays with a batch whose rows its launches would not all reach.
 MIR_DEVICE void check_replay(const Batch& batch) {
   if (blockIdx.x != gridDim.x - 1 || threadIdx.x != 0) return;

@@ -6,6 +6,34 @@
 // Stands in for -infinity as the maximum of no scores, since the difference of two is still 0.
 constexpr float kNoScore = -1e30f;
 
+// A query's largest score among some keys, and the sum of their weights, which are relative to that.
+struct Softmax {
+  float max, weight;
+
+  // What multiplies the sums of values. A sink takes part in the softmax, but has no value.
+  MIR_DEVICE float factor(float sink, float scale) const { return __fdividef(scale, weight + fast_exp2(sink - max)); }
+};
+
+// Joins the results of earlier and later keys, with its roundings spelled out. Those of no keys change nothing.
+class Merge {
+ public:
+  Softmax softmax;
+
+  MIR_DEVICE Merge(Softmax earlier, Softmax later)
+      : softmax{fmaxf(earlier.max, later.max)},
+        earlier_(fast_exp2(earlier.max - softmax.max)),
+        later_(fast_exp2(later.max - softmax.max)) {
+    softmax.weight = (*this)(earlier.weight, later.weight);
+  }
+
+  MIR_DEVICE float operator()(float earlier, float later) const {
+    return fmaf(earlier, earlier_, __fmul_rn(later, later_));
+  }
+
+ private:
+  float earlier_, later_;
+};
+
 // The softmax of the two queries that a lane holds of 16, whose scores are the rows of an MMA's sums.
 //
 // Roundings are spelled out, so that a query's result does not depend on the code around it, and
@@ -56,11 +84,17 @@ class RunningSoftmax {
     for_each_sum(output, [&](float& sum, u32 r, u32) { sum *= shrink_[r]; });
   }
 
-  // Writes the first `count` elements of query r. All lanes must call it. A sink takes part in the
-  // softmax, but has no value. Neighbours trade words, so that four lanes fill a sector of 32 bytes.
+  // That of query r, whose four lanes each have a part of its weight. All lanes must call it.
+  MIR_DEVICE Softmax whole(u32 r) const { return {max_[r], lanes_sum<1, 2>(weight_[r])}; }
+  MIR_DEVICE void set_whole(u32 r, Softmax whole) {
+    max_[r] = whole.max, weight_[r] = lane_id() % 4 == 0 ? whole.weight : 0;
+  }
+
+  // Writes the first `count` elements of query r. All lanes must call it. Neighbours trade words, so
+  // that four lanes fill a sector of 32 bytes.
   template <int kSets>
   MIR_DEVICE void store(const Sums (&output)[kSets], u32 r, bf16* target, u32 count, float sink, float scale) const {
-    const float factor = __fdividef(scale, lanes_sum<1, 2>(weight_[r]) + fast_exp2(sink - max_[r]));
+    const float factor = whole(r).factor(sink, scale);
     const u32 is_odd = lane_id() % 2;
     auto word = [&](u32 set) { return pack_bf16(output[set][2 * r] * factor, output[set][2 * r + 1] * factor); };
 #pragma unroll
@@ -74,7 +108,7 @@ class RunningSoftmax {
   }
 
   // The binary logarithm of query r's denominator. All lanes must call it.
-  MIR_DEVICE float log_weight(u32 r) const { return max_[r] + __log2f(lanes_sum<1, 2>(weight_[r])); }
+  MIR_DEVICE float log_weight(u32 r) const { return max_[r] + __log2f(whole(r).weight); }
 
  private:
   // Visits each sum with the number of its query, and its column less the lane's first.

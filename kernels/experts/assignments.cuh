@@ -18,3 +18,8 @@ MIR_DEVICE u32 expert_of(const Assignments& assignments, u32 assignment) {
 MIR_DEVICE u32 unsorted_row(const Assignments& assignments, RowOrder order, u32 assignment) {
   return order == ROW_OF_TOKEN ? assignment / assignments.selections : assignment;
 }
+
+// An assignment's row in a buffer of any order.
+MIR_DEVICE u32 moved_row(const MoveParams& p, RowOrder order, u32 assignment) {
+  return order == ROW_OF_POSITION ? p.positions[assignment] : unsorted_row(p.assignments, order, assignment);
+}

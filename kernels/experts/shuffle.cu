@@ -12,9 +12,7 @@ extern "C" __global__ void __launch_bounds__(kMaxNormThreads) move_rows(const __
   // In this order, so that the product can read the sort's groups as soon as it starts.
   wait_for_previous_kernel();
   release_next_kernel();
-  auto row = [&](RowOrder order, u32 assignment) {
-    return order == ROW_OF_POSITION ? p.positions[assignment] : unsorted_row(p.assignments, order, assignment);
-  };
+  auto row = [&](RowOrder order, u32 assignment) { return moved_row(p, order, assignment); };
   const u32* order = p.orders == nullptr ? nullptr : p.orders + u64(expert_of(p.assignments, assignment)) * p.features;
   const u32 first_target = row(p.target_order, assignment);
   norm.normalize(p.source, row(p.source_order, assignment), order, [&](u32 first, const Chunk& chunk) {

@@ -39,6 +39,14 @@ MIR_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// The same for up to 6 that are known only at run time.
+MIR_DEVICE void wait_for_copies(u32 pending) {
+  if (pending < 3)
+    return pending == 2 ? wait_for_copies<2>() : pending == 1 ? wait_for_copies<1>() : wait_for_copies<0>();
+  if (pending < 5) return pending == 3 ? wait_for_copies<3>() : wait_for_copies<4>();
+  pending == 5 ? wait_for_copies<5>() : wait_for_copies<6>();
+}
+
 MIR_DEVICE void wait_for_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 MIR_DEVICE void store_shared(u32 target, const Chunk& chunk) {

@@ -9,7 +9,8 @@
 // small by a power of two, which the epilogue makes up: see `unit_of`.
 #pragma once
 
-#include "device.cuh"
+#include "compact.cuh"
+#include "fp8.cuh"
 #include "params/products.h"
 
 struct Bf16Pair {
@@ -149,17 +150,26 @@ struct MxFp4 : Fp4<32> {
   MIR_DEVICE static Factors factors(const uint8_t* record, Record) { return Bf16Pair::of(record_codes(record) << 7); }
 };
 
+// An FP8 code alone. Its row's scale is the epilogue's.
+struct PlainFp8 {
+  static constexpr u32 kBits = 8, kGroup = 64;
+  struct Factors {};
+
+  MIR_DEVICE static Factors factors(const uint8_t*, Record) { return {}; }
+
+  MIR_DEVICE static Bf16Pair decode(const u32 (&words)[8], u32 index, Factors = {}) {
+    const u32 codes = words[quad_word(index)];
+    return Bf16Pair::of(quad_byte(index) == 0 ? widen_pair<0, 1>(codes) : widen_pair<2, 3>(codes));
+  }
+};
+
 // An FP8 code times a scale.
 struct ScaledFp8 {
   static constexpr u32 kBits = 8, kGroup = 32;
   using Factors = Bf16Pair;
 
-  MIR_DEVICE static Bf16Pair scaled(u32 codes, Bf16Pair scale) {
-    return Bf16Pair::of(fp8_pair(codes)) * power_of_two<120>() * scale;
-  }
-
   MIR_DEVICE static Bf16Pair decode(const u32 (&words)[8], u32 index, Factors scale) {
-    return scaled(code_pair_of(words, index), scale.row(index % 2));
+    return PlainFp8::decode(words, index) * scale.row(index % 2);
   }
 };
 
@@ -171,9 +181,37 @@ struct MxFp8 : ScaledFp8 {
   }
 };
 
-struct Fp8 : ScaledFp8 {
-  MIR_DEVICE static Factors factors(const uint8_t* record, Record kind) {
-    return kind == RECORD_NONE ? power_of_two<0>() : record_values(record);
+struct GroupedFp8 : ScaledFp8 {
+  MIR_DEVICE static Factors factors(const uint8_t* record, Record) { return record_values(record); }
+};
+
+// The first eight words have low bytes, and the factors have their high bytes: see compact.cuh.
+struct Compact {
+  static constexpr u32 kBits = 12, kGroup = 64;
+
+  struct Factors {
+    u32 high[8];
+  };
+
+  MIR_DEVICE static Factors factors(const uint8_t* bytes, const u32 (&words)[12]) {
+    const auto& record = *reinterpret_cast<const compact::BlockRecord*>(bytes);
+    const u32 bases[2] = {record.bases[lane_id() / 4 * 2], record.bases[lane_id() / 4 * 2 + 1]};
+    compact::Miss miss = {record.misses[0]};
+    Factors f;
+#pragma unroll
+    for (u32 word = 0; word < 8; ++word)
+      f.high[word] = compact::high_bytes(words[8 + word / 2], word % 2, bases[word % 2]);
+#pragma unroll 1
+    for (u32 next = 1; miss.bits != 0; miss.bits = next < compact::kMaxMisses ? record.misses[next++] : 0) {
+#pragma unroll
+      for (u32 word = 0; word < 8; ++word) f.high[word] ^= miss.is_in(word) ? miss.flips() : 0;
+    }
+    return f;
+  }
+
+  MIR_DEVICE static Bf16Pair decode(const u32 (&words)[12], u32 index, const Factors& f) {
+    const u32 word = quad_word(index);
+    return Bf16Pair::of(__byte_perm(words[word], f.high[word], quad_byte(index) == 0 ? 0x5140 : 0x7362));
   }
 };
 
@@ -210,8 +248,25 @@ struct EightBitFormats {
 
   template <class Use>
   MIR_DEVICE static void select(const Matrix& weight, Use use) {
-    if (weight.format == FORMAT_AFFINE) return use(Affine<8>{});
-    return weight.format == FORMAT_FP8 ? use(Fp8{}) : use(MxFp8{});
+    return weight.format == FORMAT_AFFINE ? use(Affine<8>{}) : use(MxFp8{});
+  }
+};
+
+struct Fp8Formats {
+  static constexpr u32 kBits = 8;
+
+  template <class Use>
+  MIR_DEVICE static void select(const Matrix& weight, Use use) {
+    return weight.record == RECORD_NONE ? use(PlainFp8{}) : use(GroupedFp8{});
+  }
+};
+
+struct CompactFormats {
+  static constexpr u32 kBits = 12;
+
+  template <class Use>
+  MIR_DEVICE static void select(const Matrix&, Use use) {
+    use(Compact{});
   }
 };
 
@@ -235,8 +290,11 @@ MIR_DEVICE Matrix with_known_width(Matrix weight) {
 
 template <class Use>
 MIR_DEVICE void with_format(const Matrix& weight, Use use) {
-  if (weight.bits != 4)
+  if (weight.bits != 4) {
+    if (weight.format == FORMAT_COMPACT_BF16) return use(Compact{});
+    if (weight.format == FORMAT_FP8) return Fp8Formats::select(weight, use);
     return weight.bits == 8 ? EightBitFormats::select(weight, use) : OtherFormats::select(weight, use);
+  }
   if (weight.format != FORMAT_AFFINE) return Fp4Formats::select(weight, use);
   return weight.record == RECORD_ZERO_POINTS ? use(ZeroPoint4<32>{}) : use(Biased4<32>{});
 }

@@ -62,6 +62,13 @@ MIR_DEVICE void load_box(u32 target, const TensorMap& map, u32 column, u32 row, 
       : "memory");
 }
 
+// Copies a multiple of 16 bytes between aligned addresses.
+MIR_DEVICE void load_bytes(u32 target, const void* source, u32 bytes, Barrier& barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(target),
+               "l"(source), "r"(bytes), "r"(shared_address(&barrier))
+               : "memory");
+}
+
 // What is read once should leave the L2 cache first, and not push out activations and code.
 MIR_DEVICE u64 cache_policy(bool is_read_once) {
   u64 first, normal;

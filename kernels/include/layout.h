@@ -63,6 +63,11 @@ MIR_SHARED Span blocks_of_tile(uint32_t tile, uint32_t tile_steps, uint32_t bloc
 MIR_SHARED uint32_t code_lane(uint32_t row, uint32_t column) { return row % 8 * 4 + column % 8 / 2; }
 MIR_SHARED uint32_t code_pair(uint32_t row, uint32_t column) { return column % 64 / 8 * 2 + row % 16 / 8; }
 
+// FP8 codes, and the bytes of compact weights, lie otherwise: a word has two pairs of one row, as the A
+// operand of an FP8 product does. These give a pair's word, and the byte of its first code.
+MIR_SHARED uint32_t quad_word(uint32_t pair) { return pair / 4 * 2 + pair % 2; }
+MIR_SHARED uint32_t quad_byte(uint32_t pair) { return pair % 4 / 2 * 2; }
+
 // Where a lane's word lies in its block. Words come in fours if they can, for 16-byte loads.
 MIR_SHARED uint32_t code_word(uint32_t bits, uint32_t lane, uint32_t word) {
   return bits % 4 == 0 ? word / 4 * 128 + lane * 4 + word % 4 : word * 32 + lane;

@@ -55,9 +55,6 @@ MIR_SHARED uint32_t fp4_place(uint32_t code, uint32_t index) {
   return index < 3 ? ((code & 8) << 12 | (code & 7) << 6) >> 3 * index : (code & 3) << 13 | code >> 2 << 10;
 }
 
-// E4M3, times 2^-120. The two NaN codes are refused at load.
-MIR_SHARED uint32_t fp8_pair(uint32_t codes) { return (codes << 8 & 0x80008000) | (codes << 4 & 0x07f007f0); }
-
 // E8M0, exactly. Code 0 is 2^-127, a subnormal in BF16, and code 255 is NaN.
 MIR_SHARED uint32_t e8m0_pair(uint32_t codes) {
   const uint32_t is_zero = (0x01000100 - codes) & 0x01000100, is_nan = (codes + 0x00010001) & 0x01000100;

@@ -36,7 +36,7 @@ class Unpacker {
 
   MIR_DEVICE Fragment operator()(u32 step) {
     if (step % 4 == 0) load_words(blocks_ + step / 4 * 32 * kBits);
-    if (step * 16 % kGroup == 0) factors_ = Format::factors(records_ + record_offset(step * 16), weight_.record);
+    if (step * 16 % kGroup == 0) load_factors(records_ + record_offset(step * 16));
     Fragment a;
 #pragma unroll
     for (u32 i = 0; i < 4; ++i) a.words[i] = Format::decode(words_, step % 4 * 4 + i, factors_).bits();
@@ -45,10 +45,20 @@ class Unpacker {
 
  private:
   static constexpr u32 kBits = Format::kBits, kGroup = Format::kGroup;
+  static constexpr bool kIsCompact = kBits == Compact::kBits;
 
   MIR_DEVICE u32 record_offset(u32 column) const {
     if constexpr (requires { Format::kHasFixedGroups; }) return column / kGroup * RECORD_CODES;
+    if constexpr (kIsCompact) return column / kGroup * RECORD_COMPACT;
     return (column >> weight_.group_shift) * weight_.record;
+  }
+
+  MIR_DEVICE void load_factors(const uint8_t* record) {
+    if constexpr (kIsCompact) {
+      factors_ = Format::factors(record, words_);
+    } else {
+      factors_ = Format::factors(record, weight_.record);
+    }
   }
 
   MIR_DEVICE void load_words(const u32* block) {
@@ -86,7 +96,7 @@ MIR_DEVICE Fragment unpack_row_major(const Matrix& weight, u32 first_row, u32 co
     const u32 codes = spread_bytes(two_codes(i % 2 * 8 + lane_id() / 4, i / 2 * 8 + lane_id() % 4 * 2));
     // Nothing has checked these codes. All exponent bits with a mantissa make a NaN.
     const u32 nan = (((codes & 0x007f007f) + kBothHalves) >> 7 & kBothHalves) * 0x7fc0;
-    a.words[i] = MxFp8::scaled(codes, scales.row(i % 2)).bits() | nan;
+    a.words[i] = (Bf16Pair::of(widen_pair<0, 2>(codes)) * scales.row(i % 2)).bits() | nan;
   }
   return a;
 }

@@ -48,11 +48,13 @@ MIR_DEVICE void pin_fragment(Fragment& fragment) {
 #define MIR_NAMES_128 MIR_NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define MIR_NAMES_192 MIR_NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+#define MIR_NAMES_160 MIR_NAMES_128 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
+#define MIR_NAMES_192 MIR_NAMES_160 \
   ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define MIR_NAMES_256 MIR_NAMES_192 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111" \
+#define MIR_NAMES_224 MIR_NAMES_192 \
+  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define MIR_NAMES_256 MIR_NAMES_224 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
 #define MIR_SUMS_8(i) "+f"(sums[i][0]), "+f"(sums[i][1]), "+f"(sums[i][2]), "+f"(sums[i][3])
@@ -60,11 +62,21 @@ MIR_DEVICE void pin_fragment(Fragment& fragment) {
 #define MIR_SUMS_32(i) MIR_SUMS_16(i), MIR_SUMS_16(i + 2)
 #define MIR_SUMS_64(i) MIR_SUMS_32(i), MIR_SUMS_32(i + 4)
 #define MIR_SUMS_128(i) MIR_SUMS_64(i), MIR_SUMS_64(i + 8)
+#define MIR_SUMS_160(i) MIR_SUMS_128(i), MIR_SUMS_32(i + 16)
 #define MIR_SUMS_192(i) MIR_SUMS_128(i), MIR_SUMS_64(i + 16)
+#define MIR_SUMS_224(i) MIR_SUMS_192(i), MIR_SUMS_32(i + 24)
 #define MIR_SUMS_256(i) MIR_SUMS_128(i), MIR_SUMS_128(i + 16)
 
-// A comes from shared memory, or from registers that must not change until the product is done.
-#define MIR_WGMMA(N, SHARED_OPERANDS, REGISTER_OPERANDS)                                                          \
+// A comes from shared memory, or from registers that must not change until the product is done. In FP8 the
+// same bytes are 32 columns, and the product either adds to the sums or overwrites them.
+#define MIR_WGMMA(N, SHARED_OPERANDS, REGISTER_OPERANDS, ADDS)                                                    \
+  template <bool kAdds>                                                                                           \
+  MIR_DEVICE void wgmma_fp8(Sums (&sums)[N / 8], const Fragment& a, u64 b) {                                      \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.f32.e4m3.e4m3 {" MIR_NAMES_##N "}, "                 \
+                 REGISTER_OPERANDS ", " ADDS ", 1, 1;"                                                            \
+                 : MIR_SUMS_##N(0)                                                                                \
+                 : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b), "n"(int(kAdds)));  \
+  }                                                                                                               \
   MIR_DEVICE void wgmma(Sums (&sums)[N / 8], u64 a, u64 b) {                                                      \
     asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" MIR_NAMES_##N "}, " SHARED_OPERANDS \
                  ", 1, 1, 1, 0, 0;"                                                                               \
@@ -78,12 +90,14 @@ MIR_DEVICE void pin_fragment(Fragment& fragment) {
                  : "r"(a.words[0]), "r"(a.words[1]), "r"(a.words[2]), "r"(a.words[3]), "l"(b));                   \
   }
 
-MIR_WGMMA(16, "%8, %9", "{%8, %9, %10, %11}, %12")
-MIR_WGMMA(32, "%16, %17", "{%16, %17, %18, %19}, %20")
-MIR_WGMMA(64, "%32, %33", "{%32, %33, %34, %35}, %36")
-MIR_WGMMA(192, "%96, %97", "{%96, %97, %98, %99}, %100")
-MIR_WGMMA(128, "%64, %65", "{%64, %65, %66, %67}, %68")
-MIR_WGMMA(256, "%128, %129", "{%128, %129, %130, %131}, %132")
+MIR_WGMMA(16, "%8, %9", "{%8, %9, %10, %11}, %12", "%13")
+MIR_WGMMA(32, "%16, %17", "{%16, %17, %18, %19}, %20", "%21")
+MIR_WGMMA(64, "%32, %33", "{%32, %33, %34, %35}, %36", "%37")
+MIR_WGMMA(128, "%64, %65", "{%64, %65, %66, %67}, %68", "%69")
+MIR_WGMMA(160, "%80, %81", "{%80, %81, %82, %83}, %84", "%85")
+MIR_WGMMA(192, "%96, %97", "{%96, %97, %98, %99}, %100", "%101")
+MIR_WGMMA(224, "%112, %113", "{%112, %113, %114, %115}, %116", "%117")
+MIR_WGMMA(256, "%128, %129", "{%128, %129, %130, %131}, %132", "%133")
 
 // Describes 16 rows of B whose rows are summed over. Its columns lie in SharedTile<64>s that are
 // `panel_bytes` apart, and start at multiples of 1,024 bytes.
@@ -100,6 +114,7 @@ MIR_DEVICE u64 describe_transposed_operand(u32 address, u32 panel_bytes) {
                  : "l"(a), "l"(b));                                                                        \
   }
 
+MIR_WGMMA_ANEW(32, "%16, %17")
 MIR_WGMMA_ANEW(64, "%32, %33")
 MIR_WGMMA_ANEW(128, "%64, %65")
 

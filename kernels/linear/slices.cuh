@@ -55,7 +55,7 @@ struct Bf16Slices : RowMajorSlices<2> {
   }
 };
 
-// A slice is up to 2 KiB of blocks, and then their records.
+// A slice is up to 2 KiB of blocks, or 3 KiB of compact ones, and then their records.
 template <class Formats>
 struct QuantizedSlices {
   Matrix weight;
@@ -78,7 +78,7 @@ struct QuantizedSlices {
     const uint8_t* codes = static_cast<const uint8_t*>(weight.values) + u64(tile) * tile_codes + code;
     const u32 target = opaque_address(stage + own);
 #pragma unroll
-    for (u32 offset = 0; offset < 2048; offset += 512) {
+    for (u32 offset = 0; offset < (Formats::kBits == Compact::kBits ? 3072 : 2048); offset += 512) {
       const bool is_wanted = Formats::kBits != 0 || offset + own < code_bytes();
       if (is_wanted) copy_once(target + offset, codes + offset, code + offset < tile_codes);
     }

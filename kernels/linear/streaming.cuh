@@ -230,4 +230,6 @@ MIR_DEVICE void multiply(const StreamingParams& p) {
   MIR_STREAMING_KERNEL(NAME##_zero_point4, QuantizedSlices<ZeroPoint4Formats>, WORK) \
   MIR_STREAMING_KERNEL(NAME##_fp4, QuantizedSlices<Fp4Formats>, WORK)                \
   MIR_STREAMING_KERNEL(NAME##_8bit, QuantizedSlices<EightBitFormats>, WORK)          \
+  MIR_STREAMING_KERNEL(NAME##_fp8, QuantizedSlices<Fp8Formats>, WORK)                \
+  MIR_STREAMING_KERNEL(NAME##_compact, QuantizedSlices<CompactFormats>, WORK)        \
   MIR_STREAMING_KERNEL(NAME##_other, QuantizedSlices<OtherFormats>, WORK)

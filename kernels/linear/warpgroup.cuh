@@ -3,11 +3,13 @@
 // A block computes tiles of 128 features for 16 to 256 tokens. Two threads feed a ring of stages
 // by bulk copies, and two warpgroups multiply them. The weights take the product's fixed side of
 // 64, so that a small batch wastes nothing. When there are too few tiles to fill the GPU, blocks
-// take equal runs of their steps instead, and finish_sm90.cu adds the parts.
+// take equal runs of their steps instead, and finish.cu adds the parts.
 //
-// A long product is limited by power, so the widest tile saves energy twice: it skips every 64
+// A long product is limited by power, so the widest tile saves energy twice: it skips the
 // tokens that it does not have, and two blocks share one read of their input.
 #pragma once
+
+#include <type_traits>
 
 #include "warpgroup_output.cuh"
 #include "wgmma.cuh"
@@ -19,11 +21,37 @@ namespace warpgroup {
 template <u32 kTokens>
 constexpr u32 kThreads = kConsumers + (kTokens == 256 ? 128 : 64);
 
+template <u32... kWidths>
+struct TokenWidths {};
+
+// What kinds of weights share, unless they say otherwise. Each also has `kInputColumns`, a step's input
+// in pairs of bytes; `bytes` and `fetch` for its part of a stage; and `with_multiplier`.
+struct AnyWeights {
+  // The numbers of tokens that the widest tile can multiply. Each is a loop for each format, and with over eight
+  // in one kernel the compiler runs out of registers and waits for each product.
+  using Widths = TokenWidths<64, 128, 160, 192, 224, 256>;
+  // Whether a multiplier returns when its own step's products are done, and not only the previous step's.
+  static constexpr bool kEndsItsSteps = false;
+
+  struct TokenScales {
+    MIR_DEVICE TokenScales(const WarpgroupParams&, const Patch&) {}
+    MIR_DEVICE void apply(auto&) const {}
+  };
+
+  const WarpgroupParams& p;
+
+  MIR_DEVICE static void begin_consuming() {}
+  MIR_DEVICE static void end_consuming() {}
+
+  // Fetches what else the previous kernel wrote for a step, and returns its bytes.
+  MIR_DEVICE static u32 fetch_with_input(u32, const Patch&, u32, Barrier&) { return 0; }
+};
+
 // A stage is one step of the input, in tiles of 64 columns, and then of the weights, which
 // `Weights` fetches and multiplies.
 template <u32 kTokens, class Weights>
 struct Block {
-  static constexpr u32 kColumns = Weights::kColumns, kInputBytes = kTokens * kColumns * 2;
+  static constexpr u32 kColumns = Weights::kInputColumns, kInputBytes = kTokens * kColumns * 2;
   static constexpr bool kIsWide = kTokens == 256;
 
   const WarpgroupParams& p;
@@ -94,7 +122,8 @@ struct Block {
           load_box(target + column * kTokens * 2, box.map, step * kColumns + column, row, filled);
         }
       }
-      filled.arrive_expecting(rows * kColumns * 2);
+      filled.arrive_expecting(rows * kColumns * 2 +
+                              weights.fetch_with_input(stage_address(stage) + kInputBytes, patch, step, filled));
     });
   }
 
@@ -114,42 +143,47 @@ struct Block {
       barriers[ring.stage].has_input.wait(ring.parity);
       multiplier(sums, stage_address(ring.stage) + kInputBytes,
                  describe_operand(Operand{stage_address(ring.stage)}, 0));
-      if (step > 0) free_stage(previous);
+      if (Weights::kEndsItsSteps || step > 0) free_stage(Weights::kEndsItsSteps ? ring.stage : previous);
       previous = ring.stage;
     }
+    if (Weights::kEndsItsSteps) return;
     wait_for_wgmma<0>();
     pin_sums(sums);
     free_stage(previous);
   }
 
-  template <u32 kUsed>
-  MIR_DEVICE void multiply_tokens(Sums (&sums)[kTokens / 8], RingPosition& ring, const Segment& segment) const {
-    weights.with_multiplier([&](auto multiplier) {
+  // Takes the narrowest product that has all tokens of the patch.
+  template <u32 kUsed, u32... kWider>
+  MIR_DEVICE void multiply_tokens(TokenWidths<kUsed, kWider...>, Sums (&sums)[kTokens / 8], RingPosition& ring,
+                                  const Segment& segment, const Patch& patch) const {
+    if constexpr (kUsed < kTokens) {
+      if (patch.tokens() > kUsed) return multiply_tokens(TokenWidths<kWider...>{}, sums, ring, segment, patch);
+    }
+    weights.with_multiplier(patch.first_token, [&](auto multiplier) {
       accumulate(reinterpret_cast<Sums(&)[kUsed / 8]>(sums), ring, segment.steps.end - segment.steps.begin, multiplier);
     });
   }
 
   // Consumers write nothing before a stage is filled, and so need no wait of their own.
   MIR_DEVICE void consume() const {
+    Weights::begin_consuming();
     RingPosition ring;
     for_each_segment(p.split, patches.count(), [&](const Segment& segment) {
       Sums sums[kTokens / 8] = {};
-      const u32 slot = blockIdx.x + segment.tile, staging = stage_address(p.stages);
-      if constexpr (kIsWide) {
-        switch (Weights::kHasFewFormats ? ceil_div(patches[segment.tile].tokens(), 64) * 64 : kTokens) {
-          case 64: multiply_tokens<64>(sums, ring, segment); break;
-          case 128: multiply_tokens<128>(sums, ring, segment); break;
-          case 192: multiply_tokens<192>(sums, ring, segment); break;
-          default: multiply_tokens<256>(sums, ring, segment);
-        }
-        Output<kTokens>(p, patches[segment.tile]).store(sums, slot, staging);
-      } else {
-        // Here there are registers to spare, so biases and scales are requested first.
-        const Output<kTokens> output(p, patches[segment.tile]);
-        multiply_tokens<kTokens>(sums, ring, segment);
-        output.store(sums, slot, staging);
-      }
+      auto multiply = [&] {
+        const Patch patch = patches[segment.tile];
+        const typename Weights::TokenScales scales(p, patch);
+        multiply_tokens(std::conditional_t<kIsWide, typename Weights::Widths, TokenWidths<kTokens>>{}, sums, ring,
+                        segment, patch);
+        scales.apply(sums);
+      };
+      if constexpr (kIsWide) multiply();
+      // Narrower tiles have registers to spare, so their biases and scales are requested first.
+      const Output<kTokens> output(p, patches[segment.tile]);
+      if constexpr (!kIsWide) multiply();
+      output.store(sums, segment, stage_address(p.stages));
     });
+    Weights::end_consuming();
     wait_for_box_reads<0>();
   }
 };

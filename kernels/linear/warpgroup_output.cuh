@@ -15,9 +15,12 @@ class Output {
   MIR_DEVICE Output(const WarpgroupParams& p, const Patch& patch)
       : p_(p), patch_(patch), pair_(patch.feature_pair(p.product, threadIdx.x / 32 * 16)) {}
 
-  // `slot` is the place of a part of a split tile, and `staging` is spare shared memory.
-  MIR_DEVICE void store(const Tile& sums, u32 slot, u32 staging) const {
-    if (p_.split.partials != nullptr) return store_part(sums, p_.split.partials + slot * kTokens * kFeatures);
+  // `staging` is spare shared memory.
+  MIR_DEVICE void store(Tile& sums, const Segment& segment, u32 staging) const {
+    const u32 feature = threadIdx.x / 32 * 16;
+    if (p_.split.is_across_blocks) return store_part(p_.split, segment, feature, patch_.tokens(), sums);
+    // Narrower tiles lack the registers, so their parts always go to different blocks.
+    if (kTokens >= 128 && !fold_part(p_.split, segment, feature, sums)) return;
     // The widest tile's output is always regular: other epilogues would spill registers.
     if (kTokens < 256 && !p_.is_regular) return store_direct(sums);
     if constexpr (kTokens >= 128) {
@@ -32,17 +35,6 @@ class Output {
   MIR_DEVICE void store_direct(const Tile& sums) const {
 #pragma unroll
     for (u32 set = 0; set < kTokens / 8; ++set) pair_.store(patch_.first_token + set * 8, sums[set]);
-  }
-
-  MIR_DEVICE void store_part(const Tile& sums, float* part) const {
-    const u32 token = lane_id() % 4 * 2, tokens = patch_.tokens();
-    part += token * kFeatures + threadIdx.x / 32 * 16 + lane_id() / 4;
-#pragma unroll
-    for (u32 set = 0; set < kTokens / 8; ++set) {
-      if (set * 8 + token >= tokens) break;
-#pragma unroll
-      for (u32 i = 0; i < 4; ++i) part[(set * 8 + i % 2) * kFeatures + i / 2 * 8] = sums[set][i];
-    }
   }
 
   // Transposes each 8 x 8 outputs in registers, so that a lane has two neighbouring features. It
@@ -96,14 +88,14 @@ class Output {
         continue;
       }
       if (is_leader) wait_for_box_reads<1>();
-      sync_threads(2 + group, 128);
+      sync_threads(kStagingBarriers + group, 128);
       if (pair_.is_fused()) {
         stage_gated(sums + box * 8, buffer);
       } else {
         stage_plain(sums + box * 8, buffer);
       }
       fence_async_proxy();
-      sync_threads(2 + group, 128);
+      sync_threads(kStagingBarriers + group, 128);
       const u32 token = patch_.first_token + box * 64;
       if (!is_leader) continue;
       store_box(p_.output_map, pair_.is_fused() ? feature / 2 : feature, token, buffer, epilogue.keep != 0);

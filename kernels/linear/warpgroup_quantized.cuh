@@ -7,36 +7,40 @@
 namespace warpgroup {
 
 // A stage has the blocks of each consumer warp, and then each one's records.
-template <class Formats, u32 kTokens>
-struct QuantizedWeights {
-  static constexpr u32 kTiles = kFeatures / 16;
-  // A step costs both sides a few hundred cycles of waits and copies, in which 64 columns of 4 bits
-  // would have arrived.
-  static constexpr u32 kColumns = Formats::kBits == 4 && kTokens < 256 ? 128 : 64;
+template <class Formats, u32 kColumns>
+struct QuantizedStages : AnyWeights {
+  static constexpr u32 kTiles = kFeatures / 16, kInputColumns = kColumns;
 
-  // With more loops in one kernel, the compiler runs out of registers and waits for each product.
-  static constexpr bool kHasFewFormats = Formats::kBits == 4;
-
-  const WarpgroupParams& p;
   Matrix weight = with_known_width<Formats>(p.product.weight);
   u32 code_bytes = kColumns / kBlockColumns * block_bytes(weight);
 
   MIR_DEVICE u32 bytes() const { return kTiles * (code_bytes + record_bytes(weight, kColumns)); }
 
-  // Both maps have a row for each tile of 16 features, and count in 32-bit words. Their boxes
+  // Both maps have a row for each tile of 16 features, and count in 64-bit words. Their boxes
   // have too few rows for a last one to matter.
   MIR_DEVICE void fetch(u32 target, u32 first_row, u32 step, Barrier& filled, u64 policy) const {
     filled.arrive_expecting(bytes());
-    load_box(target, p.weight_boxes.whole, step * (code_bytes / 4), first_row / 16, filled, policy);
+    load_box(target, p.weight_boxes.whole, step * (code_bytes / 8), first_row / 16, filled, policy);
     if (weight.record == RECORD_NONE) return;
     const u32 group = step * kColumns >> weight.group_shift;
-    load_box(target + kTiles * code_bytes, p.record_map, group * (u32(weight.record) / 4), first_row / 16, filled,
+    load_box(target + kTiles * code_bytes, p.record_map, group * (u32(weight.record) / 8), first_row / 16, filled,
              policy);
   }
+};
+
+// A step costs both sides a few hundred cycles of waits and copies, in which 64 columns of 4 bits would
+// have arrived.
+template <class Formats, u32 kTokens, u32 kColumns = Formats::kBits == 4 && kTokens < 256 ? 128 : 64>
+struct QuantizedWeights : QuantizedStages<Formats, kColumns> {
+  using Stages = QuantizedStages<Formats, kColumns>;
+  using Stages::code_bytes, Stages::kTiles, Stages::weight;
+
+  // Formats of one width come in twos, and the others in fours. Unpacking takes as long as a product of 128 tokens.
+  using Widths = std::conditional_t<Formats::kBits == 0, TokenWidths<256>, TokenWidths<128, 192, 224, 256>>;
 
   // A multiplier unpacks each batch of operands while the batch before it is multiplied.
   template <class Use>
-  MIR_DEVICE void with_multiplier(Use use) const {
+  MIR_DEVICE void with_multiplier(u32, Use use) const {
     constexpr u32 kBatch = kTokens <= 64 ? 2 : kColumns / 32;
     const u32 blocks = warp_id() * code_bytes;
     const u32 records = held(kTiles * code_bytes + warp_id() * record_bytes(weight, kColumns));

@@ -4,11 +4,8 @@
 using namespace warpgroup;
 
 template <u32 kTokens>
-struct Bf16Weights {
-  static constexpr u32 kColumns = 64;
-  static constexpr bool kHasFewFormats = true;
-
-  const WarpgroupParams& p;
+struct Bf16Weights : AnyWeights {
+  static constexpr u32 kColumns = 64, kInputColumns = kColumns;
 
   MIR_DEVICE static u32 bytes() { return kFeatures * Operand::kRowBytes; }
 
@@ -20,7 +17,7 @@ struct Bf16Weights {
 
   // A multiplier issues one step's products, and returns when the previous step's are done.
   template <class Use>
-  MIR_DEVICE void with_multiplier(Use use) const {
+  MIR_DEVICE void with_multiplier(u32, Use use) const {
     use([offset = warp_id() / 4 * (bytes() / 2)](auto& sums, u32 weights, u64 input) {
       begin_wgmma();
 #pragma unroll

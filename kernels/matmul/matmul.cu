@@ -6,7 +6,7 @@ MIR_DEVICE void matmul(const bf16* input, const bf16* weight, Out* output, u32 m
                        float beta) {
   const Product product{
       .input = input,
-      .weight = {.features = n, .columns = k, .rows = n},
+      .weight = {.values = weight, .features = n, .columns = k, .rows = n},
       .epilogue = {.output = output,
                    .rows = m,
                    .output_features = n,
@@ -15,7 +15,8 @@ MIR_DEVICE void matmul(const bf16* input, const bf16* weight, Out* output, u32 m
                    .scale = alpha,
                    .keep = beta},
   };
-  tiled::multiply(product, tiled::RowMajor{weight, n, k});
+  const u32 steps = ceil_div(k, tiled::kColumns);
+  tiled::multiply<128, tiled::Bf16Weights>({product, {.tile_steps = steps, .run_steps = steps}, 3});
 }
 
 #define MIR_MATMUL(NAME, OUT)                                                                        \

@@ -47,11 +47,23 @@ struct RowRepacker {
     atomicOr(static_cast<u32*>(const_cast<void*>(word)), bits);
   }
 
+  MIR_DEVICE void write_quads(u32* block, u32 lane, u32 first) const {
+#pragma unroll
+    for (u32 column = first; column < first + kBlockColumns; column += 16) {
+      block[code_word(8, lane, quad_word(code_pair(row, column)))] =
+          code(column) | code(column + 1) << 8 | code(column + 8) << 16 | code(column + 9) << 24;
+    }
+  }
+
   // A thread writes the eight pairs that one lane holds of the row in one block.
   MIR_DEVICE void write_codes() const {
     for (u32 i = threadIdx.x; i < ceil_div(weight.columns, kBlockColumns) * 4; i += kThreads) {
       const u32 first = i / 4 * kBlockColumns + i % 4 * 2, lane = code_lane(row, first);
       const u32* block = reinterpret_cast<const u32*>(find_block(weight, row / 16, first));
+      if (weight.format == FORMAT_FP8 || weight.format == FORMAT_MXFP8) {
+        write_quads(const_cast<u32*>(block), lane, first);
+        continue;
+      }
       unsigned __int128 low = 0, high = 0, mask = 0;
 #pragma unroll
       for (u32 step = 0; step < 8; ++step) {

@@ -21,7 +21,13 @@ class RowNorm {
     if (is_none()) return;
     float squares = 0;
     for_each_chunk(features_, [&](u32 first) { squares += load(first).sum_of_squares(); });
-    factor_ = inverse_rms(block_sum<kCall>(squares), features_, norm_);
+    set_squares<kCall>(squares);
+  }
+
+  // The same from each thread's part of the sum of squares.
+  template <u32 kCall = 0>
+  MIR_DEVICE void set_squares(float part) {
+    if (!is_none()) factor_ = inverse_rms(block_sum<kCall>(part), features_, norm_);
   }
 
   MIR_DEVICE Chunk apply(const Chunk& values, u32 first) const { return apply(values, weights_.load(first)); }

@@ -21,13 +21,15 @@ macro_rules! hopper_image {
 
 pub(crate) static ADJUST: KernelImage = image!("adjust");
 pub(crate) static APPEND: KernelImage = image!("append");
+pub(crate) static COMPACT: KernelImage = image!("compact");
+pub(crate) static CUT_PREFILL: KernelImage = hopper_image!("prefill_cut_sm90");
 pub(crate) static DECODE: KernelImage = image!("decode");
 pub(crate) static DECODE_ROWS: KernelImage = image!("decode_rows");
 pub(crate) static DELTA_CHUNKED: KernelImage = image!("delta_chunked");
 pub(crate) static DELTA_RECURRENT: KernelImage = image!("delta_recurrent");
 pub(crate) static EMBEDDING: KernelImage = image!("embedding");
 pub(crate) static FEATURES: KernelImage = image!("features");
-pub(crate) static FINISH: KernelImage = hopper_image!("finish_sm90");
+pub(crate) static FINISH: KernelImage = image!("finish");
 pub(crate) static GATE: KernelImage = image!("gate");
 pub(crate) static GUESSES: KernelImage = image!("guesses");
 pub(crate) static HEAD_PRODUCT: KernelImage = image!("head_product");
@@ -36,8 +38,10 @@ pub(crate) static LATENT_ROWS: KernelImage = image!("latent_rows");
 pub(crate) static LOAD: KernelImage = image!("load");
 pub(crate) static NORM: KernelImage = image!("norm");
 pub(crate) static PAGE_COPY: KernelImage = image!("page_copy");
-pub(crate) static PREFILL: KernelImage = image!("prefill");
+pub(crate) static PREFILL: KernelImage =
+    KernelImage::new("prefill_sm80", Some(image!("prefill_sm80", "portable")), None);
 pub(crate) static PROBE: KernelImage = image!("probe");
+pub(crate) static ROUNDING: KernelImage = hopper_image!("rounding_sm90");
 pub(crate) static ROUTE: KernelImage = image!("route");
 pub(crate) static SAMPLER: KernelImage = image!("sampler");
 pub(crate) static SCORE: KernelImage = image!("score");
@@ -49,12 +53,16 @@ pub(crate) static SORT_ROWS: KernelImage = image!("sort_rows");
 pub(crate) static STREAMING: KernelImage = image!("streaming");
 pub(crate) static STREAMING_QUANTIZED: KernelImage = image!("streaming_quantized");
 pub(crate) static TILED: KernelImage = image!("tiled");
+pub(crate) static TILED_4BIT: KernelImage = image!("tiled_4bit");
 pub(crate) static TILED_QUANTIZED: KernelImage = image!("tiled_quantized");
+pub(crate) static TILED_WIDE_CODES: KernelImage = image!("tiled_wide_codes");
 pub(crate) static VERDICT: KernelImage = image!("verdict");
 pub(crate) static VISION: KernelImage = image!("vision");
 pub(crate) static WARPGROUP: KernelImage = hopper_image!("warpgroup_sm90");
 pub(crate) static WARPGROUP_PREFILL: KernelImage = hopper_image!("prefill_sm90");
 pub(crate) static WARPGROUP_4BIT: KernelImage = hopper_image!("warpgroup_4bit_sm90");
+pub(crate) static WARPGROUP_FP8: KernelImage = hopper_image!("warpgroup_fp8_sm90");
+pub(crate) static WARPGROUP_WIDE_CODES: KernelImage = hopper_image!("warpgroup_wide_codes_sm90");
 pub(crate) static WARPGROUP_QUANTIZED: KernelImage = hopper_image!("warpgroup_quantized_sm90");
 
 /// Loads a kernel that calls `wait_for_previous_kernel`, and so may start early.

@@ -68,7 +68,7 @@ pub use linear::{
     Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, MxFp8Matmul,
     MxFp8Operands, MxFp8Spec,
 };
-pub use mircuda_types::{DeltaShape, ExpertGroups, LatentShape};
+pub use mircuda_types::{DeltaShape, ExpertGroups, InputScale, LatentShape};
 pub use norm::{NormWeight, NormedOutput, RmsNorm};
 pub use page_copy::PageCopier;
 pub use probe::read_bandwidth;

@@ -8,6 +8,9 @@ use crate::{Result, embedded, params};
 cuda_export!(NormKernel = "rms_norm"(params: params::NormParams));
 cuda_export!(PartsKernel = "norm_parts"(params: params::NormPartsParams));
 
+/// The most of a block of `kernels/rows/norm.cuh`.
+pub(crate) const MAX_NORM_THREADS: u32 = 512;
+
 /// The learned part of an RMS norm: `x / sqrt(mean(x * x) + epsilon) * (offset + weight)`.
 #[derive(Debug)]
 pub struct NormWeight {
@@ -189,6 +192,5 @@ impl PartNorms {
 
 /// A launch of a kernel that uses `kernels/rows/norm.cuh`: if it can be, a thread for 8 features.
 pub(crate) fn row_blocks(rows: u32, features: u32) -> LaunchConfig {
-    const MAX_THREADS: u32 = 512;
-    embedded::blocks(rows, features.div_ceil(8).next_multiple_of(32).min(MAX_THREADS), 0)
+    embedded::blocks(rows, features.div_ceil(8).next_multiple_of(32).min(MAX_NORM_THREADS), 0)
 }

@@ -72,7 +72,8 @@ typedef struct AppendParams {
   Batch batch;
 } AppendParams;
 
-/** How far the rows of a padded batch see: each up to itself, all to the last, or all from the first's place to before it. */
+/** How far the rows of a padded batch see: each up to itself, all to the last, or all from the first's place to before
+ * it. */
 #define SIGHT_CAUSAL 0
 #define SIGHT_WHOLE 1
 #define SIGHT_EARLIER 2
@@ -98,12 +99,25 @@ typedef struct AttentionParams {
   uint32_t sight;
 } AttentionParams;
 
+/** How deterministic attention cuts the keys: at each multiple of `1 << shift`. */
+typedef struct Cutting {
+  /** For each block, what its threads have merged so far. */
+  float* totals;
+  /** `[capacity][value_size + 4]`: the results of the parts that are spread over blocks. */
+  float* parts;
+  /** `[capacity]`, zero between launches. */
+  uint32_t* arrivals;
+  uint32_t capacity;
+  uint32_t shift;
+} Cutting;
+
 typedef struct PrefillParams {
   AttentionParams attention;
   /** If not null, the end of the keys that each row sees. It does not fall within a sequence. */
   const uint32_t* ends;
   /** Sequences with fewer rows are left out. */
   uint32_t min_rows;
+  Cutting cutting;
 } PrefillParams;
 
 /** How decode attention divides long contexts among blocks. */

@@ -29,6 +29,30 @@ typedef struct NormedOutput {
   Norm norm;
 } NormedOutput;
 
+/** The columns that share a scale of FP8 inputs, where a row has several. */
+#define SCALED_COLUMNS 128
+
+typedef enum Scaling {
+  /** Rows stay BF16. */
+  SCALING_NONE,
+  SCALING_FIXED,
+  SCALING_TOKEN,
+  SCALING_GROUP,
+} Scaling;
+
+/** How rows become the inputs of an FP8 product, and where they go. */
+typedef struct Rounding {
+  uint8_t* codes;
+  /** `[group][stride]`: a row's scale for all its columns, or for each `SCALED_COLUMNS` of them. */
+  float* scales;
+  uint32_t groups;
+  /** The rows, up to a multiple of 4. */
+  uint32_t stride;
+  Scaling scaling;
+  /** The fixed one. */
+  float scale;
+} Rounding;
+
 /** The rows of one sequence are its last `rows` of `length` tokens. Padding has no rows. */
 typedef struct __attribute__((aligned(16))) Sequence {
   uint32_t first_row;

@@ -40,6 +40,8 @@ typedef struct MoveParams {
   /** The consecutive assignments of one block, which must have the same source row. */
   uint32_t copies;
   uint32_t features;
+  /** For `move_rounded_rows`, in the place of the target. */
+  Rounding rounding;
 } MoveParams;
 
 /** Each row goes to its position once, with no column order. Experts' rows have an alignment of 1. */

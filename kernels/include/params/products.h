@@ -49,6 +49,7 @@ typedef enum Format {
   FORMAT_MXFP8,
   FORMAT_FP8,
   FORMAT_ROW_MAJOR_MXFP8,
+  FORMAT_COMPACT_BF16,
 } Format;
 
 /** The bytes of a record, which also say what it holds for each of its 16 rows. */
@@ -59,7 +60,9 @@ typedef enum Record {
   RECORD_CODES = 16,
   /** A BF16 scale. */
   RECORD_SCALES = 32,
-  /** That, and then a four-bit zero point. Records of this size come in twos. */
+  /** What `compact.cuh` describes. */
+  RECORD_COMPACT = 32,
+  /** A BF16 scale, and then a four-bit zero point. Records of this size come in twos. */
   RECORD_SMALL_ZERO_POINTS = 40,
   /** A BF16 scale, and then a one-byte zero point. */
   RECORD_ZERO_POINTS = 48,
@@ -161,13 +164,29 @@ typedef struct StreamingParams {
   uint32_t stages;
 } StreamingParams;
 
-/** Blocks take equal runs of the steps of all tiles, one tile after the other. */
+/** Cuts the steps of tiles into runs, which are summed from zero and then added in order. */
 typedef struct TileSplit {
-  /** `[block + tile][token of the tile][128 features]`, or null if blocks take whole tiles. */
+  /** Across blocks, `[block + tile][token of the tile][128 features]`. Else a tile's sums for each block. */
   float* partials;
   uint32_t tile_steps;
-  uint32_t block_steps;
+  uint32_t run_steps;
+  /** Whether each block takes one run of the steps of all tiles. If not, blocks take whole tiles in turn. */
+  uint32_t is_across_blocks;
 } TileSplit;
+
+typedef struct TiledParams {
+  Product product;
+  TileSplit split;
+  /** From 2 to 8. */
+  uint32_t stages;
+} TiledParams;
+
+typedef struct RoundParams {
+  const bf16* input;
+  Norm norm;
+  Rounding rounding;
+  uint32_t features;
+} RoundParams;
 
 /**
  * Copies boxes of a matrix's rows. A bulk copy takes about 20 cycles to fill a row past the matrix
@@ -190,6 +209,9 @@ typedef struct WarpgroupParams {
   TensorMap output_map;
   Product product;
   TileSplit split;
+  /** For FP8 inputs, those of their `Rounding`. */
+  const float* input_scales;
+  uint32_t scale_stride;
   uint32_t stages;
   /** The most stages of weights that are on their way: from 1 to `stages`. */
   uint32_t stages_in_flight;
@@ -208,4 +230,6 @@ typedef struct FinishParams {
   TileSplit split;
   NormedOutput normed;
   uint32_t tile_tokens;
+  /** Whether an output is rounded before it is added to the old one, as in the warpgroup product's whole tiles. */
+  uint32_t rounds_twice;
 } FinishParams;

@@ -33,6 +33,13 @@ typedef struct RepackParams {
   uint32_t source_groups;
 } RepackParams;
 
+typedef struct CompactParams {
+  Matrix source;
+  Matrix target;
+  /** Set if a block has more misses than its record holds. */
+  uint32_t* overflows;
+} CompactParams;
+
 typedef struct EmbeddingParams {
   Matrix table;
   /** One value for each row of the table, or null. */

@@ -104,6 +104,8 @@ fn recipes(source: &Path) -> &'static [Recipe] {
         &[]
     } else if stem(source).ends_with("_sm90") {
         &[Recipe::Image(Target::Tuned)]
+    } else if stem(source).ends_with("_sm80") {
+        &[Recipe::Image(Target::Portable)]
     } else {
         &[Recipe::Image(Target::Portable), Recipe::Image(Target::Tuned)]
     }

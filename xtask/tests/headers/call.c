@@ -40,7 +40,8 @@ int main(int argc, char** argv) {
   SERVE("reduce_angle", f, reduce_angle(a[0].f))
   SERVE("fp4_pair", u, fp4_pair(a[0].u, a[1].u))
   SERVE("fp4_place", u, fp4_place(a[0].u, a[1].u))
-  SERVE("fp8_pair", u, fp8_pair(a[0].u))
+  SERVE("quad_word", u, quad_word(a[0].u))
+  SERVE("quad_byte", u, quad_byte(a[0].u))
   SERVE("e8m0_pair", u, e8m0_pair(a[0].u))
   SERVE("widened_scale_pair", u, widened_scale_pair(widen_scale(a[0].u & 0xffff) | widen_scale(a[0].u >> 16) << 16))
 

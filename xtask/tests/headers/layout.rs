@@ -134,7 +134,7 @@ fn codes_lie_where_the_mma_wants_their_values() {
 #[test]
 fn the_words_of_all_lanes_fill_a_block() {
     let headers = Headers::compile();
-    for bits in [2, 3, 4, 5, 6, 8] {
+    for bits in [2, 3, 4, 5, 6, 8, 12] {
         let words: Vec<_> =
             (0..32 * bits).map(|index| [bits, index / bits, index % bits]).collect();
         let mut places = headers.call("code_word", &words);
@@ -144,6 +144,16 @@ fn the_words_of_all_lanes_fill_a_block() {
         places.sort_unstable();
         assert!(places.into_iter().eq(0..32 * bits));
     }
+}
+
+#[test]
+fn a_word_of_bytes_has_two_pairs_of_one_row() {
+    let (headers, pairs) = (Headers::compile(), Vec::from_iter((0..16).map(|pair| [pair])));
+    let places =
+        headers.call("quad_word", &pairs).into_iter().zip(headers.call("quad_byte", &pairs));
+    // The operands of an FP8 product alternate between the upper row and the lower one.
+    let step = |step: u32| [(2 * step, 0), (2 * step + 1, 0), (2 * step, 2), (2 * step + 1, 2)];
+    itertools::assert_equal(places, (0..4).flat_map(step));
 }
 
 #[test]

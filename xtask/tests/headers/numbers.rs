@@ -119,13 +119,6 @@ fn every_fp4_code_decodes_beside_any_others() {
 }
 
 #[test]
-fn every_pair_of_fp8_numbers_decodes() {
-    assert_eq!(small_float(0x7e, 4, 3), 448.0);
-    let numbers: Vec<_> = (0..256).filter(|code| code & 0x7f != 0x7f).collect();
-    check_pairs("fp8_pair", &numbers, -120, |code| small_float(code, 4, 3));
-}
-
-#[test]
 fn every_pair_of_e8m0_codes_decodes() {
     let value = |code| if code == 255 { f64::NAN } else { 2f64.powi(code as i32 - 127) };
     check_pairs("e8m0_pair", &Vec::from_iter(0..256), 0, value);

@@ -1,10 +1,9 @@
 //! The device memory that a decode step reads. Quantized weights count at their packed size,
-//! and all else as BF16.
+//! as do BF16 ones that a GPU has packed.
 
 use anyhow::Result;
-use libmir_models::{
-    Checkpoint, DecoderSpec, Encoding, MatrixSpec, Mixer, MlpSpec, RoutedSpec, VectorSpec,
-};
+use libmir::Weights;
+use libmir_models::{DecoderSpec, Encoding, MatrixSpec, Mixer, MlpSpec, RoutedSpec, VectorSpec};
 use libmir_runtime::kv::KvElement;
 
 const DENSE_BYTES: u64 = size_of::<libmir_models::bf16>() as u64;
@@ -27,10 +26,10 @@ struct Bank {
 }
 
 impl Bank {
-    fn new(checkpoint: &Checkpoint, routed: &RoutedSpec) -> Result<Self> {
+    fn new(weights: &Weights, routed: &RoutedSpec) -> Result<Self> {
         let mut bytes = 0;
         for projection in routed.experts.iter().flat_map(MlpSpec::projections) {
-            bytes += matrix_bytes(checkpoint, &projection.weight)?;
+            bytes += matrix_bytes(weights, &projection.weight)?;
             bytes += projection.bias.as_ref().map_or(0, vector_bytes);
         }
         Ok(Self {
@@ -51,14 +50,14 @@ impl Bank {
 }
 
 impl<'a> Footprint<'a> {
-    pub fn new(checkpoint: &'a Checkpoint) -> Result<Self> {
-        let spec = checkpoint.spec();
-        let matrices = spec.matrices().map(|matrix| matrix_bytes(checkpoint, matrix));
+    pub fn new(weights: &'a Weights) -> Result<Self> {
+        let spec = weights.checkpoint().spec();
+        let matrices = spec.matrices().map(|matrix| matrix_bytes(weights, matrix));
         let vectors: u64 = spec.vectors().map(vector_bytes).sum();
         let routed = spec.layers.iter().filter_map(|layer| layer.feed_forward.routed());
         let (mut table_bytes, mut row_bytes) = (0, 0);
         for table in spec.layer_inputs.iter().map(|it| &it.table).chain([&spec.embedding]) {
-            let bytes = matrix_bytes(checkpoint, table)?;
+            let bytes = matrix_bytes(weights, table)?;
             table_bytes += if *table == spec.head { 0 } else { bytes };
             row_bytes += bytes / table.rows as u64;
         }
@@ -67,7 +66,7 @@ impl<'a> Footprint<'a> {
             weight_bytes: matrices.sum::<Result<u64>>()? + vectors,
             table_bytes,
             row_bytes,
-            banks: routed.map(|routed| Bank::new(checkpoint, routed)).collect::<Result<_>>()?,
+            banks: routed.map(|routed| Bank::new(weights, routed)).collect::<Result<_>>()?,
             kv_element: KvElement::Bf16,
         })
     }
@@ -102,10 +101,11 @@ impl<'a> Footprint<'a> {
     }
 }
 
-fn matrix_bytes(checkpoint: &Checkpoint, spec: &MatrixSpec) -> Result<u64> {
-    let matrix = checkpoint.matrix(spec)?;
+fn matrix_bytes(weights: &Weights, spec: &MatrixSpec) -> Result<u64> {
+    let matrix = weights.checkpoint().matrix(spec)?;
+    let compact = weights.gpu().and_then(|model| model.compact_bytes(spec));
     Ok(match matrix.encoding() {
-        Encoding::Dense => spec.elements() * DENSE_BYTES,
+        Encoding::Dense => compact.unwrap_or(spec.elements() * DENSE_BYTES),
         _ => matrix.packed_bytes(),
     })
 }

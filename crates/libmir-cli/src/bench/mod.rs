@@ -89,7 +89,7 @@ pub fn run(args: &Args) -> Result<()> {
     let gpu = on_gpu.map(|(model, session)| gpu_figures(model, session)).transpose()?;
     let load = Load::of(checkpoint, &weights);
     let setup = Setup::new(device.name(), &args.session, args.cells.max_step_tokens, choice, load);
-    let footprint = Footprint::new(checkpoint)?.with_kv_element(options.kv_element);
+    let footprint = Footprint::new(&weights)?.with_kv_element(options.kv_element);
     let report = Report { footprint, setup, gpu, cells };
     if args.json { report.print_json() } else { report.print_table() }?;
     note(load);

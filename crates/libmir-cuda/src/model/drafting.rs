@@ -2,11 +2,10 @@
 
 use std::convert::identity;
 
-use libmir_models::{Checkpoint, DecoderSpec, TokenTable};
+use libmir_models::{Checkpoint, TokenTable};
 use mircuda::DeviceBuffer;
-use mircuda_ops::{Clusters, Codebooks, HeadTokens, NormWeight, Sight};
+use mircuda_ops::{Clusters, Codebooks, HeadTokens, NormWeight};
 
-use super::layer::{Layer, Mixing};
 use super::loader::Loader;
 use super::projection::Projection;
 use crate::error::Result;
@@ -77,22 +76,5 @@ impl Drafting {
             drafting.convolutions.push(ConvolutionWeights { taps: it.taps, base, change });
         }
         Ok(drafting)
-    }
-}
-
-/// Sets which keys a layer sees, if `spec` is a drafter's. A chain has no row for a sequence's first token.
-pub(super) fn restrict_sight(spec: &DecoderSpec, layer: &mut Layer) {
-    let skipped = spec.chain().is_some_and(|chain| !chain.reads_target).into();
-    match &mut layer.mixing {
-        Mixing::Attention(_, settings) if spec.drafting().is_some() => {
-            settings.skipped = skipped;
-            settings.sight = match (spec.chain(), std::mem::take(&mut settings.looks_ahead)) {
-                (Some(chain), _) if chain.reads_target => Sight::Earlier,
-                (None, true) => Sight::Whole,
-                _ => Sight::Causal,
-            };
-        }
-        Mixing::Latent(weights, _) => weights.skipped = skipped,
-        _ => {}
     }
 }

@@ -15,6 +15,7 @@ use mircuda_ops::{
     NormWeight, RopeTable, Weight,
 };
 
+use super::compaction::Compaction;
 use super::projection::{Product, Projection};
 use crate::backend::CudaBackend;
 use crate::error::Result;
@@ -24,6 +25,7 @@ use crate::weight::WeightCopier;
 pub(super) struct Loader<'a> {
     backend: &'a CudaBackend,
     checkpoint: &'a Checkpoint,
+    pub compaction: Compaction,
     copier: WeightCopier,
     progress: Progress<'a>,
 }
@@ -51,7 +53,8 @@ impl<'a> Loader<'a> {
         report: &'a mut dyn FnMut(u64, u64),
     ) -> Self {
         let progress = Progress { report, done: 0, total: parameters };
-        Self { backend, checkpoint, copier: WeightCopier::new(backend), progress }
+        let (compaction, copier) = (Compaction::default(), WeightCopier::new(backend));
+        Self { backend, checkpoint, compaction, copier, progress }
     }
 
     /// Goes on with the tensors of another checkpoint.
@@ -59,9 +62,17 @@ impl<'a> Loader<'a> {
         self.checkpoint = checkpoint;
     }
 
-    /// Enqueues the copy of a weight.
+    /// The weight of a product.
     pub fn weight(&mut self, plan: &WeightPlan) -> Result<Weight> {
+        let weight = self.table(plan)?;
+        self.compaction.apply(self.backend, plan, weight)
+    }
+
+    /// Enqueues the copy of a weight as it is, which suits one whose rows are only looked up.
+    pub fn table(&mut self, plan: &WeightPlan) -> Result<Weight> {
         let mut builder = self.backend.weight_builder(plan.layout)?;
+        self.compaction.count(plan);
+        plan.input_scale().into_iter().try_for_each(|scale| builder.set_input_scale(scale))?;
         for (source, (bias, first)) in
             plan.parts.iter().filter_map(|it| Some((it.source, it.bias?)))
         {

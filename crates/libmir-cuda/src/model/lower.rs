@@ -4,12 +4,14 @@ use std::convert::identity;
 use std::sync::Arc;
 
 use libmir_models::{AttentionSpec, LayerSpec, Mixer, NormSpec, SigmoidSpec};
-use mircuda_ops::{AttentionSettings, HeadTransform, NormWeight, RouterSettings, SigmoidRanking};
+use mircuda_ops::{
+    AttentionSettings, HeadTransform, LatentWeights, NormWeight, RouterSettings, SigmoidRanking,
+};
 
 use super::layer::{Branch, Layer, Mixing, OutputNorm, Routed};
 use super::loader::Loader;
 use crate::error::Result;
-use crate::plan::{BranchPlan, LayerPlan, RoutedPlan};
+use crate::plan::{BranchPlan, LayerPlan, Role, RoutedPlan};
 
 pub(super) fn layers(loader: &mut Loader, plans: &[LayerPlan]) -> Result<Vec<Layer>> {
     plans.iter().map(|plan| layer(loader, plan)).collect()
@@ -22,10 +24,12 @@ fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
     let norm = loader.optional_norm(attention_norm.as_ref())?.map(Arc::new);
     let attention = branch(loader, norm, &plan.attention, exit)?;
     let mixing = match &plan.spec.mixer {
-        Mixer::Attention(spec) => head_settings(loader, spec)
-            .map(|(heads, settings)| Mixing::Attention(heads, settings))?,
+        Mixer::Attention(spec) => {
+            let (heads, settings) = head_settings(loader, spec, plan.role)?;
+            Mixing::Attention(heads, settings)
+        }
         Mixer::Latent(spec) => Mixing::Latent(
-            loader.latent(spec)?.into(),
+            LatentWeights { skipped: plan.role.skipped(), ..loader.latent(spec)? }.into(),
             loader.optional_projection(plan.queries.as_ref())?,
         ),
         Mixer::Delta(spec) => Mixing::Delta(loader.delta(spec)?),
@@ -104,6 +108,7 @@ fn routed(
 pub(super) fn head_settings(
     loader: &mut Loader,
     spec: &AttentionSpec,
+    role: Role,
 ) -> Result<(HeadTransform, AttentionSettings)> {
     let mut transform = HeadTransform::default();
     transform.query_norm = loader.optional_norm(spec.query_norm.as_ref())?;
@@ -114,7 +119,8 @@ pub(super) fn head_settings(
     transform.query_growth = spec.rope.query_growth.map(|growth| (growth.rate, growth.period));
     let mut settings = AttentionSettings::new(spec.scale);
     settings.window = spec.window;
-    settings.looks_ahead = spec.two_way_spans;
+    settings.looks_ahead = spec.two_way_spans && role == Role::Model;
+    (settings.sight, settings.skipped) = (role.sight(spec), role.skipped());
     settings.sinks = loader.optional_floats(spec.sinks.as_ref())?;
     settings.is_gated = spec.gate.is_some();
     Ok((transform, settings))

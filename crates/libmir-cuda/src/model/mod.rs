@@ -1,5 +1,6 @@
 //! A decoder's weights on the device, fused as its plan says.
 
+mod compaction;
 mod drafting;
 mod layer;
 mod loader;
@@ -10,9 +11,10 @@ mod weights;
 
 use std::sync::Arc;
 
+use compaction::Compaction;
 pub(crate) use drafting::{ConvolutionWeights, Drafting};
 pub(crate) use layer::{Branch, Entrance, Layer, Mixing, OutputNorm, Routed};
-use libmir_models::{Checkpoint, DecoderSpec};
+use libmir_models::{Checkpoint, DecoderSpec, MatrixSpec};
 use libmir_runtime::SessionOptions;
 use loader::Loader;
 pub(crate) use projection::Projection;
@@ -30,10 +32,12 @@ pub struct CudaModel {
     weights: Arc<Weights>,
     drafter: Option<Arc<Weights>>,
     tower: Option<Arc<Tower>>,
+    compaction: Arc<Compaction>,
 }
 
 impl CudaModel {
-    /// Copies a checkpoint to the device, a few megabytes at a time. Quantized weights stay packed.
+    /// Copies a checkpoint to the device, a few megabytes at a time. Quantized weights stay packed,
+    /// and on the tuned path large BF16 ones are [packed with no loss](mircuda_ops::Weight::compacted).
     /// `progress` is told the work done and its total, in any unit.
     ///
     /// A checkpoint [with vision](Checkpoint::with_vision) brings its tower, and sessions then take
@@ -52,6 +56,9 @@ impl CudaModel {
         let loader = &mut Loader::new(backend, checkpoint, parameters, &mut progress);
 
         let tower = plan.tower.as_ref().map(|tower| Tower::lower(loader, tower)).transpose()?;
+        // A tower multiplies many rows at a time, and would gain nothing.
+        let tower_bytes = plan.tower.as_ref().map_or(0, |tower| tower.bytes());
+        loader.compaction = Compaction::new(backend, plan.weight_bytes() - tower_bytes);
         let weights = Weights::lower(loader, checkpoint, &plan, None)?;
         let drafter = checkpoint.drafter().zip(plan.drafter.as_ref()).map(|(checkpoint, plan)| {
             loader.turn_to(checkpoint);
@@ -60,7 +67,8 @@ impl CudaModel {
         let (drafter, tower) = (drafter.transpose()?, tower.map(Arc::new));
         // The loader only enqueues its copies.
         backend.synchronize()?;
-        Ok(Self { backend: backend.clone(), weights: weights.into(), drafter, tower })
+        let compaction = std::mem::take(&mut loader.compaction).finish(backend)?.into();
+        Ok(Self { backend: backend.clone(), weights: weights.into(), drafter, tower, compaction })
     }
 
     /// The GPU that holds it.
@@ -73,9 +81,17 @@ impl CudaModel {
         &self.footprint().spec
     }
 
-    /// The device memory of its weights.
+    /// The device memory of its weights: that of its plan, less what packing BF16 has saved.
     pub fn device_bytes(&self) -> usize {
-        self.footprint().weight_bytes
+        self.footprint().weight_bytes - self.compaction.saved_bytes
+    }
+
+    /// The device memory of a BF16 matrix that has been packed. Any other has none here.
+    pub fn compact_bytes(&self, matrix: &MatrixSpec) -> Option<u64> {
+        self.compaction
+            .shares
+            .get(&matrix.name)
+            .map(|share| (share * matrix.elements() as f64) as u64)
     }
 
     /// The device memory of one whole KV page, with its token ids. The page count of `options` plays no
@@ -90,7 +106,7 @@ impl CudaModel {
     /// Where the GPU shares the host's memory, it is half of those, which leaves the rest to the host.
     pub fn fitting_pages(&self, options: &SessionOptions) -> Result<usize> {
         let pages = self.footprint().fitting_pages(options, self.backend.free_bytes()?)?;
-        Ok(if self.backend.context().device().is_integrated { pages.div_ceil(2) } else { pages })
+        Ok(self.backend.own_share(pages))
     }
 
     pub(crate) fn footprint(&self) -> &Footprint {
@@ -100,7 +116,7 @@ impl CudaModel {
     /// Its drafter, as a model of its own.
     pub(crate) fn drafter(&self) -> Option<Self> {
         let (backend, weights) = (self.backend.clone(), self.drafter.clone()?);
-        Some(Self { backend, weights, drafter: None, tower: None })
+        Some(Self { backend, weights, drafter: None, tower: None, compaction: Arc::default() })
     }
 
     pub(crate) fn tower(&self) -> Option<&Arc<Tower>> {

@@ -22,7 +22,9 @@ pub(crate) struct Projection {
 
 impl Projection {
     pub fn fuses_norm(&self, rows: usize) -> bool {
-        self.products.iter().all(|product| product.linear.fuses_norm(rows))
+        self.products.iter().all(|Product { linear, weight }| {
+            linear.fuses_norm(rows) || linear.rounds_input(weight, rows)
+        })
     }
 
     pub fn execute<Out: LinearOutput>(

@@ -8,7 +8,7 @@ use super::lower;
 use super::projection::Projection;
 use crate::backend::CudaBackend;
 use crate::error::{Error, Result};
-use crate::plan::{PlainLayerPlan, TowerPlan, TowerSizes};
+use crate::plan::{PlainLayerPlan, Role, TowerPlan, TowerSizes};
 
 /// A vision tower's weights on the device.
 #[derive(Debug)]
@@ -83,7 +83,7 @@ fn plain_layer(
             loader.layer_norm(&spec.attention_norm)?,
             lower::branch(loader, None, attention, None)?,
         ),
-        heads: lower::head_settings(loader, &spec.attention)?,
+        heads: lower::head_settings(loader, &spec.attention, Role::Model)?,
         mlp: (loader.layer_norm(&spec.mlp.norm)?, lower::branch(loader, None, mlp, None)?),
         gelu: spec.mlp.gelu,
     })

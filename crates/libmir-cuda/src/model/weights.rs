@@ -5,13 +5,13 @@ use std::sync::Arc;
 use libmir_models::{Checkpoint, KvBounds, LayerInputsSpec};
 use mircuda_ops::{NormWeight, Weight};
 
-use super::drafting::{Drafting, restrict_sight};
+use super::drafting::Drafting;
 use super::layer::Layer;
 use super::loader::Loader;
 use super::lower;
 use super::projection::Projection;
 use crate::error::Result;
-use crate::plan::{CudaPlan, Footprint, WeightPlan};
+use crate::plan::{CudaPlan, Footprint};
 
 #[derive(Debug)]
 pub(crate) struct Weights {
@@ -48,21 +48,22 @@ impl Weights {
         let bounded = if target.is_none() { spec.layers.len() } else { 0 };
         let kv_bounds =
             (0..bounded).map(|layer| checkpoint.kv_bounds(layer)).collect::<Result<_, _>>()?;
-        let mut table = |plan: &Option<WeightPlan>| {
-            plan.as_ref().map(|it| loader.weight(it).map(Arc::new)).transpose()
-        };
-        let embedding = table(&plan.embedding)?.or_else(|| Some(target?.embedding.clone()));
-        let embedding = embedding.expect("only a drafter lacks an embedding");
         let lender = target.filter(|_| spec.drafting().is_some_and(|it| it.borrows_head));
-        let head = table(&plan.head.0)?.or_else(|| Some(lender?.head.products[0].weight.clone()));
+        let is_tied = plan.head.0.is_none() && lender.is_none();
+        let embedding = match &plan.embedding {
+            Some(plan) if is_tied => loader.weight(plan)?.into(),
+            Some(plan) => loader.table(plan)?.into(),
+            None => target.expect("only a drafter lacks an embedding").embedding.clone(),
+        };
+        let head = plan.head.0.as_ref().map(|it| loader.weight(it).map(Arc::new)).transpose()?;
+        let head = head.or_else(|| Some(lender?.head.products[0].weight.clone()));
         let layer_inputs = plan.layer_inputs.as_ref().zip(spec.layer_inputs.clone());
         let layer_inputs = layer_inputs.map(|((table, projection), spec)| {
-            let (table, projection) = (loader.weight(table)?, loader.projection(projection)?);
+            let (table, projection) = (loader.table(table)?, loader.projection(projection)?);
             Result::<_>::Ok(LayerInputs { table, projection, norm: loader.norm(&spec.norm)?, spec })
         });
         let layer_inputs = layer_inputs.transpose()?;
-        let mut layers = lower::layers(loader, &plan.layers)?;
-        layers.iter_mut().for_each(|layer| restrict_sight(spec, layer));
+        let layers = lower::layers(loader, &plan.layers)?;
         let drafting = plan.drafting.as_ref().map(|it| Drafting::lower(loader, checkpoint, it));
         Ok(Self {
             footprint: plan.footprint.clone(),

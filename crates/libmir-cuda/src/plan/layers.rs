@@ -5,6 +5,7 @@ use libmir_models::{
 };
 use mircuda_ops::{DeltaRule, Epilogue, KvLayout, LatentAttention, LatentExpansion};
 
+use super::role::Role;
 use super::routed::RoutedPlan;
 use super::weights::{ProjectionPlan, WeightPlan};
 use crate::error::{Error, Result};
@@ -12,6 +13,7 @@ use crate::error::{Error, Result};
 /// The products of one layer.
 pub(crate) struct LayerPlan<'a> {
     pub spec: &'a LayerSpec,
+    pub role: Role,
     pub attention: BranchPlan<'a>,
     /// The second projection on the way to the queries of latent attention.
     pub queries: Option<ProjectionPlan<'a>>,
@@ -29,9 +31,13 @@ pub(crate) struct BranchPlan<'a> {
 }
 
 impl<'a> LayerPlan<'a> {
-    pub fn new(checkpoint: &'a Checkpoint, spec: &'a LayerSpec) -> Result<Self> {
+    pub fn new(checkpoint: &'a Checkpoint, spec: &'a LayerSpec, role: Role) -> Result<Self> {
         check_mixer(&spec.mixer)?;
-        let exit = exit_of(spec, spec.attention_output_norm.as_ref(), false)?;
+        let exit_of = |norm, scales_residual| {
+            let exit = exit_of(spec, norm, scales_residual)?;
+            Result::<_>::Ok(if role.adds_to_residual() { exit } else { Epilogue::new() })
+        };
+        let exit = exit_of(spec.attention_output_norm.as_ref(), false)?;
         let attention =
             BranchPlan::new(checkpoint, &spec.mixer.inputs(), spec.mixer.output(), exit)?;
         let queries = spec.latent().and_then(|latent| latent.query_expansion.as_ref());
@@ -45,7 +51,7 @@ impl<'a> LayerPlan<'a> {
             .transpose()?;
 
         let (norm, feed_forward) = (spec.feed_forward_output_norm.as_ref(), &spec.feed_forward);
-        let exit = exit_of(spec, norm, spec.residual_scale.is_some() && input_branch.is_none())?;
+        let exit = exit_of(norm, spec.residual_scale.is_some() && input_branch.is_none())?;
         let routed =
             feed_forward.routed().map(|it| RoutedPlan::new(checkpoint, it, exit)).transpose()?;
         let mlp =
@@ -56,14 +62,10 @@ impl<'a> LayerPlan<'a> {
         {
             return Err(Error::Unsupported("these norms around an MLP beside experts".into()));
         }
-        Ok(Self { spec, attention, queries, mlp, routed, input_branch })
-    }
-
-    /// Has its branches write their outputs, where they would add them to the residual stream.
-    pub fn leave_residual_alone(&mut self) {
-        let branches = std::iter::once(&mut self.attention).chain(&mut self.mlp);
-        let products = branches.flat_map(|branch| &mut branch.output.products);
-        products.for_each(|(_, epilogue)| *epilogue = Epilogue::new());
+        if routed.is_some() && !role.adds_to_residual() {
+            return Err(Error::Unsupported("convolutions around experts".into()));
+        }
+        Ok(Self { spec, role, attention, queries, mlp, routed, input_branch })
     }
 
     pub fn branches(&self) -> impl Iterator<Item = &BranchPlan<'a>> + Clone {

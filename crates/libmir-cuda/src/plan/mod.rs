@@ -3,6 +3,7 @@
 pub(crate) mod drafting;
 mod footprint;
 mod layers;
+mod role;
 mod routed;
 pub(crate) mod sizes;
 mod tower;
@@ -17,6 +18,7 @@ use libmir_models::Checkpoint;
 use libmir_runtime::SessionOptions;
 use mircuda_ops::Epilogue;
 use rayon::prelude::*;
+pub(crate) use role::Role;
 pub(crate) use routed::RoutedPlan;
 use sizes::Widths;
 pub(crate) use tower::{IMAGE_PAGE_SIZE, PlainLayerPlan, TowerPlan, TowerSizes};
@@ -54,22 +56,15 @@ impl<'a> CudaPlan<'a> {
 
     fn of_any(checkpoint: &'a Checkpoint) -> Result<Self> {
         let spec = checkpoint.spec();
-        let (borrows_embedding, borrows_head) =
-            spec.drafting().map_or((false, false), |it| (it.borrows_embedding, it.borrows_head));
-        let embedding =
-            (!borrows_embedding).then(|| WeightPlan::table(checkpoint, &spec.embedding));
-        let layers = spec.layers.iter().map(|layer| LayerPlan::new(checkpoint, layer));
-        let mut layers = layers.collect::<Result<Vec<_>>>()?;
-        if spec.block().is_some_and(|block| !block.convolutions.is_empty()) {
-            layers.iter_mut().for_each(LayerPlan::leave_residual_alone);
-        }
+        let embedding = spec.own_embedding().map(|it| WeightPlan::table(checkpoint, it));
+        let layers = spec.layers.iter().map(|it| LayerPlan::new(checkpoint, it, Role::of(spec)));
+        let layers = layers.collect::<Result<Vec<_>>>()?;
         let layer_inputs = spec.layer_inputs.as_ref().map(|it| {
             let scaling = Epilogue::new().with_scale(it.projection_scale);
             let projection = ProjectionPlan::single(checkpoint, &it.projection, scaling)?;
             Result::<_>::Ok((WeightPlan::table(checkpoint, &it.table)?, projection))
         });
-        let has_head = !borrows_head && (borrows_embedding || !spec.has_tied_head());
-        let head = has_head.then(|| WeightPlan::table(checkpoint, &spec.head));
+        let head = spec.own_head().map(|it| WeightPlan::table(checkpoint, it));
         let scaling = Epilogue::new().with_scale(spec.logit_scale);
         let head = (
             head.transpose()?,

@@ -73,6 +73,7 @@ fn can_join(
         let matrix = checkpoint.matrix(&spec.weight)?;
         Result::<_>::Ok((
             matrix.encoding(),
+            matrix.input_scale(),
             spec.output_features(),
             matrix.columns(),
             matrix.column_order().is_some(),

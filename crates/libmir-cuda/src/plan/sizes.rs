@@ -8,6 +8,7 @@ use mircuda_ops::{BatchReach, ExpertsSpec, LinearScratch, TokenBias};
 
 use super::layers::{BranchPlan, LayerPlan};
 use super::routed::RoutedPlan;
+use super::weights::ProjectionPlan;
 use crate::error::Result;
 
 /// Steps take this many sets of inputs and results in turn.
@@ -48,7 +49,9 @@ impl Widths {
                 .map(|branch| branch.input.output_features)
                 .fold(0, usize::max),
             attended: hidden,
-            prepared: branches.map(|it| it.output.scratch_features()).fold(hidden, usize::max),
+            prepared: branches
+                .flat_map(|it| [&it.input, &it.output].map(ProjectionPlan::scratch_features))
+                .fold(hidden, usize::max),
             routing: None,
         }
     }
@@ -117,15 +120,11 @@ pub(crate) struct DraftingWidths {
 impl DraftingWidths {
     pub fn new(drafter: &DecoderSpec, target_width: usize) -> Self {
         let Some(drafting) = drafter.drafting() else { return Self::default() };
-        let clusters = drafting.chain().and_then(|it| it.clusters.as_ref()).map(|it| &it.scores);
-        let block = drafting.block().into_iter().flat_map(|block| {
-            let changes = block.convolutions.as_flattened().iter().map(|it| &it.change);
-            changes.chain(block.selector.iter().map(|it| &it.context))
-        });
+        let small = drafting.convolutions().map(|it| &it.change).chain(drafting.choice());
         Self {
             tapped: drafting.taps.len().max(1) * target_width,
             feature: drafter.embedding.columns,
-            aside: block.chain(clusters).map(|it| it.output_features()).fold(0, usize::max),
+            aside: small.map(|it| it.output_features()).fold(0, usize::max),
         }
     }
 

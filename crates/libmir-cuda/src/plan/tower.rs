@@ -7,6 +7,7 @@ use mircuda::bf16;
 use mircuda_ops::{Epilogue, KvLayout};
 
 use super::layers::{BranchPlan, LayerPlan};
+use super::role::Role;
 use super::sizes::{Widths, total};
 use super::weights::{ProjectionPlan, WeightPlan, bytes};
 use crate::error::{Error, Result};
@@ -63,7 +64,10 @@ impl<'a> TowerPlan<'a> {
         Ok(Self {
             spec,
             patch_projection: ProjectionPlan::single(checkpoint, &spec.patch_projection, adding)?,
-            gated: gated.iter().map(|it| LayerPlan::new(checkpoint, it)).collect::<Result<_>>()?,
+            gated: gated
+                .iter()
+                .map(|it| LayerPlan::new(checkpoint, it, Role::Model))
+                .collect::<Result<_>>()?,
             plain: plain.collect::<Result<_>>()?,
             projection: project(projection)?,
             widening,
@@ -85,8 +89,13 @@ impl<'a> TowerPlan<'a> {
     }
 
     pub fn weights(&self) -> impl Iterator<Item = &WeightPlan<'a>> {
-        let ends = [&self.patch_projection, &self.projection].into_iter().chain(&self.widening);
-        self.branches().flat_map(BranchPlan::weights).chain(ends.flat_map(ProjectionPlan::weights))
+        self.branches()
+            .flat_map(BranchPlan::weights)
+            .chain(self.ends().flat_map(ProjectionPlan::weights))
+    }
+
+    fn ends(&self) -> impl Iterator<Item = &ProjectionPlan<'a>> {
+        [&self.patch_projection, &self.projection].into_iter().chain(&self.widening)
     }
 
     fn branches(&self) -> impl Iterator<Item = &BranchPlan<'a>> + Clone {
@@ -104,6 +113,8 @@ impl<'a> TowerPlan<'a> {
         let mut widths = Widths::of_branches(self.branches(), spec.hidden_size);
         widths.attended = widths.attended.max(query_heads * head_size);
         widths.projected = widths.projected.max(self.projection.input_features.div_ceil(block));
+        widths.prepared =
+            self.ends().map(ProjectionPlan::scratch_features).fold(widths.prepared, usize::max);
         Ok(TowerSizes {
             widths,
             rows,

@@ -2,7 +2,7 @@
 
 use libmir_models::{Checkpoint, Matrix, MatrixSpec, ProjectionSpec, VectorSpec};
 use mircuda::bf16;
-use mircuda_ops::{Epilogue, GatedActivation, WeightLayout};
+use mircuda_ops::{Epilogue, GatedActivation, InputScale, WeightLayout};
 
 use crate::error::{Error, Result};
 use crate::weight::Source;
@@ -46,8 +46,13 @@ fn find<'a>(checkpoint: &'a Checkpoint, specs: &[&'a ProjectionSpec]) -> Result<
     Ok(stack)
 }
 
+/// Whether one kernel can multiply by both.
+fn is_alike(left: &Matrix, right: &Matrix) -> bool {
+    left.encoding() == right.encoding() && left.input_scale() == right.input_scale()
+}
+
 fn can_fuse((left, _): &Stored, (right, _): &Stored) -> bool {
-    left.encoding() == right.encoding() && left.column_order() == right.column_order()
+    is_alike(left, right) && left.column_order() == right.column_order()
 }
 
 fn rows(stack: &[Stored]) -> usize {
@@ -71,9 +76,7 @@ impl<'a> WeightPlan<'a> {
         let experts = experts.map(|specs| find(checkpoint, &specs)).collect::<Result<Vec<_>>>()?;
         let first = experts[0][0].0;
         let differs = |stack: &Vec<Stored<'a>>| {
-            let other = |part: &&Stored| {
-                part.0.encoding() != first.encoding() || !can_fuse(&stack[0], part)
-            };
+            let other = |part: &&Stored| !is_alike(&part.0, &first) || !can_fuse(&stack[0], part);
             stack.iter().find(other).map(|part| part.0)
         };
         if let Some(matrix) = experts.iter().find_map(differs) {
@@ -107,8 +110,15 @@ impl<'a> WeightPlan<'a> {
         })
     }
 
-    fn has_column_order(&self) -> bool {
-        self.parts.iter().any(|part| part.source.matrix.column_order().is_some())
+    /// All its parts have the same.
+    pub fn input_scale(&self) -> Option<InputScale> {
+        self.parts[0].source.matrix.input_scale()
+    }
+
+    /// Whether its input is put in order, or rounded, before the product.
+    fn prepares_input(&self) -> bool {
+        self.input_scale().is_some()
+            || self.parts.iter().any(|part| part.source.matrix.column_order().is_some())
     }
 }
 
@@ -166,7 +176,7 @@ impl<'a> ProjectionPlan<'a> {
 
     /// The width of the scratch that it needs even without a norm.
     pub fn scratch_features(&self) -> usize {
-        if self.weights().any(WeightPlan::has_column_order) { self.input_features } else { 0 }
+        if self.weights().any(WeightPlan::prepares_input) { self.input_features } else { 0 }
     }
 }
 

@@ -1,11 +1,39 @@
+use libmir_cuda::mircuda::KernelPath;
+use libmir_cuda::{CudaModel, CudaModelSession};
 use mircuda_ops::{Embedding, EmbeddingOperands};
 use serde_json::json;
 
-use crate::support::{Fixture, backends, blank, read, relative_error, upload};
+use crate::support::{
+    Fixture, backends, batch_logits, blank, options, read, relative_error, upload,
+};
 
 const COLUMNS: usize = 2048;
 /// More than a staging buffer holds, even in 4 bits.
 const ROWS: usize = 17_000;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn large_bf16_weights_are_packed_on_the_tuned_path_and_give_the_same_logits() {
+    let sizes = json!({"hidden_size": 1024, "intermediate_size": 4096, "vocab_size": 5001});
+    let checkpoint = Fixture::open("llama-tied-llama3").resized(sizes);
+    let (spec, prompts) = (checkpoint.spec(), [Vec::from_iter(4961..5001), vec![7]]);
+    let plain_bytes = spec.parameter_count() as usize * 2;
+    let logits = backends().map(|backend| {
+        let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
+        if backend.context().kernel_path() == KernelPath::Tuned {
+            assert!(
+                model.compact_bytes(&spec.head).is_some()
+                    && model.device_bytes() < plain_bytes / 5 * 4
+            );
+        } else {
+            assert_eq!(model.device_bytes(), plain_bytes);
+        }
+        assert!(model.device_bytes().abs_diff(backend.pool().used_bytes()) < 1 << 20);
+        batch_logits(CudaModelSession::new(&model, options(2)).unwrap(), &prompts).concat()
+    });
+    let logits: Vec<_> = logits.collect();
+    assert!(logits.iter().all(|other| relative_error(other, &logits[0]) < 0.02));
+}
 
 #[test]
 #[ignore = "needs a GPU"]

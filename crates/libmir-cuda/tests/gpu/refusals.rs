@@ -69,10 +69,8 @@ fn loading_makes_no_second_copy_and_reports_its_progress() {
     let backend = backend();
     let sizes = json!({ "hidden_size": 2048, "intermediate_size": 16_384, "num_hidden_layers": 2 });
     let (checkpoint, mut reports) = (Fixture::open("llama").resized(sizes), Vec::new());
-    let model =
-        CudaModel::load(&backend, &checkpoint, |done, total| reports.push((done, total))).unwrap();
+    CudaModel::load(&backend, &checkpoint, |done, total| reports.push((done, total))).unwrap();
     let parameters = checkpoint.spec().parameter_count();
     assert!(reports.is_sorted() && reports.last() == Some(&(parameters, parameters)));
-    assert_eq!(model.device_bytes() as u64, parameters * 2);
-    assert!(backend.pool().peak_bytes() < model.device_bytes() + (20 << 20));
+    assert!((backend.pool().peak_bytes() as u64) < parameters * 2 + (20 << 20));
 }

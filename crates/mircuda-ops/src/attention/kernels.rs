@@ -1,5 +1,7 @@
 //! Launches the attention kernels.
 
+use std::ptr;
+
 use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, Turns, TypedKernel, cuda_export};
 
 use super::plan::{Decode, Plan, Rows};
@@ -11,25 +13,37 @@ cuda_export!(PrefillSignature = "prefill_bf16_64"(params: params::PrefillParams)
 /// One block merges the splits of a context, so more of them would cost more than they save.
 const MAX_SPLITS: u32 = 32;
 
-/// Attention for the sequences that have one row, or a few. Its scratch depends on no batch or context.
+/// Deterministic attention cuts keys at multiples of 1,024. Shorter parts would slow prefill, and longer ones decode.
+const CUT_SHIFT: u32 = 10;
+
+/// Where the blocks of any kernel exchange their parts of a context. It depends on no batch or context.
+#[derive(Debug)]
+pub(super) struct Scratch {
+    partials: DeviceBuffer<f32>,
+    /// Zero between launches.
+    arrivals: DeviceBuffer<u32>,
+    turns: Turns,
+}
+
+impl Scratch {
+    pub fn new(pool: &MemoryPool, stream: &Stream, plan: Plan) -> Result<Self> {
+        let [partials, arrivals] = plan.scratch_lens();
+        let (partials, arrivals) =
+            (pool.allocate(stream, partials)?, pool.allocate(stream, arrivals)?);
+        Ok(Self { partials, arrivals, turns: Turns::new() })
+    }
+}
+
+/// Attention for the sequences that have one row, or a few.
 #[derive(Debug)]
 pub(super) struct DecodeKernel {
     kernel: TypedKernel<DecodeSignature>,
     plan: Plan,
     rows: Rows,
-    partials: DeviceBuffer<f32>,
-    arrivals: DeviceBuffer<u32>,
-    turns: Turns,
 }
 
 impl DecodeKernel {
-    pub fn prepare(
-        compiler: &Compiler,
-        pool: &MemoryPool,
-        stream: &Stream,
-        plan: Plan,
-        rows: Rows,
-    ) -> Result<Self> {
+    pub fn load(compiler: &Compiler, plan: Plan, rows: Rows) -> Result<Self> {
         let (image, name) = match rows {
             Rows::One => (&embedded::DECODE, "decode"),
             Rows::Few => (&embedded::DECODE_ROWS, "decode_rows"),
@@ -39,9 +53,6 @@ impl DecodeKernel {
             kernel: embedded::load_dependent(compiler, image, &plan.layout.kernel_symbol(name))?,
             plan,
             rows,
-            partials: pool.allocate(stream, plan.partials_len(rows))?,
-            arrivals: pool.allocate(stream, plan.max_shares(rows))?,
-            turns: Turns::new(),
         })
     }
 
@@ -51,10 +62,11 @@ impl DecodeKernel {
     /// # Safety
     ///
     /// `attention` must describe live operands of the plan's shape, with the batch's rows. If its
-    /// heads have keys, the cache must be borrowed mutably.
+    /// heads have keys, the cache must be borrowed mutably. The scratch must be the plan's.
     pub unsafe fn launch(
-        &mut self,
+        &self,
         stream: &Stream,
+        scratch: &mut Scratch,
         attention: params::AttentionParams,
         sequences: u32,
         is_cache_settled: bool,
@@ -62,8 +74,8 @@ impl DecodeKernel {
         let Decode { config, budget, min_share, max_whole } =
             self.plan.decode(self.rows, attention.batch.count, sequences, attention.batch.width);
         let splitting = params::Splitting {
-            partials: stream.pointer_mut(&mut self.partials)?,
-            arrivals: stream.pointer_mut(&mut self.arrivals)?,
+            partials: stream.pointer_mut(&mut scratch.partials)?,
+            arrivals: stream.pointer_mut(&mut scratch.arrivals)?,
             budget,
             min_share,
             max_whole,
@@ -76,7 +88,9 @@ impl DecodeKernel {
         };
         // SAFETY: the plan sized the scratch for any budget. A batch lists a page for each of its
         // positions, and the kernel bounds the page numbers.
-        Ok(self.turns.take(stream, || unsafe { self.kernel.launch(stream, config, (params,)) })?)
+        Ok(scratch
+            .turns
+            .take(stream, || unsafe { self.kernel.launch(stream, config, (params,)) })?)
     }
 }
 
@@ -98,7 +112,18 @@ impl PrefillKernel {
         Ok(Self { kernel, plan })
     }
 
-    /// Serves the sequences that have at least `min_rows`, of which there are at most `sequences`.
+    /// For the sequences that have at least `min_rows`.
+    pub fn params(
+        attention: params::AttentionParams,
+        ends: *const u32,
+        min_rows: u32,
+    ) -> params::PrefillParams {
+        let (totals, parts, arrivals) = (ptr::null_mut(), ptr::null_mut(), ptr::null_mut());
+        let cutting = params::Cutting { totals, parts, arrivals, capacity: 0, shift: 0 };
+        params::PrefillParams { attention, ends, min_rows, cutting }
+    }
+
+    /// Serves at most `sequences`.
     ///
     /// # Safety
     ///
@@ -113,5 +138,47 @@ impl PrefillKernel {
         // SAFETY: only the output is written. A batch lists a page for each of its positions, and
         // the kernels bound the page numbers.
         Ok(unsafe { self.kernel.launch(stream, config, (params,)) }?)
+    }
+}
+
+/// The same with keys cut at fixed positions, which lets a long context spread over the GPU. Only the tuned path has it.
+#[derive(Debug)]
+pub(super) struct CutKernel {
+    kernel: TypedKernel<PrefillSignature>,
+    plan: Plan,
+}
+
+impl CutKernel {
+    pub fn load(compiler: &Compiler, plan: Plan) -> Result<Self> {
+        let symbol = plan.layout.kernel_symbol("cut_prefill");
+        Ok(Self {
+            kernel: embedded::load_dependent(compiler, &embedded::CUT_PREFILL, &symbol)?,
+            plan,
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As for [`PrefillKernel::launch`]. The scratch must be the plan's.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        scratch: &mut Scratch,
+        params: params::PrefillParams,
+    ) -> Result<()> {
+        let totals = stream.pointer_mut(&mut scratch.partials)?;
+        let cutting = params::Cutting {
+            totals,
+            parts: totals.wrapping_add(self.plan.totals_len()),
+            arrivals: stream.pointer_mut(&mut scratch.arrivals)?,
+            capacity: self.plan.spread_parts(),
+            shift: CUT_SHIFT,
+        };
+        let (config, params) =
+            (self.plan.on_every_multiprocessor(), params::PrefillParams { cutting, ..params });
+        // SAFETY: beside the output it writes the scratch, and spreads no more parts than that holds.
+        Ok(scratch
+            .turns
+            .take(stream, || unsafe { self.kernel.launch(stream, config, (params,)) })?)
     }
 }

@@ -20,7 +20,7 @@ pub use batch::Batch;
 pub use coding::Fp8Coding;
 pub use grid::GridRotation;
 pub use heads::HeadTransform;
-use kernels::{DecodeKernel, PrefillKernel};
+use kernels::{CutKernel, DecodeKernel, PrefillKernel, Scratch};
 pub use latent::{
     LatentAppendOperands, LatentAttention, LatentExpansion, LatentOperands, LatentWeights,
 };
@@ -82,6 +82,9 @@ pub struct Attention {
     /// Present if any batch takes it.
     decode_paired: Option<DecodeKernel>,
     prefill: PrefillKernel,
+    /// Takes its place in deterministic mode.
+    cut: Option<CutKernel>,
+    scratch: Scratch,
     norms: PartNorms,
     gate: SigmoidGate,
     is_deterministic: bool,
@@ -107,7 +110,7 @@ impl Attention {
         )?;
         check::count("the width of a row of heads", query_heads.saturating_mul(MAX_HEAD_SIZE))?;
         let plan = Plan::new(compiler.context(), layout, query_heads as u32);
-        let decode = |rows| DecodeKernel::prepare(compiler, pool, stream, plan, rows);
+        let decode = |rows| DecodeKernel::load(compiler, plan, rows);
         let is_paired = plan.rows_for(params::MAX_BATCH_WIDTH) == Rows::Paired;
         Ok(Self {
             plan,
@@ -116,6 +119,8 @@ impl Attention {
             decode_rows: decode(Rows::Few)?,
             decode_paired: is_paired.then(|| decode(Rows::Paired)).transpose()?,
             prefill: PrefillKernel::load(compiler, plan)?,
+            cut: plan.has_warpgroups().then(|| CutKernel::load(compiler, plan)).transpose()?,
+            scratch: Scratch::new(pool, stream, plan)?,
             norms: PartNorms::compile(compiler)?,
             gate: SigmoidGate::compile(compiler)?,
             is_deterministic: false,
@@ -123,7 +128,7 @@ impl Attention {
     }
 
     /// Sets whether a row's output is the same bit for bit in decode, in any prefill chunk and in any
-    /// batch. Decode rows then take the prefill kernel, which does not split a long context.
+    /// batch. Decode rows then take a prefill kernel, which on the portable path does not split a long context.
     #[must_use]
     pub fn with_deterministic(self, is_deterministic: bool) -> Self {
         Self { is_deterministic, ..self }
@@ -346,19 +351,26 @@ impl Attention {
         if prefilling > 0 {
             let min_rows = if self.is_deterministic { 1 } else { 2 };
             let ends = params::optional(stream, batch.ends().filter(|_| settings.looks_ahead))?;
-            let params = params::PrefillParams { attention: params, ends, min_rows };
+            let params = PrefillKernel::params(params, ends, min_rows);
             // SAFETY: the caller's promise. A batch has an end for each row, or none.
-            unsafe { self.prefill.launch(stream, params, prefilling) }?;
+            unsafe {
+                match self.cut.as_ref().filter(|_| self.is_deterministic) {
+                    Some(cut) => cut.launch(stream, &mut self.scratch, params),
+                    None => self.prefill.launch(stream, params, prefilling),
+                }
+            }?;
         }
         if decoding > 0 {
             let is_plain = params.batch.width == 1 && params.skipped == 0 && sight == Sight::Causal;
-            let decode = match (self.plan.rows_for(params.batch.width), &mut self.decode_paired) {
-                _ if is_plain => &mut self.decode,
+            let decode = match (self.plan.rows_for(params.batch.width), &self.decode_paired) {
+                _ if is_plain => &self.decode,
                 (Rows::Paired, Some(paired)) => paired,
-                _ => &mut self.decode_rows,
+                _ => &self.decode_rows,
             };
             // SAFETY: the caller's promise.
-            unsafe { decode.launch(stream, params, decoding, is_cache_settled) }?;
+            unsafe {
+                decode.launch(stream, &mut self.scratch, params, decoding, is_cache_settled)
+            }?;
         }
         Ok(())
     }

@@ -132,9 +132,9 @@ impl Plan {
         (1 << fitting.ilog2()).min(if self.layout.kernel_size() <= 128 { 8 } else { 4 })
     }
 
-    /// Whether prefill runs `kernels/attention/prefill_sm90.cu`, and not `prefill.cu`.
+    /// Whether prefill runs `kernels/attention/prefill_sm90.cu`, and not `prefill_sm80.cu`.
     pub fn has_warpgroups(&self) -> bool {
-        self.path == KernelPath::Tuned && self.layout.kernel_size() <= 256
+        self.path == KernelPath::Tuned
     }
 
     /// Whether the prefill kernel can norm and rotate its queries. It moves 8 elements at a time, and
@@ -147,6 +147,37 @@ impl Plan {
         self.has_warpgroups() && is_chunked && rotation.axes.is_null() && *growth == 0.0
     }
 
+    /// Those of the warpgroup kernel that take queries.
+    fn consumer_threads(&self) -> u32 {
+        if self.layout.kernel_size() == 64 { 384 } else { 256 }
+    }
+
+    /// The floats in which the blocks of `prefill_cut_sm90.cu` keep what they have merged.
+    pub fn totals_len(&self) -> usize {
+        let sums = self.layout.kernel_size().min(256) / 2;
+        (self.multiprocessors * self.consumer_threads() * (sums + 4)) as usize
+    }
+
+    /// The queries' parts that it can spread. Where there are more, whole contexts are enough to fill the GPU.
+    pub fn spread_parts(&self) -> u32 {
+        128 * self.multiprocessors * 128 / self.layout.kernel_size().max(128)
+    }
+
+    /// The floats and the counters that any of its kernels needs.
+    pub fn scratch_lens(&self) -> [usize; 2] {
+        let decode = [Rows::One, Rows::Few, self.rows_for(params::MAX_BATCH_WIDTH)];
+        let decode = decode.map(|rows| [self.partials_len(rows), self.max_shares(rows)]);
+        let parts = self.spread_parts() as usize;
+        let cut = [self.totals_len() + parts * (self.layout.value_size as usize + 4), parts];
+        let all = decode.into_iter().chain(self.has_warpgroups().then_some(cut));
+        all.fold([0; 2], |most, own| [most[0].max(own[0]), most[1].max(own[1])])
+    }
+
+    /// The widest launch of the warpgroup kernel.
+    pub fn on_every_multiprocessor(&self) -> LaunchConfig {
+        self.prefill(self.multiprocessors, 0)
+    }
+
     /// For at most `sequences` with at most `rows` between them.
     pub fn prefill(&self, sequences: u32, rows: u32) -> LaunchConfig {
         let size = self.layout.kernel_size();
@@ -155,10 +186,11 @@ impl Plan {
             let (queries, query_tiles, keys, key_tiles) = match size {
                 64 => (192, 2, 128, 8),
                 128 => (128, 2, 128, 5),
-                _ => (128, 1, 64, 5),
+                256 => (128, 1, 64, 5),
+                _ => (64, 1, 32, 5),
             };
             let shared_bytes = (query_tiles * queries + key_tiles * keys) * size * 2;
-            let threads = (queries / 64 + 1) * 128;
+            let threads = self.consumer_threads() + 128;
             return embedded::blocks(
                 blocks(queries).min(self.multiprocessors),
                 threads,

@@ -1,9 +1,10 @@
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
 use super::grouping::Grouping;
-use crate::linear::kernels::{StreamingKernel, StreamingWork, TileKernels};
+use crate::linear::kernels::{Ending, StreamingKernel, StreamingWork, TileKernels};
 use crate::linear::maps::Buffers;
-use crate::linear::plan::{Device, Problem, Streaming, StreamingShape, Tiles};
+use crate::linear::plan::{Device, Input, Problem, Streaming, StreamingShape, Tiles};
+use crate::linear::rounding::Rounding;
 use crate::{Epilogue, Result, Weight, WeightLayout, embedded, params};
 
 /// The groups of a sort, on the device.
@@ -13,6 +14,8 @@ pub(super) struct Groups {
     pub count: *const u32,
     /// Whether the last launch writes them.
     pub follows_sort: bool,
+    /// How their rows were rounded to FP8, and where to.
+    pub rounded: Option<(Rounding, params::Rounding)>,
 }
 
 /// A weight that has one matrix for each expert, with the kernels of its encoding.
@@ -131,7 +134,7 @@ impl ExpertBank {
         &self,
         stream: &Stream,
         epilogue: Epilogue,
-        Groups { grouping, list, count, follows_sort }: Groups,
+        Groups { grouping, list, count, follows_sort, rounded }: Groups,
         input: &DeviceBuffer<bf16>,
         output: &mut DeviceBuffer<bf16>,
     ) -> Result<()> {
@@ -141,21 +144,12 @@ impl ExpertBank {
             follows_sort: follows_sort.into(),
             ..self.weight.product(stream, epilogue, input, output, grouping.rows)?
         };
-        let plan = Tiles::grouped(
-            self.device,
-            self.problem(epilogue, grouping.rows),
-            grouping.tokens,
-            grouping.max_groups,
-        );
+        let (kind, rounding) =
+            rounded.map_or((Input::Bf16, Rounding::NONE), |(it, place)| (it.input, place));
+        let problem = Problem { input: kind, ..self.problem(epilogue, grouping.rows) };
+        let plan = Tiles::grouped(self.device, problem, grouping.tokens, grouping.max_groups);
+        let buffers = Buffers { rounding, ..Buffers::new(input, &self.weight, output) };
         // SAFETY: the plan's tiles are the grouping's, and the caller vouches for the rest.
-        unsafe {
-            self.tiles.launch(
-                stream,
-                plan,
-                product,
-                Buffers { input, weight: &self.weight, output, partials: None },
-                None,
-            )
-        }
+        unsafe { self.tiles.launch(stream, plan, product, buffers, Ending::default()) }
     }
 }

@@ -1,6 +1,6 @@
 //! Chooses how assignments reach their experts, as a pure function of device and shape.
 
-use crate::linear::plan::{Device, Problem, Tiles};
+use crate::linear::plan::{Device, Problem, Tiled};
 
 /// A staged tile is written in boxes of this many rows.
 const BOX_ROWS: u32 = 64;
@@ -37,15 +37,16 @@ impl Grouping {
     /// One grouping for all the `products` that will run on the sorted rows.
     pub fn choose(device: Device, assignments: u32, experts: u32, products: &[Problem]) -> Self {
         let mean = assignments.div_ceil(experts);
+        // At twice the mean, most experts fit in one tile and are read once.
+        let roomy = (mean.min(64) * 2).next_power_of_two().max(SMALLEST_TILE);
         let tokens = if !device.has_warpgroups || products.iter().any(|product| !product.is_aligned)
         {
-            Tiles::PORTABLE_TOKENS
+            Tiled::tokens_for(roomy)
         } else if mean >= 96 && products.iter().all(|product| product.is_regular) {
             // This tile skips the tokens that a group lacks.
             256
         } else {
-            // At twice the mean, most experts fit in one tile and are read once.
-            (mean.min(64) * 2).next_power_of_two().max(SMALLEST_TILE)
+            roomy
         };
         Self::new(assignments, experts, tokens, if tokens >= 128 { BOX_ROWS } else { 1 })
     }

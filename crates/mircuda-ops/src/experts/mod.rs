@@ -35,7 +35,6 @@ pub struct Experts {
     sorter: Sorter,
     turns: Turns,
     norm: RmsNorm,
-    is_deterministic: bool,
 }
 
 impl Experts {
@@ -48,14 +47,15 @@ impl Experts {
     ) -> Result<Self> {
         let sorter = Sorter::prepare(compiler, pool, stream, spec)?;
         let (router, norm) = (Router::compile(compiler)?, RmsNorm::compile(compiler)?);
-        Ok(Self { spec, router, sorter, turns: Turns::new(), norm, is_deterministic: false })
+        Ok(Self { spec, router, sorter, turns: Turns::new(), norm })
     }
 
     /// Makes a token's result the same bits whatever other tokens are beside it. Even one token is
     /// then sorted.
     #[must_use]
-    pub fn with_deterministic(self, is_deterministic: bool) -> Self {
-        Self { is_deterministic, ..self }
+    pub fn with_deterministic(mut self, is_deterministic: bool) -> Self {
+        self.sorter.is_deterministic = is_deterministic;
+        self
     }
 
     /// Enqueues each token's row times each of its experts, into a row for each assignment. A gated
@@ -220,7 +220,7 @@ impl Experts {
             let products = [(gate_up, gating), (down, Epilogue::new())];
             let mut sorted = self.sorter.sort(stream, routed, rows, &products)?;
             sorted.multiply(gate_up, gating)?;
-            sorted.reorder_columns(down)?;
+            sorted.prepare_for(down)?;
             sorted.multiply(down, Epilogue::new())?;
             sorted.combine(down.layout(), epilogue, output, normed_params)
         })
@@ -258,7 +258,7 @@ impl Experts {
         let params::Assignments { selections, experts, .. } = routed.assignments;
         let bytes = banks.iter().map(|bank| bank.layout().bytes() / experts as usize).sum();
         grouping::should_stream(routed.tokens, selections, experts, bytes)
-            && !self.is_deterministic
+            && !self.sorter.is_deterministic
             && input.is_aligned_to(16)
             && banks.iter().all(|bank| bank.can_stream())
     }

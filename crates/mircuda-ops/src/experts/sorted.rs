@@ -9,6 +9,7 @@ use super::bank::Groups;
 use super::grouping::Grouping;
 use super::spec::{ExpertsSpec, Routed};
 use crate::linear::plan::Device;
+use crate::linear::rounding::Rounding;
 use crate::norm::row_blocks;
 use crate::{Epilogue, NormWeight, Result, WeightLayout, embedded, params};
 
@@ -23,14 +24,19 @@ const PREFETCHED_BYTES: usize = 12 << 20;
 const MIN_COPIED_TOKENS: u32 = 512;
 /// The most that `kernels/experts/sort_rows.cu` takes.
 const MAX_COUNTED_ROWS: u32 = 1024;
+/// Smaller tiles wait for memory, so FP8 inputs would only add a launch.
+const MIN_ROUNDED_TOKENS: u32 = 128;
 const GROUP_WORDS: usize = size_of::<params::Group>() / size_of::<u32>();
 
 #[derive(Debug)]
 pub(super) struct Sorter {
+    pub is_deterministic: bool,
     device: Device,
     sort: TypedKernel<SortKernel>,
     sort_rows: TypedKernel<SortRowsKernel>,
     shuffle: TypedKernel<MoveKernel>,
+    /// The same into FP8. The portable path has none.
+    round: Option<TypedKernel<MoveKernel>>,
     combine: TypedKernel<CombineKernel>,
     positions: DeviceBuffer<u32>,
     /// Their count, and then the groups.
@@ -47,6 +53,8 @@ pub(super) struct Sorted<'a> {
     grouping: Grouping,
     /// Whether the last launch writes the groups.
     follows_sort: bool,
+    /// Present while the current rows are FP8.
+    rounded: Option<(Rounding, params::Rounding)>,
 }
 
 impl ExpertsSpec {
@@ -67,8 +75,12 @@ impl Sorter {
     ) -> Result<Self> {
         let Grouping { rows, max_groups, .. } = Grouping::largest(spec.assignments(), spec.experts);
         let rows = || pool.allocate(stream, rows as usize * spec.width as usize);
+        let device = Device::of(compiler.context());
+        let round = || embedded::load_dependent(compiler, &embedded::ROUNDING, "move_rounded_rows");
         Ok(Self {
-            device: Device::of(compiler.context()),
+            is_deterministic: false,
+            device,
+            round: device.has_warpgroups.then(round).transpose()?,
             sort: embedded::load_dependent(compiler, &embedded::SORT, "sort_assignments")?,
             sort_rows: embedded::load_dependent(compiler, &embedded::SORT_ROWS, "sort_rows")?,
             shuffle: embedded::load_dependent(compiler, &embedded::SHUFFLE, "move_rows")?,
@@ -85,7 +97,7 @@ impl Sorter {
     }
 
     /// Enqueues the sort for the `products` that will follow, and brings in the rows of `source`,
-    /// normed and in the first one's column order.
+    /// normed and as the first one takes them.
     ///
     /// # Safety
     ///
@@ -112,14 +124,16 @@ impl Sorter {
             group_rows: grouping.tokens,
             alignment: grouping.alignment,
         };
-        let mut sorted = Sorted { sorter: self, stream, routed, grouping, follows_sort: false };
+        let mut sorted =
+            Sorted { sorter: self, stream, routed, grouping, follows_sort: false, rounded: None };
         let moving = sorted.gathering(source, order, norm, bank)?;
         // Its first block needs a thread for each expert.
         let config = row_blocks(count + 1, moving.features.max(assignments.experts * 8));
         sorted.follows_sort = count <= MAX_COUNTED_ROWS
             && grouping.alignment == 1
             && assignments.experts <= config.block.0
-            && moving.orders.is_null();
+            && moving.orders.is_null()
+            && sorted.rounded.is_none();
         // SAFETY: the kernels bound each expert, and the buffers hold the largest grouping. The
         // limits of the first were just checked.
         unsafe {
@@ -139,16 +153,17 @@ impl Sorter {
 /// Every method needs a bank and an epilogue that were given to the sort. A buffer must have a row
 /// of the bank's width for each token or assignment.
 impl Sorted<'_> {
-    /// Puts the current rows in the bank's column order, if it has one.
+    /// Puts the current rows in the bank's column order, or rounds them to FP8, if it takes them so.
     ///
     /// # Safety
     ///
     /// As above, and the current rows must be as wide as the bank's input.
-    pub unsafe fn reorder_columns(&mut self, bank: &ExpertBank) -> Result<()> {
-        if !bank.weight().has_column_order() {
+    pub unsafe fn prepare_for(&mut self, bank: &ExpertBank) -> Result<()> {
+        if !bank.weight().has_column_order() && self.rounding(bank).is_none() {
             return Ok(());
         }
-        let moving = self.gathering(&self.sorter.rows[0], params::ROW_OF_POSITION, None, bank)?;
+        let moving =
+            self.gathering(&self.sorter.rows[0].view(..)?, params::ROW_OF_POSITION, None, bank)?;
         // SAFETY: the current rows lie at their positions.
         unsafe { self.move_rows(moving) }?;
         self.sorter.rows.reverse();
@@ -162,7 +177,13 @@ impl Sorted<'_> {
         let count = self.stream.pointer(&self.sorter.groups)?;
         let (list, follows_sort) =
             (count.wrapping_add(1).cast(), mem::take(&mut self.follows_sort));
-        let groups = Groups { grouping: self.grouping, list, count, follows_sort };
+        let groups = Groups {
+            grouping: self.grouping,
+            list,
+            count,
+            follows_sort,
+            rounded: self.rounded.take(),
+        };
         let [input, output] = &mut self.sorter.rows;
         // SAFETY: these are the sort's groups, and both halves of the scratch fit the spec's width.
         unsafe { bank.multiply_groups(self.stream, epilogue, groups, input, output) }?;
@@ -217,14 +238,23 @@ impl Sorted<'_> {
     ///
     /// The source and the target must have the rows that their orders name.
     unsafe fn move_rows(&self, params: params::MoveParams) -> Result<()> {
-        let config = row_blocks(self.routed.count() / params.copies, params.features);
+        let rows = self.routed.count() / params.copies;
+        let (kernel, config) = match self.sorter.round.as_ref().filter(|_| self.rounded.is_some()) {
+            Some(round) => (round, Rounding::blocks(rows, params.features)),
+            None => (&self.sorter.shuffle, row_blocks(rows, params.features)),
+        };
         // SAFETY: positions lie inside the scratch, and each column order is a permutation of a row.
-        Ok(unsafe { self.sorter.shuffle.launch(self.stream, config, (params,)) }?)
+        Ok(unsafe { kernel.launch(self.stream, config, (params,)) }?)
+    }
+
+    fn rounding(&self, bank: &ExpertBank) -> Option<Rounding> {
+        let gains = self.sorter.is_deterministic || self.grouping.tokens >= MIN_ROUNDED_TOKENS;
+        Rounding::of(self.sorter.device, bank.weight()).filter(|_| gains)
     }
 
     /// A move into the spare scratch, of the input of `bank`.
     fn gathering(
-        &self,
+        &mut self,
         source: &DeviceBuffer<bf16>,
         source_order: params::RowOrder,
         norm: Option<&NormWeight>,
@@ -236,7 +266,13 @@ impl Sorted<'_> {
         let part = (PREFETCHED_BYTES / selections as usize).min(expert_bytes) / tokens as usize;
         let is_decode = self.grouping.tokens <= 32 && source_order != params::ROW_OF_POSITION;
         let is_shared = source_order == params::ROW_OF_TOKEN && !weight.has_column_order();
+        let mut target = self.sorter.rows[1].view(..)?;
+        let place = |it: Rounding| {
+            it.params(self.stream, self.grouping.rows, &mut target).map(|place| (it, place))
+        };
+        self.rounded = self.rounding(bank).map(place).transpose()?;
         Ok(params::MoveParams {
+            rounding: self.rounded.map_or(Rounding::NONE, |(_, place)| place),
             copies: if is_shared && tokens >= MIN_COPIED_TOKENS { selections } else { 1 },
             bank: self.stream.pointer(&weight.values)?,
             expert_bytes: expert_bytes as u64,
@@ -244,7 +280,7 @@ impl Sorted<'_> {
             orders: params::optional(self.stream, weight.column_order.as_ref())?,
             norm: NormWeight::params(norm, self.stream, features)?,
             source_order,
-            ..self.moving(source, &mut self.sorter.rows[1].view(..)?, features)?
+            ..self.moving(source, &mut target, features)?
         })
     }
 
@@ -267,6 +303,7 @@ impl Sorted<'_> {
             norm: NormWeight::NONE,
             source_order: params::ROW_OF_POSITION,
             target_order: params::ROW_OF_POSITION,
+            rounding: Rounding::NONE,
             copies: 1,
             features,
         })

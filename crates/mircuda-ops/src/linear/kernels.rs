@@ -1,21 +1,25 @@
 //! Launches a planned product.
 
+use std::collections::HashMap;
 use std::ptr;
 
-use mircuda::{Compiler, KernelImage, LaunchConfig, Stream, TypedKernel, cuda_export};
+use mircuda::{
+    Compiler, KernelImage, KernelSignature, LaunchConfig, Stream, TypedKernel, cuda_export,
+};
 
 use super::LinearOutput;
 use super::maps::{Buffers, warpgroup_params};
-use super::plan::{Device, Plan, Streaming, Tiles, Warpgroup};
+use super::plan::{Device, Input, Plan, Streaming, Tiled, Tiles, Warpgroup};
+use crate::norm::MAX_NORM_THREADS;
 use crate::weight::Packing;
 use crate::{NormedOutput, Result, embedded, params};
 
 cuda_export!(StreamingSignature = "streaming_bf16"(params: params::StreamingParams));
 cuda_export!(FinishSignature = "finish_product"(params: params::FinishParams));
-cuda_export!(TiledSignature = "tiled_bf16"(product: params::Product));
+cuda_export!(TiledSignature = "tiled_bf16_32"(params: params::TiledParams));
 cuda_export!(WarpgroupSignature = "warpgroup_bf16_16"(params: params::WarpgroupParams));
 
-/// The outputs that one thread of `finish_sm90.cu` takes.
+/// The outputs that one thread of `finish.cu` takes.
 const FINISHED_BY_THREAD: u32 = 8;
 
 /// What a streaming kernel computes.
@@ -45,11 +49,15 @@ impl StreamingKernel {
     pub fn load(
         compiler: &Compiler,
         name: &str,
-        images: [&KernelImage; 2],
+        [bf16, quantized]: [&KernelImage; 2],
         packing: Packing,
     ) -> Result<Self> {
         let symbol = format!("{name}_{}", family_name(packing));
-        Ok(Self(embedded::load_dependent(compiler, by_kind(images, packing).0, &symbol)?))
+        Ok(Self(embedded::load_dependent(
+            compiler,
+            if packing.is_bf16() { bf16 } else { quantized },
+            &symbol,
+        )?))
     }
 
     /// Loads a kernel that never starts early, for weights that any kernel may be writing.
@@ -111,6 +119,9 @@ impl StreamingKernel {
 fn family_name(packing: Packing) -> &'static str {
     match packing.bits {
         16 => "bf16",
+        12 => "compact",
+        8 if !packing.is_repacked() => "row_major_mxfp8",
+        8 if packing.format == params::FORMAT_FP8 => "fp8",
         8 => "8bit",
         4 if packing.format != params::FORMAT_AFFINE => "fp4",
         4 if packing.record == params::RECORD_ZERO_POINTS => "zero_point4",
@@ -119,45 +130,58 @@ fn family_name(packing: Packing) -> &'static str {
     }
 }
 
-fn by_kind([bf16, quantized]: [&KernelImage; 2], packing: Packing) -> (&KernelImage, &'static str) {
-    if packing.is_bf16() { (bf16, "bf16") } else { (quantized, "quantized") }
-}
-
 /// The kernels for many rows.
 #[derive(Clone, Debug)]
 pub(crate) struct TileKernels {
-    tiled: TypedKernel<TiledSignature>,
-    /// One for each token tile, or none on the portable path.
-    warpgroup: Vec<TypedKernel<WarpgroupSignature>>,
-    finish: Option<TypedKernel<FinishSignature>>,
+    /// One for each token tile.
+    tiled: Vec<TypedKernel<TiledSignature>>,
+    /// The same for each input that the weight can have, or none on the portable path.
+    warpgroup: HashMap<Input, Vec<TypedKernel<WarpgroupSignature>>>,
+    finish: TypedKernel<FinishSignature>,
+}
+
+/// The kernels whose names end in these numbers of tokens.
+fn load_tiles<K: KernelSignature>(
+    compiler: &Compiler,
+    (image, name): (&KernelImage, &str),
+    tiles: &[u32],
+) -> Result<Vec<TypedKernel<K>>> {
+    let load = |tokens| embedded::load_dependent(compiler, image, &format!("{name}_{tokens}"));
+    tiles.iter().map(load).collect()
 }
 
 impl TileKernels {
     pub fn load(compiler: &Compiler, device: Device, packing: Packing) -> Result<Self> {
-        let (tiled, kind) = by_kind([&embedded::TILED, &embedded::TILED_QUANTIZED], packing);
         let family = family_name(packing);
-        let image = match family {
-            "bf16" => &embedded::WARPGROUP,
-            "biased4" | "fp4" => &embedded::WARPGROUP_4BIT,
-            _ => &embedded::WARPGROUP_QUANTIZED,
+        let (tiled, image) = match family {
+            "bf16" => (&embedded::TILED, &embedded::WARPGROUP),
+            "biased4" | "fp4" => (&embedded::TILED_4BIT, &embedded::WARPGROUP_4BIT),
+            "compact" | "fp8" => (&embedded::TILED_WIDE_CODES, &embedded::WARPGROUP_WIDE_CODES),
+            _ => (&embedded::TILED_QUANTIZED, &embedded::WARPGROUP_QUANTIZED),
         };
-        let finish = || embedded::load_dependent(compiler, &embedded::FINISH, "finish_product");
-        let tiles = Warpgroup::TOKEN_TILES.iter().filter(|_| device.has_warpgroups);
-        let warpgroup = tiles.map(|tokens| {
-            embedded::load_dependent(compiler, image, &format!("warpgroup_{family}_{tokens}"))
-        });
+        let mut inputs = vec![(Input::Bf16, image, family)];
+        if packing.format == params::FORMAT_FP8 {
+            inputs.push((Input::WholeRows, &embedded::WARPGROUP_FP8, "whole_rows"));
+            inputs.push((Input::ScaledSteps, &embedded::WARPGROUP_FP8, "scaled_steps"));
+        }
+        let warpgroup =
+            inputs.into_iter().filter(|_| device.has_warpgroups).map(|(input, image, name)| {
+                let name = format!("warpgroup_{name}");
+                Ok((input, load_tiles(compiler, (image, &name), &Warpgroup::TOKEN_TILES)?))
+            });
         Ok(Self {
-            tiled: embedded::load_dependent(compiler, tiled, &format!("tiled_{kind}"))?,
+            tiled: load_tiles(compiler, (tiled, &format!("tiled_{family}")), &Tiled::TOKEN_TILES)?,
             warpgroup: warpgroup.collect::<Result<_>>()?,
-            finish: device.has_warpgroups.then(finish).transpose()?,
+            finish: embedded::load_dependent(compiler, &embedded::FINISH, "finish_product")?,
         })
     }
 
-    /// Whether the plan ends in a kernel that can also norm rows of `features`.
-    pub fn can_norm(plan: Plan, features: u32) -> bool {
-        let is_split =
-            matches!(plan, Plan::Tiles(Tiles::Warpgroup(Warpgroup { block_steps: Some(_), .. })));
-        is_split && features <= 1024 * FINISHED_BY_THREAD
+    /// Whether the plan ends in a kernel that can also norm rows of `features`. In deterministic mode, that
+    /// must have the threads of a norm's own kernel.
+    pub fn can_norm(plan: Plan, features: u32, is_deterministic: bool) -> bool {
+        let threads = if is_deterministic { MAX_NORM_THREADS } else { 1024 };
+        matches!(plan, Plan::Tiles(tiles) if tiles.division().is_across_blocks())
+            && features <= threads * FINISHED_BY_THREAD
     }
 
     /// # Safety
@@ -171,55 +195,75 @@ impl TileKernels {
         stream: &Stream,
         plan: Tiles,
         product: params::Product,
-        buffers: Buffers<Out>,
-        normed: Option<params::NormedOutput>,
+        mut buffers: Buffers<Out>,
+        Ending { normed, is_deterministic }: Ending,
     ) -> Result<()> {
-        let plan = match plan {
-            Tiles::Warpgroup(plan) => plan,
-            Tiles::Portable { blocks } => {
-                // SAFETY: the caller's promises cover this kernel's.
-                return unsafe { self.launch_portable(stream, blocks, product) };
+        let division = plan.division();
+        let partials = buffers.partials.take().filter(|_| division.partials_len() > 0);
+        let split =
+            division.params(partials.map_or(Ok(ptr::null_mut()), |it| stream.pointer_mut(it))?);
+        match plan {
+            // SAFETY: the caller's promises cover this kernel's.
+            Tiles::Portable(plan) => {
+                unsafe { self.launch_portable(stream, plan, (product, split)) }?
             }
-        };
-        let params = warpgroup_params(stream, plan, product, buffers)?;
-        let config = embedded::blocks(plan.blocks, plan.threads(), plan.shared_bytes);
-        let kernel = self.warpgroup[(plan.tokens / 16).ilog2() as usize].clone().with_cluster((
-            plan.cluster,
-            1,
-            1,
-        ));
-        // SAFETY: tensor maps bound the bulk copies, whose boxes are the plan's stages. Other
-        // stores stay inside the product's shape, or the scratch that the plan counted on.
-        unsafe { kernel.launch(stream, config, (params,)) }?;
-
-        let Some(finish) = self.finish.as_ref().filter(|_| plan.block_steps.is_some()) else {
+            Tiles::Warpgroup(plan) => {
+                let params = warpgroup_params(stream, plan, (product, split), buffers)?;
+                let config = embedded::blocks(division.blocks, plan.threads(), plan.shared_bytes);
+                let kernel = &self.warpgroup[&plan.input][(division.tokens / 16).ilog2() as usize];
+                // SAFETY: tensor maps bound the bulk copies, whose boxes are the plan's stages. Other
+                // accesses stay inside the product's shape, or the scratch that the plan counted on.
+                unsafe {
+                    kernel.clone().with_cluster((plan.cluster, 1, 1)).launch(
+                        stream,
+                        config,
+                        (params,),
+                    )
+                }?;
+            }
+        }
+        if !division.is_across_blocks() {
             return Ok(());
-        };
+        }
         let row_threads = product.epilogue.output_features / FINISHED_BY_THREAD;
         let threads = if normed.is_some() { row_threads.next_multiple_of(32) } else { 128 };
         let grid = (row_threads.div_ceil(threads), product.epilogue.rows, 1);
         let config = LaunchConfig { grid, ..embedded::blocks(1, threads, 0) };
-        let normed = normed.unwrap_or(NormedOutput::NONE);
-        let params =
-            params::FinishParams { product, split: params.split, normed, tile_tokens: plan.tokens };
+        let params = params::FinishParams {
+            product,
+            split,
+            normed: normed.unwrap_or(NormedOutput::NONE),
+            tile_tokens: division.tokens,
+            rounds_twice: (is_deterministic && matches!(plan, Tiles::Warpgroup(_))).into(),
+        };
         // SAFETY: it reads the parts that were just written. Only an aligned output with a regular
         // epilogue is given scratch to split in.
-        Ok(unsafe { finish.launch(stream, config, (params,)) }?)
+        Ok(unsafe { self.finish.launch(stream, config, (params,)) }?)
     }
 
     /// # Safety
     ///
     /// `product` must describe live buffers, in the packing that the kernels were loaded for. Any
-    /// groups must lie inside its rows and its bank.
+    /// groups must lie inside its rows and its bank. `split` must be the plan's, with the scratch that it needs.
     pub unsafe fn launch_portable(
         &self,
         stream: &Stream,
-        blocks: u32,
-        product: params::Product,
+        Tiled { division, stages, shared_bytes }: Tiled,
+        (product, split): (params::Product, params::TileSplit),
     ) -> Result<()> {
-        let config =
-            embedded::blocks(blocks, Tiles::PORTABLE_THREADS, Tiles::PORTABLE_SHARED_BYTES);
+        let config = embedded::blocks(division.blocks, Tiled::THREADS, shared_bytes);
+        let kernel = &self.tiled[(division.tokens / 32).ilog2() as usize];
         // SAFETY: the kernel stays inside the product's shape, at any alignment.
-        Ok(unsafe { self.tiled.launch(stream, config, (product,)) }?)
+        Ok(unsafe {
+            kernel.launch(stream, config, (params::TiledParams { product, split, stages },))
+        }?)
     }
+}
+
+/// What the second launch of a split product does beside adding its parts.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Ending {
+    pub normed: Option<params::NormedOutput>,
+    /// Whether it must give the bits that whole tiles would.
+    pub is_deterministic: bool,
 }

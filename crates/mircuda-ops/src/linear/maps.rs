@@ -1,11 +1,10 @@
 //! The tensor maps through which the warpgroup kernel copies its operands.
 
-use std::ptr;
-
 use mircuda::{DeviceBuffer, Stream, Swizzle, TensorMap, bf16};
 
 use super::LinearOutput;
-use super::plan::Warpgroup;
+use super::plan::{TILE_FEATURES, Warpgroup};
+use super::rounding::Rounding;
 use crate::weight::BLOCK_ROWS;
 use crate::{Result, Weight, params};
 
@@ -15,22 +14,35 @@ const OPERAND_COLUMNS: u32 = 64;
 /// The buffers behind a product's pointers. `output` starts at the product's first column.
 pub(crate) struct Buffers<'a, Out: LinearOutput> {
     pub input: &'a DeviceBuffer<bf16>,
+    /// What `input` holds, if that is FP8.
+    pub rounding: params::Rounding,
     pub weight: &'a Weight,
     pub output: &'a DeviceBuffer<Out>,
     pub partials: Option<&'a mut DeviceBuffer<f32>>,
 }
 
+impl<'a, Out: LinearOutput> Buffers<'a, Out> {
+    /// A BF16 input, and no scratch.
+    pub fn new(
+        input: &'a DeviceBuffer<bf16>,
+        weight: &'a Weight,
+        output: &'a DeviceBuffer<Out>,
+    ) -> Self {
+        Self { input, rounding: Rounding::NONE, weight, output, partials: None }
+    }
+}
+
 pub(super) fn warpgroup_params<Out: LinearOutput>(
     stream: &Stream,
     plan: Warpgroup,
-    product: params::Product,
-    Buffers { input, weight, output, partials }: Buffers<Out>,
+    (product, split): (params::Product, params::TileSplit),
+    Buffers { input, rounding, weight, output, .. }: Buffers<Out>,
 ) -> Result<params::WarpgroupParams> {
     let params::Matrix { rows: features, columns, .. } = product.weight;
     let packing = weight.layout().packing();
     let (mut record_map, mut output_map) = (TensorMap::zeroed(), TensorMap::zeroed());
     let weight_boxes = if packing.is_bf16() {
-        operand_boxes(stream, &weight.values.cast()?, features, columns, Warpgroup::FEATURES)?
+        operand_boxes(stream, &weight.values.cast()?, features, columns, TILE_FEATURES)?
     } else {
         if let Some(records) = &weight.records {
             record_map = tile_map(stream, records, features, packing.record_bytes(plan.columns))?;
@@ -49,12 +61,8 @@ pub(super) fn warpgroup_params<Out: LinearOutput>(
         output_map =
             TensorMap::tiled(stream, output, shape, output_stride as usize, [width, 64], swizzle)?;
     }
-    let partials = partials.filter(|_| plan.block_steps.is_some());
-    let split = params::TileSplit {
-        partials: partials.map_or(Ok(ptr::null_mut()), |partials| stream.pointer_mut(partials))?,
-        tile_steps: plan.tile_steps,
-        block_steps: plan.block_steps.unwrap_or(0),
-    };
+    // Two FP8 codes are copied as one BF16 value.
+    let input_columns = columns * plan.input.bytes() / 2;
     Ok(params::WarpgroupParams {
         weight_boxes,
         record_map,
@@ -62,13 +70,15 @@ pub(super) fn warpgroup_params<Out: LinearOutput>(
             stream,
             input,
             product.epilogue.rows,
-            columns,
+            input_columns,
             plan.box_tokens(),
         )?,
         output_map,
         product,
         stages: plan.stages,
         split,
+        input_scales: rounding.scales,
+        scale_stride: rounding.stride,
         stages_in_flight: plan.stages_in_flight,
         later_in_flight: plan.later_in_flight(),
         is_regular: plan.is_regular.into(),
@@ -96,15 +106,15 @@ fn operand_boxes(
     Ok(params::RowBoxes { whole, last, last_row, last_rows })
 }
 
-/// Sees blocks or records as words, with a row for each tile of 16 features.
+/// Sees blocks or records as 64-bit words, with a row for each tile of 16 features.
 fn tile_map(
     stream: &Stream,
     bytes: &DeviceBuffer<u8>,
     features: u32,
     step_bytes: usize,
 ) -> Result<TensorMap> {
-    let (words, tiles) = (bytes.cast::<u32>()?, features.div_ceil(BLOCK_ROWS) as usize);
+    let (words, tiles) = (bytes.cast::<u64>()?, features.div_ceil(BLOCK_ROWS) as usize);
     let (row, step) =
-        (words.len() / tiles, [step_bytes / 4, (Warpgroup::FEATURES / BLOCK_ROWS) as usize]);
+        (words.len() / tiles, [step_bytes / 8, (TILE_FEATURES / BLOCK_ROWS) as usize]);
     Ok(TensorMap::tiled(stream, &words, [row, tiles], row, step, Swizzle::None)?)
 }

@@ -3,14 +3,16 @@ pub(crate) mod kernels;
 pub(crate) mod maps;
 pub(crate) mod mxfp8;
 pub(crate) mod plan;
+pub(crate) mod rounding;
 mod scratch;
 
 pub use epilogue::{Epilogue, GatedActivation, LinearOutput};
-use kernels::{StreamingKernel, StreamingWork, TileKernels};
+use kernels::{Ending, StreamingKernel, StreamingWork, TileKernels};
 use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
-use plan::{Device, Plan, Problem, Streaming};
+use plan::{Device, Input, Plan, Problem, Streaming};
+use rounding::{Rounder, Rounding};
 pub use scratch::LinearScratch;
 
 use crate::check::{self, Operand};
@@ -24,7 +26,7 @@ pub struct LinearInput<'a> {
     pub values: &'a DeviceBuffer<bf16>,
     /// An RMS norm. For a few rows, the product's own kernel applies it.
     pub norm: Option<&'a NormWeight>,
-    /// With a norm or a column order, it must have room for `values`.
+    /// With a norm, a column order or an FP8 scale, it must have room for `values`.
     pub scratch: &'a mut LinearScratch,
 }
 
@@ -43,8 +45,8 @@ impl<'a> LinearInput<'a> {
 
 /// A linear layer for any encoding and number of rows: `epilogue(input * transpose(weight) + bias)`.
 ///
-/// Quantized weights are unpacked to BF16 inside the kernel, and sums are kept in `f32`. Operands
-/// whose rows do not start at multiples of 16 bytes take a slower kernel.
+/// Quantized weights are unpacked to BF16 inside the kernel, unless they take
+/// [FP8 inputs](crate::WeightBuilder::set_input_scale), and sums are kept in `f32`. Operands whose rows do not start at multiples of 16 bytes take a slower kernel.
 #[derive(Clone, Debug)]
 pub struct Linear {
     layout: WeightLayout,
@@ -53,6 +55,8 @@ pub struct Linear {
     streaming: StreamingKernel,
     tiles: TileKernels,
     norm: RmsNorm,
+    /// Absent on the portable path.
+    rounder: Option<Rounder>,
 }
 
 impl Linear {
@@ -69,6 +73,7 @@ impl Linear {
             streaming: StreamingKernel::load(compiler, "streaming", images, packing)?,
             tiles: TileKernels::load(compiler, device, packing)?,
             norm: RmsNorm::compile(compiler)?,
+            rounder: device.has_warpgroups.then(|| Rounder::load(compiler)).transpose()?,
         })
     }
 
@@ -87,8 +92,15 @@ impl Linear {
         (1..=Streaming::TEAM_ROWS as usize).contains(&rows) && is_streamed(rows as u32)
     }
 
+    /// Whether it rounds that many rows of input to FP8 for `weight`, outside deterministic mode. A norm
+    /// is then nearly free too.
+    pub fn rounds_input(&self, weight: &Weight, rows: usize) -> bool {
+        // A product that streams its few rows is bound by memory, and rounding would add a launch.
+        !self.fuses_norm(rows) && Rounding::of(self.device, weight).is_some()
+    }
+
     /// Enqueues the layer, from `[rows, input_features]` to `[rows, output_features]`. Without
-    /// scratch, a batch with few output features cannot fill the GPU.
+    /// scratch, a batch with few output features cannot fill the GPU, and inputs stay BF16.
     pub fn execute<Out: LinearOutput>(
         &self,
         stream: &Stream,
@@ -104,8 +116,8 @@ impl Linear {
             expected,
         )?;
         let plan = Plan::choose(self.device, self.problem(input, weight, output)?);
-        let buffers = Buffers { input, weight, output, partials: None };
-        as_barrier(stream, || self.launch(stream, plan, buffers, None, None))
+        let buffers = Buffers::new(input, weight, output);
+        as_barrier(stream, || self.launch(stream, plan, buffers, None, Ending::default()))
     }
 
     /// Enqueues the layer at full speed, with any norm before it, for any weight.
@@ -155,32 +167,47 @@ impl Linear {
         normed: Option<params::NormedOutput>,
     ) -> Result<bool> {
         let can_split = self.epilogue.is_regular(self.layout) && output.is_aligned_to(16);
+        let (plain, is_deterministic) =
+            (self.problem(values, weight, output)?, scratch.is_deterministic);
+        let rounds = is_deterministic || self.rounds_input(weight, plain.rows as usize);
+        let rounding = Rounding::of(self.device, weight).filter(|_| rounds && plain.is_aligned);
         let problem = Problem {
+            input: rounding.map_or(Input::Bf16, |rounding| rounding.input),
             partials_len: if can_split { scratch.partials.len() } else { 0 },
             has_norm: norm.is_some(),
             is_normed: normed.is_some(),
-            is_deterministic: scratch.is_deterministic,
-            ..self.problem(values, weight, output)?
+            is_deterministic,
+            ..plain
         };
         let (plan, order) = (Plan::choose(self.device, problem), weight.column_order.as_ref());
 
-        let mut input = values.view(..)?;
-        if order.is_some() || (norm.is_some() && !matches!(plan, Plan::Streaming(_))) {
+        let (mut input, mut rounded) = (values.view(..)?, Rounding::NONE);
+        let is_streamed = matches!(plan, Plan::Streaming(_));
+        if order.is_some() || rounding.is_some() || (norm.is_some() && !is_streamed) {
             check::at_most("the length of an input in scratch", values.len(), scratch.input.len())?;
             input = scratch.input.view(..values.len())?;
-            self.norm.prepare_input(
-                stream,
-                values,
-                problem.columns,
-                norm.take(),
-                order,
-                &mut input,
-            )?;
+            let norm = norm.take();
+            match rounding.zip(self.rounder.as_ref()) {
+                Some((rounding, rounder)) => {
+                    rounded = rounder.execute(stream, rounding, (values, norm), &mut input)?
+                }
+                None => self.norm.prepare_input(
+                    stream,
+                    values,
+                    problem.columns,
+                    norm,
+                    order,
+                    &mut input,
+                )?,
+            }
         }
-        let normed = normed.filter(|_| TileKernels::can_norm(plan, self.layout.outputs()));
+        let normed =
+            normed.filter(|_| TileKernels::can_norm(plan, self.layout.outputs(), is_deterministic));
+        let partials = Some(&mut scratch.partials);
         let buffers =
-            Buffers { input: &input, weight, output, partials: Some(&mut scratch.partials) };
-        self.launch(stream, plan, buffers, norm, normed).map(|()| normed.is_some())
+            Buffers { rounding: rounded, partials, ..Buffers::new(&input, weight, output) };
+        self.launch(stream, plan, buffers, norm, Ending { normed, is_deterministic })?;
+        Ok(normed.is_some())
     }
 
     /// Checks the operands.
@@ -212,7 +239,7 @@ impl Linear {
         plan: Plan,
         buffers: Buffers<Out>,
         norm: Option<&NormWeight>,
-        normed: Option<params::NormedOutput>,
+        ending: Ending,
     ) -> Result<()> {
         let Buffers { input, weight, output, .. } = buffers;
         let mut output = output.view(self.epilogue.window(self.layout).first_column..)?;
@@ -231,7 +258,7 @@ impl Linear {
                     plan,
                     product,
                     Buffers { output: &output, ..buffers },
-                    normed,
+                    ending,
                 ),
             }
         }

@@ -5,7 +5,7 @@ use std::ptr;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
 use super::kernels::{StreamingKernel, StreamingWork, TileKernels};
-use super::plan::{Device, Plan, Problem, Tiles};
+use super::plan::{Device, Plan, Problem, Tiled};
 use crate::check::{self, Operand};
 use crate::weight::Packing;
 use crate::{Epilogue, NormWeight, Result, WeightLayout, embedded, params};
@@ -142,7 +142,12 @@ impl MxFp8Matmul {
             match Plan::choose(self.device, problem) {
                 Plan::Streaming(plan) => self.streaming.launch(stream, plan, work),
                 Plan::Tiles(_) => {
-                    self.tiles.launch_portable(stream, Tiles::portable_blocks(problem), product)
+                    let plan = Tiled::choose(self.device, problem);
+                    self.tiles.launch_portable(
+                        stream,
+                        plan,
+                        (product, plan.division.params(ptr::null_mut())),
+                    )
                 }
             }
         }

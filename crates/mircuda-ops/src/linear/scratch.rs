@@ -1,6 +1,6 @@
 use mircuda::{DeviceBuffer, MemoryPool, Stream, Turns, bf16};
 
-use super::plan::Warpgroup;
+use super::plan::TILE_FEATURES;
 use crate::Result;
 
 /// Enough for a part from each block, and another for each tile that two of them share. Tiles of
@@ -19,8 +19,8 @@ pub struct LinearScratch {
 }
 
 impl LinearScratch {
-    /// Allocates for up to `rows` rows. `input_features` is the widest input that has a norm or a
-    /// column order, and may be 0.
+    /// Allocates for up to `rows` rows. `input_features` is the widest input that has a norm, a
+    /// column order or an FP8 scale, and may be 0.
     pub fn new(
         pool: &MemoryPool,
         stream: &Stream,
@@ -41,8 +41,8 @@ impl LinearScratch {
         input.saturating_add(partials_len(rows) * size_of::<f32>())
     }
 
-    /// Makes a row's result the same bits whatever other rows are beside it. Every sum then runs
-    /// through its columns in order, in one block, which is slower for few rows.
+    /// Makes a row's result the same bits whatever other rows are beside it. Sums are then cut at
+    /// columns that depend on the weight alone, which is slower for few rows.
     #[must_use]
     pub fn with_deterministic(self, is_deterministic: bool) -> Self {
         Self { is_deterministic, ..self }
@@ -50,5 +50,5 @@ impl LinearScratch {
 }
 
 fn partials_len(rows: usize) -> usize {
-    PARTS * (rows.clamp(16, 128).next_power_of_two() * 2) * Warpgroup::FEATURES as usize
+    PARTS * (rows.clamp(16, 128).next_power_of_two() * 2) * TILE_FEATURES as usize
 }

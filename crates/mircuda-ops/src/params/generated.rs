@@ -2,6 +2,7 @@
 
 use mircuda::{TensorMap, bf16};
 
+pub const SCALED_COLUMNS: u32 = 128;
 pub const MAX_BATCH_WIDTH: u32 = 16;
 pub const SIGHT_CAUSAL: u32 = 0;
 pub const SIGHT_WHOLE: u32 = 1;
@@ -38,6 +39,29 @@ pub struct Norm {
 pub struct NormedOutput {
     pub(crate) output: *mut bf16,
     pub(crate) norm: Norm,
+}
+/// Rows stay BF16.
+pub const SCALING_NONE: Scaling = 0;
+/// Rows stay BF16.
+pub const SCALING_FIXED: Scaling = 1;
+/// Rows stay BF16.
+pub const SCALING_TOKEN: Scaling = 2;
+/// Rows stay BF16.
+pub const SCALING_GROUP: Scaling = 3;
+pub type Scaling = u32;
+/// How rows become the inputs of an FP8 product, and where they go.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Rounding {
+    pub(crate) codes: *mut u8,
+    /// `[group][stride]`: a row's scale for all its columns, or for each `SCALED_COLUMNS` of them.
+    pub(crate) scales: *mut f32,
+    pub(crate) groups: u32,
+    /// The rows, up to a multiple of 4.
+    pub(crate) stride: u32,
+    pub(crate) scaling: Scaling,
+    /// The fixed one.
+    pub(crate) scale: f32,
 }
 /// The rows of one sequence are its last `rows` of `length` tokens. Padding has no rows.
 #[repr(C)]
@@ -185,6 +209,19 @@ pub struct AttentionParams {
     pub(crate) skipped: u32,
     pub(crate) sight: u32,
 }
+/// How deterministic attention cuts the keys: at each multiple of `1 << shift`.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct Cutting {
+    /// For each block, what its threads have merged so far.
+    pub(crate) totals: *mut f32,
+    /// `[capacity][value_size + 4]`: the results of the parts that are spread over blocks.
+    pub(crate) parts: *mut f32,
+    /// `[capacity]`, zero between launches.
+    pub(crate) arrivals: *mut u32,
+    pub(crate) capacity: u32,
+    pub(crate) shift: u32,
+}
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct PrefillParams {
@@ -193,6 +230,7 @@ pub struct PrefillParams {
     pub(crate) ends: *const u32,
     /// Sequences with fewer rows are left out.
     pub(crate) min_rows: u32,
+    pub(crate) cutting: Cutting,
 }
 /// How decode attention divides long contexts among blocks.
 #[repr(C)]
@@ -434,6 +472,7 @@ pub const FORMAT_MXFP4: Format = 3;
 pub const FORMAT_MXFP8: Format = 4;
 pub const FORMAT_FP8: Format = 5;
 pub const FORMAT_ROW_MAJOR_MXFP8: Format = 6;
+pub const FORMAT_COMPACT_BF16: Format = 7;
 pub type Format = u32;
 /// Nothing: there are no groups.
 pub const RECORD_NONE: Record = 0;
@@ -441,7 +480,9 @@ pub const RECORD_NONE: Record = 0;
 pub const RECORD_CODES: Record = 16;
 /// A BF16 scale.
 pub const RECORD_SCALES: Record = 32;
-/// That, and then a four-bit zero point. Records of this size come in twos.
+/// What `compact.cuh` describes.
+pub const RECORD_COMPACT: Record = 32;
+/// A BF16 scale, and then a four-bit zero point. Records of this size come in twos.
 pub const RECORD_SMALL_ZERO_POINTS: Record = 40;
 /// A BF16 scale, and then a one-byte zero point.
 pub const RECORD_ZERO_POINTS: Record = 48;
@@ -547,14 +588,32 @@ pub struct StreamingParams {
     /// The slices in each warp's ring: 2 to 4.
     pub(crate) stages: u32,
 }
-/// Blocks take equal runs of the steps of all tiles, one tile after the other.
+/// Cuts the steps of tiles into runs, which are summed from zero and then added in order.
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct TileSplit {
-    /// `[block + tile][token of the tile][128 features]`, or null if blocks take whole tiles.
+    /// Across blocks, `[block + tile][token of the tile][128 features]`. Else a tile's sums for each block.
     pub(crate) partials: *mut f32,
     pub(crate) tile_steps: u32,
-    pub(crate) block_steps: u32,
+    pub(crate) run_steps: u32,
+    /// Whether each block takes one run of the steps of all tiles. If not, blocks take whole tiles in turn.
+    pub(crate) is_across_blocks: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct TiledParams {
+    pub(crate) product: Product,
+    pub(crate) split: TileSplit,
+    /// From 2 to 8.
+    pub(crate) stages: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct RoundParams {
+    pub(crate) input: *const bf16,
+    pub(crate) norm: Norm,
+    pub(crate) rounding: Rounding,
+    pub(crate) features: u32,
 }
 /// Copies boxes of a matrix's rows. A bulk copy takes about 20 cycles to fill a row past the matrix
 /// with zeros, so the last box has a map of its own.
@@ -580,6 +639,9 @@ pub struct WarpgroupParams {
     pub(crate) output_map: TensorMap,
     pub(crate) product: Product,
     pub(crate) split: TileSplit,
+    /// For FP8 inputs, those of their `Rounding`.
+    pub(crate) input_scales: *const f32,
+    pub(crate) scale_stride: u32,
     pub(crate) stages: u32,
     /// The most stages of weights that are on their way: from 1 to `stages`.
     pub(crate) stages_in_flight: u32,
@@ -599,6 +661,8 @@ pub struct FinishParams {
     pub(crate) split: TileSplit,
     pub(crate) normed: NormedOutput,
     pub(crate) tile_tokens: u32,
+    /// Whether an output is rounded before it is added to the old one, as in the warpgroup product's whole tiles.
+    pub(crate) rounds_twice: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -638,6 +702,8 @@ pub struct MoveParams {
     /// The consecutive assignments of one block, which must have the same source row.
     pub(crate) copies: u32,
     pub(crate) features: u32,
+    /// For `move_rounded_rows`, in the place of the target.
+    pub(crate) rounding: Rounding,
 }
 /// Each row goes to its position once, with no column order. Experts' rows have an alignment of 1.
 #[repr(C)]
@@ -1032,6 +1098,14 @@ pub struct RepackParams {
     pub(crate) target: Matrix,
     pub(crate) placement: Placement,
     pub(crate) source_groups: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct CompactParams {
+    pub(crate) source: Matrix,
+    pub(crate) target: Matrix,
+    /// Set if a block has more misses than its record holds.
+    pub(crate) overflows: *mut u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

@@ -4,7 +4,7 @@ use mircuda::{Compiler, DeviceBuffer, MemoryPool, Stream, TypedKernel, bf16, cud
 
 use super::{Encoding, QuantizedRows, RowPacket, Weight, WeightLayout};
 use crate::check::{self, Operand};
-use crate::{Result, embedded, params};
+use crate::{InputScale, Result, embedded, params};
 
 cuda_export!(PlaceKernel = "place_rows"(params: params::PlaceParams));
 cuda_export!(RepackKernel = "repack_rows"(params: params::RepackParams));
@@ -42,14 +42,17 @@ impl WeightBuilder {
         stream: &Stream,
         layout: WeightLayout,
     ) -> Result<Self> {
+        check::require(
+            !layout.is_compact(),
+            "the layout",
+            layout,
+            "plain until the weight is finished",
+        )?;
         let [values, records, row_scales] = layout.lengths();
         let weight = Weight {
-            layout,
-            values: pool.allocate(stream, values)?,
             records: (records > 0).then(|| pool.allocate(stream, records)).transpose()?,
             row_scales: (row_scales > 0).then(|| pool.allocate(stream, row_scales)).transpose()?,
-            bias: None,
-            column_order: None,
+            ..Weight::of_values(layout, pool.allocate(stream, values)?)
         };
         let module = compiler.load(&embedded::LOAD)?;
         Ok(Self {
@@ -152,6 +155,26 @@ impl WeightBuilder {
         }
         self.column_orders[self.matrix as usize * order.len()..][..order.len()]
             .copy_from_slice(order);
+        Ok(())
+    }
+
+    /// Lets products of an FP8 weight round their inputs to FP8 too, for tensor cores that are twice as fast.
+    ///
+    /// On the tuned path they do so in deterministic mode, and else where they have rows enough to gain by it.
+    /// A [`Linear`](crate::Linear) then needs scratch with room for its input. Inputs stay BF16 for a weight
+    /// with a column order, with groups below 128, or with rows that are no multiple of 16 long.
+    pub fn set_input_scale(&mut self, scale: InputScale) -> Result<()> {
+        let layout = self.weight.layout;
+        check::require(
+            matches!(layout.encoding(), Encoding::Fp8 { .. }),
+            "the weight",
+            layout,
+            "FP8",
+        )?;
+        if let InputScale::Fixed(scale) = scale {
+            check::positive("the scale of the inputs", scale)?;
+        }
+        self.weight.input_scale = Some(scale);
         Ok(())
     }
 

@@ -2,6 +2,7 @@ use std::{fmt, ptr};
 
 use mircuda_types::AFFINE_BITS;
 
+use super::packing::BLOCK_COLUMNS;
 use super::{BLOCK_ROWS, Encoding, Packing};
 use crate::{Result, check, params};
 
@@ -12,6 +13,7 @@ pub struct WeightLayout {
     input_features: u32,
     is_gated: bool,
     encoding: Encoding,
+    is_compact: bool,
     matrices: u32,
 }
 
@@ -23,6 +25,7 @@ impl WeightLayout {
             input_features: check::count("the number of input features", input_features)?,
             is_gated: false,
             encoding: Encoding::Dense,
+            is_compact: false,
             matrices: 1,
         })
     }
@@ -36,7 +39,19 @@ impl WeightLayout {
     /// The same shape in another encoding.
     pub fn with_encoding(self, encoding: Encoding) -> Result<Self> {
         check_encoding(encoding, self.input_features())?;
-        Ok(Self { encoding, ..self })
+        Ok(Self { encoding, is_compact: false, ..self })
+    }
+
+    /// The layout that [`Weight::compacted`](crate::Weight::compacted) would give. Only plain BF16 values have
+    /// one, in rows of a multiple of 64.
+    pub fn compacted(self) -> Option<Self> {
+        let fits = self.packing().is_bf16() && self.columns().is_multiple_of(BLOCK_COLUMNS);
+        fits.then_some(Self { is_compact: true, ..self })
+    }
+
+    /// Whether its BF16 values have been [packed into 12 bits](crate::Weight::compacted).
+    pub fn is_compact(&self) -> bool {
+        self.is_compact
     }
 
     /// That many matrices of this shape, such as one for each expert.
@@ -91,7 +106,7 @@ impl WeightLayout {
     }
 
     pub(crate) fn packing(&self) -> Packing {
-        Packing::new(self.encoding, self.columns())
+        if self.is_compact { Packing::COMPACT } else { Packing::new(self.encoding, self.columns()) }
     }
 
     /// Gate and up rows alternate in blocks of 8, so a gated weight is padded to whole blocks.
@@ -103,9 +118,9 @@ impl WeightLayout {
         }
     }
 
-    /// The rows from one matrix to the next. Quantized matrices share no block.
+    /// The rows from one matrix to the next. Repacked matrices share no block.
     pub(crate) fn matrix_rows(&self) -> u32 {
-        if self.encoding == Encoding::Dense {
+        if self.packing().is_bf16() {
             self.rows()
         } else {
             self.rows().next_multiple_of(BLOCK_ROWS)
@@ -163,7 +178,8 @@ impl fmt::Display for WeightLayout {
         if self.matrices > 1 {
             write!(formatter, "{} of ", self.matrices)?;
         }
-        write!(formatter, "{kind}{encoding} [{output_features}, {input_features}]")
+        let form = if self.is_compact { "compact " } else { "" };
+        write!(formatter, "{kind}{form}{encoding} [{output_features}, {input_features}]")
     }
 }
 

@@ -1,4 +1,5 @@
 mod builder;
+mod compact;
 mod layout;
 mod packet;
 mod packing;
@@ -13,7 +14,7 @@ pub(crate) use packing::{BLOCK_ROWS, Packing};
 pub use quantized::QuantizedRows;
 
 use crate::check::{self, Operand};
-use crate::{Result, params};
+use crate::{InputScale, Result, params};
 
 /// The matrix of a linear layer or an embedding, or those of experts, in any encoding, with any bias.
 #[derive(Debug)]
@@ -26,6 +27,7 @@ pub struct Weight {
     pub(crate) bias: Option<DeviceBuffer<bf16>>,
     /// For each matrix, the input feature of each column, unless they are the same.
     pub(crate) column_order: Option<DeviceBuffer<u32>>,
+    pub(crate) input_scale: Option<InputScale>,
 }
 
 impl Weight {
@@ -40,8 +42,12 @@ impl Weight {
         let layout = WeightLayout::new(output_features, input_features)?;
         Operand("weight", &values).has_shape(layout.rows(), layout.columns())?;
         stream.synchronize()?;
-        let values = values.cast()?;
-        Ok(Self { layout, values, records: None, row_scales: None, bias: None, column_order: None })
+        Ok(Self::of_values(layout, values.cast()?))
+    }
+
+    fn of_values(layout: WeightLayout, values: DeviceBuffer<u8>) -> Self {
+        let (records, row_scales, bias) = (None, None, None);
+        Self { layout, values, records, row_scales, bias, column_order: None, input_scale: None }
     }
 
     /// The shape and encoding that a [`Linear`](crate::Linear) must be compiled for.
@@ -67,6 +73,7 @@ impl Weight {
         }
         Ok(Self {
             layout: self.layout.with_matrices(1)?,
+            input_scale: self.input_scale,
             values: part(&self.values, index, matrices)?,
             records: self.records.as_ref().map(|all| part(all, index, matrices)).transpose()?,
             row_scales: self

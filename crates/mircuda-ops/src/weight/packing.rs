@@ -23,6 +23,14 @@ impl Packing {
         group_shift: 5,
     };
 
+    /// BF16 values in 12 bits, with a record for each block.
+    pub const COMPACT: Self = Self {
+        format: params::FORMAT_COMPACT_BF16,
+        bits: 12,
+        record: params::RECORD_COMPACT,
+        group_shift: BLOCK_COLUMNS.ilog2(),
+    };
+
     pub fn new(encoding: Encoding, columns: u32) -> Self {
         // A whole row is one group whatever its length. One-byte scales keep their fixed groups.
         let is_split = |&size: &usize| size < columns as usize || encoding.has_scale_codes();
@@ -67,6 +75,11 @@ impl Packing {
     /// The bytes of their records.
     pub fn record_bytes(self, columns: u32) -> usize {
         self.groups(columns) as usize * self.record as usize
+    }
+
+    /// Both together, for the few columns of a slice or a step.
+    pub fn bytes(self, columns: u32) -> u32 {
+        (self.code_bytes(columns) + self.record_bytes(columns)) as u32
     }
 
     pub(super) fn groups(self, columns: u32) -> u32 {

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use mircuda_ops::{KvElement, Padding, Sight};
 
 use crate::attention_host::Shape;
@@ -102,11 +104,47 @@ fn deterministic_rows_are_the_same_in_any_chunk_and_batch() {
         vec![(0, 129..299), (1, 89..90)],
         vec![(0, 299..300)],
     ];
-    for (gpu, shape) in gpus().flat_map(|gpu| shapes().into_iter().map(move |s| (gpu.clone(), s))) {
-        let scene = || Scene::new(&gpu, shape, &lengths, 1).deterministic();
-        let (whole, mut chunked) = (scene().attend_fused(&[(0, 0..300)]), scene());
-        let width = whole.len() / 300;
-        for step in &steps {
+    check_determinism(&shapes(), &lengths, &steps, &[(1, 140), (1, 3), (0, 0)]);
+}
+
+/// Keys are cut at multiples of 1,024. Few rows spread their parts over blocks, and many do not.
+#[test]
+#[ignore = "needs a GPU"]
+fn deterministic_rows_are_the_same_across_the_cuts_of_a_long_context() {
+    let steps = [
+        vec![(0, 0..1023), (1, 0..1030)],
+        vec![(0, 1023..1025), (1, 1030..1031)],
+        vec![(1, 1031..1034), (0, 1025..1026)],
+        vec![(0, 1026..1200)],
+    ];
+    let shapes = [
+        Shape::new(2, 2, 128),
+        Shape { has_sinks: true, element: KvElement::Fp8, ..Shape::new(1, 3, 64) },
+        Shape { window: Some(100), value_size: 128, ..Shape::new(1, 1, 192) },
+        Shape::new(1, 1, 512),
+    ];
+    check_determinism(
+        &shapes,
+        &[(1200, 1200), (1034, 1034)],
+        &steps,
+        &[(1, 2100), (70, 1060), (2, 1025)],
+    );
+    let steps = [vec![(0, 0..13_400)], vec![(0, 13_400..13_401)]];
+    check_determinism(&[Shape::new(1, 1, 16)], &[(13_401, 13_401)], &steps, &[(1, 13_401)]);
+}
+
+/// The first sequence gives the same bits in these `steps` as in one, and `checked` matches the host.
+fn check_determinism(
+    shapes: &[Shape],
+    lengths: &[(usize, usize)],
+    steps: &[Vec<(usize, Range<usize>)>],
+    checked: &[(usize, usize)],
+) {
+    for (gpu, &shape) in gpus().flat_map(|gpu| shapes.iter().map(move |s| (gpu.clone(), s))) {
+        let scene = || Scene::new(&gpu, shape, lengths, 1).deterministic();
+        let (whole, mut chunked) = (scene().attend_fused(&[(0, 0..lengths[0].1)]), scene());
+        let width = whole.len() / lengths[0].1;
+        for step in steps {
             let mut rows = chunked.attend_fused(step).into_iter().map(f32::to_bits);
             for (index, positions) in step {
                 let actual: Vec<_> = rows.by_ref().take(positions.len() * width).collect();
@@ -115,7 +153,7 @@ fn deterministic_rows_are_the_same_in_any_chunk_and_batch() {
                 assert!(*index != 0 || is_same, "{positions:?} differ for {shape:?}");
             }
         }
-        Scene::new(&gpu, shape, &[(1, 140), (1, 3), (0, 0)], 1).deterministic().check();
+        Scene::new(&gpu, shape, checked, 1).deterministic().check();
     }
 }
 

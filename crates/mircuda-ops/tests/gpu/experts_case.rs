@@ -3,11 +3,12 @@
 use mircuda::bf16;
 use mircuda_ops::{
     Encoding, Epilogue, ExpertBank, ExpertChoice, ExpertMlpOperands, Experts, ExpertsSpec,
-    GatedActivation, NormedOutput, Routing, WeightBuilder, WeightLayout,
+    GatedActivation, InputScale, NormedOutput, Routing, WeightBuilder, WeightLayout,
 };
 use rayon::prelude::*;
 
 use crate::linear_case::{Case, Operands, activate, shape};
+use crate::quantized_host::round_to_fp8;
 use crate::support::{BF16_ROUNDING, Gpu, Guarded, HostNorm, assert_close, random, rounded};
 
 const ACTIVATION: GatedActivation = GatedActivation::Clamped { alpha: 1.702, limit: 2.0 };
@@ -23,6 +24,8 @@ pub struct Layer {
     pub hidden: usize,
     pub width: usize,
     pub encoding: Option<Encoding>,
+    pub is_compact: bool,
+    pub input_scale: Option<InputScale>,
     pub reorders: bool,
 }
 
@@ -36,8 +39,14 @@ struct HostBank {
 
 impl HostBank {
     fn new(layer: &Layer, rows: usize, columns: usize) -> Self {
-        let case =
-            Case { encoding: layer.encoding, bias: true, ..shape(0, layer.used * rows, columns) };
+        let &Layer { encoding, is_compact, input_scale, .. } = layer;
+        let case = Case {
+            encoding,
+            is_compact,
+            input_scale,
+            bias: true,
+            ..shape(0, layer.used * rows, columns)
+        };
         let order = |expert| {
             let mut order: Vec<u32> = (0..columns as u32).collect();
             if layer.reorders && expert > 0 {
@@ -51,6 +60,7 @@ impl HostBank {
     fn multiply(&self, expert: usize, input: &[f32]) -> Vec<f32> {
         let input: Vec<f32> =
             self.orders[expert].iter().map(|&feature| input[feature as usize]).collect();
+        let input = round_to_fp8(&input, self.case.input_scale);
         let dot = |row: usize| {
             input
                 .iter()
@@ -88,7 +98,7 @@ impl HostBank {
                 builder.set_column_order(&self.orders[expert]).unwrap();
             }
         }
-        ExpertBank::new(&gpu.compiler, builder.finish().unwrap()).unwrap()
+        ExpertBank::new(&gpu.compiler, self.case.finish(gpu, builder)).unwrap()
     }
 }
 
@@ -123,6 +133,8 @@ impl Layer {
             hidden,
             width,
             encoding: None,
+            is_compact: false,
+            input_scale: None,
             reorders: false,
         }
     }
@@ -270,9 +282,47 @@ impl DeviceLayer<'_> {
             ("reduce", host.layer),
         );
 
+        if host.layer.input_scale.is_some() {
+            return self.check_composition(routing);
+        }
         // The input, both weights, the activations and the output are each rounded.
         let [first, second] = [(); 2].map(|()| gpu.read(&self.mlp(&host.selected).unwrap()));
         assert_close(&first, &host.output, hidden, 3.0 * BF16_ROUNDING, ("mlp", host.layer));
         assert!(first == second, "the sum should have a fixed order");
+    }
+
+    /// Where inputs are rounded to FP8, one bit of a row's largest activation changes the codes of all. So the
+    /// whole is held to the bits of its two steps, and not to the host.
+    fn check_composition(&mut self, routing: Routing) {
+        let (host, gpu, Self { experts, gate_up, down, .. }) = (self.host, self.gpu, self);
+        let (input, mut activated) =
+            (&gpu.input(&host.normed), gpu.output(host.activated.len()).buffer);
+        let [mut steps, mut whole] = [(); 2].map(|()| gpu.output(host.input.len()));
+        experts
+            .project(
+                &gpu.stream,
+                input,
+                routing.selected,
+                gate_up,
+                Some(ACTIVATION),
+                &mut activated,
+            )
+            .unwrap();
+        experts
+            .reduce(&gpu.stream, &activated, routing, down, Epilogue::new(), &mut steps.buffer)
+            .unwrap();
+        let mut operands = ExpertMlpOperands {
+            normed: None,
+            input,
+            norm: None,
+            choice: ExpertChoice::Given(routing),
+            gate_up,
+            activation: ACTIVATION,
+            down,
+            epilogue: Epilogue::new(),
+            output: &mut whole.buffer,
+        };
+        experts.mlp(&gpu.stream, &mut operands).unwrap();
+        assert!(gpu.read(&whole) == gpu.read(&steps), "{:?}", host.layer);
     }
 }

@@ -8,7 +8,7 @@ use crate::linear_case::{Case, check, shape};
 use crate::support::{BF16_ROUNDING, HostNorm, assert_close, assert_refused, gpus};
 
 /// Reaches the streaming kernel, and every token tile of the warpgroup kernel.
-const ROWS: [usize; 9] = [1, 2, 5, 8, 9, 31, 64, 100, 300];
+pub const ROWS: [usize; 9] = [1, 2, 5, 8, 9, 31, 64, 100, 300];
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -31,6 +31,15 @@ fn blocks_take_several_tiles_and_panels() {
         normed(shape(8, 2200, 10_248)),
         shape(3, 2200, 30_000),
     ]);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_widest_tile_takes_any_number_of_tokens() {
+    let cases = [1, 65, 129, 161, 193, 225].map(|last| shape(256 + last, 8456, 64));
+    check(
+        cases.into_iter().flat_map(|case| [case, Case { encoding: Some(Encoding::NvFp4), ..case }]),
+    );
 }
 
 #[test]
@@ -186,11 +195,20 @@ fn a_second_output_is_the_first_one_normed() {
 #[ignore = "needs a GPU"]
 fn deterministic_rows_are_the_same_bits_in_any_batch() {
     let plain = Case { norm: true, bias: true, ..shape(2000, 2056, 1088) };
-    let cases = [
-        Case { residual: true, ..plain },
-        Case { activation: Some(GatedActivation::Silu), encoding: Some(Encoding::NvFp4), ..plain },
-    ];
-    for (gpu, case) in gpus().flat_map(|gpu| cases.map(|case| (gpu.clone(), case))) {
+    // Sums of these are cut into parts, and those of the others are not.
+    let cut = Case { features: 1032, columns: 2048, ..plain };
+    let gated = |case| Case {
+        activation: Some(GatedActivation::Silu),
+        encoding: Some(Encoding::NvFp4),
+        ..case
+    };
+    let cases = [plain, cut].map(|case| [Case { residual: true, ..case }, gated(case)]);
+    check_determinism(cases.concat());
+}
+
+/// The last rows of each case, which must have a norm, give the same bits alone.
+pub fn check_determinism(cases: Vec<Case>) {
+    for (gpu, &case) in gpus().flat_map(|gpu| cases.iter().map(move |case| (gpu.clone(), case))) {
         let operands = case.operands();
         let (weight, norm) = (case.weight(&gpu, &operands), operands.norm.upload(&gpu));
         let linear = Linear::compile(&gpu.compiler, weight.layout(), case.epilogue()).unwrap();
@@ -205,6 +223,9 @@ fn deterministic_rows_are_the_same_bits_in_any_batch() {
             gpu.read(&output)
         };
         let all = last_rows(case.rows);
+        let expected = Case { input_scale: case.input_scale.filter(|_| gpu.is_tuned()), ..case }
+            .expected(&operands);
+        assert_close(&all, &expected, case.features, 3.0 * BF16_ROUNDING, case);
         for rows in ROWS {
             assert!(all.ends_with(&last_rows(rows)), "{rows} rows of {case:?}");
         }

@@ -2,12 +2,12 @@
 
 use mircuda::bf16;
 use mircuda_ops::{
-    Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearOutput, LinearScratch, Weight,
-    WeightBuilder, WeightLayout,
+    Encoding, Epilogue, GatedActivation, InputScale, Linear, LinearInput, LinearOutput,
+    LinearScratch, Weight, WeightBuilder, WeightLayout,
 };
 use rayon::prelude::*;
 
-use crate::quantized_host::HostMatrix;
+use crate::quantized_host::{HostMatrix, round_to_fp8};
 use crate::support::{BF16_ROUNDING, Float, Gpu, HostNorm, assert_close, gpus, random};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -16,6 +16,9 @@ pub struct Case {
     pub features: usize,
     pub columns: usize,
     pub encoding: Option<Encoding>,
+    pub is_compact: bool,
+    /// A case with one needs rows enough for the tuned path to round them.
+    pub input_scale: Option<InputScale>,
     /// Whether the weight's columns are in an order of their own.
     pub reorders: bool,
     pub norm: bool,
@@ -75,7 +78,8 @@ impl Case {
         let order = self.column_order();
         let input: Vec<f32> = input
             .chunks(self.columns)
-            .flat_map(|row| order.iter().map(|&feature| row[feature as usize]))
+            .map(|row| Vec::from_iter(order.iter().map(|&feature| row[feature as usize])))
+            .flat_map(|row| round_to_fp8(&row, self.input_scale))
             .collect();
         let element = |index: usize| {
             let (row, feature) = (
@@ -120,7 +124,13 @@ impl Case {
         if self.bias {
             builder.write_bias(0, &gpu.input(&operands.bias)).unwrap();
         }
-        builder.finish().unwrap()
+        self.finish(gpu, builder)
+    }
+
+    pub fn finish(&self, gpu: &Gpu, mut builder: WeightBuilder) -> Weight {
+        self.input_scale.into_iter().for_each(|scale| builder.set_input_scale(scale).unwrap());
+        let weight = builder.finish().unwrap();
+        if self.is_compact { gpu.compact(weight) } else { weight }
     }
 
     fn column_order(&self) -> Vec<u32> {
@@ -158,20 +168,23 @@ pub fn check(cases: impl IntoIterator<Item = Case>) {
     for case in cases {
         let operands = case.operands();
         let expected = case.expected(&operands);
+        let unrounded =
+            case.input_scale.map(|_| Case { input_scale: None, ..case }.expected(&operands));
         // A normed input or an unpacked weight is rounded to BF16. The order of sums matters far less.
         let roundings = u8::from(case.norm) + u8::from(case.encoding.is_some());
         let input_error = (f32::from(roundings) * BF16_ROUNDING).max(1e-4);
         for (path, gpu) in gpus.iter().enumerate() {
+            let expected = unrounded.as_ref().filter(|_| !gpu.is_tuned()).unwrap_or(&expected);
             let (narrow, wide) =
                 (case.run::<bf16>(gpu, &operands), case.run::<f32>(gpu, &operands));
             assert_close(
                 &narrow,
-                &expected,
+                expected,
                 case.features,
                 input_error + BF16_ROUNDING,
                 (path, "bf16", case),
             );
-            assert_close(&wide, &expected, case.features, input_error, (path, "f32", case));
+            assert_close(&wide, expected, case.features, input_error, (path, "f32", case));
         }
     }
 }

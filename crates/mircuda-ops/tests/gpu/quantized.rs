@@ -50,7 +50,7 @@ fn upload(gpu: &Gpu, host: &HostMatrix) -> Weight {
     builder.finish().unwrap()
 }
 
-fn embed_all(gpu: &Gpu, table: &Weight) -> Vec<f32> {
+pub fn embed_all(gpu: &Gpu, table: &Weight) -> Vec<f32> {
     let tokens = &gpu.upload(&(0..table.layout().output_features() as u32).collect::<Vec<_>>());
     let mut output = gpu.output(tokens.len() * table.layout().input_features());
     let mut operands = EmbeddingOperands {

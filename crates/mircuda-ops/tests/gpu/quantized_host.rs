@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use mircuda_ops::{AffineOffset, Encoding, QuantizedRows, WeightBuilder};
+use mircuda_ops::{AffineOffset, Encoding, InputScale, QuantizedRows, WeightBuilder};
 
 use crate::support::rounded;
 
@@ -23,6 +23,22 @@ pub fn fp8(code: u8) -> f32 {
         _ => (1.0 + fraction) * 2f32.powi(exponent - 7),
     };
     if code & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+/// A row of a product's input as FP8 tensor cores get it, times its scales.
+pub fn round_to_fp8(row: &[f32], scale: Option<InputScale>) -> Vec<f32> {
+    let Some(kind) = scale else { return row.to_vec() };
+    let size = if kind == InputScale::Group { InputScale::GROUP_SIZE } else { row.len() };
+    let groups = row.chunks(size).flat_map(|group| {
+        let largest = group.iter().fold(f32::MIN_POSITIVE, |most, &it| rounded(it).abs().max(most));
+        let scale = if let InputScale::Fixed(scale) = kind { scale } else { largest / 448.0 };
+        group.iter().map(move |&value| {
+            let value = (rounded(value) * scale.recip()).clamp(-448.0, 448.0);
+            let step = (value.abs().log2().floor().max(-6.0) - 3.0).exp2();
+            (value / step).round_ties_even() * step * scale
+        })
+    });
+    groups.collect()
 }
 
 pub fn e8m0(code: u8) -> f32 {

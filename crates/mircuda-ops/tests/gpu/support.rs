@@ -1,8 +1,8 @@
 use std::fmt::{Debug, Display};
 
 use bytemuck::Pod;
-use mircuda::{Compiler, Context, DeviceBuffer, MemoryPool, Stream, bf16};
-use mircuda_ops::NormWeight;
+use mircuda::{Compiler, Context, DeviceBuffer, KernelPath, MemoryPool, Stream, bf16};
+use mircuda_ops::{NormWeight, Weight};
 
 /// Half a unit in the last place of a BF16 value, relative to it, at worst.
 pub const BF16_ROUNDING: f32 = 1.0 / 256.0;
@@ -52,6 +52,17 @@ pub struct Guarded<T: Float> {
 }
 
 impl Gpu {
+    pub fn is_tuned(&self) -> bool {
+        self.compiler.context().kernel_path() == KernelPath::Tuned
+    }
+
+    /// Packs a BF16 weight, which must pack.
+    pub fn compact(&self, weight: Weight) -> Weight {
+        let weight = weight.compacted(&self.compiler, &self.pool, &self.stream).unwrap();
+        assert!(weight.layout().is_compact(), "{} stayed plain", weight.layout());
+        weight
+    }
+
     /// Starts `misalignment` elements past an aligned address.
     pub fn guarded_at<T: Float>(&self, values: &[f32], misalignment: usize) -> Guarded<T> {
         let start = GUARD + misalignment;

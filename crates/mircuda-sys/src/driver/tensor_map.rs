@@ -17,6 +17,8 @@ pub enum TensorElement {
     U8,
     /// `u32`.
     U32,
+    /// `u64`.
+    U64,
     /// `bf16`.
     Bf16,
     /// `f32`.
@@ -71,6 +73,7 @@ impl TiledTensor {
     pub fn encode(&self, context: &Context) -> Result<[u64; 16]> {
         let element = match self.element {
             TensorElement::U8 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT8,
+            TensorElement::U64 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT64,
             TensorElement::U32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_UINT32,
             TensorElement::Bf16 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
             TensorElement::F32 => CUtensorMapDataType::CU_TENSOR_MAP_DATA_TYPE_FLOAT32,

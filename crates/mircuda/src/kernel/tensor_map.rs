@@ -8,7 +8,7 @@ const UNIT: usize = 16;
 const MAX_EXTENT: usize = 1 << 32;
 const MAX_BOX_EXTENT: usize = 256;
 
-/// An element type that a [`TensorMap`] can describe: `bf16`, `f32`, `u8` or `u32`.
+/// An element type that a [`TensorMap`] can describe: `bf16`, `f32`, `u8`, `u32` or `u64`.
 pub trait TensorMapElement: Pod + sealed::Element {}
 
 mod sealed {
@@ -25,7 +25,7 @@ macro_rules! elements {
         }
     )+};
 }
-elements!(bf16 => Bf16, f32 => F32, u8 => U8, u32 => U32);
+elements!(bf16 => Bf16, f32 => F32, u8 => U8, u32 => U32, u64 => U64);
 
 /// Describes a matrix to Hopper's bulk copies. A kernel takes it in a `__grid_constant__` parameter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -23,7 +23,7 @@ static IMAGE: KernelImage = KernelImage::new(
     Some(include_bytes!("../../images/matmul.portable.fatbin")),
     Some(include_bytes!("../../images/matmul.tuned.fatbin")),
 );
-const THREADS: u32 = 256;
+const THREADS: u32 = 128;
 const SHARED_MEMORY_BYTES: u32 = 96 << 10;
 
 // The matrices are plain addresses, so that one signature serves both output types.

@@ -157,7 +157,7 @@ impl Expanded {
         };
         let attention = self.attention(stream, work, &gather, [&keys, &values])?;
         let attention = params::AttentionParams { output, log_weights: own_weights, ..attention };
-        let prefill = params::PrefillParams { attention, ends: gather.stretch_ends, min_rows: 1 };
+        let prefill = PrefillKernel::params(attention, gather.stretch_ends, 1);
         // SAFETY: both products waited for the gather, so its batch is complete. That has the sequence's
         // rows, and the tokens that were just expanded.
         unsafe { self.prefill.launch(stream, prefill, 1) }?;

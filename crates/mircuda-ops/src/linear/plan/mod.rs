@@ -1,14 +1,18 @@
 //! Chooses the kernel of a product and its launch, as a pure function of device and shape.
 
 mod cost;
+mod division;
 mod streaming;
 #[cfg(test)]
 mod tests;
+mod tiled;
 mod tiles;
 mod warpgroup;
 
+pub(crate) use division::Division;
 use mircuda::{Context, KernelPath};
 pub(crate) use streaming::{Streaming, StreamingShape};
+pub(crate) use tiled::Tiled;
 pub(crate) use tiles::Tiles;
 pub(crate) use warpgroup::Warpgroup;
 
@@ -16,6 +20,8 @@ use crate::WeightLayout;
 use crate::weight::Packing;
 
 const KIB: u32 = 1024;
+/// The features of a tile of either kernel for many rows.
+pub(crate) const TILE_FEATURES: u32 = 128;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Device {
@@ -34,12 +40,31 @@ impl Device {
     }
 }
 
+/// What a product's input is made of. The others are FP8: see `kernels/linear/warpgroup_fp8_sm90.cu`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Input {
+    Bf16,
+    /// A token has one scale, and so has a row of the weight.
+    WholeRows,
+    /// A token has a scale for each step.
+    ScaledSteps,
+}
+
+impl Input {
+    /// Those of one element.
+    pub fn bytes(self) -> u32 {
+        if self == Self::Bf16 { 2 } else { 1 }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Problem {
     pub rows: u32,
     pub features: u32,
     pub columns: u32,
     pub packing: Packing,
+    /// Only the warpgroup kernel takes FP8.
+    pub input: Input,
     /// Every row of the input and of the weight starts at a multiple of 16 bytes.
     pub is_aligned: bool,
     /// The output is aligned BF16, and its epilogue is regular.
@@ -62,6 +87,7 @@ impl Problem {
             features: layout.rows(),
             columns: layout.columns(),
             packing: layout.packing(),
+            input: Input::Bf16,
             is_aligned,
             is_regular: false,
             partials_len: 0,
@@ -72,7 +98,7 @@ impl Problem {
     }
 
     fn feature_tiles(&self) -> u32 {
-        self.features.div_ceil(Warpgroup::FEATURES)
+        self.features.div_ceil(TILE_FEATURES)
     }
 }
 
@@ -83,7 +109,7 @@ pub(crate) enum Plan {
 }
 
 impl Plan {
-    /// Up to here, the portable path does better by reading the weights once for each 8 rows.
+    /// Up to here, a portable product that cannot be split does better by reading the weights once for each 8 rows.
     const MAX_PORTABLE_STREAMED_ROWS: u32 = 64;
 
     /// The input of 5 to 8 rows leaves room for one streaming block a multiprocessor, which cannot
@@ -91,8 +117,8 @@ impl Plan {
     const MAX_SLOWLY_UNPACKED: u64 = 12 << 20;
 
     pub fn choose(device: Device, problem: Problem) -> Self {
-        if problem.is_deterministic {
-            return Self::Tiles(Tiles::new(device, Problem { partials_len: 0, ..problem }));
+        if problem.is_deterministic || problem.input != Input::Bf16 {
+            return Self::Tiles(Tiles::new(device, problem));
         }
         Self::streaming(device, problem)
             .map_or_else(|| Self::Tiles(Tiles::new(device, problem)), Self::Streaming)
@@ -117,7 +143,10 @@ impl Plan {
             (is_tiny || (teams == 1 && !is_slow))
                 && plan.shared_bytes <= Streaming::max_hopper_bytes(rows, packing)
         } else {
-            is_tiny || rows <= Self::MAX_PORTABLE_STREAMED_ROWS
+            let can_split = problem.partials_len > 0;
+            let most =
+                if can_split { Streaming::TEAM_ROWS } else { Self::MAX_PORTABLE_STREAMED_ROWS };
+            is_tiny || rows <= most
         };
         (is_aligned && is_faster && columns <= Streaming::MAX_COLUMNS).then_some(plan)
     }

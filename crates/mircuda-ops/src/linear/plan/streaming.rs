@@ -21,9 +21,13 @@ impl StreamingShape {
         Self { rows: 1, tiles, columns, packing, teams: 1, warps: 8, has_norm: false }
     }
 
-    /// A slice has up to 2 KiB of values or codes.
+    /// A slice has up to 2 KiB of values or codes, or 3 KiB of compact ones.
     pub fn slice_columns(packing: Packing) -> u32 {
-        1024 / packing.bits.next_power_of_two().max(4)
+        match packing.bits {
+            ..=4 => 256,
+            16 => 64,
+            _ => 128,
+        }
     }
 }
 
@@ -48,6 +52,8 @@ impl Streaming {
     const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
     const STORING_WARPS: u32 = 2;
     const MAX_STAGES: u32 = 4;
+    /// With more for each warp, two blocks would not share a multiprocessor.
+    const MAX_RING_BYTES: u32 = 10 * KIB;
     const ROW_PADDING_BYTES: u32 = 16;
 
     /// Every block stages the whole input. Past this size the warpgroup kernel is faster.
@@ -62,14 +68,14 @@ impl Streaming {
     pub fn new(device: Device, shape: StreamingShape) -> Self {
         let StreamingShape { rows, tiles, columns, packing, teams, warps, has_norm } = shape;
         let slice_columns = StreamingShape::slice_columns(packing);
-        let slice_bytes =
-            (packing.code_bytes(slice_columns) + packing.record_bytes(slice_columns)) as u32;
+        let slice_bytes = packing.bytes(slice_columns);
         let (stage_bytes, row_slices) = (warps * slice_bytes, columns.div_ceil(slice_columns));
         let panel_bytes = |slices| rows * (slices * slice_columns * 2 + Self::ROW_PADDING_BYTES);
 
         // The ring leaves room for a slice of the input for each warp.
         let room = device.shared_bytes - Self::STATIC_BYTES;
-        let stages = ((room - panel_bytes(warps)) / stage_bytes).min(Self::MAX_STAGES);
+        let most = (Self::MAX_RING_BYTES / slice_bytes).min(Self::MAX_STAGES);
+        let stages = ((room - panel_bytes(warps)) / stage_bytes).min(most);
         let fitting = (room - stages * stage_bytes - panel_bytes(0)) / (rows * slice_columns * 2);
         let panel_slices = if row_slices <= fitting { row_slices } else { fitting / warps * warps };
         let shared_bytes = stages * stage_bytes + panel_bytes(panel_slices);

@@ -1,5 +1,6 @@
 use proptest::prelude::*;
 
+use super::division::Cut;
 use super::*;
 use crate::{AffineOffset, Encoding};
 
@@ -8,12 +9,15 @@ const HOPPER: Device =
 const SMALL_AMPERE: Device =
     Device { multiprocessors: 28, shared_bytes: 99 * KIB, has_warpgroups: false };
 
+const FP8: Encoding = Encoding::Fp8 { group_size: Some(128) };
+
 fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
     Problem {
         rows,
         features,
         columns,
         packing: Packing::new(Encoding::Dense, columns),
+        input: Input::Bf16,
         is_aligned: true,
         is_regular: true,
         partials_len: 1 << 23,
@@ -28,11 +32,18 @@ fn each_phase_gets_its_kernel() {
     assert!(matches!(Plan::choose(HOPPER, aligned(1, 4096, 14336)), Plan::Streaming(_)));
     assert!(matches!(
         Plan::choose(HOPPER, aligned(32, 4096, 4096)),
-        Plan::Tiles(Tiles::Warpgroup(Warpgroup { tokens: 32, block_steps: Some(_), .. }))
+        Plan::Tiles(Tiles::Warpgroup(Warpgroup {
+            division: Division { tokens: 32, cut: Cut::Across(_), .. },
+            ..
+        }))
     ));
     assert!(matches!(
         Plan::choose(HOPPER, aligned(2048, 4096, 4096)),
-        Plan::Tiles(Tiles::Warpgroup(Warpgroup { tokens: 256, cluster: 2, .. }))
+        Plan::Tiles(Tiles::Warpgroup(Warpgroup {
+            division: Division { tokens: 256, .. },
+            cluster: 2,
+            ..
+        }))
     ));
     assert!(matches!(
         Plan::choose(SMALL_AMPERE, aligned(2048, 4096, 4096)),
@@ -65,38 +76,68 @@ proptest! {
         chunks in 1u32..8000,
         is_regular: bool,
         has_norm: bool,
+        is_deterministic: bool,
+        partials_len in prop::sample::select(&[0, 1 << 20, 1 << 23]),
         encoding in prop_oneof![
-            prop::sample::select(&[Encoding::Dense, Encoding::NvFp4, Encoding::MxFp8]),
+            prop::sample::select(&[Encoding::Dense, Encoding::NvFp4, Encoding::MxFp8, FP8]),
             (prop::sample::select(&[2, 3, 4, 5, 6, 8]), 5..9).prop_map(|(bits, shift)| {
                 Encoding::Affine { bits, group_size: 1_usize << shift, offset: AffineOffset::Bias }
             }),
         ],
+        is_special: bool,
         device in prop::sample::select(&[HOPPER, SMALL_AMPERE]),
     ) {
-        let packing = Packing::new(encoding, chunks * 8);
-        let problem = Problem { is_regular, has_norm, packing, ..aligned(rows, features, chunks * 8) };
-        match Plan::choose(device, problem) {
+        let columns = chunks * if is_deterministic { 128 } else { 8 };
+        let (packing, input) = match encoding {
+            Encoding::Dense if is_special => (Packing::COMPACT, Input::Bf16),
+            FP8 if is_special && device.has_warpgroups => (Packing::new(FP8, columns), Input::ScaledSteps),
+            _ => (Packing::new(encoding, columns), Input::Bf16),
+        };
+        let problem = Problem {
+            is_regular, has_norm, is_deterministic, partials_len, packing, input, ..aligned(rows, features, columns)
+        };
+        let plan = match Plan::choose(device, problem) {
             Plan::Streaming(plan) => {
                 prop_assert!(plan.panel_slices >= 1 && (2..=4).contains(&plan.stages));
                 prop_assert!(plan.team <= features.div_ceil(16));
                 prop_assert_eq!(plan.blocks, plan.team * rows.div_ceil(8));
                 prop_assert!(plan.shared_bytes + Streaming::STATIC_BYTES <= device.shared_bytes);
+                return Ok(());
             }
-            Plan::Tiles(Tiles::Warpgroup(plan)) => {
-                let tiles = features.div_ceil(128) * rows.div_ceil(plan.tokens);
-                prop_assert!(Warpgroup::TOKEN_TILES.contains(&plan.tokens) && plan.stages >= 2);
+            Plan::Tiles(plan) => plan,
+        };
+        let division @ Division { tokens, tile_steps, blocks, .. } = plan.division();
+        prop_assert!(blocks > 0 && division.partials_len() <= partials_len);
+        if let Cut::Across(run) = division.cut {
+            prop_assert_eq!(blocks, (features.div_ceil(128) * rows.div_ceil(tokens) * tile_steps).div_ceil(run));
+            prop_assert!(rows.div_ceil(tokens) <= 8);
+        }
+        if is_deterministic {
+            prop_assert_eq!(parts(plan), parts(Tiles::new(device, Problem { rows: 1, ..problem })));
+        }
+        match plan {
+            Tiles::Warpgroup(plan) => {
+                prop_assert!(Warpgroup::TOKEN_TILES.contains(&tokens) && plan.stages >= 2);
                 prop_assert!(plan.shared_bytes + Warpgroup::STATIC_BYTES <= device.shared_bytes);
                 prop_assert!((1..=plan.stages).contains(&plan.stages_in_flight));
                 prop_assert!(plan.stages_in_flight + plan.later_in_flight() <= plan.stages);
-                prop_assert!(plan.blocks.is_multiple_of(plan.cluster));
-                prop_assert!(plan.tokens < 256 || is_regular);
-                if let Some(share) = plan.block_steps {
-                    prop_assert_eq!(plan.blocks, (tiles * plan.tile_steps).div_ceil(share));
-                    prop_assert!(plan.partials_len() <= problem.partials_len);
-                    prop_assert!(plan.cluster == 1 && rows.div_ceil(plan.tokens) <= 8);
-                }
+                prop_assert!(blocks.is_multiple_of(plan.cluster));
+                prop_assert!(plan.cluster == 1 || !division.is_across_blocks());
+                prop_assert!(tokens < 256 || is_regular);
+                prop_assert!(tokens >= Warpgroup::FOLDING_TOKENS || !matches!(division.cut, Cut::Within(_)));
             }
-            Plan::Tiles(Tiles::Portable { .. }) => prop_assert!(!device.has_warpgroups),
+            Tiles::Portable(plan) => {
+                prop_assert!(!device.has_warpgroups && Tiled::TOKEN_TILES.contains(&tokens));
+                prop_assert!((2..=8).contains(&plan.stages) && plan.shared_bytes <= device.shared_bytes);
+            }
         }
     }
+}
+
+/// The equal parts into which a plan cuts each sum.
+fn parts(plan: Tiles) -> u32 {
+    let Division { tile_steps, cut, .. } = plan.division();
+    let (Cut::Within(run) | Cut::Across(run)) = cut else { return 1 };
+    assert!(tile_steps.is_multiple_of(run));
+    tile_steps / run
 }

@@ -1,9 +1,8 @@
-// Adds the parts of a split warpgroup product in a fixed order, and applies a regular epilogue.
+// Adds the parts of a split product in a fixed order, and applies a regular epilogue.
 //
 // A thread takes 8 outputs. Grid y counts rows; to norm them too, a block takes a whole row.
 #include "epilogue.cuh"
-
-constexpr u32 kTileFeatures = 128;
+#include "tile_split.cuh"
 
 struct Octet {
   float values[8];
@@ -29,7 +28,7 @@ struct Octet {
 MIR_DEVICE Octet add_parts(const FinishParams& p, u32 token, u32 row) {
   const Epilogue& epilogue = p.product.epilogue;
   const u32 tile = row / kTileFeatures * ceil_div(epilogue.rows, p.tile_tokens) + token / p.tile_tokens;
-  const Span blocks = blocks_of_tile(tile, p.split.tile_steps, p.split.block_steps);
+  const Span blocks = blocks_of_tile(tile, p.split.tile_steps, p.split.run_steps);
   const u32 part_len = p.tile_tokens * kTileFeatures;
   const float* part = p.split.partials + tile * part_len + token % p.tile_tokens * kTileFeatures + row % kTileFeatures;
   if (epilogue.row_scales != nullptr) prefetch_to_l1(epilogue.row_scales + row);
@@ -66,13 +65,17 @@ MIR_DEVICE Chunk finish_outputs(const FinishParams& p, u32 token, u32 column) {
     const Octet up = add_parts(p, token, gated_row(column, 1));
     values = Octet::of([&](u32 i) { return apply_gate(epilogue.gate, values[i], up[i]); });
   }
+  values = Octet::of([&](u32 i) { return __fmul_rn(values[i], epilogue.scale); });
   if (epilogue.is_f32) {
     float* floats = static_cast<float*>(epilogue.output) + index;
 #pragma unroll
-    for (u32 i = 0; i < 8; ++i) floats[i] = values[i] * epilogue.scale + (epilogue.keep == 0 ? 0 : floats[i]);
+    for (u32 i = 0; i < 8; ++i) floats[i] = values[i] + (epilogue.keep == 0 ? 0 : floats[i]);
     return {};
   }
-  const Chunk result = Chunk::of([&](u32 i) { return values[i] * epilogue.scale + old[i]; });
+  const Chunk result = Chunk::of([&](u32 i) {
+    if (!p.rounds_twice) return values[i] + old[i];
+    return keeps_bf16 ? float(bf16(values[i])) + old[i] : values[i];
+  });
   result.store(output);
   return result;
 }

@@ -59,12 +59,12 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
   const SharedTile<kValueSize> values{keys.base + kKeys * kKeySize * 2};
   const AttentionParams& p = params.attention;
 
-  const u32 count = QueryBlock<kQueries>::count(params), first_value = blockIdx.y * kValueSize;
+  const u32 count = QueryBlock<kQueries>::count(params, TakenSequences{params}), first_value = blockIdx.y * kValueSize;
   check_replay(p.batch);
   wait_for_previous_kernel();
   release_next_kernel();
   if (blockIdx.x >= count) return;
-  const QueryBlock<kQueries> block(params, blockIdx.x, count);
+  const QueryBlock<kQueries> block(params, TakenSequences{params}, blockIdx.x, count);
   const Span any = block.visible_to_any(), all = block.visible_to_all();
   const CachedHead cached = block.cached();
 
@@ -105,10 +105,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
   MIR_PREFILL_KERNEL(bf16, KEY_SIZE, VALUE_SIZE, ROW_TILES, KEYS) \
   MIR_PREFILL_KERNEL(fp8, KEY_SIZE, VALUE_SIZE, ROW_TILES, KEYS)
 
-// On the tuned path, prefill_sm90.cu serves these sizes.
-#if __CUDA_ARCH__ < 900
 MIR_PREFILL(64, 64, 2, 64)
 MIR_PREFILL(128, 128, 2, 32)
 MIR_PREFILL(256, 256, 1, 32)
-#endif
 MIR_PREFILL(512, 256, 1, 16)
