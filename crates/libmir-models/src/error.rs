@@ -19,11 +19,15 @@ pub enum Error {
     )]
     NoWeights { folder: PathBuf },
 
+    /// A folder holds more than one GGUF model.
+    #[error("{} holds several models, so name one of them: {}", folder.display(), files.join(", "))]
+    SeveralModels { folder: PathBuf, files: Vec<String> },
+
     /// A file was cloned without its content.
     #[error("{} is a Git LFS pointer: fetch its content with `git lfs pull`", path.display())]
     LfsPointer { path: PathBuf },
 
-    /// A safetensors file ends early.
+    /// A file of weights ends early.
     #[error(
         "{} is truncated: it has {actual} bytes and needs at least {expected}",
         path.display()
@@ -55,7 +59,7 @@ pub enum Error {
     MissingTensor { name: String },
 
     /// A tensor's shape is not the one that the configuration implies.
-    #[error("tensor `{name}` has shape {actual:?}, but config.json implies {expected:?}")]
+    #[error("tensor `{name}` has shape {actual:?}, but the settings imply {expected:?}")]
     TensorShape { name: String, expected: Vec<usize>, actual: Vec<usize> },
 
     /// A tensor is neither a vector nor a matrix.

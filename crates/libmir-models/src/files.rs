@@ -3,8 +3,9 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use crate::config::Config;
+use crate::config::{Config, vocabulary};
 use crate::error::{Error, Result};
+use crate::gguf::{self, Conversion};
 use crate::spec::sibling_name;
 use crate::weights::{Tensor, Tensors, map_tensors, parse_tensors};
 
@@ -15,22 +16,26 @@ pub(crate) const WEIGHTS: [&str; 4] = ["weight", "weight_packed", "qweight", "bl
 #[derive(Clone)]
 pub struct ModelFiles {
     pub(crate) config: Config,
-    pub(crate) folder: Option<PathBuf>,
+    folder: Option<PathBuf>,
     pub(crate) tensors: Tensors,
+    /// The ids of a tokenizer that is in no folder.
+    tokens: Option<usize>,
 }
 
 impl ModelFiles {
     /// Reads a folder's `config.json`, and maps its weights: their files must not change while anything
-    /// made from them is alive.
-    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
-        let folder = folder.as_ref();
-        let settings = Self::settings_of(folder)?;
-        Ok(Self { tensors: map_tensors(folder)?, ..settings })
+    /// made from them is alive. A [GGUF file](gguf) gives the settings and tensors of its source.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let mut files = Self::read(path.as_ref())?;
+        if let Some(folder) = &files.folder {
+            files.tensors = map_tensors(folder)?;
+        }
+        Ok(files)
     }
 
     /// The text of a `config.json`, with no tensors yet.
     pub fn from_config(json: &str) -> Result<Self> {
-        Ok(Self { config: Config::parse(json)?, folder: None, tensors: Tensors::new() })
+        Ok(Self::of(Config::parse(json)?))
     }
 
     /// Adds the tensors of a safetensors file, in the place of any of the same names.
@@ -66,18 +71,32 @@ impl ModelFiles {
         WEIGHTS.iter().any(|part| self.tensors.contains_key(&sibling_name(name, part)))
     }
 
-    pub(crate) fn settings_of(folder: &Path) -> Result<Self> {
-        Ok(Self {
-            config: Config::read(folder)?,
-            folder: Some(folder.into()),
-            tensors: Tensors::new(),
-        })
+    pub(crate) fn settings_of(path: &Path) -> Result<Self> {
+        Ok(Self { tensors: Tensors::new(), ..Self::read(path)? })
+    }
+
+    /// One more than the highest id of the model's tokenizer, if it has one that can be read.
+    pub(crate) fn tokenizer_vocabulary(&self) -> Option<usize> {
+        self.tokens.or_else(|| vocabulary::size(self.folder.as_ref()?).ok())
     }
 
     /// The settings in another of the folder's files.
     pub(crate) fn side_file(&self, file: &'static str) -> Result<Option<Config>> {
         let folder = self.folder.as_ref().filter(|folder| folder.join(file).exists());
         folder.map(|folder| Config::read_file(folder, file)).transpose()
+    }
+
+    fn of(config: Config) -> Self {
+        Self { config, folder: None, tensors: Tensors::new(), tokens: None }
+    }
+
+    /// A folder's settings, or all of a GGUF file.
+    fn read(path: &Path) -> Result<Self> {
+        let Some(file) = gguf::find(path)? else {
+            return Ok(Self { folder: Some(path.into()), ..Self::of(Config::read(path)?) });
+        };
+        let Conversion { config, tensors, tokens } = Conversion::undo(&file)?;
+        Ok(Self { tensors, tokens, ..Self::of(config) })
     }
 }
 

@@ -5,6 +5,8 @@
 //! families and file dialects end here, so a back end knows neither: a quantized [`Matrix`] is
 //! read in one of a few canonical [`Encoding`]s, whichever tool wrote it.
 //!
+//! A [GGUF file](gguf) opens as the folder that it was converted from.
+//!
 //! A [`Family`] of your own makes that description for another architecture, from a folder or from
 //! [memory](ModelFiles::from_config).
 //!
@@ -25,6 +27,8 @@ mod error;
 mod family;
 mod file;
 mod files;
+mod ggml;
+pub mod gguf;
 mod image;
 #[cfg(feature = "images")]
 pub mod images;

@@ -27,14 +27,16 @@ pub enum StoredType {
     F32,
     /// Codes with scales.
     Quantized(Encoding),
+    /// Codes of the type so named, which no [`Encoding`] holds. The matrix is dense.
+    Widened(&'static str),
 }
 
 impl StoredType {
-    /// Bits for each element, not counting scales.
+    /// Bits for each element, not counting scales. Widened codes count as F32, which holds their values.
     pub fn bits(self) -> usize {
         match self {
             Self::Bf16 | Self::F16 => 16,
-            Self::F32 => 32,
+            Self::F32 | Self::Widened(_) => 32,
             Self::Quantized(encoding) => encoding.bits().unwrap_or(0),
         }
     }
@@ -47,6 +49,7 @@ impl fmt::Display for StoredType {
             Self::F16 => "F16",
             Self::F32 => "F32",
             Self::Quantized(encoding) => return encoding.fmt(formatter),
+            Self::Widened(name) => return formatter.pad(&format!("{name} (widened)")),
         })
     }
 }
@@ -117,6 +120,9 @@ impl<'a> Matrix<'a> {
     /// The type in the checkpoint.
     pub fn stored_type(&self) -> StoredType {
         match self.storage {
+            Storage::Dense(tensor) if let Some(rows) = tensor.coded_rows() => {
+                StoredType::Widened(rows.kind.name)
+            }
             Storage::Dense(Tensor { dtype: Dtype::F32, .. }) => StoredType::F32,
             Storage::Dense(Tensor { dtype: Dtype::F16, .. }) => StoredType::F16,
             Storage::Dense(_) => StoredType::Bf16,
@@ -145,6 +151,9 @@ impl<'a> Matrix<'a> {
     /// The size as stored, with scales and offsets.
     pub fn packed_bytes(&self) -> u64 {
         match self.storage {
+            Storage::Dense(tensor) if let Some(rows) = tensor.coded_rows() => {
+                rows.stored_bytes(self.rows * self.columns) as u64
+            }
             Storage::Dense(_) => (self.rows * self.columns * self.stored_type().bits() / 8) as u64,
             Storage::Quantized(matrix) => matrix.bytes() * self.rows as u64 / matrix.rows as u64,
         }

@@ -7,7 +7,6 @@ use super::Checkpoint;
 use crate::family::{self, built_in};
 use crate::quantized::Quantized;
 use crate::spec::Role;
-use crate::weights::map_tensors;
 use crate::{DecoderSpec, Encoding, Error, ModelFiles, Quantization, Result, TokenTable};
 
 /// No checkpoint has a tensor of this name.
@@ -26,10 +25,10 @@ impl Checkpoint {
     /// Adds the drafter in a folder: EAGLE-3, DFlash, Gemma 4's assistant, or a model with the same
     /// vocabulary. A model with random weights gets a drafter with random weights.
     pub fn with_drafter(self, folder: impl AsRef<Path>) -> Result<Self> {
-        let mut files = ModelFiles::settings_of(folder.as_ref())?;
-        if self.seed.is_none() {
-            files.tensors = map_tensors(folder.as_ref())?;
-        }
+        let mut files = match self.seed {
+            Some(_) => ModelFiles::settings_of(folder.as_ref())?,
+            None => ModelFiles::open(folder)?,
+        };
         let spec = self.describe_drafter(&mut files)?;
         self.with_described_drafter(files, spec)
     }

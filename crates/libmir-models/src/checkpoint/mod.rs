@@ -12,15 +12,11 @@ use self::inputs::share_input_scales;
 use crate::{
     DecoderSpec, Encoding, Error, Expansion, Family, LatentShape, LatentSpec, Matrix, MatrixSpec,
     ModelFiles, NormSpec, Quantization, Result, StoredType, VectorSpec, VisionSpec,
-    config::vocabulary,
     dialect::{self, QuantizedMatrices},
     family::{self, PROCESSOR_FILES, built_in},
     quantized::Quantized,
     spec::{Role, without_index},
-    weights::{
-        Tensor, convolution_views, expert_views, map_tensors, random_tensors, random_tower,
-        tower_views,
-    },
+    weights::{Tensor, convolution_views, expert_views, random_tensors, random_tower, tower_views},
 };
 
 /// A decoder's description and its weights. Clones share both.
@@ -46,8 +42,9 @@ impl Checkpoint {
     pub const OPTIONAL_FILES: &[&str] =
         &[dialect::SIDE_FILE, PROCESSOR_FILES[0], PROCESSOR_FILES[1]];
 
-    /// Opens a Hugging Face model folder, and checks the shape and type of every tensor that the
-    /// decoder uses. A vision tower is left alone until [`with_vision`](Self::with_vision).
+    /// Opens a Hugging Face model folder or a [GGUF file](crate::gguf), and checks the shape and type
+    /// of every tensor that the decoder uses. A vision tower is left alone until
+    /// [`with_vision`](Self::with_vision).
     ///
     /// The weights are mapped, not copied: their files must not change while a clone is alive.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
@@ -56,11 +53,13 @@ impl Checkpoint {
 
     /// Like [`open`](Self::open), for a family of your own.
     pub fn open_as(folder: impl AsRef<Path>, family: Family) -> Result<Self> {
-        let settings = ModelFiles::settings_of(folder.as_ref())?;
-        match map_tensors(folder.as_ref()) {
-            Ok(tensors) => Self::new(ModelFiles { tensors, ..settings }, family),
+        match ModelFiles::open(&folder) {
+            Ok(files) => Self::new(files, family),
             // An unsupported setting is worth knowing before the weights are downloaded.
-            Err(error) => family(&settings).and(dialect::select(&settings)).and(Err(error)),
+            Err(error) => {
+                let settings = ModelFiles::settings_of(folder.as_ref())?;
+                family(&settings).and(dialect::select(&settings)).and(Err(error))
+            }
         }
     }
 
@@ -87,6 +86,7 @@ impl Checkpoint {
         let experts = expert_views(&spec, tensors, |name| quantized.contains_key(name))?;
         let convolutions = convolution_views(&spec, tensors)?;
         files.tensors.extend(experts.into_iter().chain(convolutions));
+        quantized.extend(dialect::block_matrices(&spec, &files.tensors));
         let checkpoint = Self::of_parts(spec, files, quantized);
         checkpoint.used_tensors().try_for_each(|tensor| tensor.map(drop))?;
         Ok(checkpoint)
@@ -215,11 +215,10 @@ impl Checkpoint {
         &self.spec
     }
 
-    /// How many rows of the head are tokens of the folder's tokenizer. The others are padding, and
-    /// must never be sampled. It is `None` without a readable `tokenizer.json`.
+    /// How many rows of the head are tokens of the model's tokenizer. The others are padding, and
+    /// must never be sampled. It is `None` without a tokenizer that can be read.
     pub fn tokenizer_vocabulary(&self) -> Option<usize> {
-        let read = || vocabulary::size(self.files.folder.as_ref()?).ok();
-        let size = self.tokenizer_vocabulary.get_or_init(read);
+        let size = self.tokenizer_vocabulary.get_or_init(|| self.files.tokenizer_vocabulary());
         size.filter(|&size| size > 0).map(|size| size.min(self.spec.vocabulary))
     }
 

@@ -38,6 +38,11 @@ impl From<Config> for Value {
 }
 
 impl Config {
+    /// `file` says in errors where the settings are from.
+    pub(crate) fn new(file: &'static str, settings: Map<String, Value>) -> Self {
+        Self { file, settings }
+    }
+
     pub(crate) fn read(folder: &Path) -> Result<Self> {
         Self::read_file(folder, MAIN_FILE)
     }

@@ -4,6 +4,7 @@
 mod awq;
 mod compressed_tensors;
 mod fp8;
+mod ggml;
 mod gptq;
 mod inputs;
 mod mlx;
@@ -16,7 +17,7 @@ mod select;
 use std::collections::HashMap;
 
 use self::{inputs::Inputs, module::Module};
-pub(crate) use self::{modelopt::SIDE_FILE, select::select};
+pub(crate) use self::{ggml::block_matrices, modelopt::SIDE_FILE, select::select};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
     config::{Config, parse},

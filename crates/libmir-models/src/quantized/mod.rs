@@ -1,6 +1,7 @@
 //! Quantized matrices in their canonical encodings, whatever they are read from.
 
 mod bits;
+mod blocks;
 mod encoding;
 mod noise;
 mod numbers;
@@ -26,6 +27,7 @@ pub(crate) use self::{
 };
 use crate::{
     InputScale, MatrixSpec,
+    ggml::Rows,
     spec::Outputs,
     weights::{Noise, Tensor},
 };
@@ -46,6 +48,8 @@ pub(crate) struct Quantized {
 enum Source {
     /// Stored tensors, and which of their rows are the matrix.
     Packed(Box<Packed>, Outputs),
+    /// A tensor of GGML's blocks, and how they are read.
+    Blocks(Box<Rows>, Tensor),
     /// Dense weights, which each read quantizes.
     Dense(Tensor),
     Random(Noise),
@@ -57,6 +61,12 @@ impl Quantized {
         let layout = Layout::new(encoding, spec.columns);
         let encoding = packed.stored_encoding(spec.outputs().stored, layout);
         Self::new(spec, encoding, Source::Packed(packed.into(), spec.outputs()))
+    }
+
+    /// A tensor of GGML's blocks, if it is that matrix and an encoding holds them.
+    pub(crate) fn blocks(spec: &MatrixSpec, tensor: &Tensor) -> Option<Self> {
+        let rows = tensor.coded_rows().filter(|_| tensor.shape == [spec.rows, spec.columns])?;
+        Some(Self::new(spec, rows.encoding()?, Source::Blocks(Box::new(*rows), tensor.clone())))
     }
 
     /// The quantized form of a dense tensor. Random weights give way to random codes.
@@ -91,6 +101,7 @@ impl Quantized {
     pub(crate) fn bytes(&self) -> u64 {
         match &self.source {
             Source::Packed(packed, outputs) => packed.bytes() / (outputs.stored / self.rows) as u64,
+            Source::Blocks(rows, _) => rows.stored_bytes(self.rows * rows.columns) as u64,
             _ => self.layout.bytes(self.rows),
         }
     }
@@ -106,6 +117,7 @@ impl Quantized {
         let blocks: Vec<_> = out.block(self.layout, rows).split(TASK_ROWS).collect();
         blocks.into_par_iter().for_each(|block| match &self.source {
             Source::Packed(packed, outputs) => packed.fill(*outputs, block),
+            Source::Blocks(rows, tensor) => blocks::fill(rows, tensor.bytes(), block),
             Source::Dense(tensor) => quantizer::fill(tensor, block),
             Source::Random(source) => noise::fill(*source, block),
         });

@@ -95,6 +95,11 @@ pub(super) fn to_fp8(value: f32) -> u8 {
     FP8.encode(value)
 }
 
+/// The code of a power of two that E8M0 has.
+pub(super) fn to_e8m0(value: f32) -> u8 {
+    (value.to_bits() >> F32_MANTISSA_BITS) as u8
+}
+
 /// The code of the least normal power of two that is at least `value`; NaN's code if none is.
 pub(super) fn to_e8m0_above(value: f32) -> u8 {
     value.abs().to_bits().div_ceil(1 << F32_MANTISSA_BITS).clamp(1, u8::MAX.into()) as u8

@@ -36,7 +36,7 @@ pub(super) const TEMPLATE: &str = "chat_template.jinja";
 pub(super) const TOOL_TEMPLATE: &str = "additional_chat_templates/tool_use.jinja";
 pub(super) const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
-const MAX_TEMPLATE_BYTES: usize = 1 << 20;
+pub(super) const MAX_TEMPLATE_BYTES: usize = 1 << 20;
 
 pub(super) fn optional_template(folder: &Path, name: &str) -> Result<Option<String>> {
     let path = folder.join(name);

@@ -26,6 +26,7 @@ mod error;
 mod fields;
 mod files;
 mod generation;
+mod gguf;
 mod grammar;
 mod habits;
 mod jinja;

@@ -7,10 +7,15 @@ use super::{
     CallSyntax, Chat, Error, Pooling, Result, SamplingDefaults, Syntax, Tokenizer,
     files::read_template,
     generation::GenerationSettings,
+    gguf,
     grammar::Vocabulary,
     jinja::{Context, Setting},
     prompt::{self, Controls, Disguise},
     template::{Template, Templates},
+};
+use crate::{
+    config::Config,
+    gguf::{Metadata, metadata_at},
 };
 
 /// All that a model's folder says about text.
@@ -28,17 +33,40 @@ pub struct TextModel {
 }
 
 impl TextModel {
-    /// Reads a Hugging Face model folder, which must hold `tokenizer.json`.
+    /// Reads a Hugging Face model folder, which must hold `tokenizer.json`, or a
+    /// [GGUF file](crate::gguf).
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
+        if let Some(metadata) = metadata_at(folder)? {
+            return Self::embedded(&metadata);
+        }
         let tokenizer = Tokenizer::open(folder)?;
         let templates = Templates::read(folder, tokenizer.named_tokens())?;
         let pooling = Pooling::open(folder).map_err(|error| match error {
             Error::NoPooling { reason } => reason,
             other => other.to_string(),
         });
+        let generation = GenerationSettings::read(folder, &tokenizer)?;
+        Ok(Self::new(tokenizer, templates, generation, pooling))
+    }
+
+    fn embedded(metadata: &Metadata) -> Result<Self> {
+        let tokenizer = Tokenizer::embedded(metadata)?;
+        let templates = Templates::named(gguf::templates(metadata)?, tokenizer.named_tokens());
+        let settings = gguf::generation_config(metadata, |it| tokenizer.added_token_id(it))?;
+        let generation = GenerationSettings::new(Config::default(), Some(settings), &tokenizer)?;
+        let pooling = Err("the pooling of a GGUF file is not read".into());
+        Ok(Self::new(tokenizer, templates, generation, pooling))
+    }
+
+    fn new(
+        tokenizer: Tokenizer,
+        templates: Templates,
+        generation: GenerationSettings,
+        pooling: Result<Pooling, String>,
+    ) -> Self {
         let model = Self {
-            generation: GenerationSettings::read(folder, &tokenizer)?,
+            generation,
             vocabulary: Vocabulary::new(&tokenizer, &[], std::iter::empty()),
             controls: Controls::default(),
             variables: Map::new(),
@@ -47,7 +75,7 @@ impl TextModel {
             tokenizer,
             templates,
         };
-        Ok(model.with_shown_syntaxes())
+        model.with_shown_syntaxes()
     }
 
     /// Takes the chat template in the file at `path` in place of its own, with the syntaxes that it shows.

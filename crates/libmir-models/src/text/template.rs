@@ -178,6 +178,17 @@ impl Templates {
         ))
     }
 
+    /// The default one has an empty name.
+    pub(super) fn named(sources: BTreeMap<&str, &str>, tokens: &NamedTokens) -> Self {
+        let name = |name: &str| if name.is_empty() { DEFAULT } else { name }.into();
+        Self(
+            sources
+                .iter()
+                .map(|(it, &text)| (name(it), Template::new(text.into(), tokens)))
+                .collect(),
+        )
+    }
+
     pub(super) fn only(text: String, tokens: &NamedTokens) -> Self {
         Self([(DEFAULT.into(), Template::new(text, tokens))].into())
     }

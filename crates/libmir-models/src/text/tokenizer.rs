@@ -2,10 +2,11 @@ use std::{collections::BTreeMap, fmt, panic, path::Path, sync::Arc};
 
 use tokenizers::AddedToken;
 
-use super::{Error, Result, Syntax, files::TOKENIZER_FILE, token_bytes};
+use super::{Error, Result, Syntax, files::TOKENIZER_FILE, gguf, token_bytes};
 use crate::{
     config::listed_tokens::{ListedToken, ListedTokens},
     file::{malformed, read_json},
+    gguf::{Metadata, metadata_at},
 };
 
 /// Spellings of tokens by their role, such as `eos_token`.
@@ -21,25 +22,37 @@ pub struct Tokenizer {
 }
 
 impl Tokenizer {
-    /// Reads `tokenizer.json`, and adds the tokens that the files beside it list.
+    /// Reads `tokenizer.json`, and adds the tokens that the files beside it list. Of a
+    /// [GGUF file](crate::gguf), it reads the metadata.
     ///
     /// Truncation and padding, which a file may keep from training, are turned off. Otherwise the
     /// file is followed as it is, also where transformers 5 would swap its pre-tokenizer for that
     /// of the class in `tokenizer_config.json`.
     pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
         let folder = folder.as_ref();
+        if let Some(metadata) = metadata_at(folder)? {
+            return Self::embedded(&metadata);
+        }
         let mut inner = read_tokenizer(&folder.join(TOKENIZER_FILE))?;
 
         let listed = ListedTokens::read(folder)?;
         let added = added_tokens(listed.all, &inner);
         inner.add_tokens(added).map_err(Error::tokenizer)?;
+        Ok(Self::new(inner, listed.named))
+    }
 
-        Ok(Self {
+    pub(super) fn embedded(metadata: &Metadata) -> Result<Self> {
+        let (inner, named_tokens) = gguf::tokenizer(metadata)?;
+        Ok(Self::new(inner, named_tokens))
+    }
+
+    fn new(inner: tokenizers::Tokenizer, named_tokens: NamedTokens) -> Self {
+        Self {
             vocabulary: inner.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1),
             syntax: Syntax::choose("", |spelling| inner.token_to_id(spelling).is_some()),
             inner: inner.into(),
-            named_tokens: listed.named.into(),
-        })
+            named_tokens: named_tokens.into(),
+        }
     }
 
     /// One more than the highest id. A model's head may be wider, and its further rows must never

@@ -1,5 +1,6 @@
 //! The tensors of a checkpoint: mapped from files, or generated on reading.
 
+mod converted;
 mod gaussian;
 mod noise;
 mod random;
@@ -13,6 +14,6 @@ pub(crate) use self::{
     noise::{Noise, draws, split_mix},
     random::{random_tensors, random_tower},
     shards::{map_tensors, parse_tensors},
-    tensor::{FLOAT_TYPES, Tensor, Tensors},
+    tensor::{FLOAT_TYPES, Stored, Tensor, Tensors},
     views::{convolution_views, expert_views, tower_views},
 };

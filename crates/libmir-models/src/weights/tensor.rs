@@ -12,7 +12,7 @@ use memmap2::Mmap;
 use safetensors::Dtype;
 
 use super::noise::Noise;
-use crate::{Error, Result};
+use crate::{Error, Result, ggml::Rows};
 
 /// The types of dense values, and of scales.
 pub(crate) const FLOAT_TYPES: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
@@ -33,7 +33,7 @@ pub(crate) struct Tensor {
 }
 
 /// The bytes of one or more tensors.
-pub(super) enum Stored {
+pub(crate) enum Stored {
     Mapped(Mmap),
     Owned(Vec<u8>),
 }
@@ -60,6 +60,12 @@ pub(super) enum Data {
         file: Arc<Stored>,
         bytes: Range<usize>,
         strides: [usize; 2],
+    },
+    /// `rows` says how all of `bytes` give the elements.
+    Converted {
+        file: Arc<Stored>,
+        bytes: Range<usize>,
+        rows: Box<Rows>,
     },
     Random(Noise),
 }
@@ -92,10 +98,14 @@ impl Tensor {
     }
 
     /// Some elements of a mapped tensor, from index `first` on, with `strides` between rows and
-    /// between columns.
+    /// between columns. Those of a converted tensor must be consecutive.
     pub(super) fn view(&self, shape: Vec<usize>, first: usize, strides: [usize; 2]) -> Self {
         let Data::Mapped { file, bytes } = &self.data else {
-            return self.clone();
+            let mut view = self.clone();
+            if let Data::Converted { rows, .. } = &mut view.data {
+                (view.shape, rows.first) = (shape, rows.first + first);
+            }
+            return view;
         };
         let (file, size) = (Arc::clone(file), self.element_bytes());
         let start = bytes.start + first * size;
@@ -110,9 +120,9 @@ impl Tensor {
     /// The stored bytes. A random tensor has none.
     pub(crate) fn bytes(&self) -> &[u8] {
         match &self.data {
-            Data::Mapped { file, bytes } | Data::Strided { file, bytes, .. } => {
-                &file[bytes.clone()]
-            }
+            Data::Mapped { file, bytes }
+            | Data::Strided { file, bytes, .. }
+            | Data::Converted { file, bytes, .. } => &file[bytes.clone()],
             Data::Random(_) => &[],
         }
     }
@@ -144,6 +154,9 @@ impl Tensor {
         if let Data::Random(noise) = self.data {
             return noise.fill(first, out, widen);
         }
+        if let Data::Converted { rows, .. } = &self.data {
+            return rows.copy(self.bytes(), first, out, <[f32]>::copy_from_slice);
+        }
         let bytes = &*self.elements(first, out.len());
         match self.dtype {
             Dtype::F32 => bytemuck::cast_slice_mut(out).copy_from_slice(bytes),
@@ -167,6 +180,9 @@ impl Tensor {
     pub(crate) fn copy_bf16(&self, first: usize, out: &mut [bf16]) {
         if let Data::Random(noise) = self.data {
             return noise.fill(first, out, bf16::from_bits);
+        }
+        if let Data::Converted { rows, .. } = &self.data {
+            return rows.copy(self.bytes(), first, out, <[bf16]>::convert_from_f32_slice);
         }
         if self.dtype == Dtype::BF16 {
             let bytes = &*self.elements(first, out.len());

@@ -45,9 +45,12 @@ impl GenerationSettings {
     pub fn read(folder: &Path, tokenizer: &Tokenizer) -> Result<Self> {
         let read = |file| folder.join(file).exists().then(|| Config::read_file(folder, file));
         let model = read(MAIN_FILE).transpose()?.unwrap_or_default();
-        let decoder = model.section("text_config")?.unwrap_or_default();
-        let generation = read(GENERATION_CONFIG).transpose()?;
+        Self::new(model, read(GENERATION_CONFIG).transpose()?, tokenizer)
+    }
 
+    /// From the contents of `config.json`, and of any `generation_config.json`.
+    pub fn new(model: Config, generation: Option<Config>, tokenizer: &Tokenizer) -> Result<Self> {
+        let decoder = model.section("text_config")?.unwrap_or_default();
         let end = tokenizer.named_tokens().get("eos_token").map(String::as_str);
         let spellings = end.into_iter().chain(HANDOVERS);
         let mut stop_tokens: BTreeSet<_> =
