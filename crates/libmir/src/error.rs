@@ -11,12 +11,12 @@ pub enum Error {
     #[error("there is no folder {}, and {NO_ID}", .0.display())]
     NoFolder(PathBuf),
 
-    /// The source is a file.
-    #[error("{} is a file: a model is the folder that holds config.json", .0.display())]
+    /// The source is a file, and not a GGUF file.
+    #[error("{} is a file, and not GGUF: a model is the folder that holds config.json", .0.display())]
     NotAFolder(PathBuf),
 
-    /// A revision was asked of a folder.
-    #[error("{} is a folder, and only a model on Hugging Face has revisions", .0.display())]
+    /// A revision was asked of a folder or a file.
+    #[error("{} is a folder or a file, and only a model on Hugging Face has revisions", .0.display())]
     RevisionOfFolder(PathBuf),
 
     /// The source is an id, but its model could not be had.

@@ -23,7 +23,8 @@ pub struct Model {
 }
 
 impl Model {
-    /// Loads the model in a folder, or else that of a Hugging Face id, which it fetches.
+    /// Loads the model in a folder or a GGUF file, or else that of a Hugging Face id, which it
+    /// [fetches](crate::locate).
     pub fn load(source: impl AsRef<Path>, options: LoadOptions) -> Result<Self> {
         Self::load_while(&StoredModel::open(source, options)?, |_| Ok(())).map(|(model, ())| model)
     }

@@ -1,13 +1,16 @@
 use std::path::{Path, PathBuf};
 
+use libmir_models::gguf;
+
 use crate::error::{Error, Result};
 #[cfg(feature = "hub")]
 use crate::hub::{self, Hub, HubError, ModelId, Order};
 use crate::needs::Needs;
 use crate::options::LoadOptions;
 
-/// The folder of a model. `source` is that folder if there is one, and otherwise a Hugging Face id,
-/// of which the needed files are brought into the cache.
+/// The folder of a model, or its GGUF file. `source` is that if there is one, and otherwise a Hugging Face
+/// id, of which the needed files are brought into the cache. Behind an id, a tag such as `:Q4_K_M` picks
+/// a GGUF file, which is fetched whatever the needs.
 pub fn locate(source: impl AsRef<Path>, needs: Needs, options: &LoadOptions) -> Result<PathBuf> {
     locate_if(source.as_ref(), needs, options, &|folder| admit(folder, options))
 }
@@ -21,7 +24,7 @@ pub(crate) fn locate_if(
     admit: &dyn Fn(&Path) -> libmir_cuda::Result<()>,
 ) -> Result<PathBuf> {
     let source = source.to_owned();
-    if source.is_dir() {
+    if source.is_dir() || gguf::is_file(&source) {
         return match options.revision {
             Some(_) => Err(Error::RevisionOfFolder(source)),
             None => Ok(source),
@@ -31,10 +34,10 @@ pub(crate) fn locate_if(
         return Err(Error::NotAFolder(source));
     }
     #[cfg(feature = "hub")]
-    if let Some(id) = source.to_str().and_then(ModelId::parse) {
+    if let Some((id, tag)) = source.to_str().and_then(ModelId::parse) {
         let hub = options.hub.clone().unwrap_or_else(Hub::from_env);
         let revision = options.revision.as_deref().unwrap_or(hub::MAIN);
-        let order = Order { revision, needs, admit };
+        let order = Order { revision, tag, needs, admit };
         return hub::fetch(&hub, id, order, &options.observer).map_err(|cause| match cause {
             HubError::Unsupported(error) => error.into(),
             cause => Error::Hub { id: id.to_string(), cause },

@@ -36,7 +36,7 @@ impl StoredModel {
         Self::open_for(source.as_ref(), false, options)
     }
 
-    /// The model's folder, which for a Hugging Face id is in the cache.
+    /// The model's folder or GGUF file, which for a Hugging Face id is in the cache.
     pub fn folder(&self) -> &Path {
         &self.folder
     }
@@ -113,7 +113,7 @@ fn read_checkpoint(folder: &Path, options: &LoadOptions) -> Result<Checkpoint> {
     }
     if let ignored @ [first, ..] = &checkpoint.ignored_tensors()[..] {
         let count = ignored.len();
-        let note = format!("config.json leaves {count} stored tensors unused, such as `{first}`");
+        let note = format!("the settings leave {count} stored tensors unused, such as `{first}`");
         options.observer.note(note);
     }
     let Some(format) = options.quantization else { return Ok(checkpoint) };

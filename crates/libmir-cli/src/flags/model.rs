@@ -13,7 +13,7 @@ pub const DEFAULT_MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 
 #[derive(clap::Args)]
 pub struct ModelArgs {
-    /// A folder or a Hugging Face id
+    /// A folder, a GGUF file, or a Hugging Face id. OWNER/NAME:Q4_K_M picks a GGUF file there
     #[arg(long = "model", id = "model")]
     pub source: PathBuf,
     /// The branch, tag or commit of a model on Hugging Face [default: main]

@@ -9,7 +9,7 @@ use indicatif::{DecimalBytes, HumanCount};
 use libmir::{Needs, StoredModel};
 use libmir_cuda::CudaPlan;
 use libmir_models::text::{TOKENIZER_FILE, TextModel};
-use libmir_models::{Checkpoint, Error};
+use libmir_models::{Checkpoint, Error, gguf};
 use libmir_runtime::SessionOptions;
 
 use self::description::{formats, print_activations, print_architecture, print_vision};
@@ -21,7 +21,9 @@ const LONG_SEQUENCE: usize = 32_768;
 
 // The device's flags are taken so that every command accepts the same. No device is started.
 #[derive(clap::Args)]
-#[command(after_help = "Of a model on Hugging Face, only the settings are downloaded.")]
+#[command(
+    after_help = "Of a model on Hugging Face, only the settings are downloaded, or else the GGUF file that holds them."
+)]
 #[command(mut_arg("device", |arg| arg.hide(true)), mut_arg("portable_kernels", |arg| arg.hide(true)))]
 pub struct Args {
     #[command(flatten)]
@@ -104,10 +106,10 @@ fn print_kv(checkpoint: &Checkpoint, options: &SessionOptions) -> Result<()> {
     print_field("GPU KV pages", format_args!("{figures}, {whole} for the whole context"))
 }
 
-/// Reads the tokenizer, templates and generation settings of a folder that has them.
-fn check_text(folder: &Path) -> Result<()> {
-    if folder.join(TOKENIZER_FILE).exists() {
-        TextModel::open(folder)?.check_chat_templates()?;
+/// Reads the tokenizer, templates and generation settings of a folder that has them, or of a GGUF file.
+fn check_text(path: &Path) -> Result<()> {
+    if path.join(TOKENIZER_FILE).exists() || gguf::is_file(path) {
+        TextModel::open(path)?.check_chat_templates()?;
     }
     Ok(())
 }

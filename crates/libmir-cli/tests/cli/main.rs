@@ -3,6 +3,7 @@
 mod chat;
 mod folder;
 mod generate;
+mod gguf;
 mod hub;
 mod hybrids;
 mod images;

@@ -19,6 +19,8 @@ use super::shards::Names;
 pub const FILE_LIST: &str = "the list of files";
 const MAX_REDIRECTS: usize = 10;
 const COMMIT: &str = "x-repo-commit";
+const ERROR_CODE: &str = "x-error-code";
+const NO_REVISION: &str = "RevisionNotFound";
 /// These describe the file itself, in a redirect to where it is stored.
 const LINKED_ETAG: &str = "x-linked-etag";
 const LINKED_SIZE: &str = "x-linked-size";
@@ -43,6 +45,12 @@ pub struct Remote {
     pub commit: String,
     pub etag: String,
     pub size: Option<u64>,
+}
+
+/// What the Hub says of a revision.
+pub struct Contents {
+    pub commit: Option<String>,
+    pub names: Names,
 }
 
 /// A file's bytes from `start` to its end.
@@ -77,8 +85,8 @@ impl<'a> Client<'a> {
         let response = self.follow(&Method::HEAD, self.file_url(revision, file), 0)?;
         let (status, headers) = (response.status(), response.headers());
         if status == StatusCode::NOT_FOUND {
-            return match header(headers, "x-error-code") {
-                Some("RevisionNotFound") => Err(HubError::NoRevision(revision.into()).into()),
+            return match header(headers, ERROR_CODE) {
+                Some(NO_REVISION) => Err(HubError::NoRevision(revision.into()).into()),
                 Some("RepoNotFound") => Err(HubError::NoModel.into()),
                 _ => Ok(Listing::Absent { is_final: headers.contains_key(COMMIT) }),
             };
@@ -115,19 +123,27 @@ impl<'a> Client<'a> {
         Ok(Tail { start, length, bytes: response.into_body().into_reader() })
     }
 
-    /// The names of a commit's files, or none from a mirror that has no such list.
-    pub fn names(&self, commit: &str) -> Result<Names, Failure> {
-        let url = self.url(["api", "models", self.id.owner, self.id.name, "revision", commit]);
+    /// A revision's commit and the names of its files, or neither from a mirror that has no such list.
+    pub fn contents(&self, revision: &str) -> Result<Contents, Failure> {
+        let url = self.url(["api", "models", self.id.owner, self.id.name, "revision", revision]);
         let mut response = self.follow(&Method::GET, url, 0)?;
         match response.status() {
             StatusCode::OK => {}
-            StatusCode::NOT_FOUND => return Ok(Names::new()),
+            StatusCode::NOT_FOUND => {
+                return match header(response.headers(), ERROR_CODE) {
+                    Some(NO_REVISION) => Err(HubError::NoRevision(revision.into()).into()),
+                    _ => Ok(Contents { commit: None, names: Names::new() }),
+                };
+            }
             _ => return Err(refusal(&response, FILE_LIST)),
         }
         let body = response.body_mut().read_to_vec().map_err(Failure::passing)?;
         let model: Value = serde_json::from_slice(&body).map_err(Failure::passing)?;
         let files = model["siblings"].as_array().into_iter().flatten();
-        Ok(files.filter_map(|file| file["rfilename"].as_str().map(String::from)).collect())
+        Ok(Contents {
+            commit: model["sha"].as_str().filter(|it| is_word(it)).map(String::from),
+            names: files.filter_map(|file| file["rfilename"].as_str().map(String::from)).collect(),
+        })
     }
 
     fn file_url(&self, revision: &str, file: &str) -> Url {

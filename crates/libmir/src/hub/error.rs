@@ -22,8 +22,33 @@ pub enum HubError {
     NoRevision(String),
 
     /// The Hub has no model of this id, or none with a `config.json`.
-    #[error("there is no such model with a config.json, unless it is private and needs HF_TOKEN")]
+    #[error(
+        "there is no such model with a config.json, unless it is private and needs HF_TOKEN. \
+         A GGUF file needs its tag, as in OWNER/NAME:Q4_K_M"
+    )]
     NoModel,
+
+    /// A GGUF file was asked for, and the Hub does not list the model's files.
+    #[error("there is no such model with a list of files, unless it is private and needs HF_TOKEN")]
+    NoList,
+
+    /// None of the model's GGUF files has the tag.
+    #[error("it has no GGUF file with the tag `{tag}`; it has {}", listed(files))]
+    NoVariant {
+        /// What follows the id's colon.
+        tag: String,
+        /// The first part of each GGUF model.
+        files: Vec<String>,
+    },
+
+    /// More than one of them has it.
+    #[error("the tag `{tag}` fits {}: put one of those in its place", listed(files))]
+    SeveralVariants {
+        /// What follows the id's colon.
+        tag: String,
+        /// The first part of each that has it.
+        files: Vec<String>,
+    },
 
     /// The model lacks a file that is needed.
     #[error("it has no {0}")]
@@ -75,6 +100,10 @@ pub enum HubError {
         /// The system's error.
         cause: io::Error,
     },
+}
+
+fn listed(files: &[String]) -> String {
+    if files.is_empty() { "none".into() } else { files.join(", ") }
 }
 
 impl HubError {

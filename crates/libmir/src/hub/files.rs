@@ -1,14 +1,15 @@
 //! Which files of a model are needed. A repository may hold many more, and other copies of the
 //! weights.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use libmir_models::{Checkpoint, text};
+use libmir_models::{Checkpoint, gguf, text};
 use rayon::ThreadPoolBuilder;
 use rayon::prelude::*;
 
 use super::error::{HubError, Result};
 use super::shards::{self, Names};
+use super::variant;
 use crate::needs::Needs;
 
 pub const CONFIG: &str = "config.json";
@@ -22,6 +23,8 @@ const PARALLEL_SHARDS: usize = 4;
 #[derive(Clone, Copy)]
 pub(crate) struct Order<'a> {
     pub revision: &'a str,
+    /// That of a GGUF model, which meets all needs.
+    pub tag: Option<&'a str>,
     pub needs: Needs,
     /// Judges a folder that has the config, before anything large is fetched.
     pub admit: &'a dyn Fn(&Path) -> libmir_cuda::Result<()>,
@@ -45,11 +48,21 @@ pub trait Supply: Sync {
     fn names(&self) -> Result<Names>;
 }
 
-/// Obtains all that is needed in the snapshot at `folder`.
-///
+/// Obtains all that is needed in the snapshot at `folder`, and gives the model's path.
+pub fn gather(supply: &impl Supply, folder: &Path, order: Order) -> Result<PathBuf> {
+    let Some(tag) = order.tag else {
+        return gather_folder(supply, folder, order).map(|()| folder.into());
+    };
+    let first = variant::choose(&supply.names()?, tag)?;
+    if let Some(part) = first_missing(supply, &gguf::parts(&first).collect())? {
+        require(supply, &part)?;
+    }
+    Ok(folder.join(first))
+}
+
 /// Optional files come before those that they go with, so that a snapshot which was interrupted
 /// lacks one that is required.
-pub fn gather(supply: &impl Supply, folder: &Path, order: Order) -> Result<()> {
+fn gather_folder(supply: &impl Supply, folder: &Path, order: Order) -> Result<()> {
     let Order { needs, admit, .. } = order;
     let optional = |file: &&str| supply.obtain(file, Odds::Possible).map(drop);
     Checkpoint::OPTIONAL_FILES.iter().try_for_each(optional)?;

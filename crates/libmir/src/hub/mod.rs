@@ -15,6 +15,7 @@ mod retry;
 mod settings;
 mod shards;
 mod supply;
+mod variant;
 
 pub use error::HubError;
 pub(crate) use fetch::fetch;

@@ -13,9 +13,14 @@ pub(crate) struct ModelId<'a> {
 }
 
 impl<'a> ModelId<'a> {
-    pub fn parse(id: &'a str) -> Option<Self> {
+    /// Reads an id, and the tag that may follow it behind a colon.
+    pub fn parse(source: &'a str) -> Option<(Self, Option<&'a str>)> {
+        let (id, tag) = source.split_once(':').map_or((source, None), |(id, tag)| (id, Some(tag)));
         let (owner, name) = id.split_once('/')?;
-        (is_word(owner) && is_word(name)).then_some(Self { owner, name })
+        // A mistyped path to a file is not worth a request.
+        let is_file = tag.is_none() && name.ends_with(".gguf");
+        let is_id = is_word(owner) && is_word(name) && tag != Some("") && !is_file;
+        is_id.then_some((Self { owner, name }, tag))
     }
 }
 

@@ -32,6 +32,17 @@ pub fn in_folder(folder: &Path) -> Names {
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
+/// Like [`in_folder`], with the paths in its subfolders.
+pub fn under(folder: &Path) -> Names {
+    let paths = |name: String| match folder.join(&name) {
+        path if path.is_dir() && !path.is_symlink() => {
+            under(&path).iter().map(|inner| format!("{name}/{inner}")).collect()
+        }
+        _ => vec![name],
+    };
+    in_folder(folder).into_iter().flat_map(paths).collect()
+}
+
 /// The only whole set of numbered shards among `files`.
 pub fn numbered(files: &Names) -> Option<Names> {
     let mut sets = files.iter().filter_map(|first| {

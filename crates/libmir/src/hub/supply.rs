@@ -9,7 +9,7 @@ use super::error::{HubError, Result};
 use super::files::{Odds, Supply};
 use super::retry::Errand;
 use super::settings::Hub;
-use super::shards::Names;
+use super::shards::{self, Names};
 use crate::progress::{FileStage, Observer};
 
 #[derive(Clone, Copy)]
@@ -49,18 +49,21 @@ impl Supply for Offline<'_> {
     }
 
     fn names(&self) -> Result<Names> {
-        Ok(Names::new())
+        self.has_guessed.store(true, Ordering::Relaxed);
+        Ok(shards::under(&self.snapshot.cache.snapshot(self.snapshot.commit)))
     }
 }
 
 pub struct Online<'a> {
     pub snapshot: Snapshot<'a>,
     pub client: &'a Client<'a>,
+    /// The commit's files, if they have been listed.
+    pub names: Option<&'a Names>,
 }
 
 impl Supply for Online<'_> {
     fn obtain(&self, file: &str, _: Odds) -> Result<bool> {
-        let Self { snapshot: Snapshot { cache, commit, .. }, client } = self;
+        let Self { snapshot: Snapshot { cache, commit, .. }, client, .. } = self;
         let (mut errand, entry, state) = self.snapshot.examine(file)?;
         if let State::Sound | State::Absent = state {
             return Ok(state == State::Sound);
@@ -82,7 +85,11 @@ impl Supply for Online<'_> {
     }
 
     fn names(&self) -> Result<Names> {
+        if let Some(names) = self.names {
+            return Ok(names.clone());
+        }
         let Snapshot { hub, commit, observer, .. } = self.snapshot;
-        Errand::new(FILE_LIST, hub.first_pause, observer).persist(|| self.client.names(commit))
+        let mut errand = Errand::new(FILE_LIST, hub.first_pause, observer);
+        Ok(errand.persist(|| self.client.contents(commit))?.names)
     }
 }

@@ -3,6 +3,7 @@
 mod cache;
 mod conventions;
 mod files;
+mod gguf;
 mod mock;
 mod support;
 mod transfers;

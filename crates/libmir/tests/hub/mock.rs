@@ -84,7 +84,7 @@ pub fn etag(file: &str, content: &[u8]) -> String {
 }
 
 fn is_large(file: &str) -> bool {
-    file.ends_with(".safetensors")
+    file.ends_with(".safetensors") || file.ends_with(".gguf")
 }
 
 impl Mock {
@@ -207,10 +207,17 @@ fn converse(mut stream: TcpStream, state: &Mutex<State>, at_storage: bool) -> st
 }
 
 impl State {
-    fn list(&self, commit: &str) -> Answer {
-        let files =
-            Vec::from_iter(self.commits[commit].keys().map(|file| json!({"rfilename": file})));
-        Answer { body: json!({"siblings": files}).to_string().into(), ..Answer::page(200, "") }
+    fn list(&self, revision: &str) -> Answer {
+        if let Some(status) = self.outage {
+            return Answer::page(status, "");
+        }
+        let commit = self.refs.get(revision).map_or(revision, String::as_str);
+        let Some(files) = self.commits.get(commit) else {
+            return Answer::page(404, "X-Error-Code: RevisionNotFound\r\n");
+        };
+        let files = Vec::from_iter(files.keys().map(|file| json!({"rfilename": file})));
+        let body = json!({"sha": commit, "siblings": files}).to_string().into();
+        Answer { body, ..Answer::page(200, "") }
     }
 
     fn answer(&self, seen: &Seen, revision: &str) -> Answer {
