@@ -59,7 +59,7 @@ pub enum Error {
     MissingTensor { name: String },
 
     /// A tensor's shape is not the one that the configuration implies.
-    #[error("tensor `{name}` has shape {actual:?}, but the settings imply {expected:?}")]
+    #[error("tensor `{name}` has shape {actual:?}, but the configuration implies {expected:?}")]
     TensorShape { name: String, expected: Vec<usize>, actual: Vec<usize> },
 
     /// A tensor is neither a vector nor a matrix.

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The result of this crate's functions.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -8,7 +8,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[non_exhaustive]
 pub enum Error {
     /// The source is neither a folder nor an id that can be fetched.
-    #[error("there is no folder {}, and {NO_ID}", .0.display())]
+    #[error("there is no {} {}, and {NO_ID}", kind(.0), .0.display())]
     NoFolder(PathBuf),
 
     /// The source is a file, and not a GGUF file.
@@ -21,7 +21,7 @@ pub enum Error {
 
     /// The source is an id, but its model could not be had.
     #[cfg(feature = "hub")]
-    #[error("there is no folder {id}, and Hugging Face cannot provide it: {cause}")]
+    #[error("there is no {} {id}, and Hugging Face cannot provide it: {cause}", kind(id))]
     Hub {
         /// The id.
         id: String,
@@ -90,6 +90,11 @@ const NO_ID: &str = if cfg!(feature = "hub") {
 } else {
     "a Hugging Face id needs libmir's `hub` feature"
 };
+
+/// What a source that does not exist was meant to be.
+fn kind(source: impl AsRef<Path>) -> &'static str {
+    if source.as_ref().extension().is_some_and(|it| it == "gguf") { "file" } else { "folder" }
+}
 
 /// What both back ends can meet is the same variant, whichever met it.
 impl From<libmir_cuda::Error> for Error {

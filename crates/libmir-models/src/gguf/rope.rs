@@ -23,6 +23,8 @@ impl Settings<'_> {
             rope[setting] = value.clone();
         }
         self.set("rope_scaling", rope);
+        let context = self.size("rope.scaling.original_context_length")?;
+        self.set("original_max_position_embeddings", context);
         // The half keeps the share from being rounded down to the size before.
         let size = self.size("rope.dimension_count")?.filter(|&size| size != self.head_size);
         self.set("partial_rotary_factor", size.map(|it| (it as f64 + 0.5) / self.head_size as f64));
@@ -36,21 +38,22 @@ impl Settings<'_> {
     fn scaling(&self) -> Result<Value> {
         let number = |key: &str| self.number(&format!("rope.scaling.{key}"));
         let factor = number("factor")?.or(self.number("rope.scale_linear")?);
-        let (context, amplitude) = (number("original_context_length")?, number("attn_factor")?);
+        let amplitude = number("attn_factor")?;
         let factors = self.factors(SHORT_FACTORS)?.or(self.factors(FACTORS)?);
         Ok(match (self.text(TYPE)?, factor, factors) {
             (None | Some("none" | "longrope"), None, Some(factors)) => json!({
                 "rope_type": "longrope",
                 "short_factor": factors,
-                "original_max_position_embeddings": context,
                 "attention_factor": amplitude.unwrap_or(1.0),
             }),
-            (Some("none"), _, None) | (None, None, None) => json!({ "rope_type": "default" }),
+            (Some("none"), _, None) | (None | Some("linear"), None, None) => {
+                json!({ "rope_type": "default" })
+            }
             (None | Some("linear"), _, None) => json!({ "rope_type": "linear", "factor": factor }),
             (Some("yarn"), _, None) => json!({
                 "rope_type": "yarn",
                 "factor": factor,
-                "original_max_position_embeddings": context,
+                "original_max_position_embeddings": number("original_context_length")?,
                 "attention_factor": number("yarn_attn_factor")?.or(amplitude),
                 "beta_fast": number("yarn_beta_fast")?,
                 "beta_slow": number("yarn_beta_slow")?,

@@ -3,7 +3,9 @@ use std::fs;
 use libmir_models::{Checkpoint, Error};
 use serde_json::Value;
 
-use crate::support::{CONFIG, Folder, INDEX, WEIGHTS, assert_mentions, fixture};
+use crate::support::{
+    CONFIG, Folder, INDEX, WEIGHTS, assert_mentions, configured_fixtures, fixture,
+};
 
 const SHARD: &str = "model-00002-of-00003.safetensors";
 
@@ -136,8 +138,8 @@ fn whole_numbers_may_be_written_as_floats() {
             _ => *value = value.as_f64().map_or(value.clone(), Value::from),
         }
     }
-    for model in fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().file_name()) {
-        let clean = Checkpoint::open(fixture("").join(&model)).unwrap();
+    for folder in configured_fixtures() {
+        let (clean, model) = (Checkpoint::open(&folder).unwrap(), folder.file_name().unwrap());
         let floats = Folder::copy_of(model.to_str().unwrap()).edit_json(CONFIG, to_floats);
         let floats = floats.open().unwrap();
         assert_eq!((floats.spec(), floats.stored_types()), (clean.spec(), clean.stored_types()));

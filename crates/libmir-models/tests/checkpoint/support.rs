@@ -16,6 +16,12 @@ pub fn fixture(name: &str) -> PathBuf {
     Path::new("../../fixtures/models").join(name)
 }
 
+/// The folder of each fixture that has a config, which a GGUF model has not.
+pub fn configured_fixtures() -> impl Iterator<Item = PathBuf> {
+    let folders = fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path());
+    folders.filter(|folder| folder.join(CONFIG).exists())
+}
+
 /// A model's folder that a test may change.
 pub struct Folder(TempDir);
 

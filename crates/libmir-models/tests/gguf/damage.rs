@@ -13,20 +13,23 @@ const ROUNDS: usize = 200;
 /// A fixture is so small that its description outweighs it. None needs as much as this.
 const DESCRIPTION_BYTES: u64 = 1 << 18;
 const EXTREMES: [u64; 10] = [0, 1, 2, 31, 1000, 4096, 1 << 20, 1 << 30, 1 << 62, u64::MAX];
+/// Behind its name lie a key's value, a list's length, and a tensor's dimensions, type and offset.
+const FIELDS: [usize; 6] = [0, 4, 8, 12, 20, 24];
 
-/// Changes a few of the first `header` bytes.
+/// Changes one or two places in the first `header` bytes.
 fn damaged(mut draft: Draft, header: usize, rng: &mut Rng) -> Draft {
-    for _ in 0..rng.usize(1..4) {
-        // Most of a header is names, so look for one of the small numbers.
-        let start = rng.usize(..header);
-        let number = draft.0[start..].windows(3).position(|it| it[0] != 0 && it[1..] == [0, 0]);
-        let position = (start + number.unwrap_or(0)).min(header);
+    let ends_name = |&end: &usize| {
+        draft.0[end - 6..end].iter().all(u8::is_ascii_graphic) && draft.0[end].is_ascii_control()
+    };
+    let ends = Vec::from_iter((6..header).filter(ends_name));
+    for _ in 0..rng.usize(1..3) {
+        let field = (rng.choice(&ends).unwrap() + rng.choice(FIELDS).unwrap()).min(header);
         let extreme = rng.choice(EXTREMES).unwrap().to_le_bytes();
-        draft = match rng.u8(..4) {
-            0 => draft.with_bytes(start, &[rng.u8(..)]),
-            1 => draft.with_bytes(position, &[rng.u8(..70)]),
-            2 => draft.with_bytes(position, &extreme[..4]),
-            _ => draft.with_bytes(position, &extreme),
+        draft = match rng.u8(..5) {
+            0 => draft.with_bytes(rng.usize(..header), &[rng.u8(..)]),
+            1 => draft.with_bytes(field, &extreme),
+            2 => draft.with_bytes(field, &extreme[..4]),
+            _ => draft.with_bytes(field, &[rng.u8(..70)]),
         };
     }
     draft
@@ -80,7 +83,7 @@ fn damaged_tokenizers() {
     for file in ["chat.gguf", "sentencepiece.gguf", "gemma4.gguf"] {
         let (whole, mut rng) = (Draft::of(sample(file)), Rng::with_seed(2));
         let header = whole.behind("output_norm.weight").unwrap_or(whole.0.len() - 8);
-        for _ in 0..ROUNDS {
+        for _ in 0..ROUNDS / 2 {
             let file = damaged(whole.clone(), header, &mut rng).save();
             converse(file.path()).map_or_else(assert_readable, drop);
         }

@@ -62,7 +62,9 @@ fn parts_must_be_what_their_names_say() {
 fn a_file_needs_no_extension_and_a_folder_one_model() {
     let folder = TempDir::new().unwrap();
     let add = |name| fs::copy(model("qwen3").join("model.gguf"), folder.path().join(name)).unwrap();
-    ["sha256-0123", "a.gguf", "mmproj-F16.gguf"].map(add);
+    for name in ["sha256-0123", "a.gguf", "mmproj-F16.gguf"] {
+        add(name);
+    }
     for path in [&folder.path().join("sha256-0123"), folder.path()] {
         assert_eq!(Checkpoint::open(path).unwrap().spec().family, "qwen3");
     }

@@ -31,7 +31,7 @@ fn broken_containers() {
         (field(ROWS, 0), "which Q5_0 cannot have"),
         (field(ROWS, u64::MAX), "is truncated"),
         (field(OFFSET, u64::MAX), "is truncated"),
-        (field(ROWS, 32), "has shape [32, 64], but the settings imply [96, 64]"),
+        (field(ROWS, 32), "has shape [32, 64], but the configuration implies [96, 64]"),
         (file().with_field(MATRIX, TYPE, &[35]), "`blk.0.attn_q.weight` has type TQ2_0"),
         (file().with_field(MATRIX, TYPE, &[99]), "has type number 99"),
         (file().renamed(MATRIX, "blk.0.attn_z.weight"), "`blk.0.attn_z.weight` is not supported"),

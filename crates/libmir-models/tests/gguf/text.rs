@@ -19,7 +19,8 @@ struct Expected {
 struct Case {
     file: String,
     keys: Value,
-    ids: Vec<Vec<u32>>,
+    /// A text has none where llama.cpp departs from the original tokenizer.
+    ids: Vec<Option<Vec<u32>>>,
 }
 
 fn expected() -> Expected {
@@ -35,7 +36,7 @@ fn tokenizers_give_the_ids_of_llama_cpp() {
     let Expected { texts, cases } = expected();
     for Case { file, keys, ids } in cases {
         let tokenizer = Tokenizer::open(edited(&file, keys.clone()).save()).unwrap();
-        for (text, ids) in texts.iter().zip(ids) {
+        for (text, ids) in texts.iter().zip(ids).filter_map(|(text, ids)| Some((text, ids?))) {
             assert_eq!(tokenizer.encode(text).unwrap(), ids, "{file} with {keys}: {text:?}");
         }
     }
@@ -64,6 +65,16 @@ fn qwen_composes_accents() {
             ["Cafe\u{301}", "Café"].map(|it| text.tokenizer().encode(it).unwrap());
         assert_eq!(apart == joined, composes, "{name}");
     }
+}
+
+#[test]
+fn cased_words_keep_their_marks() {
+    let [qwen2, qwen35, tekken, gpt] = ["qwen2", "qwen35", "tekken", "gpt-4o"].map(|name| {
+        let text = edited("byte-level.gguf", json!({ "tokenizer.ggml.pre": name })).text().unwrap();
+        text.tokenizer().encode_without_added_tokens("हिन्दी में").unwrap()
+    });
+    assert_eq!([&tekken, &gpt], [&qwen35; 2]);
+    assert_ne!(qwen2, qwen35);
 }
 
 #[test]

@@ -88,6 +88,14 @@ fn the_largest_gemma_3_scales_its_scores_by_its_width() {
 }
 
 #[test]
+fn only_longrope_ends_the_context_at_the_original_one() {
+    let context = |file: Draft| file.open().unwrap().spec().max_context;
+    assert_eq!(context(Draft::of_model("phi3")), 512);
+    let llama3 = Draft::of_model("llama-k-quants");
+    assert_eq!(context(llama3.with_keys(&json!({ "llama.context_length": 131072 }))), 131072);
+}
+
+#[test]
 fn a_file_drafts_for_another() {
     let target = Checkpoint::open(model("qwen3-moe")).unwrap();
     let checkpoint = target.with_drafter(model("qwen3").join("model.gguf")).unwrap();

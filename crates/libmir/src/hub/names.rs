@@ -17,10 +17,7 @@ impl<'a> ModelId<'a> {
     pub fn parse(source: &'a str) -> Option<(Self, Option<&'a str>)> {
         let (id, tag) = source.split_once(':').map_or((source, None), |(id, tag)| (id, Some(tag)));
         let (owner, name) = id.split_once('/')?;
-        // A mistyped path to a file is not worth a request.
-        let is_file = tag.is_none() && name.ends_with(".gguf");
-        let is_id = is_word(owner) && is_word(name) && tag != Some("") && !is_file;
-        is_id.then_some((Self { owner, name }, tag))
+        (is_word(owner) && is_word(name) && tag != Some("")).then_some((Self { owner, name }, tag))
     }
 }
 

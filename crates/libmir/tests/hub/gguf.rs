@@ -114,9 +114,9 @@ fn revisions_are_followed() {
 #[test]
 fn what_cannot_be_listed_or_is_no_id_is_said() {
     let scene = Scene::new(repository());
-    for source in ["tiny/model:", "models/typo.gguf"] {
-        assert_fails(locate(source, Needs::ALL, &scene.options()), "looks like owner/name");
-    }
+    let find = |source| locate(source, Needs::ALL, &scene.options());
+    assert_fails(find("tiny/model:"), "looks like owner/name");
+    assert_fails(find("typo.gguf"), "there is no file typo.gguf");
     assert!(scene.mock.state().log.is_empty());
     scene.mock.spoil("GET", LIST, [Fault::Status(404, "")]);
     assert_fails(fetch("Q4_K_M", &scene.options()), "no such model with a list of files");

@@ -17,6 +17,9 @@ use crate::{Result, gguf::Metadata};
 const MODEL: &str = "tokenizer.ggml.model";
 /// SentencePiece's spelling of a space.
 const SPACE: &str = "\u{2581}";
+/// The added tokens of this architecture and tokenizer swallow the blanks behind them, which no key says.
+const STRIPPING: [&str; 2] = ["phi3", "llama"];
+const NEVER_STRIPPING: [&str; 3] = ["<unk>", "<s>", "<|endoftext|>"];
 
 /// What differs from one kind of tokenizer to another.
 struct Recipe {
@@ -45,11 +48,9 @@ pub(in crate::text) fn tokenizer(
         Ok(vocabulary.with_role(role)?.filter(|_| is_added))
     };
     let frame = [around("bos", adds_bos)?, around("eos", false)?];
-    // Phi-3's tokens swallow the blanks behind them, which no key says.
-    let strips =
-        keys.text("general.architecture")? == Some("phi3") && keys.text(MODEL)? == Some("llama");
+    let strips = [keys.text("general.architecture")?, keys.text(MODEL)?] == STRIPPING.map(Some);
     let added = vocabulary.added().map(|token| {
-        let is_exempt = ["<unk>", "<s>", "<|endoftext|>"].contains(&token.content.as_str());
+        let is_exempt = NEVER_STRIPPING.contains(&token.content.as_str());
         token.rstrip(strips && !is_exempt)
     });
     let tokenizer = assemble(model, &stages, frame, added)

@@ -1,5 +1,3 @@
-use std::fs;
-
 use libmir_models::{Checkpoint, Encoding, Matrix, Quantization};
 use serde_json::{Value, json};
 
@@ -7,7 +5,7 @@ use super::{
     formulas::{assert_close, decode},
     synthetic::{config, up},
 };
-use crate::support::{fixture, random, values};
+use crate::support::{configured_fixtures, random, values};
 
 const SHAPE: [usize; 2] = [128, 512];
 
@@ -81,7 +79,7 @@ fn random_codes_depend_on_the_seed_and_the_row_alone() {
 
 #[test]
 fn a_config_alone_gives_the_encodings_that_its_tool_wrote() {
-    for folder in fs::read_dir(fixture("")).unwrap().map(|entry| entry.unwrap().path()) {
+    for folder in configured_fixtures() {
         let (stored, random) =
             (Checkpoint::open(&folder).unwrap(), Checkpoint::random(&folder, 0).unwrap());
         for (spec, twin) in stored.spec().matrices().zip(random.spec().matrices()) {
