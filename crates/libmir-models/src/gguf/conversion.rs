@@ -12,8 +12,7 @@ use crate::file::malformed;
 use crate::weights::Tensors;
 use crate::{Error, Result};
 
-/// No head or expert of a layer takes less in a file. Each takes about as much in a description, which
-/// therefore cannot be many times larger than its file.
+/// No head or expert of a layer takes less in a file. That keeps a description in proportion to its file.
 const MIN_PART_BYTES: usize = 256;
 
 pub(crate) struct Conversion {
@@ -32,7 +31,7 @@ impl Conversion {
         settings.set("model_type", architecture.model_type);
         settings.copy(architecture.keys)?;
         (architecture.settings)(&mut settings)?;
-        check_size(&file, &settings)?;
+        check_counts(&file, &settings)?;
 
         let (layers, config) = (settings.layers, settings.into_config());
         let drafts = config.whole("num_nextn_predict_layers", 0, MAX_CONTEXT)?.unwrap_or(0);
@@ -78,9 +77,18 @@ fn in_layer(name: &str) -> Option<(usize, &str)> {
     Some((layer.parse().ok()?, name))
 }
 
-fn check_size(file: &Container, settings: &Settings) -> Result<()> {
+/// A family describes every layer, head and expert before it looks for a tensor.
+fn check_counts(file: &Container, settings: &Settings) -> Result<()> {
     let (layers, heads) = (settings.layers, settings.heads);
     let experts = settings.size("expert_count")?.unwrap_or(0);
+    let numbers = file.tensors.keys().filter_map(|name| Some(in_layer(name)?.0));
+    if numbers.max() < Some(layers - 1) {
+        return Err(settings.invalid("block_count", "the number of layers that are stored"));
+    }
+    let is_bank = |entry: &Entry| matches!(entry.shape[..], [count, _, _] if count == experts);
+    if experts > 0 && !file.tensors.values().any(is_bank) {
+        return Err(settings.invalid("expert_count", "the number of experts that a tensor stacks"));
+    }
     if layers * (heads + experts) * MIN_PART_BYTES > file.bytes {
         let parts = format!("{layers} layers of {heads} heads and {experts} experts");
         return Err(malformed(&file.metadata.path, format!("it is too small for {parts}")));

@@ -80,6 +80,7 @@ fn layers_that_guess_further_tokens_are_left_out() {
 fn the_largest_gemma_3_scales_its_scores_by_its_width() {
     let scale = |layers: usize| {
         let file = Draft::of_model("gemma3").with_keys(&json!({ "gemma3.block_count": layers }));
+        let file = file.renamed("blk.5.ffn_up.weight", "blk.061.ffn_up.bias");
         let checkpoint = Checkpoint::random(file.save(), 0).unwrap();
         let Mixer::Attention(attention) = &checkpoint.spec().layers[0].mixer else { panic!() };
         attention.scale.powi(-2).round()
