@@ -48,7 +48,10 @@ impl<'a> Settings<'a> {
             ("attention.head_count_kv", "num_key_value_heads"),
             ("attention.layer_norm_rms_epsilon", "rms_norm_eps"),
             ("attn_logit_softcapping", "attn_logit_softcapping"),
+            // Each family has its default under one of these.
+            ("expert_count", "num_experts"),
             ("expert_count", "num_local_experts"),
+            ("expert_count", "n_routed_experts"),
             ("expert_used_count", "num_experts_per_tok"),
             ("expert_feed_forward_length", "moe_intermediate_size"),
         ])?;

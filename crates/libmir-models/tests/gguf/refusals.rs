@@ -60,6 +60,7 @@ fn settings_that_are_missing_or_not_followed() {
         ("qwen3", json!({ "qwen3.nextn_predict_layers": 2 }), "from 0 to 1"),
         ("qwen3-moe", json!({ "qwen3moe.expert_used_count": null }), "`num_experts_per_tok`"),
         ("qwen3-moe", json!({ "qwen3moe.expert_count": 1024 }), "experts that a tensor stacks"),
+        ("qwen3-moe", json!({ "qwen3moe.expert_count": null }), "`num_experts` must be"),
         ("qwen3", json!({ "qwen3.block_count": 1000 }), "layers that are stored"),
         ("qwen3", json!({ "qwen3.attention.head_count": 1000 }), "too small for 2 layers"),
         ("qwen3.5", json!({ "qwen35.ssm.group_count": 3 }), "contradicts the file's metadata"),
