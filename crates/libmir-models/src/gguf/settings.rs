@@ -9,8 +9,8 @@ use crate::{Error, Result};
 /// Stands for the file's name in a family's errors.
 const ORIGIN: &str = "GGUF metadata, read as a config.json";
 const MAX_LAYERS: usize = 1 << 10;
-/// The most numbers in a tensor that is a setting.
-const MAX_FACTORS: usize = 1 << 12;
+/// The most numbers in a tensor that is a setting. Gemma 4 has half as many.
+const MAX_FACTORS: usize = 1 << 9;
 const EMBEDDING: &str = "token_embd.weight";
 
 /// Keys with the settings that they are.
