@@ -105,6 +105,18 @@ pub enum Error {
     #[error("the drafter does not fit the model: {reason}")]
     DrafterMismatch { reason: String },
 
+    /// A model's sizes do not allow so many ranks.
+    #[error("the model cannot be split among {ranks} ranks, only among {possible:?}: {reason}")]
+    Unsplittable { ranks: usize, reason: String, possible: Vec<usize> },
+
+    /// A rank's number is not below the number of ranks.
+    #[error("there is no rank {rank} among {ranks}: ranks count from 0")]
+    NoSuchRank { rank: usize, ranks: usize },
+
+    /// Something was asked of a rank's part that only a whole model can do.
+    #[error("cannot {action} one rank's part: start from the whole model")]
+    AlreadySplit { action: &'static str },
+
     /// Pixels do not have a size that a tower takes.
     #[error("an image of {width} x {height} pixels cannot be encoded: {reason}")]
     ImageSize { width: usize, height: usize, reason: String },

@@ -37,6 +37,7 @@ mod plan;
 mod quantized;
 mod rope;
 mod spec;
+mod split;
 #[cfg(feature = "text")]
 pub mod text;
 mod weights;
@@ -56,9 +57,10 @@ pub use rope::{QueryGrowth, RopeScaling, RopeSpec};
 pub use spec::{
     Activation, AttentionSpec, AverageSpec, BlockConvolution, BlockSpec, ChainEntry, ChainSpec,
     ClusterSpec, DecoderSpec, DeltaShape, DeltaSpec, DenseBesideSpec, DraftMethod, DraftingSpec,
-    Expansion, ExpertGroups, FeedForwardSpec, Gelu, ImageTokens, InputBranchSpec, KvShape,
-    LatentShape, LatentSpec, LayerInputsSpec, LayerNormSpec, LayerSpec, MatrixSpec, Merger, Mixer,
-    MlpSpec, NormSpec, PixelLayout, PlainLayerSpec, PlainMlpSpec, PositionTables, ProjectionSpec,
-    RoutedSpec, RouterSpec, RowShare, SelectorSpec, SharedExpertSpec, SigmoidSpec,
-    StandardizationSpec, TokenTable, TowerLayers, VectorSpec, VisionSpec, Weighting,
+    Expansion, ExpertGroups, FeedForwardSpec, Gelu, ImageTokens, InputBranchSpec, InputShare,
+    KvShape, LatentShape, LatentSpec, LayerInputsSpec, LayerNormSpec, LayerSpec, MatrixSpec,
+    Merger, Mixer, MlpSpec, NormSpec, PartSpec, PixelLayout, PlainLayerSpec, PlainMlpSpec,
+    PositionTables, ProjectionSpec, RoutedSpec, RouterSpec, RowShare, SelectorSpec,
+    SharedExpertSpec, SigmoidSpec, StandardizationSpec, TokenTable, TowerLayers, VectorSpec,
+    VisionSpec, Weighting,
 };

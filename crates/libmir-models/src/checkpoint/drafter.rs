@@ -17,6 +17,7 @@ impl Checkpoint {
     ///
     /// Fails with [`Error::NoDraftHead`] if it has none.
     pub fn with_own_drafter(self) -> Result<Self> {
+        self.check_whole("add a drafter to")?;
         let spec = family::draft_head(&self.files, &self.spec, self.seed.is_some())?;
         let files = ModelFiles::clone(&self.files);
         self.with_described_drafter(files, spec)
@@ -49,6 +50,7 @@ impl Checkpoint {
     /// Gives any drafter a copy in 4 bits of the head that it uses, if that is dense and larger than its
     /// projections together. Its passes are then much faster, and a few of its drafts worse.
     pub fn with_quantized_draft_head(self) -> Result<Self> {
+        self.check_whole("copy the head of")?;
         let Some(mut drafter) = self.drafter().cloned() else { return Ok(self) };
         let is_borrowed = drafter.spec.drafting().is_some_and(|it| it.borrows_head);
         let (owner, head) = (if is_borrowed { &self } else { &drafter }, &drafter.spec.head);
@@ -104,6 +106,7 @@ impl Checkpoint {
     }
 
     fn describe_drafter(&self, files: &mut ModelFiles) -> Result<DecoderSpec> {
+        self.check_whole("add a drafter to")?;
         match family::drafter(files, &self.spec)? {
             Some(spec) => Ok(spec),
             None => built_in(files).and_then(|spec| spec.check().map(|()| spec)),

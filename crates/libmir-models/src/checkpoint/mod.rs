@@ -1,8 +1,9 @@
 mod drafter;
 mod inputs;
+mod part;
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::BTreeMap,
     fmt,
     path::Path,
     sync::{Arc, OnceLock},
@@ -156,6 +157,7 @@ impl Checkpoint {
     /// Random weights become random codes. Where the group does not divide a matrix's columns, see
     /// [`quantization_notes`](Self::quantization_notes).
     pub fn quantize(self, format: Quantization) -> Result<Self> {
+        self.check_whole("quantize")?;
         for spec in self.spec.matrices() {
             let encoding = self.matrix(spec)?.encoding();
             if encoding != Encoding::Dense {
@@ -198,9 +200,7 @@ impl Checkpoint {
         let Some((layers, _)) = first.split_once(".0.") else { return Vec::new() };
         let drafts = (self.spec.layers.len()..).take(self.spec.draft_layers);
         let drafts: Vec<_> = drafts.map(|index| format!("{layers}.{index}.")).collect();
-        let matrices = self.spec.matrices().map(|matrix| &matrix.name);
-        let names = matrices.chain(self.spec.vectors().map(|vector| &vector.name));
-        let used: HashSet<_> = names.map(|name| without_index(name)).collect();
+        let used = self.spec.stored_names();
         let mut ignored: Vec<_> = (self.files.tensors.keys().map(String::as_str))
             .filter(|name| name.starts_with(layers) && !used.contains(name))
             .filter(|name| !drafts.iter().any(|draft| name.starts_with(draft)))

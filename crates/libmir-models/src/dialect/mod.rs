@@ -21,12 +21,11 @@ pub(crate) use self::{ggml::block_matrices, modelopt::SIDE_FILE, select::select}
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
     config::{Config, parse},
-    quantized::{Layout, Packed, Quantized, SUPPORTED_BITS},
+    quantized::{Layout, MIN_GROUP_SIZE, Packed, Quantized, SUPPORTED_BITS},
     spec::Role,
     weights::Tensors,
 };
 
-const MIN_GROUP_SIZE: usize = 32;
 const MAX_GROUP_SIZE: usize = 1 << 20;
 
 /// Quantized matrices by name.

@@ -74,7 +74,7 @@ impl Checkpoint {
 
     /// The longest output of a norm.
     fn normed(&self, norm: &NormSpec) -> Result<f32> {
-        Ok((norm.size as f32).sqrt() * largest(self.norm_weights(norm)?))
+        Ok(((norm.size * norm.ranks()) as f32).sqrt() * largest(self.norm_weights(norm)?))
     }
 
     /// Without a norm, a layer's input is the embedding and all earlier branches. Their squares add up,

@@ -3,6 +3,9 @@
 pub(crate) use mircuda_types::AFFINE_BITS as SUPPORTED_BITS;
 pub use mircuda_types::{AffineOffset, Encoding};
 
+/// The smallest group of affine or FP8 codes, unless a whole row is shorter.
+pub(crate) const MIN_GROUP_SIZE: usize = 32;
+
 /// The sizes of one quantized row.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout {
@@ -13,6 +16,29 @@ pub(crate) struct Layout {
     pub(crate) group_size: usize,
     pub(crate) groups: usize,
     pub(crate) words: usize,
+    pub(super) origin: Origin,
+}
+
+/// Where a row starts in the one that a file stores, which may be longer.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Origin {
+    /// Its code starts a word.
+    pub(super) column: usize,
+    pub(super) group: usize,
+    /// The groups of the stored row.
+    pub(super) groups: usize,
+}
+
+impl Origin {
+    /// That of a whole row.
+    pub(super) fn start(groups: usize) -> Self {
+        Self { column: 0, group: 0, groups }
+    }
+
+    /// The place of a row's first group among those of all stored rows.
+    pub(super) fn first_group(self, row: usize) -> usize {
+        row * self.groups + self.group
+    }
 }
 
 impl Layout {
@@ -20,7 +46,12 @@ impl Layout {
         let bits = encoding.bits().unwrap_or(0);
         let group_size = encoding.group_size().unwrap_or(columns);
         let (groups, [words, ..]) = (columns.div_ceil(group_size), encoding.list_lengths(columns));
-        Self { encoding, columns, bits, group_size, groups, words }
+        Self { encoding, columns, bits, group_size, groups, words, origin: Origin::start(groups) }
+    }
+
+    /// The words of the stored row that come before its own.
+    pub(super) fn first_word(self) -> usize {
+        self.origin.column * self.bits / 32
     }
 
     /// A row's share of `scales`, `scale_codes`, `offsets` and `row_scales`.

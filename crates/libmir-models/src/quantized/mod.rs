@@ -2,6 +2,7 @@
 
 mod bits;
 mod blocks;
+mod cut;
 mod encoding;
 mod noise;
 mod numbers;
@@ -10,20 +11,22 @@ mod quantization;
 mod quantizer;
 mod random_codes;
 mod rows;
+mod widened;
 
-use std::ops::Range;
+use std::{ops::Range, panic::RefUnwindSafe, sync::Arc};
 
 use rayon::prelude::*;
 
+pub(crate) use self::{
+    cut::cut_encoding,
+    encoding::{Layout, MIN_GROUP_SIZE, SUPPORTED_BITS},
+    numbers::{FP4_MAX, FP8_MAX},
+    packed::{Codes, Floats, Offsets, Packed, Scales, ZeroPoints},
+};
 pub use self::{
     encoding::{AffineOffset, Encoding},
     quantization::Quantization,
     rows::{QuantizedRows, QuantizedRowsMut},
-};
-pub(crate) use self::{
-    encoding::{Layout, SUPPORTED_BITS},
-    numbers::{FP4_MAX, FP8_MAX},
-    packed::{Codes, Floats, Offsets, Packed, Scales, ZeroPoints},
 };
 use crate::{
     InputScale, MatrixSpec,
@@ -53,6 +56,14 @@ enum Source {
     /// Dense weights, which each read quantizes.
     Dense(Tensor),
     Random(Noise),
+    View(Arc<dyn View>),
+}
+
+/// Gives rows that it takes from another matrix.
+trait View: Send + Sync + RefUnwindSafe {
+    fn column_order(&self) -> Option<&[u32]>;
+    fn bytes(&self) -> u64;
+    fn fill(&self, block: rows::Block);
 }
 
 impl Quantized {
@@ -94,12 +105,14 @@ impl Quantized {
     pub(crate) fn column_order(&self) -> Option<&[u32]> {
         match &self.source {
             Source::Packed(packed, _) => packed.column_order.as_deref(),
+            Source::View(view) => view.column_order(),
             _ => None,
         }
     }
 
     pub(crate) fn bytes(&self) -> u64 {
         match &self.source {
+            Source::View(view) => view.bytes(),
             Source::Packed(packed, outputs) => packed.bytes() / (outputs.stored / self.rows) as u64,
             Source::Blocks(rows, _) => rows.stored_bytes(self.rows * rows.columns) as u64,
             _ => self.layout.bytes(self.rows),
@@ -120,6 +133,7 @@ impl Quantized {
             Source::Blocks(rows, tensor) => blocks::fill(rows, tensor.bytes(), block),
             Source::Dense(tensor) => quantizer::fill(tensor, block),
             Source::Random(source) => noise::fill(*source, block),
+            Source::View(view) => view.fill(block),
         });
     }
 

@@ -92,19 +92,22 @@ pub(super) struct Block<'a> {
 impl Block<'_> {
     /// Cuts the block into blocks of at most `rows` rows.
     pub(super) fn split(mut self, rows: usize) -> impl Iterator<Item = Self> {
+        self.rows.clone().step_by(rows).map(move |_| self.take_rows(rows.min(self.rows.len())))
+    }
+
+    /// Takes its first `count` rows away, as a block of their own.
+    pub(super) fn take_rows(&mut self, count: usize) -> Self {
         let [scales, scale_codes, offsets, row_scales] = self.layout.list_lengths();
-        self.rows.clone().step_by(rows).map(move |first| {
-            let count = rows.min(self.rows.end - first);
-            Self {
-                layout: self.layout,
-                rows: first..first + count,
-                codes: take_front(&mut self.codes, count * self.layout.words),
-                scales: take_front(&mut self.scales, count * scales),
-                scale_codes: take_front(&mut self.scale_codes, count * scale_codes),
-                offsets: take_front(&mut self.offsets, count * offsets),
-                row_scales: take_front(&mut self.row_scales, count * row_scales),
-            }
-        })
+        self.rows.start += count;
+        Self {
+            layout: self.layout,
+            rows: self.rows.start - count..self.rows.start,
+            codes: take_front(&mut self.codes, count * self.layout.words),
+            scales: take_front(&mut self.scales, count * scales),
+            scale_codes: take_front(&mut self.scale_codes, count * scale_codes),
+            offsets: take_front(&mut self.offsets, count * offsets),
+            row_scales: take_front(&mut self.row_scales, count * row_scales),
+        }
     }
 
     /// Writes the values of a block of one row, in packed order. `codes` is scratch.

@@ -26,6 +26,7 @@ impl DecoderSpec {
     fn check_ends(&self) -> Checked {
         let Self { vocabulary, hidden_size: hidden, .. } = *self;
         require(self.drafting.is_none(), "a drafter runs only beside its target")?;
+        require(self.part.is_none(), "a rank's part is made from a whole checkpoint")?;
         sizes(
             "the vocabulary, hidden size, context and layers",
             [vocabulary, hidden, self.max_context, self.layers.len()],
@@ -193,7 +194,7 @@ fn rope(spec: &RopeSpec, head_size: usize) -> Checked {
 }
 
 fn projection(spec: &ProjectionSpec, [outputs, inputs]: [usize; 2]) -> Checked {
-    let ProjectionSpec { weight, bias, share } = spec;
+    let ProjectionSpec { weight, bias, share, .. } = spec;
     if let Some(RowShare { block, rows }) = share {
         let fits = !rows.is_empty() && rows.end <= *block && weight.rows.is_multiple_of(*block);
         require(fits, &format!("the parts of `{}` must divide its rows", weight.name))?;

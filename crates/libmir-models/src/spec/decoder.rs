@@ -5,6 +5,7 @@ use super::feed_forward::FeedForwardSpec;
 use super::latent::LatentSpec;
 use super::layer_inputs::{InputBranchSpec, LayerInputsSpec};
 use super::mixer::{AttentionSpec, DeltaSpec, Mixer};
+use super::rank::PartSpec;
 use super::tensors::{MatrixSpec, NormSpec, VectorSpec};
 
 /// A decoder-only transformer: embedding, layers, final norm and output head.
@@ -13,7 +14,7 @@ use super::tensors::{MatrixSpec, NormSpec, VectorSpec};
 pub struct DecoderSpec {
     /// The checkpoint's `model_type`, for display only.
     pub family: String,
-    /// Rows of the embedding and of the head. A tokenizer may have fewer tokens.
+    /// Rows of the embedding and of the head, over all ranks. A tokenizer may have fewer tokens.
     pub vocabulary: usize,
     /// Width of the residual stream.
     pub hidden_size: usize,
@@ -42,6 +43,7 @@ pub struct DecoderSpec {
     /// With a cap `c`, a logit `x` becomes `c * tanh(x / c)`.
     pub logit_softcap: Option<f32>,
     pub(crate) drafting: Option<DraftingSpec>,
+    pub(crate) part: Option<PartSpec>,
 }
 
 /// A branch that mixes tokens and then a feed-forward branch, each added to the residual stream.
@@ -95,7 +97,13 @@ impl DecoderSpec {
             logit_scale: 1.0,
             logit_softcap: None,
             drafting: None,
+            part: None,
         }
+    }
+
+    /// Which part of a model it is, unless it is the whole.
+    pub fn part(&self) -> Option<&PartSpec> {
+        self.part.as_ref()
     }
 
     /// How it is fed, if it runs only as another's drafter. Its embedding, its head and the input of its

@@ -57,6 +57,7 @@ pub struct ChainSpec {
 
 /// How a row of two halves enters the layers.
 #[derive(Clone, Debug, PartialEq)]
+#[allow(clippy::large_enum_variant, reason = "a drafter has one")]
 pub enum ChainEntry {
     /// This makes the residual stream of it.
     Projected(ProjectionSpec),

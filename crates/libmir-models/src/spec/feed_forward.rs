@@ -1,5 +1,7 @@
 //! The feed-forward branch: one MLP, or experts behind a router.
 
+use std::ops::Range;
+
 pub use mircuda_types::{ExpertGroups, GatedActivation as Activation, Weighting};
 
 use super::{NormSpec, ProjectionSpec, VectorSpec};
@@ -42,6 +44,7 @@ pub struct RoutedSpec {
     pub beside: Option<DenseBesideSpec>,
     /// The same, with the experts' input and no norms of its own. A layer has at most one of the two.
     pub shared: Option<SharedExpertSpec>,
+    pub(crate) first_expert: usize,
 }
 
 /// An expert that every token takes, whose output is added to the others' sum.
@@ -88,7 +91,12 @@ pub struct SigmoidSpec {
 impl RoutedSpec {
     /// Experts with no MLP beside them.
     pub fn new(router: RouterSpec, experts: Vec<MlpSpec>) -> Self {
-        Self { router, experts, beside: None, shared: None }
+        Self { router, experts, beside: None, shared: None, first_expert: 0 }
+    }
+
+    /// The router's ids of its `experts`. Any other expert is another rank's, and adds nothing here.
+    pub fn expert_ids(&self) -> Range<usize> {
+        self.first_expert..self.first_expert + self.experts.len()
     }
 }
 
@@ -130,6 +138,17 @@ impl FeedForwardSpec {
             Self::Routed(routed) => {
                 let shared = routed.shared.as_ref().map(|shared| &shared.mlp);
                 routed.beside.as_ref().map(|beside| &beside.mlp).or(shared)
+            }
+        }
+    }
+
+    /// Whether its output is a term of a sum across ranks.
+    pub fn is_partial(&self) -> bool {
+        match self {
+            Self::Dense(mlp) => mlp.down.is_partial(),
+            Self::Routed(RoutedSpec { router, experts, .. }) => {
+                experts.len() < router.projection.output_features()
+                    || experts.iter().any(|expert| expert.down.is_partial())
             }
         }
     }

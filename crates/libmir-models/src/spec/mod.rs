@@ -11,6 +11,7 @@ mod layer_inputs;
 mod mixer;
 mod parts;
 mod plain_layer;
+mod rank;
 mod tensors;
 mod vision;
 
@@ -27,6 +28,7 @@ pub use self::latent::{Expansion, LatentShape, LatentSpec};
 pub use self::layer_inputs::{InputBranchSpec, LayerInputsSpec};
 pub use self::mixer::{AttentionSpec, DeltaShape, DeltaSpec, KvShape, Mixer};
 pub use self::plain_layer::{Gelu, LayerNormSpec, PlainLayerSpec, PlainMlpSpec};
+pub use self::rank::{InputShare, PartSpec};
 pub use self::tensors::{MatrixSpec, NormSpec, ProjectionSpec, RowShare, VectorSpec};
 pub use self::vision::{
     AverageSpec, ImageTokens, Merger, PixelLayout, PositionTables, StandardizationSpec,

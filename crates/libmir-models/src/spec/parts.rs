@@ -1,8 +1,10 @@
 //! Lists a decoder's tensors.
 
+use std::collections::HashSet;
+
 use super::{
     ChainEntry, ChainSpec, DecoderSpec, DraftingSpec, LayerSpec, MatrixSpec, MlpSpec, NormSpec,
-    ProjectionSpec, VectorSpec,
+    ProjectionSpec, VectorSpec, without_index,
 };
 
 /// What a matrix is for.
@@ -90,6 +92,13 @@ impl DecoderSpec {
             weight.elements() + bias.as_ref().map_or(0, |bias| bias.len as u64)
         };
         self.parameter_count() - idle.flat_map(MlpSpec::distinct).map(elements).sum::<u64>()
+    }
+
+    /// The tensors that hold its matrices and vectors.
+    pub(crate) fn stored_names(&self) -> HashSet<&str> {
+        let matrices = self.matrices().map(|matrix| &matrix.name);
+        let names = matrices.chain(self.vectors().map(|vector| &vector.name));
+        names.map(|name| without_index(name)).collect()
     }
 
     pub(crate) fn matrices_with_roles(&self) -> impl Iterator<Item = (&MatrixSpec, Role)> {

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::bank::{BankSlice, Outputs, without_index};
+use super::rank::InputShare;
 
 /// A linear layer: `weight * x + bias`.
 #[derive(Clone, Debug, PartialEq)]
@@ -14,6 +15,7 @@ pub struct ProjectionSpec {
     pub bias: Option<VectorSpec>,
     /// The rows that are its own, if the weight fuses several projections.
     pub share: Option<RowShare>,
+    pub(crate) inputs: Option<InputShare>,
 }
 
 /// Some rows of a matrix: the same run in each of its equal blocks.
@@ -37,6 +39,7 @@ pub struct NormSpec {
     pub epsilon: f32,
     /// Added to each stored weight, by [`norm_weights`](crate::Checkpoint::norm_weights).
     pub offset: f32,
+    pub(crate) ranks: usize,
 }
 
 /// Names a two-dimensional tensor, or one expert's part of a tensor that stacks them all.
@@ -68,7 +71,7 @@ impl ProjectionSpec {
     pub fn new(weight: impl Into<String>, shape: [usize; 2], has_bias: bool) -> Self {
         let weight = weight.into();
         let bias = has_bias.then(|| VectorSpec::new(sibling_name(&weight, "bias"), shape[0]));
-        Self { weight: MatrixSpec::new(weight, shape), bias, share: None }
+        Self { weight: MatrixSpec::new(weight, shape), bias, share: None, inputs: None }
     }
 
     /// The projections that it fuses. Its rows are blocks, each with so many rows of each in turn.
@@ -92,17 +95,34 @@ impl ProjectionSpec {
     pub fn output_features(&self) -> usize {
         self.runs().map(|run| run.len()).sum()
     }
+
+    /// Whether it has only one rank's inputs, so that its output is a term of a sum across ranks. The first
+    /// rank alone has the bias.
+    pub fn is_partial(&self) -> bool {
+        self.inputs.is_some()
+    }
+
+    /// Which those are. An [input scale](crate::InputScale) by token or by group is that of all ranks' inputs.
+    pub fn input_share(&self) -> Option<InputShare> {
+        self.inputs
+    }
 }
 
 impl NormSpec {
     /// A norm that multiplies by the tensor `weight` as it is.
     pub fn new(weight: impl Into<String>, size: usize, epsilon: f32) -> Self {
-        Self { size, weight: Some(VectorSpec::new(weight, size)), epsilon, offset: 0.0 }
+        Self { size, weight: Some(VectorSpec::new(weight, size)), epsilon, offset: 0.0, ranks: 1 }
     }
 
     /// A norm that has no weights.
     pub fn weightless(size: usize, epsilon: f32) -> Self {
-        Self { size, weight: None, epsilon, offset: 1.0 }
+        Self { size, weight: None, epsilon, offset: 1.0, ranks: 1 }
+    }
+
+    /// The ranks over which the mean square runs, each with `size` elements. It is 1 but for a part's norm
+    /// over all heads.
+    pub fn ranks(&self) -> usize {
+        self.ranks
     }
 }
 

@@ -1,9 +1,11 @@
 //! The tensors of a checkpoint: mapped from files, or generated on reading.
 
 mod converted;
+mod cut;
 mod gaussian;
 mod noise;
 mod random;
+mod runs;
 mod shards;
 mod tensor;
 mod views;
@@ -13,7 +15,8 @@ pub(crate) use self::{
     gaussian::quantile,
     noise::{Noise, draws, split_mix},
     random::{random_tensors, random_tower},
+    runs::Runs,
     shards::{map_tensors, parse_tensors},
-    tensor::{FLOAT_TYPES, Stored, Tensor, Tensors},
+    tensor::{Elements, FLOAT_TYPES, Stored, Tensor, Tensors},
     views::{convolution_views, expert_views, tower_views},
 };

@@ -4,6 +4,7 @@ use std::{
     borrow::Cow,
     collections::HashMap,
     ops::{Deref, Range},
+    panic::RefUnwindSafe,
     sync::Arc,
 };
 
@@ -68,6 +69,13 @@ pub(super) enum Data {
         rows: Box<Rows>,
     },
     Random(Noise),
+    Computed(Arc<dyn Elements>),
+}
+
+/// Gives a tensor's elements as they are read, from index `first` on in row-major order.
+pub(crate) trait Elements: Send + Sync + RefUnwindSafe {
+    fn copy_f32(&self, first: usize, out: &mut [f32]);
+    fn copy_bf16(&self, first: usize, out: &mut [bf16]);
 }
 
 impl Tensor {
@@ -76,6 +84,15 @@ impl Tensor {
         let file = Arc::new(Stored::Owned(bytemuck::cast_slice(values).to_vec()));
         let data = Data::Mapped { bytes: 0..file.len(), file };
         Self { shape: shape.into(), dtype: Dtype::F32, data }
+    }
+
+    /// `dtype` is the type that the `elements` are said to be stored in.
+    pub(crate) fn computed(
+        shape: Vec<usize>,
+        dtype: Dtype,
+        elements: impl Elements + 'static,
+    ) -> Self {
+        Self { shape, dtype, data: Data::Computed(Arc::new(elements)) }
     }
 
     pub(crate) fn check_type(&self, name: &str, types: &[Dtype]) -> Result<()> {
@@ -123,7 +140,7 @@ impl Tensor {
             Data::Mapped { file, bytes }
             | Data::Strided { file, bytes, .. }
             | Data::Converted { file, bytes, .. } => &file[bytes.clone()],
-            Data::Random(_) => &[],
+            Data::Random(_) | Data::Computed(_) => &[],
         }
     }
 
@@ -151,6 +168,9 @@ impl Tensor {
 
     /// Copies the elements from index `first` on, of a tensor of one of the `FLOAT_TYPES`.
     pub(crate) fn copy_f32(&self, first: usize, out: &mut [f32]) {
+        if let Data::Computed(elements) = &self.data {
+            return elements.copy_f32(first, out);
+        }
         if let Data::Random(noise) = self.data {
             return noise.fill(first, out, widen);
         }
@@ -178,6 +198,9 @@ impl Tensor {
     }
 
     pub(crate) fn copy_bf16(&self, first: usize, out: &mut [bf16]) {
+        if let Data::Computed(elements) = &self.data {
+            return elements.copy_bf16(first, out);
+        }
         if let Data::Random(noise) = self.data {
             return noise.fill(first, out, bf16::from_bits);
         }

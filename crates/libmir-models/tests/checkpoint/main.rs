@@ -3,6 +3,7 @@
 mod experts;
 mod files;
 mod hybrids;
+mod parts;
 mod quantized;
 mod random;
 mod reading;

@@ -102,6 +102,7 @@ impl Layer<'_> {
             experts: (0..bank.count).map(|expert| self.expert(layout, bank, expert)).collect(),
             beside: experts.beside.as_ref().map(|norms| self.beside(norms)).transpose()?,
             shared: experts.shared.as_ref().map_or(Ok(None), |shared| self.shared(shared, bank))?,
+            first_expert: 0,
         })
     }
 

@@ -106,6 +106,7 @@ impl Architecture {
             logit_scale: self.factor(self.family.scales.logits, 1.0)?,
             logit_softcap: self.logit_softcap()?,
             drafting: None,
+            part: None,
         })
     }
 

@@ -48,7 +48,9 @@ fn copy_rows(tensor: &Tensor, block: &mut Block) {
     let row_bytes = tensor.bytes().len() / tensor.shape[0];
     let stored = tensor.bytes()[block.rows.start * row_bytes..].chunks(row_bytes);
     for (row, stored) in block.codes.chunks_mut(block.layout.words).zip(stored) {
-        bytemuck::cast_slice_mut(row)[..row_bytes].copy_from_slice(stored);
+        let stored = &stored[4 * block.layout.first_word()..];
+        let len = stored.len().min(size_of_val(row));
+        bytemuck::cast_slice_mut(row)[..len].copy_from_slice(&stored[..len]);
     }
 }
 
@@ -56,6 +58,7 @@ fn transpose_words(tensor: &Tensor, block: &mut Block) {
     /// The words of a cache line, which are written together.
     const LINE: usize = 16;
     let (stored, stride, words) = (tensor.words(), tensor.shape[1], block.layout.words);
+    let stored = &stored[block.layout.first_word() * stride..];
     for first in (0..words).step_by(LINE) {
         for (row, out) in block.rows.clone().zip(block.codes.chunks_mut(words)) {
             for (word, out) in (first..first + LINE).zip(&mut out[first..]) {
@@ -67,7 +70,7 @@ fn transpose_words(tensor: &Tensor, block: &mut Block) {
 
 fn transpose_awq(tensor: &Tensor, block: &mut Block) {
     let (stored, stride, words) = (tensor.words(), tensor.shape[1], block.layout.words);
-    let rows = block.rows.clone();
+    let (stored, rows) = (&stored[block.layout.origin.column * stride..], block.rows.clone());
     for word in 0..words {
         for eight in rows.start / 8..rows.end.div_ceil(8) {
             let tile = transpose_nibbles(array::from_fn(|column| {

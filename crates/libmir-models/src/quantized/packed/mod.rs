@@ -7,7 +7,7 @@ mod zero_points;
 use std::ops::Range;
 
 pub(crate) use self::{codes::Codes, zero_points::ZeroPoints};
-use super::{AffineOffset, Encoding, Layout, bits, rows::Block, rows::map};
+use super::{AffineOffset, Encoding, Layout, bits, encoding::Origin, rows::Block, rows::map};
 use crate::{spec::Outputs, weights::Tensor};
 
 /// The stored tensors of one quantized matrix.
@@ -97,17 +97,19 @@ impl Packed {
         let (layout, rows) = (block.layout, block.rows.clone());
         self.codes.fill(&mut block);
         match &self.scales {
-            Scales::Groups(floats) => floats.fill(&rows, block.scales),
-            Scales::Rows(floats) => floats.fill(&rows, block.row_scales),
+            Scales::Groups(floats) => floats.fill(&rows, layout.origin, block.scales),
+            Scales::Rows(floats) => floats.fill(&rows, Origin::start(1), block.row_scales),
             Scales::Codes { tensor, global } => {
-                let codes = rows.start * layout.groups..rows.end * layout.groups;
-                block.scale_codes.copy_from_slice(&tensor.bytes()[codes]);
+                for (row, out) in rows.clone().zip(block.scale_codes.chunks_mut(layout.groups)) {
+                    let first = layout.origin.first_group(row);
+                    out.copy_from_slice(&tensor.bytes()[first..][..layout.groups]);
+                }
                 block.row_scales.fill(*global);
             }
         }
         match &self.offsets {
             Offsets::None => {}
-            Offsets::Biases(floats) => floats.fill(&rows, block.offsets),
+            Offsets::Biases(floats) => floats.fill(&rows, layout.origin, block.offsets),
             Offsets::ZeroPoints(points) => points.fill(&mut block),
         }
         if let Some(order) = &self.column_order {
@@ -122,18 +124,19 @@ impl Floats {
         tensor
     }
 
-    fn fill(&self, rows: &Range<usize>, out: &mut [f32]) {
+    fn fill(&self, rows: &Range<usize>, origin: Origin, out: &mut [f32]) {
         let groups = out.len() / rows.len();
         match self {
             Self::ByRow { tensor, block_rows } => {
                 for (row, out) in rows.clone().zip(out.chunks_mut(groups)) {
-                    tensor.copy_f32(row / block_rows * groups, out);
+                    tensor.copy_f32(origin.first_group(row / block_rows), out);
                 }
             }
             Self::ByGroup(tensor) => {
                 let mut column = vec![0.0; rows.len()];
                 for group in 0..groups {
-                    tensor.copy_f32(group * tensor.shape[1] + rows.start, &mut column);
+                    let first = (origin.group + group) * tensor.shape[1] + rows.start;
+                    tensor.copy_f32(first, &mut column);
                     for (out, &value) in out[group..].iter_mut().step_by(groups).zip(&column) {
                         *out = value;
                     }

@@ -37,7 +37,7 @@ impl ZeroPoints {
         let point = self.reader(block.layout.bits);
         for (row, out) in block.rows.clone().zip(block.offsets.chunks_mut(block.layout.groups)) {
             for (group, out) in out.iter_mut().enumerate() {
-                *out = point(row, group).into();
+                *out = point(row, block.layout.origin.group + group).into();
             }
         }
     }
