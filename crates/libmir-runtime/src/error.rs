@@ -262,6 +262,14 @@ pub enum Error {
         /// Its error.
         message: String,
     },
+    /// One of the ranks that share a model failed, so that none of them can go on.
+    #[error("rank {rank} failed: {message}")]
+    RankFailed {
+        /// The first that did.
+        rank: usize,
+        /// Its error.
+        message: String,
+    },
     /// The executor failed while the request was in flight.
     #[error("the step failed: {message}")]
     StepFailed {

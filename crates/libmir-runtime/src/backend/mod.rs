@@ -3,6 +3,7 @@
 mod bias;
 mod blocks;
 mod checks;
+mod collective;
 mod contract;
 mod executor;
 mod last_step;
@@ -18,6 +19,7 @@ mod step;
 pub(crate) use bias::check_biases;
 pub use bias::{Bias, MAX_BIAS_PREFIX_TOKENS, MAX_BIASES};
 pub(crate) use checks::check_log_probabilities;
+pub use collective::Collective;
 pub use contract::check_contract;
 pub use executor::{Executor, MAX_STEPS_IN_FLIGHT};
 pub use last_step::{Continuation, LastStep};
