@@ -14,6 +14,9 @@ pub enum Error {
     /// An image was given to a model that was loaded without a tower.
     #[error("the model takes no images: it was loaded without a vision tower")]
     TowerNotLoaded,
+    /// One rank's part of a model was to run without the others.
+    #[error("one rank's part cannot run alone: give the whole model to `ReferenceRanks`")]
+    LonePart,
     /// The decoder has a part that this back end lacks.
     #[error("the CPU reference does not implement {0}")]
     Unsupported(String),

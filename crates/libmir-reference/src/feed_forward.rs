@@ -14,8 +14,9 @@ impl ReferenceModel {
     /// The branch's output, before its output norm.
     pub(crate) fn feed_forward(&self, layer: &LayerSpec, residual: &[f32]) -> Result<Vec<f32>> {
         let input = self.norm(residual.to_vec(), &layer.feed_forward_norm)?;
+        let sum = |values| self.link.sum_if(layer.feed_forward.is_partial(), values);
         let routed = match &layer.feed_forward {
-            FeedForwardSpec::Dense(mlp) => return self.mlp(mlp, &input),
+            FeedForwardSpec::Dense(mlp) => return sum(self.mlp(mlp, &input)?),
             FeedForwardSpec::Routed(routed) => routed,
             _ => return Err(Error::Unsupported("this kind of feed-forward layer".into())),
         };
@@ -24,11 +25,13 @@ impl ReferenceModel {
             if let Some(SharedExpertSpec { mlp, gate, .. }) = &routed.shared {
                 math::add(&mut output, &self.gate(self.mlp(mlp, &input)?, &input, gate.as_ref())?);
             }
-            return Ok(output);
+            return sum(output);
         };
-        let mut output = self.norm(self.mlp(&beside.mlp, &input)?, &beside.mlp_output_norm)?;
+        let dense = self.mlp(&beside.mlp, &input)?;
         let input = self.norm(residual.to_vec(), &beside.experts_norm)?;
-        let experts = self.experts(routed, residual, &input)?;
+        let mut both = sum([dense, self.experts(routed, residual, &input)?].concat())?;
+        let experts = both.split_off(residual.len());
+        let mut output = self.norm(both, &beside.mlp_output_norm)?;
         math::add(&mut output, &self.norm(experts, &beside.experts_output_norm)?);
         Ok(output)
     }
@@ -36,7 +39,7 @@ impl ReferenceModel {
     /// Runs each expert once, on all rows that selected it. A row sums its experts by their ids.
     fn experts(&self, spec: &RoutedSpec, residual: &[f32], input: &[f32]) -> Result<Vec<f32>> {
         let width = self.spec().hidden_size;
-        let groups = match &spec.router.norm {
+        let mut groups = match &spec.router.norm {
             Some(norm) => self.route(&spec.router, &self.norm(residual.to_vec(), norm)?)?,
             None => self.route(&spec.router, input)?,
         };
@@ -44,7 +47,10 @@ impl ReferenceModel {
             let rows = group.iter().flat_map(|(row, _)| &input[row * width..][..width]);
             Ok((self.mlp(expert, &rows.copied().collect::<Vec<_>>())?, group))
         };
-        let used = spec.experts.par_iter().zip(groups).filter(|(_, group)| !group.is_empty());
+        // Ranks may meet within an expert, and so must all take them in one order.
+        let together = if self.link.ranks() > 1 { spec.experts.len() } else { 1 };
+        let own = spec.experts.par_iter().zip(groups.par_drain(spec.expert_ids()));
+        let used = own.with_min_len(together).filter(|(_, group)| !group.is_empty());
         let mut sums = vec![0.0; input.len()];
         for (outputs, group) in used.map(run).collect::<Result<Vec<_>>>()? {
             for (output, (row, weight)) in outputs.chunks(width).zip(group) {

@@ -29,10 +29,14 @@ pub(crate) fn dot(left: &[f32], right: &[f32]) -> f32 {
 /// Multiplies each row of `input` by `weight`, which stays in its stored type. The rows are first rounded
 /// to FP8, if the weight asks for that.
 pub(crate) fn linear(input: &[f32], weight: Matrix) -> Result<Vec<f32>> {
+    let rounded = weight.input_scale().map(|scale| round_inputs(input, weight.columns(), scale));
+    product(rounded.as_deref().unwrap_or(input), weight)
+}
+
+/// The same for rows that need no more rounding.
+pub(crate) fn product(input: &[f32], weight: Matrix) -> Result<Vec<f32>> {
     let (features, width) = (weight.rows(), weight.columns());
     let rows = input.len() / width;
-    let rounded = weight.input_scale().map(|scale| round_inputs(input, width, scale));
-    let input = rounded.as_deref().unwrap_or(input);
     // Each task owns some output features, so the result starts out feature-major.
     let mut transposed = vec![0.0; features * rows];
     transposed.par_chunks_mut(TILE_ROWS * rows).enumerate().try_for_each_init(
@@ -89,10 +93,15 @@ pub(crate) fn softmax(mut scores: Vec<f32>, sink: Option<f32>) -> Vec<f32> {
 /// Normalizes each run of `weights.len()` values.
 pub(crate) fn rms_norm(values: &mut [f32], weights: &[f32], epsilon: f32) {
     for row in values.chunks_mut(weights.len()) {
-        let scale = (dot(row, row) / row.len() as f32 + epsilon).sqrt().recip();
-        for (value, weight) in row.iter_mut().zip(weights) {
-            *value = *value * scale * weight;
-        }
+        weigh(row, weights, dot(row, row) / row.len() as f32, epsilon);
+    }
+}
+
+/// Normalizes a row whose mean square is known.
+pub(crate) fn weigh(row: &mut [f32], weights: &[f32], mean_square: f32, epsilon: f32) {
+    let scale = (mean_square + epsilon).sqrt().recip();
+    for (value, weight) in row.iter_mut().zip(weights) {
+        *value = *value * scale * weight;
     }
 }
 
@@ -178,7 +187,7 @@ pub(crate) fn walsh_hadamard(values: &mut [f32]) {
 }
 
 /// What FP8 leaves of rows of `width`.
-fn round_inputs(input: &[f32], width: usize, scale: InputScale) -> Vec<f32> {
+pub(crate) fn round_inputs(input: &[f32], width: usize, scale: InputScale) -> Vec<f32> {
     let span = if scale == InputScale::Group { InputScale::GROUP_SIZE } else { width };
     let mut rounded = input.to_vec();
     for values in rounded.chunks_mut(width).flat_map(|row| row.chunks_mut(span)) {

@@ -7,8 +7,9 @@ use libmir_models::{
 use libmir_runtime::{SessionOptions, backend::NO_TOKEN};
 
 use crate::{
-    Result,
+    Error, Result,
     attention::KvCache,
+    link::Link,
     math,
     pool::{Place, Pool},
 };
@@ -25,6 +26,7 @@ pub(crate) struct Heads {
 #[derive(Clone, Debug)]
 pub struct ReferenceModel {
     pub(crate) checkpoint: Checkpoint,
+    pub(crate) link: Link,
 }
 
 impl ReferenceModel {
@@ -32,9 +34,12 @@ impl ReferenceModel {
     ///
     /// `progress` is told the work done and its total, in any unit. Nothing is copied, so that happens once.
     pub fn load(checkpoint: &Checkpoint, mut progress: impl FnMut(u64, u64)) -> Result<Self> {
+        if checkpoint.spec().part().is_some() {
+            return Err(Error::LonePart);
+        }
         let bytes = checkpoint.stored_bytes();
         progress(bytes, bytes);
-        Ok(Self { checkpoint: checkpoint.clone() })
+        Ok(Self { checkpoint: checkpoint.clone(), link: Link::default() })
     }
 
     /// What the model computes.
@@ -101,6 +106,9 @@ impl ReferenceModel {
     /// Those of a decoder whose head is among its tensors.
     pub(crate) fn logits_of(&self, spec: &DecoderSpec, hidden: &[f32]) -> Result<Vec<f32>> {
         let mut logits = math::linear(hidden, self.checkpoint.matrix(&spec.head)?)?;
+        if self.spec().part().is_some() {
+            logits = self.link.gather_logits(&logits, spec.head.rows, self.spec().vocabulary)?;
+        }
         math::scale(&mut logits, spec.logit_scale);
         if let Some(cap) = spec.logit_softcap {
             logits.iter_mut().for_each(|logit| *logit = cap * (*logit / cap).tanh());
@@ -121,12 +129,18 @@ impl ReferenceModel {
         scale: f32,
     ) -> Result<Vec<f32>> {
         let (table, width) = (self.checkpoint.matrix(spec)?, spec.columns);
-        let mut rows = vec![f32::NAN; tokens.len() * width];
+        let part = self.spec().part();
+        let own = part.map_or(0..usize::MAX, |part| part.tokens.clone());
+        let mut rows = vec![0.0; tokens.len() * width];
         for (&token, row) in tokens.iter().zip(rows.chunks_mut(width)) {
-            if token != NO_TOKEN {
-                table.read_f32(token as usize..token as usize + 1, 0..width, row)?;
+            if token == NO_TOKEN {
+                row.fill(f32::NAN);
+            } else if own.contains(&(token as usize)) {
+                let index = token as usize - own.start;
+                table.read_f32(index..index + 1, 0..width, row)?;
             }
         }
+        let mut rows = self.link.sum_if(part.is_some(), rows)?;
         math::scale(&mut rows, scale);
         Ok(rows)
     }
@@ -140,6 +154,7 @@ impl ReferenceModel {
     ) -> Result<()> {
         let input = self.norm(residual.to_vec(), &spec.attention_norm)?;
         let branch = self.project(&mix(&input)?, spec.mixer.output())?;
+        let branch = self.link.sum_if(spec.mixer.output().is_partial(), branch)?;
         let branch = self.norm(branch, &spec.attention_output_norm)?;
         math::add_scaled(residual, &branch, spec.branch_scale);
 
@@ -212,7 +227,13 @@ impl ReferenceModel {
     pub(crate) fn project(&self, input: &[f32], spec: &ProjectionSpec) -> Result<Vec<f32>> {
         let (matrix, rows) =
             (self.checkpoint.matrix(&spec.weight)?, input.len() / spec.weight.columns);
-        let parts = spec.runs().map(|run| math::linear(input, matrix.view(run)?));
+        let rounded = matrix.input_scale().map(|scale| match spec.input_share() {
+            Some(share) => self.link.round_inputs((input, matrix.columns()), share, scale),
+            None => Ok(math::round_inputs(input, matrix.columns(), scale)),
+        });
+        let rounded = rounded.transpose()?;
+        let input = rounded.as_deref().unwrap_or(input);
+        let parts = spec.runs().map(|run| math::product(input, matrix.view(run)?));
         let mut output = math::side_by_side(&parts.collect::<Result<Vec<_>>>()?, rows);
         if let Some(bias) = &spec.bias {
             let all = self.checkpoint.vector(bias)?;
@@ -228,7 +249,11 @@ impl ReferenceModel {
         spec: impl Into<Option<&'a NormSpec>>,
     ) -> Result<Vec<f32>> {
         if let Some(spec) = spec.into() {
-            math::rms_norm(&mut values, &self.checkpoint.norm_weights(spec)?, spec.epsilon);
+            let weights = self.checkpoint.norm_weights(spec)?;
+            match spec.ranks() {
+                1 => math::rms_norm(&mut values, &weights, spec.epsilon),
+                _ => self.link.norm(&mut values, &weights, spec)?,
+            }
         }
         Ok(values)
     }

@@ -28,7 +28,7 @@ impl Drafter {
         let clusters = drafting.and_then(|it| it.chain()?.clusters.as_ref());
         let (spec, cache) = (target.spec(), |&place| KvCache { place, scales: None });
         Ok(Some(Self {
-            model: ReferenceModel { checkpoint: checkpoint.clone() },
+            model: ReferenceModel { checkpoint: checkpoint.clone(), link: target.link.clone() },
             target: target.clone(),
             caches: places[spec.layers.len()..].iter().map(cache).collect(),
             head_tokens: read(drafting.and_then(|it| it.head_tokens.as_ref()))?

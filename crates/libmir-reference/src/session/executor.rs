@@ -9,6 +9,16 @@ use libmir_runtime::{
 use super::state::ReferenceSession;
 use crate::error::{Error, Result};
 
+impl ReferenceSession {
+    pub(super) fn check_step(&self, step: &Step) -> Result<(), RuntimeError> {
+        if self.unread.len() == MAX_STEPS_IN_FLIGHT {
+            return Err(RuntimeError::TooManySteps);
+        }
+        self.limits.check_step(step)?;
+        step.spans().try_for_each(|span| self.check_span(span))
+    }
+}
+
 impl Executor for ReferenceSession {
     type Error = Error;
 
@@ -24,11 +34,7 @@ impl Executor for ReferenceSession {
     }
 
     fn enqueue(&mut self, step: &Step) -> Result<()> {
-        if self.unread.len() == MAX_STEPS_IN_FLIGHT {
-            return Err(RuntimeError::TooManySteps.into());
-        }
-        self.limits.check_step(step)?;
-        step.spans().try_for_each(|span| self.check_span(span))?;
+        self.check_step(step)?;
         // Entering the thread pool once spares each of the step's many products a hand-over.
         let output = rayon::scope(|_| self.run(step))?;
         self.unread.push_back(output);

@@ -2,7 +2,9 @@
 
 mod executor;
 mod output;
+mod ranks;
 mod state;
 mod step;
 
+pub use ranks::ReferenceRanks;
 pub use state::ReferenceSession;

@@ -59,6 +59,11 @@ impl ReferenceSession {
         Ok(output)
     }
 
+    /// Refuses what running a checked step would, before that changes anything.
+    pub(super) fn check_continuations(&self, sequences: &[SequenceStep]) -> Result<()> {
+        self.resolve(sequences).map(drop)
+    }
+
     fn resolve<'a>(&self, sequences: &[SequenceStep<'a>]) -> Result<Vec<Resolved<'a>>> {
         let resolve = |sequence: &SequenceStep<'a>| {
             let (mut table, continuation) =

@@ -14,6 +14,7 @@ mod logits;
 mod mutations;
 mod quantized;
 mod random_routing;
+mod ranks;
 mod requests;
 mod sampler;
 mod session;

@@ -132,7 +132,7 @@ pub fn sequence<'a>(id: u128, input: Input<'a>, table: &'a BlockTable) -> Sequen
 }
 
 pub fn run(
-    session: &mut ReferenceSession,
+    session: &mut impl Executor,
     sequences: &[SequenceStep],
     readback: Readback,
 ) -> StepOutput {
@@ -146,10 +146,17 @@ pub fn logits_in_chunks(folder: impl AsRef<Path>, tokens: &[u32], chunk: usize) 
 }
 
 pub fn checkpoint_logits(checkpoint: &Checkpoint, tokens: &[u32], chunk: usize) -> Vec<f32> {
-    let mut session = session(checkpoint, roomy_options());
+    logits_of_steps(session(checkpoint, roomy_options()), tokens.chunks(chunk))
+}
+
+/// The logits of every position of one sequence, which gets these tokens in each step.
+pub fn logits_of_steps<'a>(
+    mut session: impl Executor,
+    steps: impl IntoIterator<Item = &'a [u32]>,
+) -> Vec<f32> {
     let mut cache = session.limits().cache_manager().unwrap();
     let mut lease = cache.start();
-    let steps = tokens.chunks(chunk).flat_map(|new| {
+    let steps = steps.into_iter().flat_map(|new| {
         cache.grow(&mut lease, new.len()).unwrap();
         run(&mut session, &[sequence(0, Input::Tokens(new), lease.table())], ALL_LOGITS).values
     });

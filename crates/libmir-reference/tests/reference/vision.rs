@@ -13,11 +13,11 @@ use crate::support::{ALL_LOGITS, Fixture, open_session, options, run, sequence, 
 
 const PICTURES: [&str; 2] = ["wide.png", "tall.webp"];
 
-fn fixture() -> Fixture {
+pub fn fixture() -> Fixture {
     Fixture::open("../vision")
 }
 
-fn open(folder: &Path) -> (Checkpoint, Prompt) {
+pub fn open(folder: &Path) -> (Checkpoint, Prompt) {
     let checkpoint = Checkpoint::open(folder).unwrap().with_vision().unwrap();
     let processor = ImageProcessor::new(&checkpoint).unwrap();
     let images =
