@@ -1,11 +1,10 @@
-//! How often a cell is timed.
+//! How often a cell is timed, and what that gives.
 
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
 use anyhow::Result;
 
-use super::timing::Timing;
 use super::workload::Phase;
 
 #[derive(Clone, Copy, clap::Args)]
@@ -16,6 +15,20 @@ pub struct RepeatArgs {
     /// Repeat each prefill without rest for this long, since a busy GPU slows. 0 gives a quick figure
     #[arg(long, value_name = "SECONDS", default_value = "3", value_parser = seconds)]
     sustain: Duration,
+}
+
+/// One run of a cell.
+#[derive(Clone, Copy, Default)]
+pub struct Timing {
+    pub wall: Duration,
+    /// The part of it in which the host was not reading a step's results.
+    pub host: Duration,
+    /// The time on the device, if the session takes drafts.
+    pub device: Duration,
+    pub steps: usize,
+    pub tokens: usize,
+    /// Prompt tokens that came from the prefix cache.
+    pub cached_tokens: u64,
 }
 
 /// The timed runs of a cell.

@@ -1,7 +1,7 @@
 //! Times a cell by the wall clock, through the engine.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use libmir::Session;
@@ -9,23 +9,10 @@ use libmir_runtime::backend::Executor;
 use libmir_runtime::{Engine, EngineOptions, Event, Prompt, RequestId};
 
 use super::choice::Choice;
-use super::repeats::{RepeatArgs, Runs};
+use super::repeats::{RepeatArgs, Runs, Timing};
 use super::routing::Routing;
 use super::watched::Watched;
 use super::workload::{Phase, SUFFIX_TOKENS, Workload, random_tokens};
-
-#[derive(Clone, Copy, Default)]
-pub struct Timing {
-    pub wall: Duration,
-    /// The part of it in which the host was not reading a step's results.
-    pub host: Duration,
-    /// The time on the device, if the session takes drafts.
-    pub device: Duration,
-    pub steps: usize,
-    pub tokens: usize,
-    /// Prompt tokens that came from the prefix cache.
-    pub cached_tokens: u64,
-}
 
 pub struct Timer<'a> {
     pub session: &'a mut Session,

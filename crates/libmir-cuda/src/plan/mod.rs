@@ -51,6 +51,9 @@ impl<'a> CudaPlan<'a> {
         if checkpoint.spec().drafting().is_some() {
             return Err(Error::Unsupported("a drafter without its model".into()));
         }
+        if checkpoint.spec().part().is_some() {
+            return Err(Error::Unsupported("one rank's part of a model".into()));
+        }
         Self::of_any(checkpoint)
     }
 

@@ -22,6 +22,10 @@ fn what_the_kernels_cannot_take_is_refused() {
         let checkpoint = Fixture::open("llama").resized(json!({ "head_dim": size }));
         assert_refused(CudaPlan::new(&checkpoint), &format!("head size is {size}"));
     }
+    assert_refused(
+        CudaPlan::new(&Fixture::open("llama").checkpoint.part(0, 2).unwrap()),
+        "one rank's part",
+    );
     let mixed = Fixture::open("qwen3-moe").resized(json!({
         "hidden_size": 128,
         "moe_intermediate_size": 128,

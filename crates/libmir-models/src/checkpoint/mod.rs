@@ -16,7 +16,7 @@ use crate::{
     dialect::{self, QuantizedMatrices},
     family::{self, PROCESSOR_FILES, built_in},
     quantized::Quantized,
-    spec::{Role, without_index},
+    spec::Role,
     weights::{Tensor, convolution_views, expert_views, random_tensors, random_tower, tower_views},
 };
 

@@ -16,8 +16,8 @@ mod select;
 
 use std::collections::HashMap;
 
-use self::{inputs::Inputs, module::Module};
 pub(crate) use self::{ggml::block_matrices, modelopt::SIDE_FILE, select::select};
+use self::{inputs::Inputs, module::Module};
 use crate::{
     AffineOffset, DecoderSpec, Encoding, Error, MatrixSpec, Result,
     config::{Config, parse},

@@ -203,8 +203,8 @@ impl TileKernels {
         let split =
             division.params(partials.map_or(Ok(ptr::null_mut()), |it| stream.pointer_mut(it))?);
         match plan {
-            // SAFETY: the caller's promises cover this kernel's.
             Tiles::Portable(plan) => {
+                // SAFETY: the caller's promises cover this kernel's.
                 unsafe { self.launch_portable(stream, plan, (product, split)) }?
             }
             Tiles::Warpgroup(plan) => {
