@@ -43,7 +43,7 @@ fn every_type_widens_to_its_values() {
 fn packed_types_keep_their_values() {
     let packed = samples().filter_map(|(name, tensor, expected)| {
         let quantized = Quantized::blocks(&MatrixSpec::new(name, SHAPE), &tensor)?;
-        let matrix = Matrix::quantized(name, &quantized);
+        let matrix = Matrix::quantized(name, &quantized, false);
         assert!(read(matrix) == expected, "{name}");
         assert_eq!(matrix.packed_bytes(), tensor.bytes().len() as u64);
         Some(format!("{name}: {}", matrix.encoding()))
