@@ -1,5 +1,6 @@
-/// The shortest repetition that is worth a guess.
-const LEAST_MATCH: usize = 2;
+/// The shortest repetition that is worth a guess. Shorter ones are common in any text and seldom go on, and
+/// each costs the overlap of two steps.
+const LEAST_MATCH: usize = 4;
 /// Longer ones are all as good.
 const MOST_MATCH: usize = 16;
 /// A short match is often chance, so guesses are at most this many times as long.
@@ -27,7 +28,7 @@ impl<F: FnMut(&[u32], usize) -> Vec<u32> + Send> Drafter for F {
 /// ```
 /// use libmir_runtime::{Drafter, Lookup};
 ///
-/// assert_eq!(Lookup.draft(&[1, 2, 3, 4, 5, 9, 2, 3, 7, 1, 2, 3], 2), [4, 5]);
+/// assert_eq!(Lookup.draft(&[1, 2, 3, 4, 5, 6, 9, 3, 4, 7, 1, 2, 3, 4], 2), [5, 6]);
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Lookup;
