@@ -70,9 +70,9 @@ fn the_pages_that_are_said_to_fit_are_allocated_and_take_nearly_all_memory() {
     let checkpoint = Checkpoint::random("../../bench/shapes/gemma-4-26b-a4b", 0).unwrap();
     let checkpoint = checkpoint.quantize("affine4-g64".parse().unwrap()).unwrap();
     let (plan, options) = (CudaPlan::new(&checkpoint).unwrap(), options.with_max_sequences(256));
-    let pages = plan.fitting_pages(&options, free - plan.weight_bytes()).unwrap();
-
     let model = CudaModel::load(&backend, &checkpoint, |_, _| {}).unwrap();
+    let pages = plan.fitting_pages(&options, free - model.device_bytes()).unwrap();
+
     let mut session = CudaModelSession::new(&model, options.with_page_count(pages)).unwrap();
     session.warm_up().unwrap();
     let table = BlockTable::from_pages((0..pages as u32).rev().take(256).collect(), 4096);

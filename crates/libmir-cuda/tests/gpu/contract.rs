@@ -1,11 +1,11 @@
 //! The promises of every executor, for each way in which layers remember.
 
-use libmir_cuda::CudaModelSession;
 use libmir_cuda::libmir_runtime::backend::{
     Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step, check_contract,
 };
 use libmir_cuda::libmir_runtime::kv::{Content, KvElement, Lease};
 use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
+use libmir_cuda::{CudaModel, CudaModelSession};
 
 use crate::support::{Fixture, backends, options, upload};
 
@@ -17,11 +17,20 @@ fn sessions_keep_the_contract_and_deterministic_ones_to_the_bit() {
             .map(Fixture::open)
     {
         println!("{:?}", fixture.folder);
+        // Near a tie, rounding chooses an expert, and the contract's tokens do not avoid ties.
+        let folder = tempfile::tempdir().unwrap();
+        let untied = fixture.with_every_expert(folder.path());
         for backend in backends() {
+            let model = CudaModel::load(&backend, &untied, |_, _| {}).unwrap();
+            check_contract(
+                |options| CudaModelSession::new(&model, options).unwrap(),
+                fixture.tolerance(),
+            );
             let model = fixture.model(&backend);
-            let open = |options| CudaModelSession::new(&model, options).unwrap();
-            check_contract(open, fixture.tolerance());
-            check_contract(|options| open(options.with_deterministic(true)), 0.0);
+            check_contract(
+                |options| CudaModelSession::new(&model, options.with_deterministic(true)).unwrap(),
+                0.0,
+            );
         }
     }
 }

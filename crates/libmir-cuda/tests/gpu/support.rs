@@ -102,9 +102,7 @@ impl Fixture {
 
     /// Its architecture with other sizes, and random weights.
     pub fn resized(&self, sizes: Value) -> Checkpoint {
-        let mut config: Value =
-            serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap())
-                .unwrap();
+        let mut config = self.config();
         for (key, value) in sizes.as_object().unwrap() {
             let is_nested = config["text_config"].get(key).is_some();
             let section = if is_nested { &mut config["text_config"] } else { &mut config };
@@ -131,6 +129,24 @@ impl Fixture {
         std::fs::copy(self.folder.join("config.json"), folder.join("config.json")).unwrap();
         self.checkpoint = Checkpoint::open(folder).unwrap();
         self
+    }
+
+    /// Its checkpoint, or if that has experts, a copy in `folder` in which each token selects them all.
+    pub fn with_every_expert(&self, folder: &Path) -> Checkpoint {
+        let layers = &self.checkpoint.spec().layers;
+        let Some(routed) = layers.iter().find_map(|it| it.feed_forward.routed()) else {
+            return self.checkpoint.clone();
+        };
+        let mut config = self.config();
+        config["num_experts_per_tok"] = routed.experts.len().into();
+        std::fs::write(folder.join("config.json"), config.to_string()).unwrap();
+        std::fs::copy(self.folder.join("model.safetensors"), folder.join("model.safetensors"))
+            .unwrap();
+        Checkpoint::open(folder).unwrap()
+    }
+
+    fn config(&self) -> Value {
+        serde_json::from_slice(&std::fs::read(self.folder.join("config.json")).unwrap()).unwrap()
     }
 
     pub fn model(&self, backend: &CudaBackend) -> CudaModel {
