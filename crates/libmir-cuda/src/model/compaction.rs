@@ -19,6 +19,10 @@ pub(super) struct Compaction {
     /// and in what has been saved, so loading never takes more than the plan.
     room: usize,
     pub saved_bytes: usize,
+    has_tried: bool,
+    /// The gaps that freed forms leave between the weights. The pool cannot give them back, and they are too
+    /// small for KV pages.
+    pub stranded_bytes: usize,
     /// The bytes for each value of the matrices that were packed, by their names.
     pub shares: HashMap<String, f64>,
 }
@@ -48,6 +52,7 @@ impl Compaction {
         if !fits || plain_bytes < MIN_BYTES {
             return Ok(weight);
         }
+        self.has_tried = true;
         let weight = weight.compacted(backend.compiler(), backend.pool(), backend.stream())?;
         if weight.layout().is_compact() {
             let bytes = weight.layout().bytes();
@@ -58,10 +63,12 @@ impl Compaction {
         Ok(weight)
     }
 
-    /// Gives the memory of the plain forms back to the device.
-    pub fn finish(self, backend: &CudaBackend) -> Result<Self> {
-        if self.saved_bytes > 0 {
-            backend.pool().trim_to(0)?;
+    /// Gives the memory of the freed forms back to the device, as far as that can be done.
+    pub fn finish(mut self, backend: &CudaBackend) -> Result<Self> {
+        if self.has_tried {
+            let pool = backend.pool();
+            pool.trim_to(0)?;
+            self.stranded_bytes = pool.reserved_bytes()?.saturating_sub(pool.used_bytes());
         }
         Ok(self)
     }

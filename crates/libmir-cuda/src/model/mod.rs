@@ -105,7 +105,8 @@ impl CudaModel {
     ///
     /// Where the GPU shares the host's memory, it is half of those, which leaves the rest to the host.
     pub fn fitting_pages(&self, options: &SessionOptions) -> Result<usize> {
-        let pages = self.footprint().fitting_pages(options, self.backend.free_bytes()?)?;
+        let free = self.backend.free_bytes()?.saturating_sub(self.compaction.stranded_bytes);
+        let pages = self.footprint().fitting_pages(options, free)?;
         Ok(self.backend.own_share(pages))
     }
 
