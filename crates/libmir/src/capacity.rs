@@ -32,7 +32,7 @@ pub struct Capacity {
     pub max_context: Option<usize>,
     /// The most new tokens in a step, but for an image that has more.
     /// Default: [`STEP_TOKENS`](Self::STEP_TOKENS), which shrinks to as little as 2,048 where memory is short.
-    pub max_step_tokens: usize,
+    pub max_step_tokens: Option<usize>,
     /// The most bytes of KV pages, on each rank. Default: a GPU's free memory, and on the CPU 2 GiB or one whole
     /// context.
     pub kv_budget: Option<u64>,
@@ -59,7 +59,7 @@ impl Default for Capacity {
         Self {
             max_batch: 256,
             max_context: None,
-            max_step_tokens: Self::STEP_TOKENS,
+            max_step_tokens: None,
             kv_budget: None,
             kv_element,
             deterministic,
@@ -95,7 +95,7 @@ impl Capacity {
     /// Sets [`max_step_tokens`](Self::max_step_tokens).
     #[must_use]
     pub fn with_max_step_tokens(self, max_step_tokens: usize) -> Self {
-        Self { max_step_tokens, ..self }
+        Self { max_step_tokens: Some(max_step_tokens), ..self }
     }
 
     /// Sets [`kv_budget`](Self::kv_budget).
@@ -128,7 +128,7 @@ impl Capacity {
         if asked > longest {
             return Err(Error::ContextTooLong { asked, longest });
         }
-        if self.max_step_tokens == 0 {
+        if self.max_step_tokens == Some(0) {
             return Err(Error::EmptyStep);
         }
         if !(1..=Self::MAX_BATCH).contains(&self.max_batch) {
@@ -143,10 +143,9 @@ impl Capacity {
         let longest = lengths.first().copied().unwrap_or(1);
         let sequences = lengths.len().max(1);
         let drafting_rows = if speculates { sequences * (1 + MAX_DRAFTS) } else { 0 };
-        let (chunk, image) = (
-            prompt_tokens.max(drafting_rows).min(self.max_step_tokens).max(sequences),
-            least_step(checkpoint),
-        );
+        let most = self.max_step_tokens.unwrap_or(Self::STEP_TOKENS);
+        let (chunk, image) =
+            (prompt_tokens.max(drafting_rows).min(most).max(sequences), least_step(checkpoint));
         (SessionOptions::new().with_kv_element(self.kv_element))
             .with_deterministic(self.deterministic)
             .with_max_sequences(sequences)
@@ -160,13 +159,15 @@ impl Capacity {
     fn affordable_steps(&self, weights: &Weights, speculates: bool) -> SessionOptions {
         let steps =
             |tokens| self.clone().with_max_step_tokens(tokens).steps(weights.part(), speculates);
+        if let Some(asked) = self.max_step_tokens {
+            return steps(asked);
+        }
         let pages = |tokens| weights.fitting_pages(&steps(tokens)).unwrap_or(Some(0));
-        let mut tokens = self.max_step_tokens;
-        let is_default = tokens == Self::STEP_TOKENS;
         let is_dear = |tokens| {
             pages(tokens / 2).zip(pages(tokens)).is_some_and(|(lean, full)| 20 * lean >= 21 * full)
         };
-        while is_default && tokens > LEAN_STEP_TOKENS && is_dear(tokens) {
+        let mut tokens = Self::STEP_TOKENS;
+        while tokens > LEAN_STEP_TOKENS && is_dear(tokens) {
             tokens /= 2;
         }
         steps(tokens)

@@ -71,9 +71,10 @@ pub struct Args {
     /// The most tokens of a prompt and its answer [default: the model's]
     #[arg(long, value_name = "N")]
     max_context: Option<NonZeroUsize>,
-    /// The most new tokens in a step. Fewer shorten the pause that a prompt causes other requests
-    #[arg(long, value_name = "N", default_value_t = Capacity::new().max_step_tokens)]
-    max_step_tokens: usize,
+    /// The most new tokens in a step. Fewer shorten the pause that a prompt causes other requests.
+    /// The default shrinks where memory is short [default: 8192]
+    #[arg(long, value_name = "N")]
+    max_step_tokens: Option<usize>,
     #[command(flatten)]
     clients: ClientArgs,
     /// Load no vision tower, and refuse images
@@ -128,7 +129,8 @@ fn bind(host: &str, port: u16) -> Result<TcpSocket> {
 
 fn load(args: &Args) -> Result<Server<Session>> {
     let stored = open(args)?;
-    let mut capacity = args.pool.capacity(&args.session).with_max_step_tokens(args.max_step_tokens);
+    let mut capacity = args.pool.capacity(&args.session);
+    capacity.max_step_tokens = args.max_step_tokens;
     capacity.max_context = args.max_context.map(NonZeroUsize::get);
     capacity.check(stored.checkpoint())?;
     let text = stored.read_text().map_err(|error| anyhow!("{error} (see --tokenizer)"))?;
