@@ -34,6 +34,7 @@ mod image;
 #[cfg(feature = "images")]
 pub mod images;
 mod matrix;
+mod numbers;
 mod plan;
 mod quantized;
 mod rope;

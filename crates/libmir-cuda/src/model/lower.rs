@@ -28,7 +28,7 @@ fn layer(loader: &mut Loader, plan: &LayerPlan) -> Result<Layer> {
         Mixer::Attention(spec) => {
             let (mut heads, settings) = head_settings(loader, spec, plan.role)?;
             let is_shared =
-                |norm: &Option<NormSpec>| norm.as_ref().is_some_and(|it| it.ranks() > 1);
+                |norm: &Option<NormSpec>| norm.as_ref().is_some_and(NormSpec::is_shared);
             shared_norms = [
                 heads.query_norm.take_if(|_| is_shared(&spec.query_norm)),
                 heads.key_norm.take_if(|_| is_shared(&spec.key_norm)),

@@ -140,7 +140,7 @@ impl<'a> BranchPlan<'a> {
 }
 
 fn check_mixer(mixer: &Mixer) -> Result<()> {
-    let is_shared = |norm: &Option<NormSpec>| norm.as_ref().is_some_and(|it| it.ranks() > 1);
+    let is_shared = |norm: &Option<NormSpec>| norm.as_ref().is_some_and(NormSpec::is_shared);
     let checked = match mixer {
         Mixer::Attention(it) if is_shared(&it.key_norm) && !is_shared(&it.query_norm) => {
             return Err(Error::Unsupported("ranks that share a norm of the keys alone".into()));

@@ -6,7 +6,8 @@ use super::{Dialect, Module, affine};
 use crate::{
     AffineOffset, Encoding, Result,
     config::{Config, parse},
-    quantized::{Codes, FP4_MAX, FP8_MAX, Layout, Offsets, Packed, Scales},
+    numbers::{FP4_MAX, FP8_MAX},
+    quantized::{Codes, Layout, Offsets, Packed, Scales},
 };
 
 pub(super) struct Mlx {

@@ -4,9 +4,7 @@ use mircuda_types::{AffineOffset, Encoding};
 
 use self::Levels::{Biased, Centred, Curve, Fp4, Signed};
 use super::fields::Groups;
-
-const FP4: [f32; 16] =
-    [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
+use crate::numbers::from_fp4;
 
 pub(super) struct Coding {
     pub(super) group_size: usize,
@@ -81,7 +79,7 @@ impl Coding {
                 self.scale(groups, values, |code| f32::from(code) - zero);
             }
             Biased(_) => self.scale(groups, values, f32::from),
-            Fp4 => self.scale(groups, values, |code| FP4[usize::from(code & 15)]),
+            Fp4 => self.scale(groups, values, |code| from_fp4(code & 15)),
             Curve => {
                 self.scale(groups, values, |q| AffineOffset::CURVE[usize::from(q & 15)].into());
             }

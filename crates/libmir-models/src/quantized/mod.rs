@@ -6,7 +6,6 @@ mod cut;
 mod encoding;
 mod mix;
 mod noise;
-mod numbers;
 mod packed;
 mod quantization;
 mod quantizer;
@@ -21,7 +20,6 @@ use rayon::prelude::*;
 pub(crate) use self::{
     cut::cut_encoding,
     encoding::{Layout, MIN_GROUP_SIZE, SUPPORTED_BITS},
-    numbers::{FP4_MAX, FP8_MAX},
     packed::{Codes, Floats, Offsets, Packed, Scales, ZeroPoints},
 };
 pub use self::{

@@ -2,12 +2,8 @@
 
 use std::f32::consts::FRAC_1_SQRT_2;
 
-use super::{
-    AffineOffset, Encoding, Layout, bits,
-    numbers::{bf16_towards_zero, to_e8m0_above, to_fp8},
-    random_codes::RandomCodes,
-    rows::Block,
-};
+use super::{AffineOffset, Encoding, Layout, bits, random_codes::RandomCodes, rows::Block};
+use crate::numbers::{bf16_towards_zero, to_e8m0_above, to_fp8};
 use crate::weights::{Noise, split_mix};
 
 /// The value around which NVFP4's group scales lie.

@@ -2,10 +2,8 @@
 
 use std::sync::OnceLock;
 
-use super::{
-    Encoding,
-    numbers::{FP4_MAX, FP8_MAX, from_fp4, from_fp8, to_fp4, to_fp8},
-};
+use super::Encoding;
+use crate::numbers::{FP4_MAX, FP8_MAX, from_fp4, from_fp8, to_fp4, to_fp8};
 use crate::weights::{draws, quantile};
 
 // The largest code stands for this many standard deviations, about the largest of the weights that

@@ -2,10 +2,8 @@
 
 use std::{mem, ops::Range};
 
-use super::{
-    AffineOffset, Encoding, Layout, bits,
-    numbers::{from_e8m0, from_fp4, from_fp8},
-};
+use super::{AffineOffset, Encoding, Layout, bits};
+use crate::numbers::{from_e8m0, from_fp4, from_fp8};
 
 /// Consecutive rows of a quantized matrix. Every list is row-major, and empty if the matrix's
 /// [`Encoding`] has no use for it.

@@ -124,6 +124,11 @@ impl NormSpec {
     pub fn ranks(&self) -> usize {
         self.ranks
     }
+
+    /// Whether that is more than one, so that they must exchange their sums.
+    pub fn is_shared(&self) -> bool {
+        self.ranks > 1
+    }
 }
 
 impl MatrixSpec {

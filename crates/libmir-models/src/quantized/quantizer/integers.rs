@@ -3,9 +3,7 @@
 use std::array;
 
 use super::ranges::{extremes, inverse, largest_magnitude, symmetric_scale};
-use crate::quantized::numbers::{
-    bf16_away_from_zero, bf16_towards_zero, f16_away_from_zero, round,
-};
+use crate::numbers::{bf16_away_from_zero, bf16_towards_zero, f16_away_from_zero, round};
 use crate::quantized::rows::{Block, map};
 use crate::quantized::{AffineOffset, Encoding, Layout};
 

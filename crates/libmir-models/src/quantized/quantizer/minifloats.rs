@@ -1,9 +1,9 @@
 //! Chooses the scales of FP4 and FP8 codes.
 
 use super::ranges::{inverse, largest_magnitude};
-use crate::quantized::numbers::{to_e8m0_above, to_fp4, to_fp8};
+use crate::numbers::{FP4_MAX, FP8_MAX, to_e8m0_above, to_fp4, to_fp8};
 use crate::quantized::rows::{Block, map};
-use crate::quantized::{Encoding, FP4_MAX, FP8_MAX, Layout};
+use crate::quantized::{Encoding, Layout};
 
 /// How far an MXFP4 group may reach. Clipping 7 to 6 errs no more than rounding 5 does.
 const MXFP4_REACH: f32 = 7.0;

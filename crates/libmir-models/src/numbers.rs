@@ -70,16 +70,16 @@ impl Minifloat {
 }
 
 #[inline]
-pub(super) fn from_fp4(code: u8) -> f32 {
+pub(crate) fn from_fp4(code: u8) -> f32 {
     FP4_VALUES[usize::from(code)]
 }
 
 #[inline]
-pub(super) fn from_fp8(code: u8) -> f32 {
+pub(crate) fn from_fp8(code: u8) -> f32 {
     FP8_VALUES[usize::from(code)]
 }
 
-pub(super) fn from_e8m0(code: u8) -> f32 {
+pub(crate) fn from_e8m0(code: u8) -> f32 {
     match code {
         0 => f32::MIN_POSITIVE / 2.0,
         u8::MAX => f32::NAN,
@@ -88,39 +88,39 @@ pub(super) fn from_e8m0(code: u8) -> f32 {
 }
 
 #[inline]
-pub(super) fn to_fp4(value: f32) -> u8 {
+pub(crate) fn to_fp4(value: f32) -> u8 {
     FP4.encode(value)
 }
 
 #[inline]
-pub(super) fn to_fp8(value: f32) -> u8 {
+pub(crate) fn to_fp8(value: f32) -> u8 {
     FP8.encode(value)
 }
 
 /// The code of the least normal power of two that is at least `value`; NaN's code if none is.
-pub(super) fn to_e8m0_above(value: f32) -> u8 {
+pub(crate) fn to_e8m0_above(value: f32) -> u8 {
     value.abs().to_bits().div_ceil(1 << F32_MANTISSA_BITS).clamp(1, u8::MAX.into()) as u8
 }
 
 /// The nearest whole number to a `value` in `0..2^22`. Adding 2^23 leaves it in the mantissa.
 #[inline(always)]
-pub(super) fn round(value: f32) -> u32 {
+pub(crate) fn round(value: f32) -> u32 {
     const SHIFTER: f32 = (1 << F32_MANTISSA_BITS) as f32;
     (value + SHIFTER).to_bits().wrapping_sub(SHIFTER.to_bits())
 }
 
 /// Drops the bits that BF16 lacks, which rounds towards zero.
-pub(super) fn bf16_towards_zero(value: f32) -> f32 {
+pub(crate) fn bf16_towards_zero(value: f32) -> f32 {
     f32::from_bits(value.to_bits() & 0xffff_0000)
 }
 
 /// The nearest BF16 value that is no closer to zero.
-pub(super) fn bf16_away_from_zero(value: f32) -> f32 {
+pub(crate) fn bf16_away_from_zero(value: f32) -> f32 {
     bf16_towards_zero(f32::from_bits(value.to_bits().saturating_add(0xffff)))
 }
 
 /// The same among F16 values.
-pub(super) fn f16_away_from_zero(value: f32) -> f32 {
+pub(crate) fn f16_away_from_zero(value: f32) -> f32 {
     let nearest = f16::from_f32(value);
     f16::from_bits(nearest.to_bits() + u16::from(nearest.to_f32().abs() < value.abs())).to_f32()
 }
