@@ -25,6 +25,8 @@ class Split {
       if (keys(sequence) <= splitting.max_whole) return;
     }
     const u32 total = sum_over_sequences(batch, batch.count, [&](const Sequence& s) { return keys(s); });
+    // Idle blocks end soon, since they share their multiprocessors with the previous kernel.
+    if (total <= splitting.max_whole) return;
     const u32 share = max(ceil_div(total, splitting.budget), splitting.min_share);
     auto further = [&](const Sequence& s) {
       return split_count(keys(s), share, splitting.max_whole, splitting.max_count) - 1;

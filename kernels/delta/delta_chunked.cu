@@ -177,22 +177,44 @@ MIR_DEVICE void advance(u32 warp, Square (&state)[kKeyTiles], Shared& shared) {
   }
 }
 
+// Calls `visit(value, key, first, second)` for each pair of neighbouring keys that the lane holds of the state.
+template <class Visit>
+MIR_DEVICE void for_each_pair(u32 warp, Square (&state)[kKeyTiles], Visit visit) {
+#pragma unroll
+  for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {
+    visit(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8), state[i / 8][i % 8], state[i / 8][i % 8 + 1]);
+  }
+}
+
+// Loads the matrix, and takes it through the tokens of the journal.
+MIR_DEVICE void restore(const State<InPages>& stored, u32 warp, Square (&state)[kKeyTiles]) {
+  const u32 entries = stored.journal()->entries();
+  for_each_pair(warp, state, [&](u32 value, u32 key, float& first, float& second) {
+    const float2 pair = stored.load<float2>(value, key);
+    first = pair.x, second = pair.y;
+  });
+#pragma unroll 1
+  for (u32 entry = 0; entry < entries; ++entry) {
+    const float kept = stored.journal()->kept[entry];
+    for_each_pair(warp, state, [&](u32 value, u32 key, float& first, float& second) {
+      const float2 keys = *stored.noted_key<float2>(entry, key);
+      const float update = *stored.noted_update<float>(entry, value);
+      first = updated(first, kept, keys.x, update), second = updated(second, kept, keys.y, update);
+    });
+  }
+}
+
 extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __grid_constant__ DeltaParams p) {
   extern __shared__ Shared memory[];
   Shared& shared = memory[0];
+  release_next_kernel();
   const Leg leg(p);
   const Head head(p, leg.sequence, blockIdx.x % p.value_heads);
   if (!head.begin()) return;
 
   const u32 warp = warp_id(), own = warp * kWarpTokens;
   Square state[kKeyTiles] = {};
-  if (!head.is_new() && leg.is_first()) {
-#pragma unroll
-    for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {
-      const float2 pair = head.load_state<float2>(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8));
-      state[i / 8][i % 8] = pair.x, state[i / 8][i % 8 + 1] = pair.y;
-    }
-  }
+  if (!head.is_new() && leg.is_first()) restore(head.state, warp, state);
 
   for (u32 first = leg.begin; first < leg.end; first += kChunk) {
     const Inputs<kWarpTokens> inputs[] = {head.inputs<kWarpTokens>(kQuery, first + own),
@@ -220,10 +242,9 @@ extern "C" __global__ void __launch_bounds__(kThreads) delta_chunked(const __gri
   }
   if (!leg.is_last()) return;
 
-#pragma unroll
-  for (u32 i = 0; i < 8 * kKeyTiles; i += 2) {
-    const float2 pair = {state[i / 8][i % 8], state[i / 8][i % 8 + 1]};
-    head.store_state(16 * warp + Square::row(i % 8), i / 8 * 16 + Square::column(i % 8), pair);
-  }
+  for_each_pair(warp, state, [&](u32 value, u32 key, float first, float second) {
+    head.state.store(value, key, float2{first, second});
+  });
+  if (threadIdx.x == 0) head.state.journal()->count = 0;
   if (warp <= kValue) head.store_history(Part(warp), head.inputs<0>(Part(warp), head.rows()));
 }

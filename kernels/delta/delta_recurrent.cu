@@ -1,95 +1,193 @@
 // The gated delta rule, a token at a time: for decode and drafts, and for any rows where bits must not depend on
-// how they are cut into steps. A block holds one head's state in registers, so it moves once each way.
+// how they are cut into steps.
+//
+// A block copies one head's state to shared memory, and prepares a round of tokens meanwhile. The rows of the matrix
+// do not depend on each other, so a thread then takes a few at a time through the whole round.
 #include "head.cuh"
 
-// Eight lanes share the state of one value, which makes a warp's accesses four whole lines.
-constexpr u32 kLanes = 8;
-constexpr u32 kQuads = kHeadSize / 4 / kLanes;
-constexpr u32 kValuesAtOnce = kThreads / kLanes;
-constexpr u32 kValues = kHeadSize / kValuesAtOnce;
+// A vector of a head, of which a lane moves four elements.
+struct HeadVector {
+  Quad quads[kHeadSize / 4];
 
-// Without `kHasDrafts`, all rows enter the state and give an output.
-template <bool kHasDrafts>
-MIR_DEVICE void recur(const DeltaParams& p) {
-  __shared__ Quad parts[3][32], outputs[32];
-  __shared__ Gates gates;
-  auto head_of = [&](u32 block) {
-    return Head(p, share_of(p, p.batch.sequences[block / p.value_heads]), block % p.value_heads);
-  };
-  const Head head = head_of(blockIdx.x);
-  const Tail tail = p.batch.tails[blockIdx.x / p.value_heads];
-  const bool keeps = kHasDrafts && p.stage == DELTA_ENDS && tail.drafts != 0;
-  const bool stores = !kHasDrafts || (!keeps && p.stage != DELTA_TRIAL), has_output = !kHasDrafts || p.stage != DELTA_ACCEPTED;
-  // A block spends two thirds of its life on other things than loads, so it asks for a later one's state too.
-  if (blockIdx.x < 2 * p.multiprocessors) head.prefetch_state();
-  if (!head.begin()) return;
+  MIR_DEVICE float& operator[](u32 element) { return quads[element / 4].at[element % 4]; }
+  MIR_DEVICE Quad& own() { return quads[lane_id()]; }
+};
 
-  const u32 warp = warp_id();
-  auto value_of = [](u32 turn) { return turn * kValuesAtOnce + threadIdx.x / kLanes; };
-  auto quad_of = [](u32 turn) { return turn * kLanes + threadIdx.x % kLanes; };
-  Quad state[kValues][kQuads] = {};
-  if (!head.is_new()) {
-#pragma unroll
-    for (u32 i = 0; i < kValues * kQuads; ++i) {
-      state[i / kQuads][i % kQuads] = head.load_state<Quad>(value_of(i / kQuads), 4 * quad_of(i % kQuads));
-    }
+struct Token {
+  HeadVector parts[3], updates, outputs;
+  Gates gates;
+};
+
+// A thread's part of two rows. Eight lanes share one, which makes a warp's accesses four whole lines.
+class RowPair {
+ public:
+  static constexpr u32 kLanes = 8, kCount = kHeadSize / (2 * kThreads / kLanes);
+
+  MIR_DEVICE explicit RowPair(u32 number) : first_(number * (kHeadSize / kCount) + threadIdx.x / kLanes) {}
+
+  MIR_DEVICE void load(const State<InSharedMemory>& state) {
+    for_each_quad([&](Quad& quad, u32 row, u32 key) {
+      if (state.has_element(value(row), key)) quad = state.load<Quad>(value(row), key);
+    });
   }
 
-  const u32 later = blockIdx.x + p.multiprocessors;
-  if (later >= 2 * p.multiprocessors && later < gridDim.x) head_of(later).prefetch_state();
+  template <class Memory>
+  MIR_DEVICE void store(const State<Memory>& state) {
+    for_each_quad([&](Quad& quad, u32 row, u32 key) { state.store(value(row), key, quad); });
+  }
 
-  // Warps 0 to 2 prepare a part each, warp 3 the gates, and warp 4 writes the output.
-  for (u32 token = 0; token < head.rows(); ++token) {
-    Exit<1> exit;
-    if (warp <= kValue) {
-      const auto inputs = head.inputs<1>(Part(warp), token);
-      head.convolve(Part(warp), inputs, [&](int, const Quad& quad) { parts[warp][lane_id()] = quad; });
-      if (keeps) head.keep(Part(warp), inputs, tail.first_kept + token);
-      if (stores && token + 1 == head.rows()) head.store_history(Part(warp), inputs);
-    } else if (threadIdx.x == 3 * 32) {
-      gates = head.gates(token);
-    } else if (threadIdx.x == 5 * 32) {
-      if (keeps) head.keep_gates(token, tail.first_kept + token);
-    } else if (warp == 4 && has_output) {
-      exit = head.exit<1>(token);
+  MIR_DEVICE void replay(const State<InSharedMemory>& state, u32 entry) {
+    const float updates[] = {*state.noted_update<float>(entry, value(0)), *state.noted_update<float>(entry, value(1))};
+    update(state.journal()->kept[entry], updates, [&](u32 key) { return *state.noted_key<Quad>(entry, key); });
+  }
+
+  MIR_DEVICE void take(Token& token) {
+    const float kept = fast_exp2(token.gates.decay);
+    float updates[2], outputs[2];
+    multiply(token.parts[kKey], updates);
+#pragma unroll
+    for (u32 row = 0; row < 2; ++row) {
+      updates[row] = token.gates.strength * fmaf(-kept, updates[row], token.parts[kValue][value(row)]);
     }
-    __syncthreads();
+    update(kept, updates, [&](u32 key) { return token.parts[kKey].quads[key / 4]; });
+    multiply(token.parts[kQuery], outputs);
+    if (threadIdx.x % kLanes != 0) return;
+#pragma unroll
+    for (u32 row = 0; row < 2; ++row) token.updates[value(row)] = updates[row], token.outputs[value(row)] = outputs[row];
+  }
 
-    const float kept = fast_exp2(gates.decay);
+ private:
+  static constexpr u32 kQuads = kHeadSize / 4 / kLanes;
+
+  MIR_DEVICE u32 value(u32 row) const { return first_ + row * (kThreads / kLanes); }
+
+  template <class Visit>
+  MIR_DEVICE void for_each_quad(Visit visit) {
 #pragma unroll
-    for (u32 row = 0; row < kValues; ++row) {
-      const u32 value = value_of(row);
-      float recalled = 0, output = 0;
+    for (u32 i = 0; i < 2 * kQuads; ++i) visit(quads_[i], i % 2, 4 * (i / 2 * kLanes + threadIdx.x % kLanes));
+  }
+
+  MIR_DEVICE void multiply(const HeadVector& vector, float (&sums)[2]) {
+    sums[0] = sums[1] = 0;
+    for_each_quad([&](Quad& quad, u32 row, u32 key) { sums[row] = quad.dot(vector.quads[key / 4], sums[row]); });
 #pragma unroll
-      for (u32 i = 0; i < kQuads; ++i) recalled = state[row][i].dot(parts[kKey][quad_of(i)], recalled);
-      recalled = kept * lanes_sum<1, kLanes / 2>(recalled);
-      const float update = gates.strength * (parts[kValue][value / 4].at[value % 4] - recalled);
+    for (float& sum : sums) sum = lanes_sum<1, kLanes / 2>(sum);
+  }
+
+  template <class Keys>
+  MIR_DEVICE void update(float kept, const float (&updates)[2], Keys keys_at) {
+    for_each_quad([&](Quad& quad, u32 row, u32 key) {
+      const Quad keys = keys_at(key);
 #pragma unroll
-      for (u32 i = 0; i < kQuads; ++i) {
-        const Quad key = parts[kKey][quad_of(i)];
-#pragma unroll
-        for (u32 j = 0; j < 4; ++j) state[row][i].at[j] = fmaf(update, key.at[j], kept * state[row][i].at[j]);
-        output = state[row][i].dot(parts[kQuery][quad_of(i)], output);
+      for (u32 i = 0; i < 4; ++i) quad.at[i] = updated(quad.at[i], kept, keys.at[i], updates[row]);
+    });
+  }
+
+  u32 first_;
+  Quad quads_[2 * kQuads] = {};
+};
+
+// A round has up to kRound tokens. With one, each sequence has one row and no drafts.
+template <u32 kRound>
+struct Recurrence {
+  static constexpr u32 kWarps = kThreads / 32;
+  static_assert(kRound <= kWarps, "a warp writes one token's output");
+
+  const DeltaParams& p;
+  Token* tokens;
+
+  u32 sequence = blockIdx.x / p.value_heads, warp = warp_id();
+  Head head{p, share_of(p, p.batch.sequences[sequence]), blockIdx.x % p.value_heads};
+  State<InSharedMemory> copy{p};
+  Tail tail = kRound > 1 ? p.batch.tails[sequence] : Tail{};
+  bool keeps = p.stage == DELTA_ENDS && tail.drafts != 0;
+  bool stores = kRound == 1 || (!keeps && p.stage != DELTA_TRIAL), has_output = kRound == 1 || p.stage != DELTA_ACCEPTED;
+  u32 rows = kRound == 1 ? 1 : head.rows();
+  // Four warps prepare a token: three a part each, and the last its gates.
+  Part part = Part(warp % 4);
+
+  // Returns the inputs of the warp's last token.
+  MIR_DEVICE Inputs<1> prepare(u32 first, u32 count) const {
+    Inputs<1> inputs;
+#pragma unroll 1
+    for (u32 token = warp / 4; token < count; token += kWarps / 4) {
+      if (part != kGate) {
+        inputs = head.inputs<1>(part, first + token);
+        head.convolve(part, inputs, [&](int, const Quad& quad) { tokens[token].parts[part].own() = quad; });
+        if (keeps) head.keep(part, inputs, tail.first_kept + first + token);
+      } else if (lane_id() == 0) {
+        tokens[token].gates = head.gates(first + token);
+        if (keeps) head.keep_gates(first + token, tail.first_kept + first + token);
       }
-      output = lanes_sum<1, kLanes / 2>(output);
-      if (threadIdx.x % kLanes == 0) outputs[value / 4].at[value % 4] = output;
     }
-    __syncthreads();
-    if (warp == 4 && has_output) head.finish(token, exit, [&](int) { return outputs[lane_id()]; });
+    return inputs;
   }
-  if (!stores) return;
 
-#pragma unroll
-  for (u32 i = 0; i < kValues * kQuads; ++i) {
-    head.store_state(value_of(i / kQuads), 4 * quad_of(i % kQuads), state[i / kQuads][i % kQuads]);
+  MIR_DEVICE u32 entries() const { return head.is_new() ? 0 : copy.journal()->entries(); }
+
+  MIR_DEVICE void advance(u32 first, u32 count) const {
+#pragma unroll 1
+    for (u32 number = 0; number < RowPair::kCount; ++number) {
+      RowPair pair(number);
+      if (first != 0 || !head.is_new()) pair.load(copy);
+#pragma unroll 1
+      for (u32 entry = 0; first == 0 && entry < entries(); ++entry) pair.replay(copy, entry);
+#pragma unroll 1
+      for (u32 token = 0; token < count; ++token) pair.take(tokens[token]);
+      if (first + count < rows) pair.store(copy);
+      if (first + count == rows && stores && !head.is_noted(entries())) pair.store(head.state);
+    }
   }
+
+  MIR_DEVICE void write_journal() const {
+    const u32 entry = entries();
+    const bool is_noted = head.is_noted(entry);
+    if (threadIdx.x == 0) {
+      Journal* journal = head.state.journal();
+      journal->count = is_noted ? entry + 1 : 0;
+      if (is_noted) journal->kept[entry] = fast_exp2(tokens[0].gates.decay);
+    } else if (is_noted && warp == kKey && head.has_lane(kKey)) {
+      *head.state.noted_key<Quad>(entry, 4 * lane_id()) = tokens[0].parts[kKey].own();
+    } else if (is_noted && warp == kValue && head.has_lane(kValue)) {
+      *head.state.noted_update<Quad>(entry, 4 * lane_id()) = tokens[0].updates.own();
+    }
+  }
+
+  MIR_DEVICE void run() const {
+    const bool has_copy = head.has_work() && !head.is_new();
+    if (has_copy && p.are_states_settled) InSharedMemory::fetch(head.state.memory);
+    if (!head.begin()) return;
+    if (has_copy && !p.are_states_settled) InSharedMemory::fetch(head.state.memory);
+
+    for (u32 first = 0; first < rows; first += kRound) {
+      const u32 count = min(kRound, rows - first), own = (warp + kWarps / 2) % kWarps;
+      const Exit<1> exit = has_output && own < count ? head.exit<1>(first + own) : Exit<1>{};
+      const Inputs<1> inputs = prepare(first, count);
+      if (has_copy) InSharedMemory::wait();
+      __syncthreads();
+      const bool has_last = first + count == rows && warp / 4 == (count - 1) % (kWarps / 4);
+      if (stores && has_last && part != kGate) head.store_history(part, inputs);
+      advance(first, count);
+      __syncthreads();
+      if (has_output && own < count) head.finish(first + own, exit, [&](int) { return tokens[own].outputs.own(); });
+    }
+    if (stores) write_journal();
+  }
+};
+
+template <u32 kRound>
+MIR_DEVICE void recur(const DeltaParams& p) {
+  __shared__ Token tokens[kRound];
+  release_next_kernel();
+  InSharedMemory::prepare();
+  Recurrence<kRound>{p, tokens}.run();
 }
 
-// With two blocks a multiprocessor, one's loads are in flight while the other computes.
-extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_recurrent(const __grid_constant__ DeltaParams p) {
-  recur<false>(p);
+// Of three blocks on a multiprocessor, two have their states in flight while one computes.
+extern "C" __global__ void __launch_bounds__(kThreads, 3) delta_recurrent(const __grid_constant__ DeltaParams p) {
+  recur<1>(p);
 }
 
-extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_drafts(const __grid_constant__ DeltaParams p) {
-  recur<true>(p);
+extern "C" __global__ void __launch_bounds__(kThreads, 2) delta_rounds(const __grid_constant__ DeltaParams p) {
+  recur<8>(p);
 }

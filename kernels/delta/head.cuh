@@ -1,19 +1,14 @@
 // One value head of one sequence in a gated delta layer: its inputs, its state and its output.
 //
 // A row of projections is all queries, keys and values, a gate for each value, and then a strength and
-// a step for each value head. A head's state is F32 [value_size, key_size], and after it the last three
-// rows of its own query, key and value. So no two blocks share any state.
+// a step for each value head.
 //
 // A warp takes a row of one part at a time, four elements to a lane. Loads past the last token or the
 // head's size are moved inside, not skipped: behind a branch, each would wait for the one before it.
 #pragma once
 
 #include "../attention/sequences.cuh"
-#include "params/delta.h"
-
-constexpr u32 kHeadSize = 128;
-constexpr u32 kThreads = 256;
-constexpr int kHistory = 3;
+#include "state.cuh"
 
 enum Part : u32 { kQuery, kKey, kValue, kGate };
 
@@ -74,30 +69,28 @@ MIR_DEVICE Sequence share_of(const DeltaParams& p, const Sequence& listed) {
 
 class Head {
  public:
-  MIR_DEVICE Head(const DeltaParams& params, const Sequence& sequence, u32 index)
-      : p(params), index(index), key_head(index / (p.value_heads / p.key_heads)), sequence(sequence) {}
+  const State<InPages> state;
 
-  // The whole block waits for the previous kernel, and learns whether this head is its to run.
+  // The whole block makes it, and checks its pages.
+  MIR_DEVICE Head(const DeltaParams& params, const Sequence& sequence, u32 index)
+      : state{params, {params, params.batch.pages + sequence.first_page, index * params.head_bytes}},
+        p(params),
+        index(index),
+        key_head(index / (p.value_heads / p.key_heads)),
+        sequence(sequence),
+        highest_page(rows() != 0 ? state.memory.highest() : 0),
+        has_pages(!__syncthreads_or(highest_page >= p.states.page_count)) {}
+
+  MIR_DEVICE bool has_work() const { return rows() != 0 && has_pages; }
+
+  // Waits for the previous kernel, and returns whether there is work.
   MIR_DEVICE bool begin() const {
-    release_next_kernel();
-    const bool is_own = rows() != 0;
-    u32 highest = 0;
-    const u32 first = index * bytes() >> p.states.shift, last = ((index + 1) * bytes() - 1) >> p.states.shift;
-    for (u32 segment = first + threadIdx.x; is_own && segment <= last; segment += kThreads) {
-      highest = max(highest, page(segment));
-    }
-    const bool has_pages = !__syncthreads_or(highest >= p.states.page_count);
+    if (threadIdx.x < 3 * 32) prefetch_to_l2(p.taps + 4 * column(Part(threadIdx.x / 32)));
+    if (threadIdx.x == 3 * 32) prefetch_to_l2(p.log_rates + index), prefetch_to_l2(p.step_biases + index);
     wait_for_previous_kernel();
     check_replay(p.batch);
-    if (highest >= p.states.page_count) raise_fault(p.batch.fault, Fault::Page, highest);
-    return is_own && has_pages;
-  }
-
-  // The whole block asks for the state, wherever its pages claim to be.
-  MIR_DEVICE void prefetch_state() const {
-    if (rows() == 0 || is_new()) return;
-#pragma unroll 4
-    for (u32 offset = threadIdx.x * 64; offset < bytes(); offset += kThreads * 64) prefetch_to_l2(at<uint8_t>(offset));
+    if (highest_page >= p.states.page_count) raise_fault(p.batch.fault, Fault::Page, highest_page);
+    return has_work();
   }
 
   MIR_DEVICE u32 rows() const { return sequence.rows; }
@@ -105,17 +98,12 @@ class Head {
   // A sequence's first step starts from zeros, whatever its pages hold.
   MIR_DEVICE bool is_new() const { return sequence.length == sequence.rows; }
 
-  // Some elements of the state. What it gives past the head's sizes reaches no output.
-  template <class Vector>
-  MIR_DEVICE Vector load_state(u32 value, u32 key) const {
-    return *state<Vector>(value, key);
+  // Whether its rows go into a journal that has so many `entries`. Heads take turns, so that all steps write alike.
+  MIR_DEVICE bool is_noted(u32 entries) const {
+    return rows() == 1 && !is_new() && entries < DELTA_JOURNAL && (sequence.length + index) % (DELTA_JOURNAL + 1) != 0;
   }
 
-  template <class Vector>
-  MIR_DEVICE void store_state(u32 value, u32 key, const Vector& elements) const {
-    Vector* target = state<Vector>(value, key);
-    if (has_element(value, key)) *target = elements;
-  }
+  MIR_DEVICE bool has_lane(Part part) const { return 4 * lane_id() < size(part); }
 
   template <int kTokens>
   MIR_DEVICE Inputs<kTokens> inputs(Part part, u32 first) const {
@@ -221,8 +209,6 @@ class Head {
 
  private:
   MIR_DEVICE u32 size(Part part) const { return part < kValue ? p.key_size : p.value_size; }
-  MIR_DEVICE bool has_lane(Part part) const { return 4 * lane_id() < size(part); }
-  MIR_DEVICE bool has_element(u32 value, u32 key) const { return value < p.value_size && key < p.key_size; }
 
   MIR_DEVICE const bf16* row(int token) const {
     return p.projections + u64(sequence.first_row + min(max(token, 0), int(rows()) - 1)) * p.stride;
@@ -246,28 +232,12 @@ class Head {
   MIR_DEVICE uint2 input(Part part, int token) const { return load(row(token) + column(part)); }
 
   MIR_DEVICE u32 kept_stride() const { return p.stride - p.value_heads * p.value_size; }
-  MIR_DEVICE u32 history_width() const { return 2 * p.key_size + p.value_size; }
-  MIR_DEVICE u32 bytes() const { return 4 * p.value_size * p.key_size + 2 * kHistory * history_width(); }
 
-  MIR_DEVICE uint2* history(Part part, u32 slot) const {
-    return at<uint2>(4 * p.value_size * p.key_size + 2 * (slot * history_width() + part * p.key_size + element(part)));
-  }
-
-  template <class Vector>
-  MIR_DEVICE Vector* state(u32 value, u32 key) const {
-    return at<Vector>(has_element(value, key) ? 4 * (value * p.key_size + key) : 0);
-  }
-
-  MIR_DEVICE u32 page(u32 segment) const { return __ldg(p.batch.pages + sequence.first_page + segment / 2); }
-
-  template <class Vector>
-  MIR_DEVICE Vector* at(u32 offset) const {
-    const u32 byte = index * bytes() + offset, segment = byte >> p.states.shift;
-    uint8_t* half = segment % 2 ? p.states.odd : p.states.even;
-    return reinterpret_cast<Vector*>(half + u64(page(segment)) * p.states.page_bytes + byte % (1u << p.states.shift));
-  }
+  MIR_DEVICE uint2* history(Part part, u32 slot) const { return state.history(slot, part * p.key_size + element(part)); }
 
   const DeltaParams& p;
   const u32 index, key_head;
   const Sequence sequence;
+  const u32 highest_page;
+  const bool has_pages;
 };

@@ -7,9 +7,12 @@
 
 class Ranking {
  public:
-  // The whole block makes it, with a word of shared memory for each thread in `keys`.
-  MIR_DEVICE Ranking(const RouteParams& p, u32 token, void* keys) : p_(p), token_(token) {
-    const float* logits = p.logits + u64(token) * (p.experts + (p.shared == SHARED_GATED));
+  MIR_DEVICE Ranking(const RouteParams& p, u32 token) : p_(p), token_(token) {}
+
+  // The whole block calls this first, with a word of shared memory for each thread in `keys`.
+  MIR_DEVICE void rank(void* keys) {
+    const RouteParams& p = p_;
+    const float* logits = p.logits + u64(token_) * (p.experts + (p.shared == SHARED_GATED));
     const float bias = p.biases != nullptr && is_expert() ? p.biases[threadIdx.x] : 0;
     if (is_expert()) logit_ = __ldcg(logits + threadIdx.x);
     if (p.shared == SHARED_GATED) gate_ = __ldcg(logits + p.experts);
@@ -81,17 +84,24 @@ class Ranking {
 
   // Ties go to the lowest id. Threads past the last expert have the key 0.
   MIR_DEVICE u32 count_better(u32 key, const uint4* keys) const {
-    u32 count = __popc(__match_any_sync(kAllLanes, key) & ((1u << lane_id()) - 1));
+    const u32 equals = __match_any_sync(kAllLanes, key);
+    u32 counts[4] = {};
 #pragma unroll 1
     for (u32 warp = 0; warp * 32 < p_.experts; ++warp) {
       const u32 bar = warp < threadIdx.x / 32 ? key - 1 : key;
 #pragma unroll
       for (u32 i = 0; i < 8; ++i) {
         const uint4 other = keys[warp * 8 + i];
-        count += (other.x > bar) + (other.y > bar) + (other.z > bar) + (other.w > bar);
+        count_if_above(counts[0], other.x, bar), count_if_above(counts[1], other.y, bar);
+        count_if_above(counts[2], other.z, bar), count_if_above(counts[3], other.w, bar);
       }
     }
-    return count;
+    return counts[0] + counts[1] + counts[2] + counts[3] + __popc(equals & ((1u << lane_id()) - 1));
+  }
+
+  // Of plain C++, the compiler makes one chain with three instructions for each key.
+  MIR_DEVICE static void count_if_above(u32& count, u32 key, u32 bar) {
+    asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, 0; }" : "+r"(count) : "r"(key), "r"(~bar));
   }
 
   const RouteParams& p_;

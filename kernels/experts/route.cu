@@ -7,5 +7,7 @@ extern "C" __global__ void __launch_bounds__(kMaxExperts) route(const __grid_con
   if (p.expert_scales != nullptr && threadIdx.x < p.experts) prefetch_to_l2(p.expert_scales + threadIdx.x);
   release_next_kernel();
   wait_for_previous_kernel();
-  Ranking(p, blockIdx.x, keys).weigh(true);
+  Ranking ranking(p, blockIdx.x);
+  ranking.rank(keys);
+  ranking.weigh(true);
 }

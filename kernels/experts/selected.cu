@@ -1,5 +1,5 @@
 // Experts for a few tokens, on BF16 weights.
 #include "selected.cuh"
 
-MIR_STREAMING_KERNEL(project_bf16, Bf16Slices, ProjectWork<>)
-MIR_STREAMING_KERNEL(reduce_bf16, Bf16Slices, ReduceWork)
+MIR_VECTOR_KERNEL(project_bf16, Bf16Slices, ProjectWork<>)
+MIR_VECTOR_KERNEL(reduce_bf16, Bf16Slices, ReduceWork)

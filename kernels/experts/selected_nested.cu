@@ -1,5 +1,5 @@
 // Experts for a few tokens, on the formats of nested.cuh.
 #include "selected.cuh"
 
-MIR_NESTED_STREAMING_KERNELS(project, ProjectWork<>)
-MIR_NESTED_STREAMING_KERNELS(reduce, ReduceWork)
+MIR_FOR_NESTED_SLICES(MIR_VECTOR_KERNEL, project, ProjectWork<>)
+MIR_FOR_NESTED_SLICES(MIR_VECTOR_KERNEL, reduce, ReduceWork)

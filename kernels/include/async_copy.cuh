@@ -25,19 +25,23 @@ MIR_DEVICE void copy_async_if(bool is_wanted, u32 target, const void* source, bo
 // copy_once's target in a uniform register, it emits an illegal instruction, and the GPU tests crash.
 MIR_DEVICE u32 opaque_address(u32 address) { return address & 0xffffff; }
 
-// Like copy_async, for what is read once. That should leave the L2 cache first, and not push out
+// Like copy_async_if, for what is read once. That should leave the L2 cache first, and not push out
 // activations and code. The portable build has no such hint, since a driver may have the same fault.
-MIR_DEVICE void copy_once(u32 target, const void* source, bool is_valid = true) {
+MIR_DEVICE void copy_once_if(bool is_wanted, u32 target, const void* source, bool is_valid = true) {
 #if __CUDA_ARCH__ >= 900
   asm volatile(
       "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;\n"
-      ".reg .pred ignored; setp.eq.u32 ignored, %2, 0;\n"
-      "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignored, policy; }" ::"r"(target),
-      "l"(source), "r"(u32(is_valid))
+      ".reg .pred wanted, ignored; setp.ne.u32 wanted, %2, 0; setp.eq.u32 ignored, %3, 0;\n"
+      "@wanted cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, ignored, policy; }" ::"r"(target),
+      "l"(source), "r"(u32(is_wanted)), "r"(u32(is_valid))
       : "memory");
 #else
-  copy_async(target, source, is_valid);
+  copy_async_if(is_wanted, target, source, is_valid);
 #endif
+}
+
+MIR_DEVICE void copy_once(u32 target, const void* source, bool is_valid = true) {
+  copy_once_if(true, target, source, is_valid);
 }
 
 MIR_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

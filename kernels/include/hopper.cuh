@@ -152,6 +152,15 @@ MIR_DEVICE void send_to_first_block(u32 target, const Sums& sums, Barrier& barri
       : "memory");
 }
 
+// Likewise one float, to block `rank`.
+MIR_DEVICE void send_to_block(u32 rank, u32 target, float value, Barrier& barrier) {
+  asm volatile(
+      "{ .reg .b32 target, barrier; mapa.shared::cluster.u32 target, %0, %3; mapa.shared::cluster.u32 barrier, %1, %3;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [target], %2, [barrier]; }" ::"r"(target),
+      "r"(shared_address(&barrier)), "f"(value), "r"(rank)
+      : "memory");
+}
+
 MIR_DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // Counts this thread at a barrier of sync_threads, and goes on.

@@ -136,10 +136,47 @@ struct Block {
     for (u32 set = 0; set < kSets; ++set)
       own[set * kThreads] = {sums[set][0], sums[set][1], sums[set][2], sums[set][3]};
     const FeaturePair pair = patch.feature_pair(p.product, offset);
+    p.is_regular ? store_transposed(own, pair, patch, offset) : store_direct(own, pair, patch);
+  }
+
+  // Two outputs at a time, with the old values of several sets in flight. It gives the bits of the other way.
+  MIR_DEVICE void store_transposed(const float4* own, const FeaturePair& pair, const Patch& patch, u32 offset) const {
+    constexpr u32 kBatch = 4;
+    const Epilogue& epilogue = p.product.epilogue;
+    const TransposedOutput output(epilogue, patch, offset);
+#pragma unroll 1
+    for (u32 first = 0; first * 8 < patch.tokens(); first += kBatch) {
+      u32 old[kBatch][2] = {};
+#pragma unroll
+      for (u32 i = 0; i < 2 * kBatch; ++i) {
+        const u32 set = first + i / 2, half = i % 2;
+        if (epilogue.keep != 0 && output.has(set, half)) old[i / 2][half] = *output.at(set, half);
+      }
+#pragma unroll
+      for (u32 i = 0; i < kBatch; ++i) {
+        auto store = [&](u32 half, float even, float odd) {
+          const u32 kept = transpose_matrix(old[i][half]);
+          const u32 word = transpose_matrix(pack_bf16(fmaf(epilogue.keep, low_bf16(kept), __fmul_rn(even, epilogue.scale)),
+                                                      fmaf(epilogue.keep, high_bf16(kept), __fmul_rn(odd, epilogue.scale))));
+          if (output.has(first + i, half)) *output.at(first + i, half) = word;
+        };
+        const float4 values = own[(first + i) * kThreads];
+        if (pair.is_fused()) {
+          store(0, pair.gated(values.x, values.z), pair.gated(values.y, values.w));
+        } else {
+          const float2 even = pair.biased(values.x, values.z), odd = pair.biased(values.y, values.w);
+          store(0, even.x, odd.x), store(1, even.y, odd.y);
+        }
+      }
+    }
+  }
+
+  // It handles every epilogue and alignment.
+  MIR_DEVICE void store_direct(const float4* own, const FeaturePair& pair, const Patch& patch) const {
     const u32 token = patch.first_token + lane_id() % 4 * 2;
     uint2 next[2] = {pair.load(token), pair.load(token + 1)};
 #pragma unroll 1
-    for (u32 set = 0; set < min(kSets, ceil_div(patch.tokens(), 8)); ++set) {
+    for (u32 set = 0; set * 8 < patch.tokens(); ++set) {
       const uint2 old[2] = {next[0], next[1]};
       if (set + 1 < kSets) next[0] = pair.load(token + set * 8 + 8), next[1] = pair.load(token + set * 8 + 9);
       const float4 values = own[set * kThreads];

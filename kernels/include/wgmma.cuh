@@ -48,12 +48,12 @@ MIR_DEVICE void pin_fragment(Fragment& fragment) {
 #define MIR_NAMES_128 MIR_NAMES_64 \
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define MIR_NAMES_160 MIR_NAMES_128 \
-  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79"
-#define MIR_NAMES_192 MIR_NAMES_160 \
-  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
-#define MIR_NAMES_224 MIR_NAMES_192 \
-  ", %96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111"
+#define MIR_NAMES_144 MIR_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define MIR_NAMES_160 MIR_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define MIR_NAMES_176 MIR_NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define MIR_NAMES_192 MIR_NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define MIR_NAMES_208 MIR_NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define MIR_NAMES_224 MIR_NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define MIR_NAMES_256 MIR_NAMES_224 \
   ", %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 
@@ -62,8 +62,11 @@ MIR_DEVICE void pin_fragment(Fragment& fragment) {
 #define MIR_SUMS_32(i) MIR_SUMS_16(i), MIR_SUMS_16(i + 2)
 #define MIR_SUMS_64(i) MIR_SUMS_32(i), MIR_SUMS_32(i + 4)
 #define MIR_SUMS_128(i) MIR_SUMS_64(i), MIR_SUMS_64(i + 8)
+#define MIR_SUMS_144(i) MIR_SUMS_128(i), MIR_SUMS_16(i + 16)
 #define MIR_SUMS_160(i) MIR_SUMS_128(i), MIR_SUMS_32(i + 16)
+#define MIR_SUMS_176(i) MIR_SUMS_160(i), MIR_SUMS_16(i + 20)
 #define MIR_SUMS_192(i) MIR_SUMS_128(i), MIR_SUMS_64(i + 16)
+#define MIR_SUMS_208(i) MIR_SUMS_192(i), MIR_SUMS_16(i + 24)
 #define MIR_SUMS_224(i) MIR_SUMS_192(i), MIR_SUMS_32(i + 24)
 #define MIR_SUMS_256(i) MIR_SUMS_128(i), MIR_SUMS_128(i + 16)
 
@@ -94,8 +97,11 @@ MIR_WGMMA(16, "%8, %9", "{%8, %9, %10, %11}, %12", "%13")
 MIR_WGMMA(32, "%16, %17", "{%16, %17, %18, %19}, %20", "%21")
 MIR_WGMMA(64, "%32, %33", "{%32, %33, %34, %35}, %36", "%37")
 MIR_WGMMA(128, "%64, %65", "{%64, %65, %66, %67}, %68", "%69")
+MIR_WGMMA(144, "%72, %73", "{%72, %73, %74, %75}, %76", "%77")
 MIR_WGMMA(160, "%80, %81", "{%80, %81, %82, %83}, %84", "%85")
+MIR_WGMMA(176, "%88, %89", "{%88, %89, %90, %91}, %92", "%93")
 MIR_WGMMA(192, "%96, %97", "{%96, %97, %98, %99}, %100", "%101")
+MIR_WGMMA(208, "%104, %105", "{%104, %105, %106, %107}, %108", "%109")
 MIR_WGMMA(224, "%112, %113", "{%112, %113, %114, %115}, %116", "%117")
 MIR_WGMMA(256, "%128, %129", "{%128, %129, %130, %131}, %132", "%133")
 

@@ -1,4 +1,6 @@
-// How a warp of the streaming product fetches and multiplies 16 rows of a weight, a slice at a time.
+// How a warp of a product for few rows fetches and multiplies 16 rows of a weight, a slice at a time.
+//
+// `with_multiplier` passes on what adds a slice's product to some sums: `multiplier(sums, stage, operands, place)`.
 #pragma once
 
 #include "async_copy.cuh"
@@ -50,8 +52,10 @@ struct RowMajorSlices {
 };
 
 struct Bf16Slices : RowMajorSlices<2> {
-  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place) const {
-    multiply_steps<4>(sums, operands, [&](u32 step) { return Tile{stage}.load_a(0, step); });
+  MIR_DEVICE void with_multiplier(auto use) const {
+    use([](Sums& sums, u32 stage, u32 operands, Place) {
+      multiply_steps<4>(sums, operands, [&](u32 step) { return Tile{stage}.load_a(0, step); });
+    });
   }
 };
 
@@ -83,31 +87,51 @@ struct QuantizedSlices {
 #pragma unroll
     for (u32 offset = 0; offset < (Formats::kBits == 0 ? 2048 : code_bytes()); offset += 512) {
       const bool is_wanted = Formats::kBits != 0 || offset + own < code_bytes();
-      if (is_wanted) copy_once(target + offset, codes + offset, code + offset < tile_codes);
+      copy_once_if(is_wanted, target + offset, codes + offset, code + offset < tile_codes);
     }
     const u32 record = (column >> weight.group_shift) * weight.record + own;
     const uint8_t* records = weight.records + u64(tile) * tile_records + record;
     const u32 record_target = opaque_address(stage + code_bytes() + own);
-    if (own < slice_records) copy_once(record_target, records, record < tile_records);
+    copy_once_if(own < slice_records, record_target, records, record < tile_records);
   }
 
-  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place) const {
+  MIR_DEVICE void with_multiplier(auto use) const {
     Formats::select(weight, [&]<class Format>(Format) {
-      constexpr u32 kSteps = columns_of(Format::kBits) / 16;
-      const uint8_t* blocks = shared_bytes(stage);
-      multiply_steps<kSteps>(sums, operands, Unpacker<Format>(weight, blocks, blocks + kSteps * 32 * Format::kBits, 0));
+      use([&](Sums& sums, u32 stage, u32 operands, Place) {
+        constexpr u32 kSteps = columns_of(Format::kBits) / 16;
+        const uint8_t* blocks = shared_bytes(stage);
+        multiply_steps<kSteps>(sums, operands, Unpacker<Format>(weight, blocks, blocks + kSteps * 32 * Format::kBits, 0));
+      });
     });
   }
 };
 
 struct RowMajorMxFp8Slices : RowMajorSlices<1> {
-  MIR_DEVICE void multiply(Sums& sums, u32 stage, u32 operands, Place place) const {
-    multiply_steps<8>(sums, operands, [&](u32 step) {
-      return unpack_row_major(weight, place.first_row, place.column + step * 16, [&](u32 row, u32 column) {
-        return *reinterpret_cast<const uint16_t*>(shared_bytes(Tile{stage}.at(row, step) + column));
+  MIR_DEVICE void with_multiplier(auto use) const {
+    use([&](Sums& sums, u32 stage, u32 operands, Place place) {
+      multiply_steps<8>(sums, operands, [&](u32 step) {
+        return unpack_row_major(weight, place.first_row, place.column + step * 16, [&](u32 row, u32 column) {
+          return *reinterpret_cast<const uint16_t*>(shared_bytes(Tile{stage}.at(row, step) + column));
+        });
       });
     });
   }
 };
 
 }  // namespace streaming
+
+// Both give KERNEL a name and the slices of each family of formats, and any further arguments.
+#define MIR_FOR_QUANTIZED_SLICES(KERNEL, NAME, ...)                                         \
+  KERNEL(NAME##_biased4, QuantizedSlices<Biased4Formats> __VA_OPT__(, ) __VA_ARGS__)        \
+  KERNEL(NAME##_zero_point4, QuantizedSlices<ZeroPoint4Formats> __VA_OPT__(, ) __VA_ARGS__) \
+  KERNEL(NAME##_fp4, QuantizedSlices<Fp4Formats> __VA_OPT__(, ) __VA_ARGS__)                \
+  KERNEL(NAME##_8bit, QuantizedSlices<EightBitFormats> __VA_OPT__(, ) __VA_ARGS__)          \
+  KERNEL(NAME##_fp8, QuantizedSlices<Fp8Formats> __VA_OPT__(, ) __VA_ARGS__)                \
+  KERNEL(NAME##_compact, QuantizedSlices<CompactFormats> __VA_OPT__(, ) __VA_ARGS__)        \
+  KERNEL(NAME##_other, QuantizedSlices<OtherFormats> __VA_OPT__(, ) __VA_ARGS__)
+
+#define MIR_FOR_NESTED_SLICES(KERNEL, NAME, ...)                                     \
+  KERNEL(NAME##_nested4, QuantizedSlices<Nested4Formats> __VA_OPT__(, ) __VA_ARGS__) \
+  KERNEL(NAME##_nested5, QuantizedSlices<Nested5Formats> __VA_OPT__(, ) __VA_ARGS__) \
+  KERNEL(NAME##_nested6, QuantizedSlices<Nested6Formats> __VA_OPT__(, ) __VA_ARGS__) \
+  KERNEL(NAME##_rare, QuantizedSlices<RareFormats> __VA_OPT__(, ) __VA_ARGS__)

@@ -1,4 +1,4 @@
 // The streaming product on the formats of nested.cuh.
 #include "streaming.cuh"
 
-MIR_NESTED_STREAMING_KERNELS(streaming, streaming::PlainWork)
+MIR_FOR_NESTED_SLICES(MIR_STREAMING_KERNEL, streaming)

@@ -61,7 +61,7 @@ struct Block {
   Weights weights{p};
   u32 stage_bytes = held(kInputBytes + ceil_div(weights.bytes(), 1024) * 1024);
   u32 cluster = kIsWide ? p.cluster : 1;
-  Patches<kFeatures, kTokens> patches{p.product, cluster};
+  Patches<kFeatures, kTokens> patches{p.product, cluster, kIsWide ? p.patch_tokens : kTokens};
 
   MIR_DEVICE u32 stage_address(u32 stage) const { return memory + stage * stage_bytes; }
 
@@ -108,7 +108,7 @@ struct Block {
       Barrier& filled = barriers[stage].has_input;
       u32 rows = 0;
 #pragma unroll 1
-      for (u32 token = 0; token < min(patch.tokens(), kTokens); token += kBoxTokens) {
+      for (u32 token = 0; token < patch.tokens(); token += kBoxTokens) {
         const u32 target = stage_address(stage) + token * Operand::kRowBytes, row = patch.first_token + token;
         const Box box(p.input_boxes, row, kBoxTokens);
         rows += box.rows;
@@ -235,9 +235,12 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
   }
 
 // SMALL and MEDIUM count registers. With 96 or fewer, two blocks share a multiprocessor.
-#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM)        \
+#define MIR_NARROW_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM) \
   MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, SMALL)                   \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, (SMALL) < 88 ? 88 : 96) \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, (SMALL) < 88 ? 88 : 96)  \
   MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, MEDIUM)                  \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 168)                    \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 168)
+
+#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM)  \
+  MIR_NARROW_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM) \
   MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 256, 168)

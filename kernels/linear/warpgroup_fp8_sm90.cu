@@ -73,8 +73,7 @@ struct ScaledSteps : Fp8Codes {
   MIR_DEVICE u32 bytes() const { return Fp8Codes::bytes() + (kTokens + 4) * sizeof(float); }
 
   MIR_DEVICE u32 fetch_with_input(u32 weights, const Patch& patch, u32 step, Barrier& filled) const {
-    const u32 first = patch.first_token / 4 * 4, end = min(patch.end_token, patch.first_token + kTokens);
-    const u32 bytes = ceil_div(end - first, 4) * 16;
+    const u32 first = patch.first_token / 4 * 4, bytes = ceil_div(patch.end_token - first, 4) * 16;
     load_bytes(weights + Fp8Codes::bytes(), p.input_scales + u64(step) * p.scale_stride + first, bytes, filled);
     return bytes;
   }

@@ -59,17 +59,12 @@ class Output {
     for (u32 set = 0; set < kTokens / 8; ++set) pair_.store(patch_.first_token + set * 8, sums[set]);
   }
 
-  // Transposes each 8 x 8 outputs in registers, so that a lane has two neighbouring features. It
-  // rounds before it adds to the residual, as a bulk copy does: a row must not depend on its tile.
+  // It rounds before it adds to the residual, as a bulk copy does: a row must not depend on its tile.
   MIR_DEVICE void store_transposed(const Tile& sums) const {
-    const Epilogue& epilogue = p_.product.epilogue;
-    const u32 row = patch_.first_feature + threadIdx.x / 32 * 16, first_token = patch_.first_token + lane_id() / 4;
-    const u32 column = (pair_.is_fused() ? row / 2 : row) + lane_id() % 4 * 2;
-    bf16* output = static_cast<bf16*>(epilogue.output) + u64(first_token) * epilogue.output_stride + column;
-    auto store = [&](u32 set, u32 offset, float even, float odd) {
+    const TransposedOutput output(p_.product.epilogue, patch_, threadIdx.x / 32 * 16);
+    auto store = [&](u32 set, u32 half, float even, float odd) {
       const u32 word = transpose_matrix(pack(even, odd));
-      if (first_token + set * 8 >= patch_.end_token || column + offset >= epilogue.output_features) return;
-      store_pair(output + u64(set * 8) * epilogue.output_stride + offset, word, epilogue.keep != 0);
+      if (output.has(set, half)) store_pair(output.at(set, half), word, p_.product.epilogue.keep != 0);
     };
     if (pair_.is_fused()) {
 #pragma unroll
@@ -81,15 +76,15 @@ class Output {
 #pragma unroll
     for (u32 set = 0; set < kTokens / 8; ++set) {
       const float2 even = pair_.biased(sums[set][0], sums[set][2]), odd = pair_.biased(sums[set][1], sums[set][3]);
-      store(set, 0, even.x, odd.x), store(set, 8, even.y, odd.y);
+      store(set, 0, even.x, odd.x), store(set, 1, even.y, odd.y);
     }
   }
 
-  MIR_DEVICE static void store_pair(bf16* target, u32 word, bool adds) {
+  MIR_DEVICE static void store_pair(u32* target, u32 word, bool adds) {
     if (adds) {
       asm volatile("red.global.add.noftz.bf16x2 [%0], %1;" ::"l"(target), "r"(word) : "memory");
     } else {
-      *reinterpret_cast<u32*>(target) = word;
+      *target = word;
     }
   }
 

@@ -28,6 +28,18 @@ struct QuantizedStages : AnyWeights {
   }
 };
 
+// Formats of one width come in twos, and the others in fours. Unpacking takes as long as a product of 128 tokens.
+template <class Formats>
+struct WidthsOf {
+  using Widths = std::conditional_t<Formats::kBits == 0, TokenWidths<256>, TokenWidths<128, 192, 224, 256>>;
+};
+
+// A lone format has room for more, which suits the experts of a prompt: those have any number of tokens.
+template <class Format>
+struct WidthsOf<OneFormat<Format>> {
+  using Widths = TokenWidths<128, 144, 160, 176, 192, 208, 224, 256>;
+};
+
 // A step costs both sides a few hundred cycles of waits and copies, in which 64 columns of 4 to 6 bits would
 // have arrived.
 template <class Formats, u32 kTokens, u32 kColumns = Formats::kBits - 4 < 3 && kTokens < 256 ? 128 : 64>
@@ -35,8 +47,7 @@ struct QuantizedWeights : QuantizedStages<Formats, kColumns> {
   using Stages = QuantizedStages<Formats, kColumns>;
   using Stages::code_bytes, Stages::kTiles, Stages::weight;
 
-  // Formats of one width come in twos, and the others in fours. Unpacking takes as long as a product of 128 tokens.
-  using Widths = std::conditional_t<Formats::kBits == 0, TokenWidths<256>, TokenWidths<128, 192, 224, 256>>;
+  using Widths = typename WidthsOf<Formats>::Widths;
 
   // A multiplier unpacks each batch of operands while the batch before it is multiplied.
   template <class Use>
@@ -72,3 +83,16 @@ struct QuantizedWeights : QuantizedStages<Formats, kColumns> {
   template <u32 kTokens>                                                \
   using Weights_##NAME = warpgroup::QuantizedWeights<FORMATS, kTokens>; \
   MIR_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, FORMATS::kBits == 4 ? 72 : 96, FORMATS::kBits == 4 ? 96 : 128)
+
+// The commonest families give each of their two formats a widest tile, which is named after its groups.
+#define MIR_WIDEST_KERNEL(NAME, FORMAT)                                           \
+  template <u32 kTokens>                                                          \
+  using Weights_##NAME = warpgroup::QuantizedWeights<OneFormat<FORMAT>, kTokens>; \
+  MIR_WARPGROUP_KERNEL(warpgroup_##NAME, Weights_##NAME, 256, 168)
+
+#define MIR_FOUR_BIT_WARPGROUP_KERNELS(NAME, FORMATS, GROUP, FORMAT, FORMAT_OF_32) \
+  template <u32 kTokens>                                                           \
+  using Weights_##NAME = warpgroup::QuantizedWeights<FORMATS, kTokens>;            \
+  MIR_NARROW_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, 72, 96)           \
+  MIR_WIDEST_KERNEL(NAME##_g##GROUP, FORMAT)                                       \
+  MIR_WIDEST_KERNEL(NAME##_g32, FORMAT_OF_32)

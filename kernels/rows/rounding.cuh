@@ -1,13 +1,24 @@
 // Rounds a row of a product's input to FP8, by a whole block, with any norm before.
 #pragma once
 
+#include <type_traits>
+
 #include "fp8.cuh"
 #include "norm.cuh"
 
+// A row of which each thread has its only chunk at hand.
+struct SpreadRow {
+  Chunk own;
+  u32 count;
+
+  MIR_DEVICE Chunk load(u32) const { return own; }
+};
+
 // Making it reads the row. Its length is a multiple of 16.
+template <class Source>
 class RoundedRow {
  public:
-  MIR_DEVICE RoundedRow(const Rounding& rounding, RowNorm& norm, Row<const bf16> row)
+  MIR_DEVICE RoundedRow(const Rounding& rounding, RowNorm& norm, Source row)
       : rounding_(rounding), norm_(norm), row_(row) {
 #pragma unroll
     for (u32 i = 0; i < kHeld; ++i) held_[i] = fetch((threadIdx.x + i * blockDim.x) * 8);
@@ -43,8 +54,9 @@ class RoundedRow {
   }
 
  private:
+  static constexpr bool kIsSpread = std::is_same_v<Source, SpreadRow>;
   // The chunks that a thread keeps: all, for rows of up to 16,384.
-  static constexpr u32 kHeld = 4;
+  static constexpr u32 kHeld = kIsSpread ? 1 : 4;
 
   MIR_DEVICE static float scale_of(float largest) { return fmaxf(largest / kLargestFp8, 0x1p-126f); }
 
@@ -63,7 +75,9 @@ class RoundedRow {
       if (has_turn()) visit(first, held_[i]);
     }
 #pragma unroll 1
-    for (; has_turn(); first += blockDim.x * 8) visit(first, is_normed_ ? normed(fetch(first), first) : fetch(first));
+    for (; !kIsSpread && has_turn(); first += blockDim.x * 8) {
+      visit(first, is_normed_ ? normed(fetch(first), first) : fetch(first));
+    }
   }
 
   MIR_DEVICE static float magnitude(const Chunk& values) {
@@ -90,7 +104,7 @@ class RoundedRow {
 
   const Rounding& rounding_;
   const RowNorm& norm_;
-  Row<const bf16> row_;
+  Source row_;
   Chunk held_[kHeld];
   bool is_normed_ = false;
   // That of the whole row, if it has one.

@@ -22,7 +22,11 @@ pub(crate) fn require(
     if is_valid {
         return Ok(());
     }
-    Err(Error::Invalid { name, value: value.to_string(), expected: expected.to_string() })
+    Err(refusal(name, value, expected))
+}
+
+pub(crate) fn refusal(name: &'static str, value: impl Display, expected: impl Display) -> Error {
+    Error::Invalid { name, value: value.to_string(), expected: expected.to_string() }
 }
 
 /// Narrows a count that must not be zero.

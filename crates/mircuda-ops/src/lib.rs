@@ -36,6 +36,7 @@ mod experts;
 mod gate;
 mod join;
 mod linear;
+mod moment;
 mod norm;
 mod page_copy;
 mod params;

@@ -12,6 +12,8 @@ typedef struct States {
   uint32_t shift;
 } States;
 
+/** The most tokens that wait in a state's journal. */
+#define DELTA_JOURNAL 3
 #define DELTA_CHUNK 64
 #define DELTA_CHUNKED_SHARED_BYTES 70912
 /** The most sequences whose chunks blocks take in relay, and the floats and counters of each of their heads. */
@@ -55,5 +57,8 @@ typedef struct DeltaParams {
   uint32_t stride;
   float query_scale;
   uint32_t stage;
-  uint32_t multiprocessors;
+  /** One head's part of a state. */
+  uint32_t head_bytes;
+  /** Whether the states were complete before the previous kernel let this one start. */
+  uint32_t are_states_settled;
 } DeltaParams;

@@ -159,24 +159,53 @@ typedef struct RouteParams {
 
 typedef struct StreamingParams {
   Product product;
-  /** Used by the kernels of experts. */
-  Assignments assignments;
-  /** If it has logits, those kernels choose the assignments themselves. */
-  RouteParams route;
-  /** Whether the choice of experts, or its logits, were complete before the previous kernel let this one start. */
-  uint32_t is_routed_early;
-  /** Likewise for the input. The product then runs beside that kernel, and only its stores wait. */
-  uint32_t is_input_early;
-  /** Whether each slice of a plain product brings its columns of the input along. There is then no norm, and no panel. */
-  uint32_t carries_input;
-  /** The blocks that share the tiles of one token, or of up to 8 rows of a plain product. */
-  uint32_t team;
   Norm norm;
+  /**
+   * Whether the input was complete before the previous kernel let this one start. The product then runs beside that
+   * kernel, and only its stores wait.
+   */
+  uint32_t is_input_early;
+  /** Whether each slice brings its columns of the input along. There is then no norm, and no panel. */
+  uint32_t carries_input;
+  /** The blocks that share the tiles of up to 8 rows. */
+  uint32_t team;
   /** How many slices of the input are in shared memory: all, or one or more for each warp. */
   uint32_t panel_slices;
   /** The slices in each warp's ring: 2 or more. */
   uint32_t stages;
 } StreamingParams;
+
+/** The slices in a warp's ring. More would only hold up the loads of the kernels beside it. */
+#define VECTOR_STAGES 3
+
+/** The most rows of a plain product. */
+#define VECTOR_ROWS 4
+/** The bytes after each of several rows of input, in shared memory. */
+#define VECTOR_ROW_PADDING 16
+
+typedef struct VectorParams {
+  Product product;
+  Norm norm;
+  /** As in `StreamingParams`. */
+  uint32_t is_input_early;
+  /** Likewise for the choice of experts, or its logits. */
+  uint32_t is_routed_early;
+  /** Whether a block keeps the whole input. A norm needs that, and a sum of experts cannot. */
+  uint32_t has_panel;
+  /** The blocks that share the tiles of a product. The first `full_blocks` have `block_tiles`, and the others one fewer. */
+  uint32_t team;
+  uint32_t full_blocks;
+  uint32_t block_tiles;
+  /** Those of a tile, and 256 over that, rounded up. */
+  uint32_t slices;
+  uint32_t slices_inverse;
+  /** 2^31 over the selections, rounded up. The GPU has no instruction for a division. */
+  uint32_t selections_inverse;
+  /** Used by the kernels of experts. */
+  Assignments assignments;
+  /** If it has logits, those kernels choose the assignments themselves. */
+  RouteParams route;
+} VectorParams;
 
 /** Cuts the steps of tiles into runs, which are summed from zero and then added in order. */
 typedef struct TileSplit {
@@ -193,6 +222,8 @@ typedef struct TiledParams {
   TileSplit split;
   /** From 2 to 8. */
   uint32_t stages;
+  /** As in `WarpgroupParams`. */
+  uint32_t is_regular;
 } TiledParams;
 
 typedef struct RoundParams {
@@ -240,6 +271,8 @@ typedef struct WarpgroupParams {
    * up to 64 tokens, they each take a part of one tile, and the first adds them.
    */
   uint32_t cluster;
+  /** The rows from one of the widest tiles to the next: a multiple of 64. */
+  uint32_t patch_tokens;
 } WarpgroupParams;
 
 typedef struct FinishParams {

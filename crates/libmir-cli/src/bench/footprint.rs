@@ -96,7 +96,7 @@ impl<'a> Footprint<'a> {
                 context.min(it.window.unwrap_or(context)) * 2 * it.kv_heads * it.head_size * token
             }
             Mixer::Latent(it) => context * it.shape.kept_size() * token,
-            Mixer::Delta(it) => 2 * it.shape.state_bytes(),
+            Mixer::Delta(it) => it.shape.step_bytes(),
         }
     }
 }

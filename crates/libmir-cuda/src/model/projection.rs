@@ -44,13 +44,25 @@ impl Projection {
         (self.fuses_norm(rows) && linear.rounds_input(weight, rows)).then_some(weight)
     }
 
+    /// Its products, as they are launched for so many `rows`. For one, small products go first: the large one runs
+    /// beside them, and the next kernel can start beside that. A gate, though, must follow the up projection whose
+    /// output it changes.
+    pub fn in_order(&self, rows: usize) -> Vec<&Product> {
+        let mut products = Vec::from_iter(&self.products);
+        let width: usize = products.iter().map(|it| it.weight.layout().output_features()).sum();
+        if rows == 1 && width == self.output_features {
+            products.sort_by_key(|it| it.weight.layout().bytes());
+        }
+        products
+    }
+
     pub fn execute<Out: LinearOutput>(
         &self,
         stream: &Stream,
         input: LinearInput,
         output: &mut DeviceBuffer<Out>,
     ) -> Result<()> {
-        for Product { linear, weight } in &self.products {
+        for Product { linear, weight } in self.in_order(input.values.len() / self.input_features) {
             let part = LinearInput::new(input.values, input.scratch).with_norm(input.norm);
             linear.execute_with(stream, part, weight, output)?;
         }

@@ -14,7 +14,8 @@ use crate::error::Result;
 use crate::model::{Mixing, Projection, Routed};
 
 /// The kernels that read weights or KV pages begin with one of these. Others move activations.
-const READERS: [&str; 10] = [
+const READERS: [&str; 11] = [
+    "vector",
     "streaming",
     "warpgroup",
     "tiled",
@@ -76,6 +77,10 @@ impl CudaModelSession {
         let weights = self.model.weights();
         let mlp = |layer: usize| weights.layers[layer].mlp.as_ref();
         let routed = |layer: usize| weights.layers[layer].routed.as_ref();
+        let rows = step.sequences.iter().map(|it| it.rows()).sum();
+        let product_bytes = |projection: &Projection| {
+            Vec::from_iter(projection.in_order(rows).iter().map(|it| it.weight.layout().bytes()))
+        };
         let projection = match operation {
             Operation::Drafting
             | Operation::Embedding
@@ -133,13 +138,9 @@ impl CudaModelSession {
                     false => vec![keys, latents, values],
                 }
             }
-            Mixer::Delta(spec) => vec![2 * step.sequences.len() * spec.shape.state_bytes()],
+            Mixer::Delta(spec) => vec![step.sequences.len() * spec.shape.step_bytes()],
         }
     }
-}
-
-fn product_bytes(projection: &Projection) -> impl Iterator<Item = usize> {
-    projection.products.iter().map(|product| product.weight.layout().bytes())
 }
 
 /// Those of the distinct experts that were `chosen`.

@@ -3,10 +3,10 @@ use std::ops::Range;
 
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
-use super::moment::Moment;
 use super::reach::{BatchReach, SEQUENCE_WORDS, SHAPE_WORDS, TAIL_WORDS};
 use super::sequences::{BatchSequence, Padding, Shape, Tail};
 use crate::check::Operand;
+use crate::moment::Moment;
 use crate::{Error, Result, StagedBuffer, check, params};
 
 /// Where the sequences of a step lie in the rows and in the KV pages. Every layer reads the same.
@@ -258,7 +258,7 @@ impl Batch {
         Ok((words.wrapping_add(SHAPE_WORDS).cast(), words.wrapping_add(self.tails_start()).cast()))
     }
 
-    pub(super) fn uploaded(&self) -> Moment {
+    pub(crate) fn uploaded(&self) -> Moment {
         self.uploaded
     }
 

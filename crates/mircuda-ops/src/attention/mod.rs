@@ -5,7 +5,6 @@ mod heads;
 mod kernels;
 mod latent;
 mod layout;
-mod moment;
 mod pages;
 mod plan;
 mod reach;

@@ -1,9 +1,9 @@
 use bytemuck::Pod;
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 
-use super::moment::Moment;
 use super::{Batch, Fp8Coding, KvElement, KvLayout};
 use crate::check::{self, Operand};
+use crate::moment::Moment;
 use crate::{Result, params};
 
 /// One layer's keys and values.

@@ -16,9 +16,10 @@ use crate::{Batch, NormWeight, Result, embedded, params};
 cuda_export!(DeltaKernel = "delta_recurrent"(params: params::DeltaParams));
 
 const THREADS: u32 = 256;
-/// A block keeps a whole head's state in its registers.
+/// A block keeps a whole head's state in its registers, or in shared memory.
 const MAX_HEAD_SIZE: usize = 128;
 const MAX_HEADS: usize = 1 << 10;
+const _: () = assert!(DeltaShape::JOURNAL_TOKENS == params::DELTA_JOURNAL as usize);
 
 /// All of a Gated DeltaNet layer between its projections, for decode and for ragged prefill.
 ///
@@ -36,8 +37,8 @@ const MAX_HEADS: usize = 1 << 10;
 pub struct DeltaRule {
     shape: DeltaShape,
     recurrent: TypedKernel<DeltaKernel>,
-    /// The same for steps with drafts.
-    drafts: TypedKernel<DeltaKernel>,
+    /// The same for drafts, or any other rows after the first.
+    rounds: TypedKernel<DeltaKernel>,
     chunked: TypedKernel<DeltaKernel>,
     relay: Option<Relay>,
     turns: Turns,
@@ -70,7 +71,7 @@ impl DeltaRule {
         Ok(Self {
             shape,
             recurrent: load(&embedded::DELTA_RECURRENT, "delta_recurrent")?,
-            drafts: load(&embedded::DELTA_RECURRENT, "delta_drafts")?,
+            rounds: load(&embedded::DELTA_RECURRENT, "delta_rounds")?,
             chunked: load(&embedded::DELTA_CHUNKED, "delta_chunked")?,
             relay: Relay::prepare(pool, stream, shape.value_heads)?,
             turns: Turns::new(),
@@ -115,7 +116,9 @@ impl DeltaRule {
             })?;
         }
         if decoding > 0 || batch.kept_rows() > 0 {
-            self.recur(stream, params::DeltaParams { stage: params::DELTA_ENDS, ..params })?;
+            let are_states_settled = params.are_states_settled * u32::from(!has_bodies);
+            let stage = params::DELTA_ENDS;
+            self.recur(stream, params::DeltaParams { stage, are_states_settled, ..params })?;
         }
         Ok(())
     }
@@ -144,15 +147,9 @@ impl DeltaRule {
     }
 
     fn recur(&self, stream: &Stream, params: params::DeltaParams) -> Result<()> {
-        let is_plain = params.stage == params::DELTA_BODIES
-            || params.stage == params::DELTA_ENDS && params.kept_rows == 0;
-        self.launch(
-            stream,
-            if is_plain { &self.recurrent } else { &self.drafts },
-            params,
-            params.batch.count,
-            0,
-        )
+        let is_plain = params.stage == params::DELTA_ENDS && params.kept_rows == 0;
+        let kernel = if is_plain { &self.recurrent } else { &self.rounds };
+        self.launch(stream, kernel, params, params.batch.count, params.head_bytes)
     }
 
     fn launch(
@@ -210,6 +207,7 @@ impl DeltaRule {
         states: &mut StatePages,
         batch: &Batch,
     ) -> Result<params::DeltaParams> {
+        let are_states_settled = states.note_write(batch).into();
         let (shape, (states, batch)) = (self.shape, states.params(stream, self.shape, batch)?);
         let [key_heads, value_heads, key_size, value_size, channels] = [
             shape.key_heads,
@@ -245,7 +243,8 @@ impl DeltaRule {
             stride: 0,
             query_scale: (key_size as f32).sqrt().recip(),
             stage: 0,
-            multiprocessors: stream.context().device().multiprocessors as u32,
+            head_bytes: shape.state_bytes() as u32 / value_heads,
+            are_states_settled,
         })
     }
 }

@@ -1,7 +1,10 @@
+use std::mem;
+
 use mircuda::{DeviceBuffer, MemoryPool, Stream};
 use mircuda_types::DeltaShape;
 
 use crate::check::{self, Operand};
+use crate::moment::Moment;
 use crate::{Batch, Result, params};
 
 /// Where one layer keeps its sequences' states. A page has a half in each of two buffers, as it has
@@ -12,6 +15,7 @@ pub struct StatePages {
     half_bytes: u32,
     page_count: u32,
     first_column: usize,
+    written: Moment,
 }
 
 impl StatePages {
@@ -36,13 +40,19 @@ impl StatePages {
         let [even, odd] = halves.each_ref().map(|half| Operand("state pages", half));
         let page_count = even.is_aligned()?.rows(half_bytes)?;
         odd.is_aligned()?.has_shape(page_count, half_bytes)?.is_apart_from(&even)?;
-        Ok(Self { halves, half_bytes, page_count, first_column: 0 })
+        Ok(Self { halves, half_bytes, page_count, first_column: 0, written: Moment::default() })
     }
 
     /// Takes a sequence's pages from this [column](crate::BatchReach::columns) of a batch on.
     #[must_use]
     pub fn with_first_column(self, first_column: usize) -> Self {
         Self { first_column, ..self }
+    }
+
+    /// Records that a kernel which writes the states is about to be enqueued. Returns whether it may read them
+    /// before it waits, which is so as for [keys and values](crate::KvPages): if the batch's upload followed the last one.
+    pub(super) fn note_write(&mut self, batch: &Batch) -> bool {
+        mem::replace(&mut self.written, Moment::now()) < batch.uploaded()
     }
 
     /// Checks that `batch` lists enough pages for states of that `shape`.
@@ -54,10 +64,11 @@ impl StatePages {
     ) -> Result<(params::States, params::Batch)> {
         let pages = shape.state_pages(self.half_bytes as usize);
         let batch = batch.state_lists(stream, self.first_column, pages)?;
-        let [even, odd] = &mut self.halves;
+        // Noting them as written would hold back the attention of layers that keep other pages of these buffers.
+        let [even, odd] = &self.halves;
         let states = params::States {
-            even: stream.pointer_mut(even)?,
-            odd: stream.pointer_mut(odd)?,
+            even: stream.early_pointer(even)?.cast_mut(),
+            odd: stream.early_pointer(odd)?.cast_mut(),
             page_bytes: self.half_bytes,
             page_count: self.page_count,
             shift: self.half_bytes.ilog2(),

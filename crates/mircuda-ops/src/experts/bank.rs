@@ -1,10 +1,13 @@
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
 use super::grouping::Grouping;
-use crate::linear::kernels::{Ending, StreamingKernel, StreamingWork, TileKernels};
+use super::spec::Routed;
+use crate::linear::finish::Ending;
+use crate::linear::kernels::TileKernels;
 use crate::linear::maps::Buffers;
-use crate::linear::plan::{Device, Input, Problem, Streaming, StreamingShape, Tiles};
+use crate::linear::plan::{Device, Input, Problem, Tiles, Vector, VectorShape};
 use crate::linear::rounding::Rounding;
+use crate::linear::vector::{VectorKernel, VectorWork};
 use crate::{Epilogue, Result, Weight, WeightLayout, embedded, params};
 
 /// The groups of a sort, on the device.
@@ -23,8 +26,8 @@ pub(super) struct Groups {
 pub struct ExpertBank {
     weight: Weight,
     device: Device,
-    project: StreamingKernel,
-    reduce: StreamingKernel,
+    project: VectorKernel,
+    reduce: VectorKernel,
     tiles: TileKernels,
 }
 
@@ -33,7 +36,7 @@ impl ExpertBank {
     pub fn new(compiler: &Compiler, weight: Weight) -> Result<Self> {
         let (device, packing) = (Device::of(compiler.context()), weight.layout().packing());
         let load = |name| {
-            StreamingKernel::load(
+            VectorKernel::load(
                 compiler,
                 name,
                 [&embedded::SELECTED, &embedded::SELECTED_QUANTIZED, &embedded::SELECTED_NESTED],
@@ -59,9 +62,27 @@ impl ExpertBank {
         self.weight.layout()
     }
 
-    /// Whether the streaming kernels can multiply it by rows that start at multiples of 16 bytes.
-    pub(super) fn can_stream(&self) -> bool {
-        self.is_aligned() && !self.weight.has_column_order()
+    /// The launch of [`stream_project`](Self::stream_project), if there is one.
+    pub(super) fn plan_project(&self, routed: Routed, has_norm: bool) -> Option<Vector> {
+        let shape = self.token_shape(routed)?;
+        let tiles = shape.tiles * routed.assignments.selections;
+        Vector::new(self.device, VectorShape { tiles, has_norm, ..shape })
+    }
+
+    /// That of [`stream_reduce`](Self::stream_reduce).
+    pub(super) fn plan_reduce(&self, routed: Routed) -> Option<Vector> {
+        let shape = self.token_shape(routed)?;
+        let slices = shape.slices * routed.assignments.selections;
+        Vector::new(self.device, VectorShape { slices, ..shape })
+    }
+
+    /// One expert for each token, whose row starts at a multiple of 16 bytes.
+    fn token_shape(&self, routed: Routed) -> Option<VectorShape> {
+        let layout = self.layout();
+        let shape =
+            VectorShape::new(layout.rows().div_ceil(16), layout.columns(), layout.packing());
+        (self.is_aligned() && !self.weight.has_column_order())
+            .then_some(VectorShape { teams: routed.tokens, ..shape })
     }
 
     fn is_aligned(&self) -> bool {
@@ -81,22 +102,14 @@ impl ExpertBank {
     ///
     /// # Safety
     ///
-    /// The bank must be able to stream. `work` must be a product of its weight with `tokens` aligned
-    /// rows, with assignments for them and an output row for each assignment.
+    /// `work` must be a product of its weight with an aligned row for each token, with assignments for them
+    /// and an output row for each assignment. `plan` must have been made for those, and for any norm.
     pub(super) unsafe fn stream_project(
         &self,
         stream: &Stream,
-        work: StreamingWork,
-        tokens: u32,
-        selections: u32,
+        plan: Vector,
+        work: VectorWork,
     ) -> Result<()> {
-        let (layout, has_norm) = (self.layout(), !work.norm.weight.is_null());
-        let shape = StreamingShape::new(
-            selections * layout.rows().div_ceil(16),
-            layout.columns(),
-            layout.packing(),
-        );
-        let plan = Streaming::new(self.device, StreamingShape { teams: tokens, has_norm, ..shape });
         // SAFETY: the plan has a team for each token, and the caller vouches for the rest.
         unsafe { self.project.launch(stream, plan, work) }
     }
@@ -105,20 +118,14 @@ impl ExpertBank {
     ///
     /// # Safety
     ///
-    /// The bank must be able to stream. `work` must be a product of its weight with an aligned row
-    /// for each assignment of `tokens` tokens, with an output row for each token and no norm.
+    /// `work` must be a product of its weight with an aligned row for each assignment, with an output row
+    /// for each token and no norm. `plan` must have been made for those assignments.
     pub(super) unsafe fn stream_reduce(
         &self,
         stream: &Stream,
-        work: StreamingWork,
-        tokens: u32,
-        selections: u32,
+        plan: Vector,
+        work: VectorWork,
     ) -> Result<()> {
-        let (layout, packing) = (self.layout(), self.layout().packing());
-        let columns =
-            selections * layout.columns().next_multiple_of(StreamingShape::slice_columns(packing));
-        let shape = StreamingShape::new(layout.rows().div_ceil(16), columns, packing);
-        let plan = Streaming::new(self.device, StreamingShape { teams: tokens, ..shape });
         // SAFETY: the plan has a team for each token, and the caller vouches for the rest.
         unsafe { self.reduce.launch(stream, plan, work) }
     }

@@ -4,9 +4,9 @@ use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
 use super::spec::{MAX_SELECTIONS, MAX_WIDTH};
 use crate::check::{self, Operand};
-use crate::linear::kernels::{StreamingKernel, StreamingWork};
 use crate::linear::mxfp8::RowMajorWeight;
-use crate::linear::plan::{Device, Streaming, StreamingShape};
+use crate::linear::plan::{Device, Vector, VectorShape};
+use crate::linear::vector::{VectorKernel, VectorWork};
 use crate::weight::Packing;
 use crate::{NormWeight, Result, WeightLayout, embedded, params};
 
@@ -62,8 +62,8 @@ pub struct MxFp8GatheredOperands<'a> {
 #[derive(Clone, Debug)]
 pub struct MxFp8Gathered {
     spec: MxFp8GatheredSpec,
-    plan: Streaming,
-    kernel: StreamingKernel,
+    plan: Vector,
+    kernel: VectorKernel,
 }
 
 impl MxFp8Gathered {
@@ -76,20 +76,16 @@ impl MxFp8Gathered {
     pub fn compile_warps(compiler: &Compiler, spec: MxFp8GatheredSpec, warps: u32) -> Result<Self> {
         check::require(matches!(warps, 4 | 8), "the number of warps", warps, "4 or 8")?;
         let tiles = spec.selections * spec.layout.rows().div_ceil(16);
-        let shape = StreamingShape::new(tiles, spec.layout.columns(), Packing::ROW_MAJOR_MXFP8);
-        let plan = Streaming::new(
-            Device::of(compiler.context()),
-            StreamingShape { teams: spec.input_rows, warps, ..shape },
-        );
+        let shape = VectorShape::new(tiles, spec.layout.columns(), Packing::ROW_MAJOR_MXFP8);
+        let shape = VectorShape { teams: spec.input_rows, warps, ..shape };
+        let plan = Vector::new(Device::of(compiler.context()), shape).ok_or_else(|| {
+            check::refusal("the number of rows", spec.input_rows, "one that a launch can take")
+        })?;
         let symbol = format!("project_row_major_mxfp8_{warps}");
         Ok(Self {
             spec,
             plan,
-            kernel: StreamingKernel::load_in_order(
-                compiler,
-                &embedded::SELECTED_QUANTIZED,
-                &symbol,
-            )?,
+            kernel: VectorKernel::load_in_order(compiler, &embedded::SELECTED_QUANTIZED, &symbol)?,
         })
     }
 
@@ -110,13 +106,13 @@ impl MxFp8Gathered {
             selections,
             experts: layout.matrices() as u32,
         };
-        let work = StreamingWork::new(product, NormWeight::NONE);
+        let work = VectorWork::new(product, NormWeight::NONE);
         // SAFETY: every operand has the spec's shape, for which the plan was made.
         unsafe {
             self.kernel.launch(
                 stream,
                 self.plan,
-                StreamingWork { assignments: Some(assignments), ..work },
+                VectorWork { assignments: Some(assignments), ..work },
             )
         }
     }

@@ -17,10 +17,10 @@ pub use spec::ExpertsSpec;
 use spec::Routed;
 
 use crate::check::{self, Operand};
-use crate::linear::kernels::StreamingWork;
+use crate::linear::vector::VectorWork;
 use crate::{Epilogue, GatedActivation, NormWeight, NormedOutput, Result, RmsNorm, params};
 
-/// A block of the streaming kernels has a thread for each of this many experts.
+/// A block of the kernels for one token has a thread for each of this many experts.
 const MAX_RANKED_EXPERTS: u32 = 256;
 
 /// Products with the experts that each token selected, on banks of any encoding.
@@ -82,19 +82,12 @@ impl Experts {
             bank,
         )?;
         Operand("output", output).has_shape(routed.count(), width)?.is_apart_from(&source)?;
-        if self.should_stream(routed, input, &[bank]) {
-            let work = routed_work(
-                stream,
-                routed,
-                bank,
-                epilogue,
-                (input, None),
-                (output, routed.count()),
-            )?;
+        let streams = self.should_stream(routed, input, &[bank]);
+        if let Some(plan) = bank.plan_project(routed, false).filter(|_| streams) {
+            let rows = (output, routed.count());
+            let work = routed_work(stream, routed, bank, epilogue, (input, None), rows)?;
             // SAFETY: the operands were just checked against the bank.
-            return unsafe {
-                bank.stream_project(stream, work, routed.tokens, routed.assignments.selections)
-            };
+            return unsafe { bank.stream_project(stream, plan, work) };
         }
         // SAFETY: the operands were just checked against the bank and the spec.
         self.turns.take(stream, || unsafe {
@@ -120,19 +113,12 @@ impl Experts {
             (Operand("input", input), self.check_sum(stream, routing, bank, epilogue, output)?);
         source.has_shape(routed.count(), bank.layout().columns())?;
         Operand("output", output).is_apart_from(&source)?;
-        if self.should_stream(routed, input, &[bank]) {
-            let work = routed_work(
-                stream,
-                routed,
-                bank,
-                epilogue,
-                (input, None),
-                (output, routed.tokens),
-            )?;
+        let streams = self.should_stream(routed, input, &[bank]);
+        if let Some(plan) = bank.plan_reduce(routed).filter(|_| streams) {
+            let rows = (output, routed.tokens);
+            let work = routed_work(stream, routed, bank, epilogue, (input, None), rows)?;
             // SAFETY: the operands were just checked against the bank.
-            return unsafe {
-                bank.stream_reduce(stream, work, routed.tokens, routed.assignments.selections)
-            };
+            return unsafe { bank.stream_reduce(stream, plan, work) };
         }
         // SAFETY: the operands were just checked against the bank and the spec.
         self.turns.take(stream, || unsafe {
@@ -176,9 +162,10 @@ impl Experts {
         let normed_params =
             NormedOutput::params(normed.as_mut(), stream, output, down.layout().outputs())?;
 
-        let streams = self.should_stream(routed, input, &[gate_up, down]);
-        let route = self.choose(stream, choice, routed, streams)?;
-        if streams {
+        let plans = (gate_up.plan_project(routed, norm.is_some()).zip(down.plan_reduce(routed)))
+            .filter(|_| self.should_stream(routed, input, &[gate_up, down]));
+        let route = self.choose(stream, choice, routed, plans.is_some())?;
+        if let Some((first_plan, second_plan)) = plans {
             let mut activated = self.sorter.scratch(routed.count() as usize * width as usize)?;
             let mut first = routed_work(
                 stream,
@@ -205,13 +192,8 @@ impl Experts {
             // SAFETY: the operands were just checked against both banks. The first kernel waits for
             // the routing before it lets the second start. Any logits give experts in range.
             self.turns.take(stream, || unsafe {
-                gate_up.stream_project(
-                    stream,
-                    first,
-                    routed.tokens,
-                    routed.assignments.selections,
-                )?;
-                down.stream_reduce(stream, second, routed.tokens, routed.assignments.selections)
+                gate_up.stream_project(stream, first_plan, first)?;
+                down.stream_reduce(stream, second_plan, second)
             })?;
             return normed.as_mut().map_or(Ok(()), |normed| {
                 self.norm.execute(stream, output, normed.norm, normed.values)
@@ -229,7 +211,7 @@ impl Experts {
         })
     }
 
-    /// Enqueues the router if there is one, or else returns it for the streaming kernels to run.
+    /// Enqueues the router if there is one, or else returns it for the vector kernels to run.
     fn choose(
         &self,
         stream: &Stream,
@@ -263,7 +245,6 @@ impl Experts {
         grouping::should_stream(routed.tokens, selections, experts, bytes)
             && !self.sorter.is_deterministic
             && input.is_aligned_to(16)
-            && banks.iter().all(|bank| bank.can_stream())
     }
 
     /// Returns the width of the product's rows.
@@ -341,8 +322,8 @@ fn routed_work(
     epilogue: Epilogue,
     (input, norm): (&DeviceBuffer<bf16>, Option<&NormWeight>),
     (output, rows): (&mut DeviceBuffer<bf16>, u32),
-) -> Result<StreamingWork> {
+) -> Result<VectorWork> {
     let product = bank.weight().product(stream, epilogue, input, output, rows)?;
     let norm = NormWeight::params(norm, stream, bank.layout().columns())?;
-    Ok(StreamingWork { assignments: Some(routed.assignments), ..StreamingWork::new(product, norm) })
+    Ok(VectorWork { assignments: Some(routed.assignments), ..VectorWork::new(product, norm) })
 }

@@ -84,6 +84,7 @@ pub(super) fn warpgroup_params<Out: LinearOutput>(
         is_regular: plan.is_regular.into(),
         is_read_once: plan.is_read_once.into(),
         cluster: plan.cluster,
+        patch_tokens: plan.patch_tokens,
     })
 }
 

@@ -1,20 +1,24 @@
 mod epilogue;
+pub(crate) mod finish;
 pub(crate) mod kernels;
 pub(crate) mod maps;
 pub(crate) mod mxfp8;
 pub(crate) mod plan;
 pub(crate) mod rounding;
 mod scratch;
+pub(crate) mod vector;
 
 pub(crate) use epilogue::gate;
 pub use epilogue::{Epilogue, GatedActivation, LinearOutput};
-use kernels::{Ending, Sequel, StreamingKernel, StreamingWork, TileKernels};
+use finish::{Ending, Finisher, Sequel};
+use kernels::{StreamingKernel, TileKernels};
 use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
 use plan::{Device, Input, Plan, Problem, Streaming};
 use rounding::{RoundedRows, Rounder, Rounding};
 pub use scratch::LinearScratch;
+use vector::{VectorKernel, VectorWork};
 
 use crate::check::{self, Operand};
 use crate::{NormWeight, NormedOutput, Result, RmsNorm, Weight, WeightLayout, embedded};
@@ -54,6 +58,8 @@ pub struct Linear {
     layout: WeightLayout,
     epilogue: Epilogue,
     device: Device,
+    /// For one row, and for more.
+    vectors: [VectorKernel; 2],
     streaming: StreamingKernel,
     tiles: TileKernels,
     norm: RmsNorm,
@@ -67,13 +73,14 @@ impl Linear {
         epilogue.check(layout)?;
         check::require(layout.matrices() == 1, "the weight", layout, "one matrix")?;
         let (device, packing) = (Device::of(compiler.context()), layout.packing());
-        let images =
-            [&embedded::STREAMING, &embedded::STREAMING_QUANTIZED, &embedded::STREAMING_NESTED];
+        let images = [&embedded::VECTOR, &embedded::VECTOR_QUANTIZED, &embedded::VECTOR_NESTED];
+        let vector = |name| VectorKernel::load(compiler, name, images, packing);
         Ok(Self {
             layout,
             epilogue,
             device,
-            streaming: StreamingKernel::load(compiler, "streaming", images, packing)?,
+            vectors: [vector("vector")?, vector("vectors")?],
+            streaming: StreamingKernel::load(compiler, packing)?,
             tiles: TileKernels::load(compiler, device, packing)?,
             norm: RmsNorm::compile(compiler)?,
             rounder: device.has_warpgroups.then(|| Rounder::load(compiler)).transpose()?,
@@ -90,7 +97,7 @@ impl Linear {
     pub fn fuses_norm(&self, rows: usize) -> bool {
         let is_streamed = |rows| {
             let problem = Problem { has_norm: true, ..Problem::new(rows, self.layout, true) };
-            matches!(Plan::choose(self.device, problem), Plan::Streaming(_))
+            Plan::choose(self.device, problem).takes_norm()
         };
         (1..=Streaming::TEAM_ROWS as usize).contains(&rows) && is_streamed(rows as u32)
     }
@@ -219,19 +226,19 @@ impl Linear {
             (self.problem(values, weight, output)?, scratch.is_deterministic);
         let rounds = is_deterministic || self.rounds_input(weight, plain.rows as usize);
         let rounding = Rounding::of(self.device, weight).filter(|_| rounds && plain.is_aligned);
+        let order = weight.column_order.as_ref();
         let problem = Problem {
             input: rounding.map_or(Input::Bf16, |rounding| rounding.input),
             partials_len: if can_split { scratch.partials.len() } else { 0 },
-            has_norm: norm.is_some(),
+            has_norm: norm.is_some() && order.is_none(),
             is_normed: sequel.is_some(),
             is_deterministic,
             ..plain
         };
-        let (plan, order) = (Plan::choose(self.device, problem), weight.column_order.as_ref());
+        let plan = Plan::choose(self.device, problem);
 
         let (mut input, mut rounded) = (values.view(..)?, Rounding::NONE);
-        let is_streamed = matches!(plan, Plan::Streaming(_));
-        if order.is_some() || rounding.is_some() || (norm.is_some() && !is_streamed) {
+        if order.is_some() || rounding.is_some() || (norm.is_some() && !plan.takes_norm()) {
             input = scratch.room_for(values)?;
             let norm = norm.take();
             match rounding.zip(self.rounder.as_ref()) {
@@ -254,7 +261,7 @@ impl Linear {
             }
         }
         let sequel =
-            sequel.filter(|_| TileKernels::can_norm(plan, self.layout.outputs(), is_deterministic));
+            sequel.filter(|_| Finisher::can_norm(plan, self.layout.outputs(), is_deterministic));
         let partials = Some(&mut scratch.partials);
         let buffers =
             Buffers { rounding: rounded, partials, ..Buffers::new(&input, weight, output) };
@@ -303,10 +310,12 @@ impl Linear {
         // them. The norms were checked when their parameters were made.
         unsafe {
             match plan {
+                Plan::Vector(plan) => {
+                    let work = VectorWork { is_input_early, ..VectorWork::new(product, norm) };
+                    self.vectors[usize::from(rows > 1)].launch(stream, plan, work)
+                }
                 Plan::Streaming(plan) => {
-                    let work =
-                        StreamingWork { is_input_early, ..StreamingWork::new(product, norm) };
-                    self.streaming.launch(stream, plan, work)
+                    self.streaming.launch(stream, plan, (product, norm), is_input_early)
                 }
                 Plan::Tiles(plan) => self.tiles.launch(
                     stream,

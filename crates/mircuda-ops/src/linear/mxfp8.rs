@@ -4,11 +4,11 @@ use std::ptr;
 
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 
-use super::kernels::{StreamingKernel, StreamingWork, TileKernels};
+use super::kernels::{StreamingKernel, TileKernels};
 use super::plan::{Device, Plan, Problem, Tiled};
 use crate::check::{self, Operand};
 use crate::weight::Packing;
-use crate::{Epilogue, NormWeight, Result, WeightLayout, embedded, params};
+use crate::{Epilogue, NormWeight, Result, WeightLayout, params};
 
 const GROUP: u32 = 32;
 
@@ -112,15 +112,10 @@ impl MxFp8Matmul {
     pub fn compile(compiler: &Compiler, spec: MxFp8Spec) -> Result<Self> {
         let device =
             Device { has_warpgroups: false, overlaps: false, ..Device::of(compiler.context()) };
-        let streaming = StreamingKernel::load_in_order(
-            compiler,
-            &embedded::STREAMING_QUANTIZED,
-            "streaming_row_major_mxfp8",
-        )?;
         Ok(Self {
             spec,
             device,
-            streaming,
+            streaming: StreamingKernel::load_in_order(compiler)?,
             tiles: TileKernels::load(compiler, device, Packing::ROW_MAJOR_MXFP8)?,
         })
     }
@@ -134,15 +129,16 @@ impl MxFp8Matmul {
         check::at_most("the number of rows", rows as usize, self.spec.tokens as usize)?;
         let product = RowMajorWeight { layout, codes: weight, scales, bias }
             .product(stream, input, output, rows)?;
-        let work = StreamingWork::new(product, NormWeight::NONE);
 
         let is_aligned = input.is_aligned_to(16) && weight.is_aligned_to(16);
         let problem = Problem { packing, ..Problem::new(rows, layout, is_aligned) };
         // SAFETY: every operand has the product's shape, and the plan is chosen for them.
         unsafe {
-            match Plan::choose(self.device, problem) {
-                Plan::Streaming(plan) => self.streaming.launch(stream, plan, work),
-                Plan::Tiles(_) => {
+            match Plan::streaming(self.device, problem) {
+                Some(plan) => {
+                    self.streaming.launch(stream, plan, (product, NormWeight::NONE), false)
+                }
+                None => {
                     let plan = Tiled::choose(self.device, problem);
                     self.tiles.launch_portable(
                         stream,

@@ -4,6 +4,9 @@ use mircuda::{TensorMap, bf16};
 
 pub const SCALED_COLUMNS: u32 = 128;
 pub const MAX_BATCH_WIDTH: u32 = 16;
+pub const VECTOR_STAGES: u32 = 3;
+pub const VECTOR_ROWS: u32 = 4;
+pub const VECTOR_ROW_PADDING: u32 = 16;
 pub const ADAPTER_THREADS: u32 = 256;
 pub const ADAPTER_TILE_ROWS: u32 = 16;
 pub const ADAPTER_SLICE: u32 = 16;
@@ -12,6 +15,7 @@ pub const ADAPTER_MAX_PARTS: u32 = 8;
 pub const SIGHT_CAUSAL: u32 = 0;
 pub const SIGHT_WHOLE: u32 = 1;
 pub const SIGHT_EARLIER: u32 = 2;
+pub const DELTA_JOURNAL: u32 = 3;
 pub const DELTA_CHUNK: u32 = 64;
 pub const DELTA_CHUNKED_SHARED_BYTES: u32 = 70912;
 pub const DELTA_RELAYS: u32 = 4;
@@ -286,23 +290,43 @@ pub struct RouteParams {
 #[derive(Debug, Copy, Clone)]
 pub struct StreamingParams {
     pub(crate) product: Product,
-    /// Used by the kernels of experts.
-    pub(crate) assignments: Assignments,
-    /// If it has logits, those kernels choose the assignments themselves.
-    pub(crate) route: RouteParams,
-    /// Whether the choice of experts, or its logits, were complete before the previous kernel let this one start.
-    pub(crate) is_routed_early: u32,
-    /// Likewise for the input. The product then runs beside that kernel, and only its stores wait.
-    pub(crate) is_input_early: u32,
-    /// Whether each slice of a plain product brings its columns of the input along. There is then no norm, and no panel.
-    pub(crate) carries_input: u32,
-    /// The blocks that share the tiles of one token, or of up to 8 rows of a plain product.
-    pub(crate) team: u32,
     pub(crate) norm: Norm,
+    /// Whether the input was complete before the previous kernel let this one start. The product then runs beside that
+    /// kernel, and only its stores wait.
+    pub(crate) is_input_early: u32,
+    /// Whether each slice brings its columns of the input along. There is then no norm, and no panel.
+    pub(crate) carries_input: u32,
+    /// The blocks that share the tiles of up to 8 rows.
+    pub(crate) team: u32,
     /// How many slices of the input are in shared memory: all, or one or more for each warp.
     pub(crate) panel_slices: u32,
     /// The slices in each warp's ring: 2 or more.
     pub(crate) stages: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct VectorParams {
+    pub(crate) product: Product,
+    pub(crate) norm: Norm,
+    /// As in `StreamingParams`.
+    pub(crate) is_input_early: u32,
+    /// Likewise for the choice of experts, or its logits.
+    pub(crate) is_routed_early: u32,
+    /// Whether a block keeps the whole input. A norm needs that, and a sum of experts cannot.
+    pub(crate) has_panel: u32,
+    /// The blocks that share the tiles of a product. The first `full_blocks` have `block_tiles`, and the others one fewer.
+    pub(crate) team: u32,
+    pub(crate) full_blocks: u32,
+    pub(crate) block_tiles: u32,
+    /// Those of a tile, and 256 over that, rounded up.
+    pub(crate) slices: u32,
+    pub(crate) slices_inverse: u32,
+    /// 2^31 over the selections, rounded up. The GPU has no instruction for a division.
+    pub(crate) selections_inverse: u32,
+    /// Used by the kernels of experts.
+    pub(crate) assignments: Assignments,
+    /// If it has logits, those kernels choose the assignments themselves.
+    pub(crate) route: RouteParams,
 }
 /// Cuts the steps of tiles into runs, which are summed from zero and then added in order.
 #[repr(C)]
@@ -322,6 +346,8 @@ pub struct TiledParams {
     pub(crate) split: TileSplit,
     /// From 2 to 8.
     pub(crate) stages: u32,
+    /// As in `WarpgroupParams`.
+    pub(crate) is_regular: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -370,6 +396,8 @@ pub struct WarpgroupParams {
     /// The blocks of a cluster. In the widest tile, up to 2 take neighbouring features and share their input. In tiles of
     /// up to 64 tokens, they each take a part of one tile, and the first adds them.
     pub(crate) cluster: u32,
+    /// The rows from one of the widest tiles to the next: a multiple of 64.
+    pub(crate) patch_tokens: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -611,7 +639,10 @@ pub struct DeltaParams {
     pub(crate) stride: u32,
     pub(crate) query_scale: f32,
     pub(crate) stage: u32,
-    pub(crate) multiprocessors: u32,
+    /// One head's part of a state.
+    pub(crate) head_bytes: u32,
+    /// Whether the states were complete before the previous kernel let this one start.
+    pub(crate) are_states_settled: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

@@ -71,6 +71,7 @@ kernel_values!(
     SortParams,
     SortRowsParams,
     StreamingParams,
+    VectorParams,
     WarpgroupParams
 );
 

@@ -60,6 +60,16 @@ impl Family {
         }
     }
 
+    /// Both formats of such a family have a widest tile of their own, whose symbol goes on with this.
+    pub fn widest_suffix(self, packing: Packing) -> &'static str {
+        match self {
+            Self::Fp4 if packing.format == params::FORMAT_NVFP4 => "_g16",
+            Self::Biased4 | Self::ZeroPoint4 if packing.group_shift >= 7 => "_g128",
+            Self::Fp4 | Self::Biased4 | Self::ZeroPoint4 => "_g32",
+            _ => "",
+        }
+    }
+
     /// Whether its kernels lie in the images whose names end in `nested`.
     pub fn is_nested(self) -> bool {
         matches!(self, Self::Nested4 | Self::Nested5 | Self::Nested6 | Self::Rare)
@@ -68,6 +78,11 @@ impl Family {
     /// Whether its kernels are built for 4 bits alone, and so with fewer registers.
     pub fn is_four_bit(self) -> bool {
         matches!(self, Self::Fp4 | Self::ZeroPoint4 | Self::Biased4 | Self::Nested4)
+    }
+
+    /// Whether its widest tile is faster when it is not full. Kernels for several widths of codes lack the registers.
+    pub fn skips_missing_tokens(self) -> bool {
+        !matches!(self, Self::Other | Self::Rare)
     }
 
     /// Whether they are built for 5 or for 6 bits alone. Their slices and steps are as long as those of 4.

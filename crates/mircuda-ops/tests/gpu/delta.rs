@@ -178,7 +178,8 @@ impl<'a> Layer<'a> {
     }
 }
 
-const CUTS: [&[usize]; 3] = [&[200], &[1], &[1, 65, 2, 63, 3, 64]];
+/// In the last, longer steps meet journals of every length.
+const CUTS: [&[usize]; 4] = [&[200], &[1], &[1, 65, 2, 63, 3, 64], &[1, 1, 1, 10]];
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -216,8 +217,8 @@ fn the_rule_matches_the_host_however_sequences_are_cut_and_whatever_their_pages_
 fn a_deterministic_rule_gives_the_same_bits_however_sequences_are_cut() {
     let host = Host::new(shape([1, 2, 128, 128]));
     for gpu in gpus() {
-        let [whole, single, mixed] = CUTS.map(|cuts| Layer::new(&gpu, &host, 4096, true).run(cuts));
-        assert!(whole == single && whole == mixed);
+        let [whole, others @ ..] = CUTS.map(|cuts| Layer::new(&gpu, &host, 4096, true).run(cuts));
+        assert!(others.iter().all(|other| *other == whole));
     }
 }
 

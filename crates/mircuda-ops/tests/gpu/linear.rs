@@ -1,13 +1,15 @@
 use mircuda::bf16;
+use mircuda_ops::AffineOffset::{Bias, ZeroPoint};
 use mircuda_ops::{
     Encoding, Epilogue, GatedActivation, Linear, LinearInput, LinearScratch, NormedOutput,
     WeightLayout,
 };
 
 use crate::linear_case::{Case, check, shape};
+use crate::quantized_host::affine;
 use crate::support::{BF16_ROUNDING, HostNorm, assert_close, assert_refused, gpus};
 
-/// Reaches the streaming kernel, and every token tile of the warpgroup kernel.
+/// Reaches the vector and streaming kernels, and every token tile of the warpgroup kernel.
 pub const ROWS: [usize; 9] = [1, 2, 5, 8, 9, 31, 64, 100, 300];
 
 #[test]
@@ -48,10 +50,31 @@ fn slices_of_a_few_long_rows_carry_their_input() {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_widest_tile_takes_any_number_of_tokens() {
-    let cases = [1, 65, 129, 161, 193, 225].map(|last| shape(256 + last, 8456, 64));
-    check(
-        cases.into_iter().flat_map(|case| [case, Case { encoding: Some(Encoding::NvFp4), ..case }]),
-    );
+    // So many features make one wave of whole tiles, and two of any others.
+    let cases = [129, 145, 161, 177, 193, 209, 225].map(|rows| shape(rows, 16_648, 64));
+    let cases = cases.into_iter().chain([1, 65, 161].map(|last| shape(256 + last, 8456, 64)));
+    check(cases.flat_map(|case| [case, Case { encoding: Some(Encoding::NvFp4), ..case }]));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn tiles_of_three_quarters_match_in_each_format_with_a_widest_tile_of_its_own() {
+    let groups =
+        [32, 128].into_iter().flat_map(|size| [Bias, ZeroPoint].map(|it| affine(4, size, it)));
+    let encodings = groups.chain([Encoding::NvFp4, Encoding::MxFp4]).map(Some).chain([None]);
+    check(encodings.map(|encoding| Case { encoding, residual: true, ..shape(2000, 3064, 128) }));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn up_to_four_rows_match_with_many_tiles_or_few_slices_for_a_block() {
+    let activation = Some(GatedActivation::Silu);
+    let shapes = [(50_008, 136), (4104, 2568), (40, 5128)];
+    let cases =
+        (1..=4).flat_map(|rows| shapes.map(|(features, columns)| shape(rows, features, columns)));
+    check(cases.flat_map(|case| {
+        [Case { residual: true, bias: true, ..case }, Case { norm: true, activation, ..case }]
+    }));
 }
 
 #[test]
@@ -156,8 +179,8 @@ fn bad_operands_are_named() {
     linear.execute(&gpu.stream, &input, &weight, &mut output).unwrap();
 }
 
-/// The second shape is split among blocks for most of `ROWS`, and so is the first for a few.
-const SPLIT_SHAPES: [(usize, usize); 2] = [(264, 1024), (520, 6152)];
+/// The first shape is split among blocks for a few of `ROWS`, and the others for most. A cluster finishes the last.
+const SPLIT_SHAPES: [(usize, usize); 3] = [(264, 1024), (520, 6152), (2312, 4096)];
 
 #[test]
 #[ignore = "needs a GPU"]

@@ -72,6 +72,7 @@ pub fn embed_all(gpu: &Gpu, table: &Weight) -> Vec<f32> {
 fn products_match_on_every_kernel() {
     let shapes = [
         shape(1, 200, 2240),
+        shape(3, 200, 7392),
         shape(8, 75, 576),
         shape(9, 1, 192),
         shape(32, 140, 1056),

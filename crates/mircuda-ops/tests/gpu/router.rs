@@ -55,7 +55,7 @@ fn the_router_takes_the_best_experts_with_each_weighting() {
     }
 }
 
-/// The first three are ranked inside the streaming kernels, and the others by a launch of their own.
+/// The first three are ranked inside the vector kernels, and the others by a launch of their own.
 #[test]
 #[ignore = "needs a GPU"]
 fn an_mlp_chooses_from_logits_as_the_router_does() {

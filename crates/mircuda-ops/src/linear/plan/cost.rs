@@ -26,8 +26,8 @@ const FOLD_A_TOKEN: u64 = 16;
 
 impl Warpgroup {
     pub(super) fn cycles(&self, device: Device, problem: Problem) -> u64 {
-        let Division { tokens, tiles, tile_steps, blocks, cut } = self.division;
-        let token_tiles = problem.rows.div_ceil(tokens);
+        let Division { tiles, tile_steps, blocks, cut, .. } = self.division;
+        let token_tiles = problem.rows.div_ceil(self.patch_tokens);
         let mean_tokens = problem.rows.div_ceil(token_tiles);
         let tokens =
             mean_tokens.next_multiple_of(if mean_tokens > 128 { 32 } else { self.box_tokens() });

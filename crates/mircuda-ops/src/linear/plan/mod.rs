@@ -2,11 +2,13 @@
 
 mod cost;
 mod division;
+mod sharing;
 mod streaming;
 #[cfg(test)]
 mod tests;
 mod tiled;
 mod tiles;
+mod vector;
 mod warpgroup;
 
 pub(crate) use division::Division;
@@ -14,10 +16,11 @@ use mircuda::{Context, KernelPath};
 pub(crate) use streaming::{Streaming, StreamingShape};
 pub(crate) use tiled::Tiled;
 pub(crate) use tiles::Tiles;
+pub(crate) use vector::{Vector, VectorShape};
 pub(crate) use warpgroup::Warpgroup;
 
-use crate::WeightLayout;
 use crate::weight::Packing;
+use crate::{WeightLayout, params};
 
 const KIB: u32 = 1024;
 /// The features of a tile of either kernel for many rows.
@@ -74,7 +77,7 @@ pub(crate) struct Problem {
     pub is_regular: bool,
     /// The floats of scratch for the parts of split tiles.
     pub partials_len: usize,
-    /// A norm comes first, which the streaming kernel can apply.
+    /// A norm comes first, which the vector and streaming kernels can apply.
     pub has_norm: bool,
     /// A norm follows, which a split product's second launch can apply.
     pub is_normed: bool,
@@ -107,6 +110,7 @@ impl Problem {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Plan {
+    Vector(Vector),
     Streaming(Streaming),
     Tiles(Tiles),
 }
@@ -119,32 +123,52 @@ impl Plan {
     /// unpack at full speed. Up to this many weights, that costs less than a second launch.
     const MAX_SLOWLY_UNPACKED: u64 = 12 << 20;
 
+    /// With so few tiles of 16 features, the warpgroup kernel has work for only a few blocks.
+    const MAX_NARROW_TILES: u32 = 16;
+
     pub fn choose(device: Device, problem: Problem) -> Self {
         if problem.is_deterministic || problem.input != Input::Bf16 {
             return Self::Tiles(Tiles::new(device, problem));
         }
-        Self::streaming(device, problem)
-            .map_or_else(|| Self::Tiles(Tiles::new(device, problem)), Self::Streaming)
+        (Self::vector(device, problem).map(Self::Vector))
+            .or_else(|| Self::streaming(device, problem).map(Self::Streaming))
+            .unwrap_or_else(|| Self::Tiles(Tiles::new(device, problem)))
     }
 
-    fn streaming(device: Device, problem: Problem) -> Option<Streaming> {
+    /// Whether its kernel can apply a norm to its input.
+    pub fn takes_norm(self) -> bool {
+        !matches!(self, Self::Tiles(_))
+    }
+
+    fn vector(device: Device, problem: Problem) -> Option<Vector> {
+        let Problem { rows, features, columns, packing, is_aligned, has_norm, .. } = problem;
+        if rows > params::VECTOR_ROWS || !is_aligned || columns > Streaming::MAX_COLUMNS {
+            return None;
+        }
+        let shape = VectorShape::new(features.div_ceil(16), columns, packing);
+        // The streaming kernel needs less room for sums, so it may keep two blocks where this one cannot.
+        let others = Self::streaming(device, problem).map_or(0, |plan| plan.blocks);
+        Vector::new(device, VectorShape { rows, has_norm, ..shape }).filter(|plan| {
+            let is_halved = 2 * (plan.shared_bytes + rows * KIB) <= device.shared_bytes;
+            is_halved || (others..=device.multiprocessors).contains(&plan.blocks)
+        })
+    }
+
+    pub fn streaming(device: Device, problem: Problem) -> Option<Streaming> {
         let Problem { rows, features, columns, packing, is_aligned, has_norm, .. } = problem;
         let (tiles, teams) = (features.div_ceil(16), rows.div_ceil(Streaming::TEAM_ROWS));
-        let shape = StreamingShape {
-            rows: rows.min(Streaming::TEAM_ROWS),
-            teams,
-            has_norm,
-            ..StreamingShape::new(tiles, columns, packing)
-        };
+        let team_rows = rows.min(Streaming::TEAM_ROWS);
+        let shape = StreamingShape { rows: team_rows, tiles, columns, packing, teams, has_norm };
         let plan = Streaming::new(device, shape);
         // A product as small as a router's is all latency, so one launch beats two.
-        let is_tiny = tiles.saturating_mul(teams) <= device.multiprocessors;
+        let is_narrow = tiles <= Self::MAX_NARROW_TILES;
+        let is_tiny = tiles.saturating_mul(teams) <= device.multiprocessors << u32::from(is_narrow);
         let is_slow = rows > 4
             && !packing.is_bf16()
             && u64::from(features) * u64::from(columns) > Self::MAX_SLOWLY_UNPACKED;
         let is_faster = if device.has_warpgroups {
             (is_tiny || (teams == 1 && !is_slow))
-                && plan.shared_bytes <= Streaming::max_hopper_bytes(rows, packing)
+                && (is_narrow || plan.shared_bytes <= Streaming::max_hopper_bytes(rows, packing))
         } else {
             let can_split = problem.partials_len > 0;
             let most =

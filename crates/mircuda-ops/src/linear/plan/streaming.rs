@@ -1,7 +1,8 @@
 //! See `kernels/linear/streaming.cuh`.
 
+use super::sharing::{Sharing, slice_columns};
 use super::{Device, KIB};
-use crate::weight::{Family, Packing};
+use crate::weight::Packing;
 
 /// `teams` independent products, each of `rows` rows and `tiles` tiles of 16 features.
 #[derive(Clone, Copy, Debug)]
@@ -11,31 +12,12 @@ pub(crate) struct StreamingShape {
     pub columns: u32,
     pub packing: Packing,
     pub teams: u32,
-    pub warps: u32,
     pub has_norm: bool,
-}
-
-impl StreamingShape {
-    /// One product of one row.
-    pub fn new(tiles: u32, columns: u32, packing: Packing) -> Self {
-        Self { rows: 1, tiles, columns, packing, teams: 1, warps: 8, has_norm: false }
-    }
-
-    /// A slice has up to 3 KiB of values or codes.
-    pub fn slice_columns(packing: Packing) -> u32 {
-        match packing.bits {
-            ..=4 => 256,
-            16 => 64,
-            _ if Family::of(packing).is_five_or_six_bit() => 256,
-            _ => 128,
-        }
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Streaming {
     pub blocks: u32,
-    pub threads: u32,
     /// The blocks that share one product.
     pub team: u32,
     pub panel_slices: u32,
@@ -52,8 +34,9 @@ impl Streaming {
     pub(super) const STATIC_BYTES: u32 = 9 * KIB;
     /// The part of those that holds the warps' sums.
     const SUMS_BYTES: u32 = 8 * KIB;
-    const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
-    const STORING_WARPS: u32 = 2;
+    /// Those that multiply. Two more store.
+    const WARPS: u32 = 8;
+    pub const THREADS: u32 = (Self::WARPS + 2) * 32;
     const MAX_STAGES: u32 = 4;
     /// The ring of a product with few tiles, such as a router's, holds all of its weights, up to so many slices.
     const MAX_HELD_SLICES: u32 = 7;
@@ -73,40 +56,24 @@ impl Streaming {
     }
 
     pub fn new(device: Device, shape: StreamingShape) -> Self {
-        let StreamingShape { tiles, columns, packing, teams, warps, has_norm, .. } = shape;
-        let slice_columns = StreamingShape::slice_columns(packing);
-        let (slice_bytes, row_slices) =
-            (packing.bytes(slice_columns), columns.div_ceil(slice_columns));
+        let StreamingShape { tiles, columns, packing, teams, has_norm, .. } = shape;
+        let row_slices = columns.div_ceil(slice_columns(packing));
+        let tile_bytes = u64::from(row_slices) * u64::from(packing.bytes(slice_columns(packing)));
+        let sharing = Sharing::new(device, u64::from(tiles) * u64::from(teams), tile_bytes);
         let block = Self::block(device, shape);
-
-        // One block cannot keep up with memory for long. For a small weight it is still better to
-        // leave half of each multiprocessor to the next kernel, where that can start early, unless
-        // many would idle through the last round of tiles.
-        let (all_tiles, places) =
-            (u64::from(tiles) * u64::from(teams), u64::from(device.multiprocessors));
-        let is_small =
-            all_tiles * u64::from(row_slices) * u64::from(slice_bytes) < Self::SMALL_WEIGHT_BYTES;
-        let is_even =
-            all_tiles <= places || 4 * all_tiles >= 3 * all_tiles.next_multiple_of(places);
-        let leaves_half = device.overlaps && is_small && is_even;
-        let wanted = if leaves_half { 1 } else { 16 / warps };
+        let wanted = if sharing.leaves_half { 1 } else { 2 };
         let resident =
             (device.shared_bytes / (block.shared_bytes + Self::STATIC_BYTES)).min(wanted);
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
-
-        // Two such blocks may land on one multiprocessor and leave another idle, unless they take
-        // over half of its shared memory. Such a product still fits beside neighbours that do not,
-        // and in a layer those with a norm alternate with those without.
-        let is_spread = leaves_half && has_norm && all_tiles >= places;
-        let over_half = device.shared_bytes / 2 - Self::SUMS_BYTES;
-        let shared_bytes = block.shared_bytes.max(if is_spread { over_half } else { 0 });
+        let least_bytes = sharing.least_bytes(device, has_norm).saturating_sub(Self::SUMS_BYTES);
+        let shared_bytes = block.shared_bytes.max(least_bytes);
         Self { blocks: team * teams, team, shared_bytes, ..block }
     }
 
     /// One block, with its rings and its input.
     fn block(device: Device, shape: StreamingShape) -> Self {
-        let StreamingShape { rows, tiles, columns, packing, teams, warps, has_norm } = shape;
-        let slice_columns = StreamingShape::slice_columns(packing);
+        let StreamingShape { rows, tiles, columns, packing, teams, has_norm } = shape;
+        let (warps, slice_columns) = (Self::WARPS, slice_columns(packing));
         let slice_bytes = packing.bytes(slice_columns);
         let (stage_bytes, row_slices) = (warps * slice_bytes, columns.div_ceil(slice_columns));
         let panel_bytes = |slices| rows * (slices * slice_columns * 2 + Self::ROW_PADDING_BYTES);
@@ -121,16 +88,8 @@ impl Streaming {
         let fitting = (room - stages * stage_bytes - panel_bytes(0)) / (rows * slice_columns * 2);
         let panel_slices = if row_slices <= fitting { row_slices } else { fitting / warps * warps };
         let shared_bytes = stages * stage_bytes + panel_bytes(panel_slices);
-        let threads = (warps + Self::STORING_WARPS) * 32;
-        let plain = Self {
-            blocks: 1,
-            threads,
-            team: 1,
-            panel_slices,
-            carries_input: false,
-            stages,
-            shared_bytes,
-        };
+        let plain =
+            Self { blocks: 1, team: 1, panel_slices, carries_input: false, stages, shared_bytes };
 
         // Slices carry the input where that lets two blocks share a multiprocessor.
         let half = device.shared_bytes / 2 - Self::STATIC_BYTES;

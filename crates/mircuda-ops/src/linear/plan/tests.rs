@@ -29,7 +29,8 @@ fn aligned(rows: u32, features: u32, columns: u32) -> Problem {
 
 #[test]
 fn each_phase_gets_its_kernel() {
-    assert!(matches!(Plan::choose(HOPPER, aligned(1, 4096, 14336)), Plan::Streaming(_)));
+    assert!(matches!(Plan::choose(HOPPER, aligned(1, 4096, 14336)), Plan::Vector(_)));
+    assert!(matches!(Plan::choose(HOPPER, aligned(6, 4096, 4096)), Plan::Streaming(_)));
     assert!(matches!(
         Plan::choose(HOPPER, aligned(32, 4096, 4096)),
         Plan::Tiles(Tiles::Warpgroup(Warpgroup {
@@ -55,17 +56,29 @@ fn each_phase_gets_its_kernel() {
 
 #[test]
 fn a_small_product_leaves_room_unless_its_tiles_divide_badly() {
-    let plan = |features, has_norm| {
-        Plan::streaming(HOPPER, Problem { has_norm, ..aligned(1, features, 1024) }).unwrap()
+    let problem = |features, has_norm| Problem { has_norm, ..aligned(1, features, 1024) };
+    let vector = |problem| {
+        let plan = Plan::vector(HOPPER, problem).unwrap();
+        (plan.blocks, plan.shared_bytes + Vector::STATIC_BYTES)
     };
-    let (plain, normed) = (plan(4096, false), plan(4096, true));
-    assert_eq!((plain.blocks, normed.blocks, plan(2816, false).blocks), (132, 132, 176));
+    let streaming = |problem| {
+        let plan = Plan::streaming(HOPPER, problem).unwrap();
+        (plan.blocks, plan.shared_bytes + Streaming::STATIC_BYTES)
+    };
+    for plan in [vector, streaming] {
+        let [plain, normed, uneven] = [(4096, false), (4096, true), (2816, false)]
+            .map(|(features, has_norm)| plan(problem(features, has_norm)));
+        assert_eq!([plain.0, normed.0, uneven.0], [132, 132, 176]);
+        let room = HOPPER.shared_bytes + KIB;
+        assert!(normed.1 + plain.1 <= room && 2 * normed.1 > room);
+    }
+}
 
-    let fit = |plans: [Streaming; 2]| {
-        let bytes = plans.map(|plan| plan.shared_bytes + Streaming::STATIC_BYTES);
-        bytes[0] + bytes[1] <= HOPPER.shared_bytes + KIB
-    };
-    assert!(fit([normed, plain]) && !fit([normed, normed]));
+#[test]
+fn a_narrower_tile_fills_the_last_wave() {
+    let rows_of_tile =
+        |features| Warpgroup::choose(HOPPER, aligned(2048, features, 4096)).patch_tokens;
+    assert_eq!([3072, 4096].map(rows_of_tile), [192, 256]);
 }
 
 proptest! {
@@ -98,6 +111,13 @@ proptest! {
             is_regular, has_norm, is_deterministic, partials_len, packing, input, ..aligned(rows, features, columns)
         };
         let plan = match Plan::choose(device, problem) {
+            Plan::Vector(plan) => {
+                prop_assert!(rows <= 4 && (1..=plan.team).contains(&plan.full_blocks));
+                prop_assert_eq!(plan.team * (plan.block_tiles - 1) + plan.full_blocks, features.div_ceil(16));
+                prop_assert!(plan.block_tiles > 1 || plan.full_blocks == plan.team);
+                prop_assert!(plan.shared_bytes + Vector::STATIC_BYTES <= device.shared_bytes);
+                return Ok(());
+            }
             Plan::Streaming(plan) => {
                 prop_assert!(plan.panel_slices >= 1 && (2..=7).contains(&plan.stages));
                 prop_assert!(plan.team <= features.div_ceil(16));

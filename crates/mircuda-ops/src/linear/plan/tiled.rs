@@ -8,6 +8,7 @@ pub(crate) struct Tiled {
     pub division: Division,
     pub stages: u32,
     pub shared_bytes: u32,
+    pub is_regular: bool,
 }
 
 impl Tiled {
@@ -51,6 +52,14 @@ impl Tiled {
         );
         let division =
             Division::whole(tokens, tiles, problem.columns.div_ceil(Self::COLUMNS), places);
-        (Self { division, stages, shared_bytes: stages * stage_bytes }, places)
+        (
+            Self {
+                division,
+                stages,
+                shared_bytes: stages * stage_bytes,
+                is_regular: problem.is_regular,
+            },
+            places,
+        )
     }
 }

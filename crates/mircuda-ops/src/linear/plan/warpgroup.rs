@@ -8,6 +8,8 @@ use crate::weight::{BLOCK_ROWS, Family};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Warpgroup {
     pub division: Division,
+    /// The rows that a tile takes, which may be fewer than it has room for.
+    pub patch_tokens: u32,
     pub input: Input,
     /// The columns of a step.
     pub columns: u32,
@@ -54,10 +56,19 @@ impl Warpgroup {
         let can_run = |plan: &Self| {
             plan.division.cut == Cut::None || plan.division.tokens >= Self::FOLDING_TOKENS
         };
-        let plans = widths.map(whole).filter(can_run).chain(splits);
+        let narrowed = (widest == 256).then(|| Self::narrowed(device, problem)).flatten();
+        let plans = widths.map(whole).filter(can_run).chain(narrowed).chain(splits);
         plans
             .min_by_key(|plan| plan.cycles(device, problem))
             .unwrap_or_else(|| whole(Self::FOLDING_TOKENS))
+    }
+
+    /// The widest tile, three quarters full. That may fill the last wave, which the whole one would leave idle.
+    fn narrowed(device: Device, problem: Problem) -> Option<Self> {
+        const TOKENS: u32 = 192;
+        let plan = Self::whole(device, problem, 256, problem.rows.div_ceil(TOKENS));
+        let gains = problem.rows > 256 && Family::of(problem.packing).skips_missing_tokens();
+        gains.then_some(Self { patch_tokens: TOKENS, ..plan })
     }
 
     /// Blocks take whole tiles in turn.
@@ -77,6 +88,7 @@ impl Warpgroup {
         let division = Division::whole(tokens, tiles, problem.columns.div_ceil(columns), places);
         Self {
             division: division.within(device, problem),
+            patch_tokens: tokens,
             input,
             columns,
             weight_bytes: packing.bytes(columns) * (TILE_FEATURES / BLOCK_ROWS),

@@ -1,0 +1,43 @@
+//! What the plans of the vector and streaming kernels have in common.
+
+use super::Device;
+use crate::weight::{Family, Packing};
+
+/// A slice has up to 3 KiB of values or codes.
+pub(super) fn slice_columns(packing: Packing) -> u32 {
+    match packing.bits {
+        ..=4 => 256,
+        16 => 64,
+        _ if Family::of(packing).is_five_or_six_bit() => 256,
+        _ => 128,
+    }
+}
+
+/// How a product of few rows shares the multiprocessors with the kernels around it.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Sharing {
+    /// One block cannot keep up with memory for long. For a small weight it is still better to
+    /// leave half of each multiprocessor to the next kernel, where that can start early, unless
+    /// many would idle through the last round of tiles.
+    pub leaves_half: bool,
+    fills_gpu: bool,
+}
+
+impl Sharing {
+    const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
+
+    pub fn new(device: Device, tiles: u64, tile_bytes: u64) -> Self {
+        let places = u64::from(device.multiprocessors);
+        let is_small = tiles.saturating_mul(tile_bytes) < Self::SMALL_WEIGHT_BYTES;
+        let is_even = tiles <= places || 4 * tiles >= 3 * tiles.next_multiple_of(places);
+        Self { leaves_half: device.overlaps && is_small && is_even, fills_gpu: tiles >= places }
+    }
+
+    /// Two such blocks may land on one multiprocessor and leave another idle, unless they take
+    /// over half of its shared memory. Such a product still fits beside neighbours that do not,
+    /// and in a layer those with a norm alternate with those without.
+    pub fn least_bytes(self, device: Device, has_norm: bool) -> u32 {
+        let is_spread = self.leaves_half && has_norm && self.fills_gpu;
+        if is_spread { device.shared_bytes / 2 } else { 0 }
+    }
+}
