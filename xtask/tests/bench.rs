@@ -2,6 +2,7 @@
 
 mod support;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
 
@@ -100,6 +101,26 @@ fn the_runner_fills_every_cell_over_several_runs() {
 
     let unknown = expect_exit(1, &mut workspace.xtask(&["bench", "llama"]));
     assert!(unknown.contains("there is no row llama."), "{unknown}");
+}
+
+#[test]
+fn the_runner_of_drafts_labels_each_line_and_goes_on_after_a_failure() {
+    let workspace = workspace();
+    let mir = "#!/bin/sh\ncase \"$*\" in *dflash*) exit 1;; esac\n\
+        for word; do case $word in */*) test -f $word/config.json || exit;; esac; done\n\
+        echo '{\"steps\":1}'\n";
+    fs::write(workspace.path("mir"), mir).unwrap();
+    expect_exit(0, Command::new("chmod").arg("+x").arg(workspace.path("mir")));
+    let mut command = Command::new(workspace.path("bench/drafts"));
+    let output = expect_exit(1, command.current_dir(workspace.path("")).env("MIR", "./mir"));
+
+    let (lines, failures): (Vec<_>, Vec<_>) = output.lines().partition(|it| it.starts_with('{'));
+    assert!(matches!(failures[..], [only] if only.contains("dflash")), "{output}");
+    let flags =
+        |line: &&str| serde_json::from_str::<serde_json::Value>(line).unwrap()["flags"].to_string();
+    let flags = BTreeSet::from_iter(lines.iter().map(flags));
+    assert_eq!((flags.len(), lines.len()), (37, 37));
+    assert_eq!(flags.iter().filter(|it| it.contains("eagle3")).count(), 2);
 }
 
 #[test]
