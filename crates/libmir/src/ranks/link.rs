@@ -5,7 +5,7 @@ use std::net::{Shutdown, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -87,10 +87,18 @@ impl Sender {
         self.0.is_broken.load(Ordering::Relaxed)
     }
 
-    /// Sends a last message, unless that would have to wait.
+    /// Sends a last message, unless the connection is stalled. Another thread's write gets a heartbeat's time to end.
     pub fn try_send_last(&self, message: &impl Serialize) {
-        let (mut stream, turn) = (&self.0.stream, self.0.writing.try_lock());
-        if turn.is_ok() && stream.set_write_timeout(Some(Duration::from_millis(1))).is_ok() {
+        const MOMENT: Duration = Duration::from_millis(1);
+        let (mut stream, started) = (&self.0.stream, Instant::now());
+        let _turn = loop {
+            match self.0.writing.try_lock() {
+                Ok(turn) => break turn,
+                Err(_) if started.elapsed() > HEARTBEAT => return,
+                Err(_) => thread::sleep(MOMENT),
+            }
+        };
+        if stream.set_write_timeout(Some(MOMENT)).is_ok() {
             let _ = stream.write_all(&Frame::new(message).0);
         }
     }
@@ -112,5 +120,26 @@ impl Receiver {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         postcard::from_bytes(&bytes).map_err(io::Error::other)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn a_last_message_follows_one_that_is_being_written() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (sender, _) =
+            open(TcpStream::connect(listener.local_addr().unwrap()).unwrap(), None).unwrap();
+        let (_other, mut receiver) = open(listener.accept().unwrap().0, None).unwrap();
+        thread::scope(|scope| {
+            let _turn = sender.0.writing.lock().unwrap();
+            scope.spawn(|| (sender.try_send_last(&7_u32), sender.close()));
+            thread::sleep(Duration::from_millis(10));
+        });
+        assert_eq!(receiver.receive::<u32>().unwrap(), 7);
     }
 }
