@@ -163,12 +163,13 @@ impl Capacity {
             return steps(asked);
         }
         let pages = |tokens| weights.fitting_pages(&steps(tokens)).unwrap_or(Some(0));
-        let is_dear = |tokens| {
-            pages(tokens / 2).zip(pages(tokens)).is_some_and(|(lean, full)| 20 * lean >= 21 * full)
-        };
-        let mut tokens = Self::STEP_TOKENS;
-        while tokens > LEAN_STEP_TOKENS && is_dear(tokens) {
-            tokens /= 2;
+        let (mut tokens, mut full) = (Self::STEP_TOKENS, pages(Self::STEP_TOKENS));
+        while tokens > LEAN_STEP_TOKENS {
+            let lean = pages(tokens / 2);
+            if lean.zip(full).is_none_or(|(lean, full)| 20 * lean < 21 * full) {
+                break;
+            }
+            (tokens, full) = (tokens / 2, lean);
         }
         steps(tokens)
     }
