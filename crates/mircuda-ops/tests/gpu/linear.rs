@@ -52,7 +52,8 @@ fn slices_of_a_few_long_rows_carry_their_input() {
 fn the_widest_tile_takes_any_number_of_tokens() {
     // So many features make one wave of whole tiles, and two of any others.
     let cases = [129, 145, 161, 177, 193, 209, 225].map(|rows| shape(rows, 16_648, 64));
-    let cases = cases.into_iter().chain([1, 65, 161].map(|last| shape(256 + last, 8456, 64)));
+    let longer = [1, 65, 129, 161, 193, 225].map(|last| shape(256 + last, 8456, 64));
+    let cases = cases.into_iter().chain(longer);
     check(cases.flat_map(|case| [case, Case { encoding: Some(Encoding::NvFp4), ..case }]));
 }
 
