@@ -44,16 +44,19 @@ impl Projection {
         (self.fuses_norm(rows) && linear.rounds_input(weight, rows)).then_some(weight)
     }
 
-    /// Its products, as they are launched for so many `rows`. For one, small products go first: the large one runs
-    /// beside them, and the next kernel can start beside that. A gate, though, must follow the up projection whose
-    /// output it changes.
-    pub fn in_order(&self, rows: usize) -> Vec<&Product> {
-        let mut products = Vec::from_iter(&self.products);
-        let width: usize = products.iter().map(|it| it.weight.layout().output_features()).sum();
-        if rows == 1 && width == self.output_features {
-            products.sort_by_key(|it| it.weight.layout().bytes());
-        }
-        products
+    /// Its products, as they are launched for so many `rows`. For one, a small last product goes first: the others run
+    /// beside it, and the next kernel can start beside them. Large ones leave no room for that. A gate, too, must follow
+    /// the up projection whose output it changes.
+    pub fn in_order(&self, rows: usize) -> impl Iterator<Item = &Product> {
+        const MAX_SHARING_BYTES: usize = 16 << 20;
+        let layouts = || self.products.iter().map(|it| it.weight.layout());
+        let bytes = || layouts().map(|it| it.bytes());
+        let moves_last = rows == 1
+            && bytes().next_back() == bytes().min()
+            && bytes().all(|it| it < MAX_SHARING_BYTES)
+            && layouts().map(|it| it.output_features()).sum::<usize>() == self.output_features;
+        let (others, last) = self.products.split_at(self.products.len() - usize::from(moves_last));
+        last.iter().chain(others)
     }
 
     pub fn execute<Out: LinearOutput>(

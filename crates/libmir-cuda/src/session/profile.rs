@@ -79,7 +79,7 @@ impl CudaModelSession {
         let routed = |layer: usize| weights.layers[layer].routed.as_ref();
         let rows = step.sequences.iter().map(|it| it.rows()).sum();
         let product_bytes = |projection: &Projection| {
-            Vec::from_iter(projection.in_order(rows).iter().map(|it| it.weight.layout().bytes()))
+            Vec::from_iter(projection.in_order(rows).map(|it| it.weight.layout().bytes()))
         };
         let projection = match operation {
             Operation::Drafting
