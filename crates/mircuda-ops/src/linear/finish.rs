@@ -84,8 +84,8 @@ impl Finisher {
             ..embedded::blocks(1, threads, 0)
         };
         let parts = threads.div_ceil(PART_THREADS);
-        let (in_parts, whole) =
-            (blocks(parts, PART_THREADS), blocks(1, threads.next_multiple_of(32)));
+        let threads = threads.next_multiple_of(32);
+        let (in_parts, whole) = (blocks(parts, threads.min(PART_THREADS)), blocks(1, threads));
         let in_cluster = self
             .in_cluster
             .as_ref()

@@ -43,11 +43,11 @@ fn every_size_of_group_matches() {
     );
 }
 
-/// One launch sorts up to 1,024 assignments among up to 512 experts.
+/// One launch sorts up to 1,024 assignments among up to 512 experts. The other way reads 8,192 at a time.
 #[test]
 #[ignore = "needs a GPU"]
 fn sorts_match_on_both_sides_of_their_limits() {
-    let shapes = [(128, 8, 40), (205, 5, 40), (9, 3, 512), (9, 3, 513)];
+    let shapes = [(128, 8, 40), (205, 5, 40), (9, 3, 512), (9, 3, 513), (1100, 8, 33)];
     check(
         shapes.map(|(tokens, selections, experts)| Layer::new(tokens, selections, experts, 64, 32)),
     );

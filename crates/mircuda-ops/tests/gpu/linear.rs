@@ -38,7 +38,8 @@ fn blocks_take_several_tiles_and_panels() {
 #[test]
 #[ignore = "needs a GPU"]
 fn slices_of_a_few_long_rows_carry_their_input() {
-    let cases = [shape(2, 2200, 12_008), shape(3, 4400, 8200), shape(4, 2200, 6152)];
+    let cases =
+        [shape(2, 2200, 12_008), shape(3, 4400, 8200), shape(4, 2200, 6152), shape(7, 2200, 6152)];
     check(cases.into_iter().flat_map(|case| {
         [
             Case { residual: true, ..case },
@@ -188,7 +189,8 @@ const SPLIT_SHAPES: [(usize, usize); 3] = [(264, 1024), (520, 6152), (2312, 4096
 fn split_products_match_with_every_regular_epilogue() {
     let activation = Some(GatedActivation::Silu);
     let cases = [24, 100, 200].map(|rows| shape(rows, 1032, 2056));
-    check(cases.into_iter().flat_map(|case| {
+    // A router's one tile of features may have any number of tiles of tokens.
+    check(cases.into_iter().chain([shape(2001, 56, 2056)]).flat_map(|case| {
         [Case { residual: true, bias: true, ..case }, Case { activation, bias: true, ..case }]
     }));
 }

@@ -81,6 +81,22 @@ fn a_narrower_tile_fills_the_last_wave() {
     assert_eq!([3072, 4096].map(rows_of_tile), [192, 256]);
 }
 
+#[test]
+fn a_router_of_a_prompt_is_split_to_fill_the_gpu() {
+    let router = Problem { is_regular: false, ..aligned(2048, 128, 2048) };
+    let division = Warpgroup::choose(HOPPER, router).division;
+    assert!(division.is_across_blocks() && division.tiles > 8, "{division:?}");
+}
+
+#[test]
+fn long_rows_travel_with_the_weights() {
+    let vector = Plan::choose(HOPPER, aligned(3, 4400, 8200));
+    assert!(matches!(vector, Plan::Vector(Vector { has_panel: false, .. })));
+    let portable = Device { has_warpgroups: false, overlaps: false, ..HOPPER };
+    let streaming = Plan::choose(portable, aligned(7, 2200, 6152));
+    assert!(matches!(streaming, Plan::Streaming(Streaming { carries_input: true, .. })));
+}
+
 proptest! {
     #[test]
     fn plans_meet_what_their_kernels_assume(
@@ -131,7 +147,7 @@ proptest! {
         prop_assert!(blocks > 0 && division.partials_len() <= partials_len);
         if let Cut::Across(run) = division.cut {
             prop_assert_eq!(blocks, (features.div_ceil(128) * rows.div_ceil(tokens) * tile_steps).div_ceil(run));
-            prop_assert!(rows.div_ceil(tokens) <= 8);
+            prop_assert!(rows.div_ceil(tokens) <= 8 || features <= 128);
         }
         if is_deterministic {
             prop_assert_eq!(parts(plan), parts(Tiles::new(device, Problem { rows: 1, ..problem })));
