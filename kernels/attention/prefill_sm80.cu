@@ -61,8 +61,7 @@ MIR_DEVICE void prefill(const PrefillParams& params) {
 
   const u32 count = QueryBlock<kQueries>::count(params, TakenSequences{params}), first_value = blockIdx.y * kValueSize;
   check_replay(p.batch);
-  wait_for_previous_kernel();
-  release_next_kernel();
+  wait_and_release();
   if (blockIdx.x >= count) return;
   const QueryBlock<kQueries> block(params, TakenSequences{params}, blockIdx.x, count);
   const Span any = block.visible_to_any(), all = block.visible_to_all();

@@ -7,11 +7,14 @@
 constexpr u32 kMaxSelections = 32, kMaxExperts = 1024;
 
 // An expert outside the bank raises a fault, and expert 0 stands in for it.
-MIR_DEVICE u32 expert_of(const Assignments& assignments, u32 assignment) {
-  const u32 expert = __ldcg(assignments.selected + assignment);
+MIR_DEVICE u32 in_bank(const Assignments& assignments, u32 expert) {
   if (expert < assignments.experts) return expert;
   raise_fault(assignments.fault, Fault::Expert, expert);
   return 0;
+}
+
+MIR_DEVICE u32 expert_of(const Assignments& assignments, u32 assignment) {
+  return in_bank(assignments, __ldcg(assignments.selected + assignment));
 }
 
 // The row of an assignment in a buffer whose rows are not sorted.

@@ -10,10 +10,12 @@ MIR_DEVICE u32 write_groups(const SortParams& p, u32 rows) {
   const u32 groups = ceil_div(rows, p.group_rows);
   const Scan<u64> scan = block_scan(u64(ceil_div(rows, p.alignment) * p.alignment) << 32 | groups);
   const u32 first_row = scan.before >> 32;
-  // An expert's groups are of like size: a very small one would spend its time on unpacking.
-  const u32 size = ceil_div(ceil_div(rows, max(groups, 1)), p.alignment) * p.alignment;
-  for (u32 done = 0, group = u32(scan.before); done < rows; done += size, ++group) {
-    p.groups[group] = {threadIdx.x, first_row + done, min(rows - done, size)};
+  // An expert's groups are of like size: a very small one would spend its time on unpacking. Each takes
+  // an even share of the aligned runs that are left, so the last and shortest run joins a large group.
+  for (u32 done = 0, group = 0; group < groups; ++group) {
+    const u32 size = min(ceil_div(rows - done, p.alignment) / (groups - group) * p.alignment, rows - done);
+    p.groups[u32(scan.before) + group] = {threadIdx.x, first_row + done, size};
+    done += size;
   }
   if (threadIdx.x == 0) *p.group_count = u32(scan.total);
   return first_row;

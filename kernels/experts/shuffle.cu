@@ -9,9 +9,8 @@ extern "C" __global__ void __launch_bounds__(kMaxNormThreads) move_rows(const __
   RowNorm norm(p.norm, p.features);
   // The sort waited for the choice of experts before it let this kernel start.
   if (p.prefetched_bytes != 0) prefetch_expert(p, assignment, expert_of(p.assignments, assignment));
-  // In this order, so that the product can read the sort's groups as soon as it starts.
-  wait_for_previous_kernel();
-  release_next_kernel();
+  // The wait comes first, so that the product can read the sort's groups as soon as it starts.
+  wait_and_release();
   auto row = [&](RowOrder order, u32 assignment) { return moved_row(p, order, assignment); };
   const u32* order = p.orders == nullptr ? nullptr : p.orders + u64(expert_of(p.assignments, assignment)) * p.features;
   const u32 first_target = row(p.target_order, assignment);

@@ -21,6 +21,15 @@ MIR_DEVICE void copy_async_if(bool is_wanted, u32 target, const void* source, bo
       : "memory");
 }
 
+// The same through the L1 cache, for what neighbouring blocks read too.
+MIR_DEVICE void copy_cached_if(bool is_wanted, u32 target, const void* source, bool is_valid) {
+  asm volatile(
+      "{ .reg .pred wanted, ignored; setp.ne.u32 wanted, %2, 0; setp.eq.u32 ignored, %3, 0;\n"
+      "@wanted cp.async.ca.shared.global.L2::128B [%0], [%1], 16, ignored; }" ::"r"(target),
+      "l"(source), "r"(u32(is_wanted)), "r"(u32(is_valid))
+      : "memory");
+}
+
 // The same shared address, which the assembler cannot take apart. Where ptxas 13.0 keeps a term of
 // copy_once's target in a uniform register, it emits an illegal instruction, and the GPU tests crash.
 MIR_DEVICE u32 opaque_address(u32 address) { return address & 0xffffff; }

@@ -121,6 +121,9 @@ MIR_DEVICE void wait_for_previous_kernel() { asm volatile(MIR_SINCE_HOPPER "grid
 // The next kernel starts once every block has called this or ended.
 MIR_DEVICE void release_next_kernel() { asm volatile(MIR_SINCE_HOPPER "griddepcontrol.launch_dependents;"); }
 
+// In this order, the next kernel may rely on all earlier ones having ended.
+MIR_DEVICE void wait_and_release() { wait_for_previous_kernel(), release_next_kernel(); }
+
 // A hint, so it is safe on data that an earlier kernel still writes.
 MIR_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 

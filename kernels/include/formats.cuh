@@ -137,8 +137,10 @@ struct Biased4 {
   };
 
   MIR_DEVICE static Factors factors(const uint8_t* record, Record kind) {
-    const Bf16Pair scale = record_values(record), minus_eight = Bf16Pair::of(0x80808008);
-    return {scale, kind == RECORD_BIASES ? record_values(record + RECORD_SCALES) : scale * minus_eight};
+    // With a choice between a load and a product, the second load would wait for the first.
+    const bool has_biases = kind == RECORD_BIASES;
+    const Bf16Pair factor = has_biases ? power_of_two<0>() : Bf16Pair::of(0x80808008);
+    return {record_values(record), record_values(record + (has_biases ? RECORD_SCALES : 0)) * factor};
   }
 
   MIR_DEVICE static Bf16Pair decode(const u32 (&words)[4], u32 index, const Factors& f) {

@@ -29,7 +29,18 @@ struct Barrier {
                  : "memory");
   }
 
-  // Returns when the phase of that parity has completed. A new barrier has completed parity 1.
+  // Whether the phase of that parity has completed. A new barrier has completed parity 1.
+  MIR_DEVICE bool has_completed(u32 parity) {
+    u32 is_done;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.u32 %0, 1, 0, done; }"
+        : "=r"(is_done)
+        : "r"(shared_address(this)), "r"(parity)
+        : "memory");
+    return is_done;
+  }
+
+  // Returns once it has.
   MIR_DEVICE void wait(u32 parity) {
     asm volatile(
         "{ .reg .pred done;\n"

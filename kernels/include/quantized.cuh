@@ -34,14 +34,27 @@ class Unpacker {
   MIR_DEVICE Unpacker(const Matrix& weight, const uint8_t* blocks, const uint8_t* records, u32 column)
       : weight_(weight), blocks_(reinterpret_cast<const u32*>(blocks)), records_(records), column_(column) {}
 
-  MIR_DEVICE Fragment operator()(u32 step) {
+  // What a lane has read for one step.
+  struct Codes {
+    u32 words[Format::kBits], step;
+    typename Format::Factors factors;
+
+    MIR_DEVICE Fragment unpacked() const {
+      Fragment a;
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) a.words[i] = Format::decode(words, step % 4 * 4 + i, factors).bits();
+      return a;
+    }
+  };
+
+  MIR_DEVICE const Codes& read(u32 step) {
     if (step % 4 == 0) load_words(blocks_ + step / 4 * 32 * kBits);
     if (step * 16 % kGroup == 0) load_factors(step * 16);
-    Fragment a;
-#pragma unroll
-    for (u32 i = 0; i < 4; ++i) a.words[i] = Format::decode(words_, step % 4 * 4 + i, factors_).bits();
-    return a;
+    codes_.step = step;
+    return codes_;
   }
+
+  MIR_DEVICE Fragment operator()(u32 step) { return read(step).unpacked(); }
 
  private:
   static constexpr u32 kBits = Format::kBits, kGroup = Format::kGroup;
@@ -56,23 +69,24 @@ class Unpacker {
   MIR_DEVICE void load_factors(u32 column) {
     if constexpr (requires { Format::kRecord; }) {
       if (column % (4 * kGroup) == 0) own_factors_ = Format::factors(records_, column_ + column);
-      factors_ = own_factors_.of_lane(column / kGroup % 4);
+      codes_.factors = own_factors_.of_lane(column / kGroup % 4);
     } else if constexpr (kIsCompact) {
-      factors_ = Format::factors(records_ + record_offset(column), words_);
+      codes_.factors = Format::factors(records_ + record_offset(column), codes_.words);
     } else {
-      factors_ = Format::factors(records_ + record_offset(column), weight_.record);
+      codes_.factors = Format::factors(records_ + record_offset(column), weight_.record);
     }
   }
 
   MIR_DEVICE void load_words(const u32* block) {
+    auto& words = codes_.words;
 #pragma unroll
     for (u32 word = 0; word < kBits; word += kBits % 4 == 0 ? 4 : 1) {
       const u32* source = block + code_word(kBits, lane_id(), word);
       if constexpr (kBits % 4 == 0) {
         const uint4 four = *reinterpret_cast<const uint4*>(source);
-        words_[word] = four.x, words_[word + 1] = four.y, words_[word + 2] = four.z, words_[word + 3] = four.w;
+        words[word] = four.x, words[word + 1] = four.y, words[word + 2] = four.z, words[word + 3] = four.w;
       } else {
-        words_[word] = *source;
+        words[word] = *source;
       }
     }
   }
@@ -80,9 +94,10 @@ class Unpacker {
   const Matrix& weight_;
   const u32* blocks_;
   const uint8_t* records_;
-  u32 column_, words_[kBits];
+  u32 column_;
+  Codes codes_;
   // A nested format's lanes each have those of another group.
-  typename Format::Factors factors_, own_factors_;
+  typename Format::Factors own_factors_;
 };
 
 // The A operand at `column` of a row-major MXFP8 weight. `two_codes(row, column)` reads codes, with

@@ -24,9 +24,8 @@ MIR_DEVICE void head_product(const HeadProductParams& p) {
     const bf16* source = p.weight + u64(head * p.features + feature) * p.weight_stride + column;
     weights[i / 2][i % 2] = feature < p.features && column < p.columns ? Chunk::load(source) : Chunk{};
   }
-  // In this order, so that attention can read the latents as soon as it starts.
-  wait_for_previous_kernel();
-  release_next_kernel();
+  // The wait comes first, so that attention can read the latents as soon as it starts.
+  wait_and_release();
 
   for (u32 i = threadIdx.x; i < rows * kChunks; i += kThreads) {
     const u32 row = i / kChunks, column = i % kChunks * 8;

@@ -4,7 +4,7 @@
 #include "finish.cuh"
 #include "hopper.cuh"
 
-// With more registers, it would not fit beside two blocks of a product of 32 tokens.
+// With more registers, it would not fit beside two blocks of a product that has 88.
 extern "C" __global__ void __maxnreg__(72) finish_in_cluster(const __grid_constant__ FinishParams p) {
   __shared__ float warp_sums[32];
   __shared__ Barrier has_sums;

@@ -161,7 +161,9 @@ struct Block {
     for (u32 row = 0; row < kRows; ++row) {
       const u32 target = stage + slices.bytes() + row * carried_bytes + own * 2;
       const bool is_wanted = !has_panel && row < rows && own < slices.columns();
-      copy_async_if(is_wanted, target, source + row * p.product.weight.columns, is_inside);
+      // Such an input of several rows is never early, so a wait has cleared the L1 cache of older ones.
+      kRows == 1 ? copy_async_if(is_wanted, target, source, is_inside)
+                 : copy_cached_if(is_wanted, target, source + row * p.product.weight.columns, is_inside);
     }
   }
 
@@ -229,9 +231,6 @@ struct Block {
       pair.store(output_row, total.x * factor, total.y * factor, old);
     }
   }
-
-  // In this order: the next kernel may rely on all earlier ones having ended.
-  MIR_DEVICE static void wait_and_release() { wait_for_previous_kernel(), release_next_kernel(); }
 
   MIR_DEVICE void run() const {
     auto load_panel = [&] { panel.load(work.input(0)); };

@@ -65,12 +65,14 @@ struct Block {
 
   MIR_DEVICE u32 stage_address(u32 stage) const { return memory + stage * stage_bytes; }
 
-  // Calls `fetch(patch, step, stage)` for each step, once its stage is free.
-  template <class Fetch>
-  MIR_DEVICE void produce(Fetch fetch) const {
+  // Calls `fetch(patch, step, stage)` for each step, once its stage is free. Any wait for the previous kernel
+  // comes after the divisions that find a patch.
+  template <bool kWaits>
+  MIR_DEVICE void produce(auto fetch) const {
     RingPosition ring;
     for_each_segment(p.split, patches.count(), [&](const Segment& segment) {
       const Patch patch = patches[segment.tile];
+      if (kWaits) wait_and_release();
 #pragma unroll 1
       for (u32 step = segment.steps.begin; step < segment.steps.end; ++step, ring.advance(p.stages)) {
         barriers[ring.stage].is_free.wait(ring.parity ^ 1);
@@ -87,7 +89,7 @@ struct Block {
     // It starts in the lap before the first, which counts as complete.
     RingPosition oldest = {p.stages - p.stages_in_flight, 1};
     u32 fetched = 0;
-    produce([&](const Patch& patch, u32 step, u32 stage) {
+    produce<false>([&](const Patch& patch, u32 step, u32 stage) {
       const bool widens = fetched++ - p.stages < p.later_in_flight;
       if (!widens) {
         barriers[oldest.stage].has_weights.wait(oldest.parity);
@@ -101,14 +103,11 @@ struct Block {
   MIR_DEVICE void produce_input() const {
     constexpr u32 kBoxTokens = kIsWide ? 64 : kTokens;
     prefetch_map(p.input_boxes.whole), prefetch_map(p.input_boxes.last);
-    // In this order: the next kernel may rely on all earlier ones having ended.
-    wait_for_previous_kernel();
-    release_next_kernel();
-    produce([&](const Patch& patch, u32 step, u32 stage) {
+    produce<true>([&](const Patch& patch, u32 step, u32 stage) {
       Barrier& filled = barriers[stage].has_input;
       u32 rows = 0;
 #pragma unroll 1
-      for (u32 token = 0; token < patch.tokens(); token += kBoxTokens) {
+      for (u32 token = 0; token < (kIsWide ? patch.tokens() : 1); token += kBoxTokens) {
         const u32 target = stage_address(stage) + token * Operand::kRowBytes, row = patch.first_token + token;
         const Box box(p.input_boxes, row, kBoxTokens);
         rows += box.rows;
@@ -125,6 +124,8 @@ struct Block {
       filled.arrive_expecting(rows * kColumns * 2 +
                               weights.fetch_with_input(stage_address(stage) + kInputBytes, patch, step, filled));
     });
+    // A block may have no patch.
+    wait_and_release();
   }
 
   MIR_DEVICE void free_stage(u32 stage) const {
@@ -132,20 +133,25 @@ struct Block {
     if (!kIsWide && lane_id() == 0) barriers[stage].is_free.arrive();
   }
 
-  // One step's products run while the next step's are issued, so a stage is freed one step late.
+  // One step's products run while the next step's are issued, so a stage is freed one step late. Finding the next
+  // stage and asking its barriers takes as long as a few products, so a multiplier has that done among them.
   template <u32 kSets, class Multiplier>
   MIR_DEVICE void accumulate(Sums (&sums)[kSets], RingPosition& ring, Span span, Multiplier multiplier) const {
     const u32 steps = span.end - span.begin;
-    u32 previous = 0;
+    u32 previous = 0, address = stage_address(ring.stage);
+    bool is_filled = false;
     pin_sums(sums);
 #pragma unroll 1
-    for (u32 step = 0; step < steps; ++step, ring.advance(p.stages)) {
-      barriers[ring.stage].has_weights.wait(ring.parity);
-      barriers[ring.stage].has_input.wait(ring.parity);
-      multiplier(sums, stage_address(ring.stage) + kInputBytes,
-                 describe_operand(Operand{stage_address(ring.stage)}, 0), span.begin + step);
-      if (Weights::kEndsItsSteps || step > 0) free_stage(Weights::kEndsItsSteps ? ring.stage : previous);
-      previous = ring.stage;
+    for (u32 step = 0; step < steps; ++step) {
+      const u32 stage = ring.stage;
+      if (!is_filled) barriers[stage].wait_until_filled(ring.parity);
+      multiplier(sums, address + kInputBytes, describe_operand(Operand{address}, 0), span.begin + step, [&] {
+        ring.advance(p.stages);
+        address = ring.stage == 0 ? memory : address + stage_bytes;
+        is_filled = barriers[ring.stage].is_filled(ring.parity);
+      });
+      if (Weights::kEndsItsSteps || step > 0) free_stage(Weights::kEndsItsSteps ? stage : previous);
+      previous = stage;
     }
     if (Weights::kEndsItsSteps) return;
     wait_for_wgmma<0>();
@@ -234,13 +240,13 @@ MIR_DEVICE void multiply(const WarpgroupParams& p) {
     warpgroup::multiply<TOKENS, WEIGHTS<TOKENS>>(p);                                                             \
   }
 
-// SMALL and MEDIUM count registers. With 96 or fewer, two blocks share a multiprocessor.
-#define MIR_NARROW_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM) \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, SMALL)                   \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, (SMALL) < 88 ? 88 : 96)  \
-  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, MEDIUM)                  \
+// With 96 registers or fewer, two blocks share a multiprocessor. MEDIUM counts those of the tile of 64 tokens.
+#define MIR_NARROW_WARPGROUP_KERNELS(NAME, WEIGHTS, MEDIUM) \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 16, 96)               \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 32, 96)               \
+  MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 64, MEDIUM)           \
   MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 128, 168)
 
-#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM)  \
-  MIR_NARROW_WARPGROUP_KERNELS(NAME, WEIGHTS, SMALL, MEDIUM) \
+#define MIR_WARPGROUP_KERNELS(NAME, WEIGHTS, MEDIUM)  \
+  MIR_NARROW_WARPGROUP_KERNELS(NAME, WEIGHTS, MEDIUM) \
   MIR_WARPGROUP_KERNEL(NAME, WEIGHTS, 256, 168)

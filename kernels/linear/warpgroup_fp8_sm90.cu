@@ -47,7 +47,7 @@ struct WholeRows : Fp8Codes {
 
   template <class Use>
   MIR_DEVICE void with_multiplier(u32, Use use) const {
-    use([blocks = warp_id() * code_bytes](auto& sums, u32 weights, u64 input, u32) {
+    use([blocks = warp_id() * code_bytes](auto& sums, u32 weights, u64 input, u32, auto look_ahead) {
 #pragma unroll
       for (u32 block = 0; block < 2; ++block) {
         Fragment operands[2];
@@ -56,6 +56,7 @@ struct WholeRows : Fp8Codes {
 #pragma unroll
         for (u32 k = 0; k < 2; ++k) wgmma_fp8<true>(sums, operands[k], input_operand<kTokens>(input, 2 * block + k));
         commit_wgmma();
+        if (block == 1) look_ahead();
         wait_for_wgmma<1>();
       }
     });
@@ -96,7 +97,7 @@ struct ScaledSteps : Fp8Codes {
     const u32 skipped = kTokens < 128 ? first_token % 4 : 0;
     const u32 blocks = warp_id() * code_bytes, records = held(kTiles * code_bytes + warp_id() * weight.record);
     const u32 scales = Fp8Codes::bytes() + (skipped + lane_id() % 4 * 2) * sizeof(float);
-    use([&]<u32 kSets>(Sums (&sums)[kSets], u32 weights, u64 input, u32) {
+    use([&]<u32 kSets>(Sums (&sums)[kSets], u32 weights, u64 input, u32, auto look_ahead) {
       constexpr u32 kPartSets = kSets == 24 ? 8 : kSets == 32 ? 16 : kSets;
       Fragment operands[4];
       load(operands, weights + blocks, 0), load(operands + 2, weights + blocks, 1);
@@ -113,6 +114,7 @@ struct ScaledSteps : Fp8Codes {
         for (u32 k = 1; k < 4; ++k) wgmma_fp8<true>(part, operands[k], input_operand<kTokens>(tokens, k));
         commit_wgmma();
         if (kTakesTurns) pass_turn();
+        if (first + kPartSets == kSets) look_ahead();
         wait_for_wgmma<0>();
         pin_sums(part);
 #pragma unroll
@@ -134,5 +136,5 @@ struct ScaledSteps : Fp8Codes {
   }
 };
 
-MIR_WARPGROUP_KERNELS(warpgroup_whole_rows, WholeRows, 96, 128)
-MIR_WARPGROUP_KERNELS(warpgroup_scaled_steps, ScaledSteps, 96, 168)
+MIR_WARPGROUP_KERNELS(warpgroup_whole_rows, WholeRows, 128)
+MIR_WARPGROUP_KERNELS(warpgroup_scaled_steps, ScaledSteps, 168)

@@ -49,22 +49,30 @@ struct QuantizedWeights : QuantizedStages<Formats, kColumns> {
 
   using Widths = typename WidthsOf<Formats>::Widths;
 
-  // A multiplier unpacks each batch of operands while the batch before it is multiplied.
+  // A multiplier unpacks each batch of operands while the batch before it is multiplied, and reads its codes sooner still.
   template <class Use>
   MIR_DEVICE void with_multiplier(u32, Use use) const {
-    constexpr u32 kBatch = kTokens <= 64 ? 2 : kColumns / 32;
+    // A batch is half a step, unless two blocks share the registers and lack the room.
+    constexpr u32 kBatch = kTokens > 64 || (kTokens < 64 && Formats::kBits == 4) ? kColumns / 32 : 2;
     const u32 blocks = warp_id() * code_bytes;
     const u32 records = held(kTiles * code_bytes + warp_id() * record_bytes(weight, kColumns));
     Formats::select(weight, [&]<class Format>(Format) {
-      use([&](auto& sums, u32 weights, u64 input, u32 step) {
-        Unpacker<Format> unpack(weight, shared_bytes(weights + blocks), shared_bytes(weights + records), step * kColumns);
+      use([&](auto& sums, u32 weights, u64 input, u32 step, auto look_ahead) {
+        Unpacker<Format> reader(weight, shared_bytes(weights + blocks), shared_bytes(weights + records), step * kColumns);
+        typename Unpacker<Format>::Codes codes[kBatch];
+#pragma unroll
+        for (u32 k = 0; k < kBatch; ++k) codes[k] = reader.read(k);
 #pragma unroll
         for (u32 first = 0; first < kColumns / 16; first += kBatch) {
           Fragment operands[kBatch];
 #pragma unroll
-          for (u32 k = 0; k < kBatch; ++k) operands[k] = unpack(first + k);
+          for (u32 k = 0; k < kBatch; ++k) {
+            operands[k] = codes[k].unpacked();
+            if (first + kBatch < kColumns / 16) codes[k] = reader.read(first + kBatch + k);
+          }
 #pragma unroll
           for (Fragment& operand : operands) pin_fragment(operand);
+          if (first + kBatch == kColumns / 16) look_ahead();
           begin_wgmma();
 #pragma unroll
           for (u32 k = 0; k < kBatch; ++k) wgmma(sums, operands[k], input_operand<kTokens>(input, first + k));
@@ -82,7 +90,7 @@ struct QuantizedWeights : QuantizedStages<Formats, kColumns> {
 #define MIR_QUANTIZED_WARPGROUP_KERNELS(NAME, FORMATS)                  \
   template <u32 kTokens>                                                \
   using Weights_##NAME = warpgroup::QuantizedWeights<FORMATS, kTokens>; \
-  MIR_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, FORMATS::kBits == 4 ? 72 : 96, FORMATS::kBits == 4 ? 96 : 128)
+  MIR_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, FORMATS::kBits == 4 ? 96 : 128)
 
 // The commonest families give each of their two formats a widest tile, which is named after its groups.
 #define MIR_WIDEST_KERNEL(NAME, FORMAT)                                           \
@@ -93,6 +101,6 @@ struct QuantizedWeights : QuantizedStages<Formats, kColumns> {
 #define MIR_FOUR_BIT_WARPGROUP_KERNELS(NAME, FORMATS, GROUP, FORMAT, FORMAT_OF_32) \
   template <u32 kTokens>                                                           \
   using Weights_##NAME = warpgroup::QuantizedWeights<FORMATS, kTokens>;            \
-  MIR_NARROW_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, 72, 96)           \
+  MIR_NARROW_WARPGROUP_KERNELS(warpgroup_##NAME, Weights_##NAME, 96)               \
   MIR_WIDEST_KERNEL(NAME##_g##GROUP, FORMAT)                                       \
   MIR_WIDEST_KERNEL(NAME##_g32, FORMAT_OF_32)

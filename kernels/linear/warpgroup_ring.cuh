@@ -15,6 +15,9 @@ using Operand = SharedTile<64>;
 
 struct StageBarriers {
   Barrier has_weights, has_input, is_free;
+
+  MIR_DEVICE bool is_filled(u32 parity) { return has_weights.has_completed(parity) & has_input.has_completed(parity); }
+  MIR_DEVICE void wait_until_filled(u32 parity) { has_weights.wait(parity), has_input.wait(parity); }
 };
 
 // Completes when the second block of a pair has sent its half of a tile.

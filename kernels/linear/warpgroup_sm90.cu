@@ -18,16 +18,17 @@ struct Bf16Weights : AnyWeights {
   // A multiplier issues one step's products, and returns when the previous step's are done.
   template <class Use>
   MIR_DEVICE void with_multiplier(u32, Use use) const {
-    use([offset = warp_id() / 4 * (bytes() / 2)](auto& sums, u32 weights, u64 input, u32) {
+    use([offset = warp_id() / 4 * (bytes() / 2)](auto& sums, u32 weights, u64 input, u32, auto look_ahead) {
       begin_wgmma();
 #pragma unroll
       for (u32 k = 0; k < kColumns / 16; ++k) {
         wgmma(sums, describe_operand(Operand{weights + offset}, k), input_operand<kTokens>(input, k));
       }
       commit_wgmma();
+      look_ahead();
       wait_for_wgmma<1>();
     });
   }
 };
 
-MIR_WARPGROUP_KERNELS(warpgroup_bf16, Bf16Weights, 72, 96)
+MIR_WARPGROUP_KERNELS(warpgroup_bf16, Bf16Weights, 96)

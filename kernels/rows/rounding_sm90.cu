@@ -14,8 +14,7 @@ extern "C" __global__ void __launch_bounds__(kMaxNormThreads, 2)
     move_rounded_rows(const __grid_constant__ MoveParams p) {
   const u32 assignment = blockIdx.x * p.copies;
   RowNorm norm(p.norm, p.features);
-  wait_for_previous_kernel();
-  release_next_kernel();
+  wait_and_release();
   const RoundedRow row(p.rounding, norm, row_of(p.source, moved_row(p, p.source_order, assignment), p.features));
   row.store(p.copies, [&](u32 copy) { return p.positions[assignment + copy]; });
 }

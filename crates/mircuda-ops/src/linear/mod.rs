@@ -311,6 +311,8 @@ impl Linear {
         unsafe {
             match plan {
                 Plan::Vector(plan) => {
+                    // Several rows that travel with the weights pass through the L1 cache.
+                    let is_input_early = is_input_early && (rows == 1 || plan.has_panel);
                     let work = VectorWork { is_input_early, ..VectorWork::new(product, norm) };
                     self.vectors[usize::from(rows > 1)].launch(stream, plan, work)
                 }

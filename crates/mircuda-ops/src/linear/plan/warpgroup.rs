@@ -33,9 +33,10 @@ impl Warpgroup {
     pub(super) const FOLDING_TOKENS: u32 = 128;
     const MAX_STAGES: u32 = 16;
     const STAGING_BYTES: u32 = 32 * KIB;
-    /// What small tiles take of a multiprocessor. If it were half or less, two blocks could land on
-    /// one multiprocessor and leave another idle.
+    /// What small tiles take of a multiprocessor.
     const SMALL_TILE_BYTES: u32 = 200 * KIB;
+    /// A ring of 4-bit codes is long enough with this, which lets attention start beside a lone block.
+    const NARROW_RING_BYTES: u32 = 122 * KIB;
     /// A multiprocessor's share of the memory's bandwidth times its latency. A product starts with no
     /// more, since the loads of the kernel before it queue behind these; prefetching its weights into L2
     /// is slower for the same reason. Once the ring is full it doubles, to keep memory busy when only
@@ -146,7 +147,11 @@ impl Warpgroup {
         let Division { tokens, blocks, .. } = self.division;
         let resident =
             blocks.div_ceil(device.multiprocessors).min(resident_blocks(problem, tokens));
-        let budget = if tokens < 128 { Self::SMALL_TILE_BYTES } else { device.shared_bytes };
+        let budget = match tokens {
+            ..=32 if resident == 1 && problem.packing.bits == 4 => Self::NARROW_RING_BYTES,
+            ..=64 => Self::SMALL_TILE_BYTES,
+            _ => device.shared_bytes,
+        };
         let staging = self.spare_bytes();
         let scale_bytes = if self.input == Input::ScaledSteps { (tokens + 4) * 4 } else { 0 };
         let stage_bytes =
@@ -155,7 +160,9 @@ impl Warpgroup {
         let stages = stages.min(Self::MAX_STAGES);
         let in_flight = (Self::BYTES_IN_FLIGHT / resident).div_ceil(self.weight_bytes);
         let stages_in_flight = if tokens == 256 { stages } else { in_flight.min(stages) };
-        let shared_bytes = stages * stage_bytes + staging;
+        // With half or less, two lone blocks could land on one multiprocessor and leave another idle.
+        let least_bytes = if resident == 1 { device.shared_bytes / 2 } else { 0 };
+        let shared_bytes = (stages * stage_bytes + staging).max(least_bytes);
         Self { resident, stages, stages_in_flight, shared_bytes, ..self }
     }
 
