@@ -50,6 +50,13 @@ MIR_SHARED TileIndex banded_tile(uint32_t tile, uint32_t feature_tiles, uint32_t
   return index;
 }
 
+// A tile's place in that order.
+MIR_SHARED uint32_t banded_place(uint32_t feature, uint32_t token, uint32_t feature_tiles, uint32_t token_tiles) {
+  const uint32_t first = token / 8 * 8;
+  const uint32_t width = token_tiles - first < 8 ? token_tiles - first : 8;
+  return first * feature_tiles + feature * width + token - first;
+}
+
 // The blocks that have a part of a tile, when each takes a run of the steps of all tiles.
 MIR_SHARED Span blocks_of_tile(uint32_t tile, uint32_t tile_steps, uint32_t block_steps) {
   const Span blocks = {tile * tile_steps / block_steps, ceil_div((tile + 1) * tile_steps, block_steps)};

@@ -32,7 +32,8 @@ constexpr u32 kBatch = 4;
 // The scaled and biased sums of the 8 weight rows from `row`.
 MIR_DEVICE Octet add_parts(const FinishParams& p, u32 token, u32 row) {
   const Epilogue& epilogue = p.product.epilogue;
-  const u32 tile = row / kTileFeatures * ceil_div(epilogue.rows, p.tile_tokens) + token / p.tile_tokens;
+  const u32 tile = banded_place(row / kTileFeatures, token / p.tile_tokens,
+                                ceil_div(p.product.weight.features, kTileFeatures), ceil_div(epilogue.rows, p.tile_tokens));
   const Span blocks = blocks_of_tile(tile, p.split.tile_steps, p.split.run_steps);
   const u32 part_len = p.tile_tokens * kTileFeatures;
   const float* part = p.split.partials + tile * part_len + token % p.tile_tokens * kTileFeatures + row % kTileFeatures;

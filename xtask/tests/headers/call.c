@@ -53,6 +53,7 @@ int main(int argc, char** argv) {
   SERVE("split_count", u, split_count(a[0].u, a[1].u, a[2].u, a[3].u))
   SERVE("banded_tile.feature", u, banded_tile(a[0].u, a[1].u, a[2].u).feature)
   SERVE("banded_tile.token", u, banded_tile(a[0].u, a[1].u, a[2].u).token)
+  SERVE("banded_place", u, banded_place(a[0].u, a[1].u, a[2].u, a[3].u))
   SERVE("blocks_of_tile.begin", u, blocks_of_tile(a[0].u, a[1].u, a[2].u).begin)
   SERVE("blocks_of_tile.end", u, blocks_of_tile(a[0].u, a[1].u, a[2].u).end)
   SERVE("code_lane", u, code_lane(a[0].u, a[1].u))

@@ -109,7 +109,12 @@ fn banded_order_visits_every_tile_once_in_bands_of_eight() {
     let headers = Headers::compile();
     let features = headers.call("banded_tile.feature", &arguments);
     let tokens = headers.call("banded_tile.token", &arguments);
-    itertools::assert_equal(features.into_iter().zip(tokens), expected);
+    itertools::assert_equal(features.into_iter().zip(tokens), expected.iter().copied());
+
+    let tiles = expected.iter().zip(&arguments);
+    let tiles = tiles.map(|(tile, [_, features, tokens])| [tile.0, tile.1, *features, *tokens]);
+    let places = headers.call("banded_place", &tiles.collect_vec());
+    itertools::assert_equal(places, arguments.iter().map(|[place, ..]| *place));
 }
 
 #[test]

@@ -48,12 +48,11 @@ impl Projection {
     /// beside it, and the next kernel can start beside them. Large ones leave no room for that. A gate, too, must follow
     /// the up projection whose output it changes.
     pub fn in_order(&self, rows: usize) -> impl Iterator<Item = &Product> {
-        const MAX_SHARING_BYTES: usize = 16 << 20;
         let layouts = || self.products.iter().map(|it| it.weight.layout());
         let bytes = || layouts().map(|it| it.bytes());
         let moves_last = rows == 1
             && bytes().next_back() == bytes().min()
-            && bytes().all(|it| it < MAX_SHARING_BYTES)
+            && self.products.iter().all(|it| it.linear.is_small())
             && layouts().map(|it| it.output_features()).sum::<usize>() == self.output_features;
         let (others, last) = self.products.split_at(self.products.len() - usize::from(moves_last));
         last.iter().chain(others)

@@ -83,7 +83,7 @@ impl Experts {
         )?;
         Operand("output", output).has_shape(routed.count(), width)?.is_apart_from(&source)?;
         let streams = self.should_stream(routed, input, &[bank]);
-        if let Some(plan) = bank.plan_project(routed, false).filter(|_| streams) {
+        if streams && let Some(plan) = bank.plan_project(routed, false) {
             let rows = (output, routed.count());
             let work = routed_work(stream, routed, bank, epilogue, (input, None), rows)?;
             // SAFETY: the operands were just checked against the bank.
@@ -114,7 +114,7 @@ impl Experts {
         source.has_shape(routed.count(), bank.layout().columns())?;
         Operand("output", output).is_apart_from(&source)?;
         let streams = self.should_stream(routed, input, &[bank]);
-        if let Some(plan) = bank.plan_reduce(routed).filter(|_| streams) {
+        if streams && let Some(plan) = bank.plan_reduce(routed) {
             let rows = (output, routed.tokens);
             let work = routed_work(stream, routed, bank, epilogue, (input, None), rows)?;
             // SAFETY: the operands were just checked against the bank.
@@ -162,8 +162,8 @@ impl Experts {
         let normed_params =
             NormedOutput::params(normed.as_mut(), stream, output, down.layout().outputs())?;
 
-        let plans = (gate_up.plan_project(routed, norm.is_some()).zip(down.plan_reduce(routed)))
-            .filter(|_| self.should_stream(routed, input, &[gate_up, down]));
+        let plan = || gate_up.plan_project(routed, norm.is_some()).zip(down.plan_reduce(routed));
+        let plans = self.should_stream(routed, input, &[gate_up, down]).then(plan).flatten();
         let route = self.choose(stream, choice, routed, plans.is_some())?;
         if let Some((first_plan, second_plan)) = plans {
             let mut activated = self.sorter.scratch(routed.count() as usize * width as usize)?;

@@ -15,7 +15,7 @@ use kernels::{StreamingKernel, TileKernels};
 use maps::Buffers;
 use mircuda::{Compiler, DeviceBuffer, Stream, bf16};
 pub use mxfp8::{MxFp8Matmul, MxFp8Operands, MxFp8Spec};
-use plan::{Device, Input, Plan, Problem, Streaming};
+use plan::{Device, Input, Plan, Problem, Sharing, Streaming};
 use rounding::{RoundedRows, Rounder, Rounding};
 pub use scratch::LinearScratch;
 use vector::{VectorKernel, VectorWork};
@@ -107,6 +107,11 @@ impl Linear {
     pub fn rounds_input(&self, weight: &Weight, rows: usize) -> bool {
         // A product that streams its few rows is bound by memory, and rounding would add a launch.
         !self.fuses_norm(rows) && Rounding::of(self.device, weight).is_some()
+    }
+
+    /// Whether its weight is so small that, with a few rows, its neighbours in the stream may run beside it.
+    pub fn is_small(&self) -> bool {
+        (self.layout.bytes() as u64) < Sharing::SMALL_WEIGHT_BYTES
     }
 
     /// Enqueues the layer, from `[rows, input_features]` to `[rows, output_features]`. Without
@@ -311,8 +316,6 @@ impl Linear {
         unsafe {
             match plan {
                 Plan::Vector(plan) => {
-                    // Several rows that travel with the weights pass through the L1 cache.
-                    let is_input_early = is_input_early && (rows == 1 || plan.has_panel);
                     let work = VectorWork { is_input_early, ..VectorWork::new(product, norm) };
                     self.vectors[usize::from(rows > 1)].launch(stream, plan, work)
                 }

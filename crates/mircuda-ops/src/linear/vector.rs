@@ -65,10 +65,12 @@ impl VectorKernel {
     /// made for that work and this device.
     pub unsafe fn launch(&self, stream: &Stream, plan: Vector, work: VectorWork) -> Result<()> {
         let assignments = work.assignments.unwrap_or(UNROUTED);
+        // Several rows that travel with the weights pass through the L1 cache, which only a wait clears.
+        let is_input_early = work.is_input_early && (plan.rows == 1 || plan.has_panel);
         let params = params::VectorParams {
             product: work.product,
             norm: work.norm,
-            is_input_early: work.is_input_early.into(),
+            is_input_early: is_input_early.into(),
             is_routed_early: work.is_routed_early.into(),
             has_panel: plan.has_panel.into(),
             team: plan.team,

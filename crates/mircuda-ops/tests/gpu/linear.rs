@@ -189,8 +189,9 @@ const SPLIT_SHAPES: [(usize, usize); 3] = [(264, 1024), (520, 6152), (2312, 4096
 fn split_products_match_with_every_regular_epilogue() {
     let activation = Some(GatedActivation::Silu);
     let cases = [24, 100, 200].map(|rows| shape(rows, 1032, 2056));
-    // A router's one tile of features may have any number of tiles of tokens.
-    check(cases.into_iter().chain([shape(2001, 56, 2056)]).flat_map(|case| {
+    // A router's few tiles of features have several bands of tiles of tokens.
+    let routers = [shape(2001, 56, 2056), shape(1100, 248, 2056)];
+    check(cases.into_iter().chain(routers).flat_map(|case| {
         [Case { residual: true, bias: true, ..case }, Case { activation, bias: true, ..case }]
     }));
 }

@@ -26,7 +26,7 @@ pub(crate) enum Cut {
 }
 
 impl Division {
-    /// The token tiles of a band of `banded_tile`. `finish.cuh` expects the order that one band has.
+    /// The token tiles of a band of `banded_tile`.
     pub const BAND_TILES: u32 = 8;
     /// One thread adds the parts of an output.
     pub(super) const MAX_PARTS: u32 = 16;
@@ -61,8 +61,7 @@ impl Division {
             _ => steps.div_ceil(places).max(self.tile_steps.div_ceil(Self::MAX_PARTS)).max(2),
         };
         let split = Self { tiles, blocks: steps.div_ceil(run), cut: Cut::Across(run), ..self };
-        let is_in_order = token_tiles <= Self::BAND_TILES || tiles == token_tiles;
-        (split.partials_len() <= problem.partials_len && is_in_order).then_some(split)
+        (split.partials_len() <= problem.partials_len).then_some(split)
     }
 
     /// In deterministic mode, the equal parts of a sum with which one row fills the GPU. They depend on

@@ -13,6 +13,7 @@ mod warpgroup;
 
 pub(crate) use division::Division;
 use mircuda::{Context, KernelPath};
+pub(crate) use sharing::Sharing;
 pub(crate) use streaming::{Streaming, StreamingShape};
 pub(crate) use tiled::Tiled;
 pub(crate) use tiles::Tiles;
@@ -43,6 +44,12 @@ impl Device {
             has_warpgroups: context.kernel_path() == KernelPath::Tuned,
             overlaps: context.has_dependent_launch(),
         }
+    }
+
+    /// The shared memory with which at most `resident` blocks fit on a multiprocessor. With room for more, the blocks
+    /// of an early launch crowd onto the first ones that are free, and leave others idle.
+    fn least_bytes(self, resident: u32) -> u32 {
+        self.shared_bytes / (resident + 1)
     }
 }
 

@@ -15,7 +15,7 @@ pub(super) fn slice_columns(packing: Packing) -> u32 {
 
 /// How a product of few rows shares the multiprocessors with the kernels around it.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Sharing {
+pub(crate) struct Sharing {
     /// One block cannot keep up with memory for long. For a small weight it is still better to
     /// leave half of each multiprocessor to the next kernel, where that can start early, unless
     /// many would idle through the last round of tiles.
@@ -24,7 +24,7 @@ pub(super) struct Sharing {
 }
 
 impl Sharing {
-    const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
+    pub const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
 
     pub fn new(device: Device, tiles: u64, tile_bytes: u64) -> Self {
         let places = u64::from(device.multiprocessors);
@@ -33,11 +33,11 @@ impl Sharing {
         Self { leaves_half: device.overlaps && is_small && is_even, fills_gpu: tiles >= places }
     }
 
-    /// Two such blocks may land on one multiprocessor and leave another idle, unless they take
-    /// over half of its shared memory. Such a product still fits beside neighbours that do not,
-    /// and in a layer those with a norm alternate with those without.
-    pub fn least_bytes(self, device: Device, has_norm: bool) -> u32 {
-        let is_spread = self.leaves_half && has_norm && self.fills_gpu;
-        if is_spread { device.shared_bytes / 2 } else { 0 }
+    /// The shared memory that spreads its blocks evenly, `resident` on each multiprocessor. Two small products that
+    /// took so much would not fit side by side. In a layer those with a norm alternate with those without, so only
+    /// the former take it.
+    pub fn least_bytes(self, device: Device, resident: u32, has_norm: bool) -> u32 {
+        let is_spread = self.fills_gpu && (has_norm || !self.leaves_half);
+        if is_spread { device.least_bytes(resident) } else { 0 }
     }
 }

@@ -65,8 +65,8 @@ impl Streaming {
         let resident =
             (device.shared_bytes / (block.shared_bytes + Self::STATIC_BYTES)).min(wanted);
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
-        let least_bytes = sharing.least_bytes(device, has_norm).saturating_sub(Self::SUMS_BYTES);
-        let shared_bytes = block.shared_bytes.max(least_bytes);
+        let least_bytes = sharing.least_bytes(device, resident, has_norm);
+        let shared_bytes = block.shared_bytes.max(least_bytes.saturating_sub(Self::SUMS_BYTES));
         Self { blocks: team * teams, team, shared_bytes, ..block }
     }
 

@@ -75,6 +75,16 @@ fn a_small_product_leaves_room_unless_its_tiles_divide_badly() {
 }
 
 #[test]
+fn a_large_product_has_no_room_for_a_third_block() {
+    for encoding in [Encoding::Dense, Encoding::NvFp4, Encoding::Fp8 { group_size: None }] {
+        let problem = Problem { packing: Packing::new(encoding, 4096), ..aligned(1, 28672, 4096) };
+        let plan = Plan::vector(HOPPER, problem).unwrap();
+        assert_eq!(plan.blocks, 264);
+        assert!(3 * (plan.shared_bytes + 2 * KIB) > HOPPER.shared_bytes + KIB, "{encoding:?}");
+    }
+}
+
+#[test]
 fn a_narrower_tile_fills_the_last_wave() {
     let rows_of_tile =
         |features| Warpgroup::choose(HOPPER, aligned(2048, features, 4096)).patch_tokens;
@@ -83,9 +93,12 @@ fn a_narrower_tile_fills_the_last_wave() {
 
 #[test]
 fn a_router_of_a_prompt_is_split_to_fill_the_gpu() {
-    let router = Problem { is_regular: false, ..aligned(2048, 128, 2048) };
-    let division = Warpgroup::choose(HOPPER, router).division;
-    assert!(division.is_across_blocks() && division.tiles > 8, "{division:?}");
+    for (rows, experts) in [(2048, 128), (1100, 256)] {
+        let router = Problem { is_regular: false, ..aligned(rows, experts, 2048) };
+        let division = Warpgroup::choose(HOPPER, router).division;
+        let has_bands = rows.div_ceil(division.tokens) > Division::BAND_TILES;
+        assert!(division.is_across_blocks() && has_bands, "{division:?}");
+    }
 }
 
 #[test]
@@ -147,7 +160,6 @@ proptest! {
         prop_assert!(blocks > 0 && division.partials_len() <= partials_len);
         if let Cut::Across(run) = division.cut {
             prop_assert_eq!(blocks, (features.div_ceil(128) * rows.div_ceil(tokens) * tile_steps).div_ceil(run));
-            prop_assert!(rows.div_ceil(tokens) <= 8 || features <= 128);
         }
         if is_deterministic {
             prop_assert_eq!(parts(plan), parts(Tiles::new(device, Problem { rows: 1, ..problem })));

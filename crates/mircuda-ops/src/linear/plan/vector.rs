@@ -32,6 +32,8 @@ impl VectorShape {
 pub(crate) struct Vector {
     pub blocks: u32,
     pub threads: u32,
+    /// Those of one product.
+    pub rows: u32,
     /// The blocks that share one product. The first `full_blocks` have `block_tiles`, and the others one fewer.
     pub team: u32,
     pub full_blocks: u32,
@@ -65,7 +67,6 @@ impl Vector {
         };
         let (fixed_bytes, sums_bytes) =
             (stages * slice_bytes + input_bytes, rows * warps * Self::SUMS_BYTES);
-        let least_bytes = sharing.least_bytes(device, has_norm).saturating_sub(rows * KIB);
         // With room for a second block, of its own or of the next kernel, or else without.
         let plan = |share: u32| {
             let room =
@@ -76,15 +77,17 @@ impl Vector {
             let team = team.max(tiles.div_ceil(most_tiles.get()));
             let block_tiles = tiles.div_ceil(team);
             let shared_bytes = fixed_bytes + block_tiles * sums_bytes;
+            let least_bytes = sharing.least_bytes(device, resident, has_norm);
             Some(Self {
                 blocks: team.checked_mul(teams)?,
                 threads: (warps + Self::STORING_WARPS) * 32,
+                rows,
                 team,
                 full_blocks: tiles - (block_tiles - 1) * team,
                 block_tiles,
                 slices,
                 has_panel,
-                shared_bytes: shared_bytes.max(least_bytes),
+                shared_bytes: shared_bytes.max(least_bytes.saturating_sub(rows * KIB)),
             })
         };
         let is_one_wave =

@@ -160,9 +160,7 @@ impl Warpgroup {
         let stages = stages.min(Self::MAX_STAGES);
         let in_flight = (Self::BYTES_IN_FLIGHT / resident).div_ceil(self.weight_bytes);
         let stages_in_flight = if tokens == 256 { stages } else { in_flight.min(stages) };
-        // With half or less, two lone blocks could land on one multiprocessor and leave another idle.
-        let least_bytes = if resident == 1 { device.shared_bytes / 2 } else { 0 };
-        let shared_bytes = (stages * stage_bytes + staging).max(least_bytes);
+        let shared_bytes = (stages * stage_bytes + staging).max(device.least_bytes(resident));
         Self { resident, stages, stages_in_flight, shared_bytes, ..self }
     }
 
