@@ -44,6 +44,7 @@ static_assert(MAX_BATCH_WIDTH <= kTile / 2, "a last split has at least half a ti
 template <class Element>
 MIR_DEVICE void decode(const LatentParams& p) {
   const u32 queries = p.queries.heads * p.batch.width, teams = ceil_div(queries, kTile);
+  if (threadIdx.x < p.cache.rotation.pairs) prefetch_to_l1(p.cache.rotation.frequencies + threadIdx.x);
   const Split split(p.batch, p.splitting, 0, blockIdx.x / teams);
   const u32 first_query = blockIdx.x % teams * kTile;
   if (split.count == 0 || first_query >= split.sequence.rows * p.queries.heads) return wait_for_previous_kernel();
@@ -68,8 +69,9 @@ MIR_DEVICE void prefill(const LatentParams& p) {
   attend<Element>(p, {sequence, (block - owner.first) * kTile, {0, sequence.length}, absorbed_of(p, sequence)});
 }
 
+// With more registers, the merge could not start beside it, which costs a long context a twelfth of its step.
 #define MIR_LATENT(PHASE, ELEMENT)                                         \
-  extern "C" __global__ void __launch_bounds__(kThreads)                   \
+  extern "C" __global__ void __maxnreg__(216)                              \
       latent_##PHASE##_##ELEMENT(const __grid_constant__ LatentParams p) { \
     release_next_kernel();                                                 \
     PHASE<ELEMENT>(p);                                                     \

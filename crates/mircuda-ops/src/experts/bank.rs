@@ -73,7 +73,7 @@ impl ExpertBank {
     pub(super) fn plan_reduce(&self, routed: Routed) -> Option<Vector> {
         let shape = self.token_shape(routed)?;
         let slices = shape.slices * routed.assignments.selections;
-        Vector::new(self.device, VectorShape { slices, ..shape })
+        Vector::new(self.device, VectorShape { slices, starts_beside: true, ..shape })
     }
 
     /// One expert for each token, whose row starts at a multiple of 16 bytes.

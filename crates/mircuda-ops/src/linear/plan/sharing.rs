@@ -30,14 +30,13 @@ impl Sharing {
         let places = u64::from(device.multiprocessors);
         let is_small = tiles.saturating_mul(tile_bytes) < Self::SMALL_WEIGHT_BYTES;
         let is_even = tiles <= places || 4 * tiles >= 3 * tiles.next_multiple_of(places);
-        Self { leaves_half: device.overlaps && is_small && is_even, fills_gpu: tiles >= places }
+        let fills_gpu = 4 * tiles >= 3 * places;
+        Self { leaves_half: device.overlaps && is_small && is_even, fills_gpu }
     }
 
-    /// The shared memory that spreads its blocks evenly, `resident` on each multiprocessor. Two small products that
-    /// took so much would not fit side by side. In a layer those with a norm alternate with those without, so only
-    /// the former take it.
-    pub fn least_bytes(self, device: Device, resident: u32, has_norm: bool) -> u32 {
-        let is_spread = self.fills_gpu && (has_norm || !self.leaves_half);
-        if is_spread { device.least_bytes(resident) } else { 0 }
+    /// The shared memory that spreads its blocks evenly, `resident` on each multiprocessor. A product of
+    /// few tiles, such as a router's, does better to fit beside the others.
+    pub fn least_bytes(self, device: Device, resident: u32) -> u32 {
+        if self.fills_gpu { device.least_bytes(resident) } else { 0 }
     }
 }

@@ -56,7 +56,7 @@ impl Streaming {
     }
 
     pub fn new(device: Device, shape: StreamingShape) -> Self {
-        let StreamingShape { tiles, columns, packing, teams, has_norm, .. } = shape;
+        let StreamingShape { tiles, columns, packing, teams, .. } = shape;
         let row_slices = columns.div_ceil(slice_columns(packing));
         let tile_bytes = u64::from(row_slices) * u64::from(packing.bytes(slice_columns(packing)));
         let sharing = Sharing::new(device, u64::from(tiles) * u64::from(teams), tile_bytes);
@@ -65,7 +65,7 @@ impl Streaming {
         let resident =
             (device.shared_bytes / (block.shared_bytes + Self::STATIC_BYTES)).min(wanted);
         let team = (device.multiprocessors * resident / teams).clamp(1, tiles);
-        let least_bytes = sharing.least_bytes(device, resident, has_norm);
+        let least_bytes = sharing.least_bytes(device, resident);
         let shared_bytes = block.shared_bytes.max(least_bytes.saturating_sub(Self::SUMS_BYTES));
         Self { blocks: team * teams, team, shared_bytes, ..block }
     }

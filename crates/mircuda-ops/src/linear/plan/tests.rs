@@ -56,7 +56,6 @@ fn each_phase_gets_its_kernel() {
 
 #[test]
 fn a_small_product_leaves_room_unless_its_tiles_divide_badly() {
-    let problem = |features, has_norm| Problem { has_norm, ..aligned(1, features, 1024) };
     let vector = |problem| {
         let plan = Plan::vector(HOPPER, problem).unwrap();
         (plan.blocks, plan.shared_bytes + Vector::STATIC_BYTES)
@@ -66,11 +65,10 @@ fn a_small_product_leaves_room_unless_its_tiles_divide_badly() {
         (plan.blocks, plan.shared_bytes + Streaming::STATIC_BYTES)
     };
     for plan in [vector, streaming] {
-        let [plain, normed, uneven] = [(4096, false), (4096, true), (2816, false)]
-            .map(|(features, has_norm)| plan(problem(features, has_norm)));
-        assert_eq!([plain.0, normed.0, uneven.0], [132, 132, 176]);
+        let [even, router, uneven] = [2048, 128, 2816].map(|it| plan(aligned(1, it, 1024)));
+        assert_eq!([even.0, router.0, uneven.0], [128, 8, 176]);
         let room = HOPPER.shared_bytes + KIB;
-        assert!(normed.1 + plain.1 <= room && 2 * normed.1 > room);
+        assert!(even.1 + router.1 <= room && 2 * even.1 > room);
     }
 }
 

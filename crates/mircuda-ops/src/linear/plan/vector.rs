@@ -18,13 +18,24 @@ pub(crate) struct VectorShape {
     pub teams: u32,
     pub warps: u32,
     pub has_norm: bool,
+    /// Whether it must fit beside the product before it, which takes over half of the shared memory.
+    pub starts_beside: bool,
 }
 
 impl VectorShape {
     /// One product of one row.
     pub fn new(tiles: u32, columns: u32, packing: Packing) -> Self {
         let slices = columns.div_ceil(slice_columns(packing));
-        Self { rows: 1, tiles, slices, packing, teams: 1, warps: 8, has_norm: false }
+        Self {
+            rows: 1,
+            tiles,
+            slices,
+            packing,
+            teams: 1,
+            warps: 8,
+            has_norm: false,
+            starts_beside: false,
+        }
     }
 }
 
@@ -53,7 +64,8 @@ impl Vector {
 
     /// There is none if a normed input does not fit in shared memory.
     pub fn new(device: Device, shape: VectorShape) -> Option<Self> {
-        let VectorShape { rows, tiles, slices, packing, teams, warps, has_norm } = shape;
+        let VectorShape { rows, tiles, slices, packing, teams, warps, has_norm, starts_beside } =
+            shape;
         let columns = slice_columns(packing);
         let slice_bytes = packing.bytes(columns);
         let tile_bytes = u64::from(slices) * u64::from(slice_bytes);
@@ -77,7 +89,7 @@ impl Vector {
             let team = team.max(tiles.div_ceil(most_tiles.get()));
             let block_tiles = tiles.div_ceil(team);
             let shared_bytes = fixed_bytes + block_tiles * sums_bytes;
-            let least_bytes = sharing.least_bytes(device, resident, has_norm);
+            let least_bytes = if starts_beside { 0 } else { sharing.least_bytes(device, resident) };
             Some(Self {
                 blocks: team.checked_mul(teams)?,
                 threads: (warps + Self::STORING_WARPS) * 32,
