@@ -40,11 +40,17 @@ MIR_SHARED uint32_t split_count(uint32_t count, uint32_t share, uint32_t max_who
   return count <= max_whole || nearest == 0 ? 1 : nearest < most ? nearest : most;
 }
 
-// Orders the tiles of a product in bands of 8 token tiles. Blocks that run together then share
+#define BAND_TILES 8
+
+// The token tiles of the band that begins with the `first`.
+MIR_SHARED uint32_t band_width(uint32_t first, uint32_t token_tiles) {
+  return token_tiles - first < BAND_TILES ? token_tiles - first : BAND_TILES;
+}
+
+// Orders the tiles of a product in bands of token tiles. Blocks that run together then share
 // both operands through the L2 cache.
 MIR_SHARED TileIndex banded_tile(uint32_t tile, uint32_t feature_tiles, uint32_t token_tiles) {
-  const uint32_t first = tile / (8 * feature_tiles) * 8;
-  const uint32_t width = token_tiles - first < 8 ? token_tiles - first : 8;
+  const uint32_t first = tile / (BAND_TILES * feature_tiles) * BAND_TILES, width = band_width(first, token_tiles);
   const uint32_t within = tile - first * feature_tiles;
   const TileIndex index = {within / width, first + within % width};
   return index;
@@ -52,9 +58,8 @@ MIR_SHARED TileIndex banded_tile(uint32_t tile, uint32_t feature_tiles, uint32_t
 
 // A tile's place in that order.
 MIR_SHARED uint32_t banded_place(uint32_t feature, uint32_t token, uint32_t feature_tiles, uint32_t token_tiles) {
-  const uint32_t first = token / 8 * 8;
-  const uint32_t width = token_tiles - first < 8 ? token_tiles - first : 8;
-  return first * feature_tiles + feature * width + token - first;
+  const uint32_t first = token / BAND_TILES * BAND_TILES;
+  return first * feature_tiles + feature * band_width(first, token_tiles) + token - first;
 }
 
 // The blocks that have a part of a tile, when each takes a run of the steps of all tiles.

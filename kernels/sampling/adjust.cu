@@ -2,7 +2,7 @@
 //
 // Grid x counts rows, and grid y slices of the vocabulary. Each block reads its sequence's whole
 // history and tallies the tokens of its slice in shared memory, so no table of counts outlives a step.
-#include "../attention/sequences.cuh"
+#include "../attention/history.cuh"
 #include "block.cuh"
 #include "params/sampling.h"
 
@@ -14,20 +14,12 @@ constexpr u32 kInPrompt = 1u << 31, kBanned = 1u << 30, kForced = 1u << 29, kBia
 constexpr float kLargestBf16 = 0x1.fep127f;
 
 // The tokens of the block's sequence, up to its row.
-struct History {
+struct OwnHistory : History {
   const AdjustParams& p;
-  Sequence sequence;
 
-  MIR_DEVICE explicit History(const AdjustParams& p) : p(p) {
+  MIR_DEVICE explicit OwnHistory(const AdjustParams& p) : History{p.batch, p.token_ids}, p(p) {
     const Chooser chooser(p.batch, blockIdx.x);
     sequence = chooser.sequence, sequence.length = chooser.length_at(blockIdx.x);
-  }
-
-  MIR_DEVICE u32 operator[](u32 position) const {
-    const u32 page = p.batch.pages[sequence.first_page + (position >> p.page_shift) * p.batch.columns];
-    if (page < p.page_count) return p.token_ids[page << p.page_shift | (position & ((1u << p.page_shift) - 1))];
-    raise_fault(p.batch.fault, Fault::Page, page);
-    return kNoToken;
   }
 
   // Whether it ends in the `count` tokens of `run` from `start` on.
@@ -55,7 +47,7 @@ struct Slice {
   MIR_DEVICE static bool holds(u32 token) { return token / kSlice == blockIdx.y; }
   MIR_DEVICE void mark(u32 token, u32 bit) { atomicOr(tallies + token % kSlice, bit); }
 
-  MIR_DEVICE void tally(const History& history, const AdjustmentRow& row) {
+  MIR_DEVICE void tally(const OwnHistory& history, const AdjustmentRow& row) {
 #pragma unroll 4
     for (u32 position = threadIdx.x; position < history.sequence.length; position += kThreads) {
       const u32 token = history[position];
@@ -67,7 +59,7 @@ struct Slice {
     }
   }
 
-  MIR_DEVICE void note(const History& history, const TokenBias& bias) {
+  MIR_DEVICE void note(const OwnHistory& history, const TokenBias& bias) {
     const AdjustParams& p = history.p;
     const bool is_listed = u64(bias.prefix_start) + bias.prefix_length <= p.prefix_count;
     if (!holds(bias.token) || !is_listed || !history.ends_in(p.prefixes, bias.prefix_start, bias.prefix_length)) return;
@@ -127,7 +119,7 @@ extern "C" __global__ void __launch_bounds__(kThreads) adjust(const __grid_const
   for (u32 i = 0; i < kThreadTokens; ++i) {
     logits[i] = p.logits.values[start + min(token_at(i), p.logits.vocabulary - 1)];
   }
-  const History history(p);
+  const OwnHistory history(p);
   const u32 first_bias = min(row.first_bias, p.bias_count), mask = row.mask;
   const u32 bias_count = min(min(row.bias_count, p.bias_count - first_bias), kMaxBiases);
   if (reads_history(row)) slice.tally(history, row);

@@ -58,7 +58,10 @@ pub use prepared::{
     PagedPrefillBatch, RmsNormBf16, RopeBf16, SelectedAffineGatedBf16Linear,
     SelectedAffinePairBf16Linear, SelectedAffinePairWeights, SelectedAffineReduceBf16Linear,
 };
-pub use session::{CudaImageEncoder, CudaModelSession, CudaMoeModelSession, KernelProfile};
+pub use session::{
+    CudaImageEncoder, CudaModelSession, CudaMoeModelSession, DeviceDrafter, DraftSlots,
+    KernelProfile, StepRows, Tokens,
+};
 pub use tensor::{CudaTensor, TensorType};
 pub use {libmir_models, libmir_runtime, mircuda};
 

@@ -55,7 +55,7 @@ pub use files::ModelFiles;
 pub use half::bf16;
 pub use matrix::{Matrix, StoredType};
 pub use mircuda_types::InputScale;
-pub use plan::{KvBounds, LayerPlace, SessionPlan};
+pub use plan::{DrafterNeeds, KvBounds, LayerPlace, SessionPlan};
 pub use quantized::{AffineOffset, Encoding, Quantization, QuantizedRows, QuantizedRowsMut};
 pub use rope::{QueryGrowth, RopeScaling, RopeSpec};
 pub use spec::{

@@ -36,6 +36,7 @@ pub(crate) static FINISH: KernelImage = image!("finish");
 pub(crate) static FINISH_IN_CLUSTER: KernelImage = hopper_image!("finish_cluster_sm90");
 pub(crate) static GATE: KernelImage = image!("gate");
 pub(crate) static GUESSES: KernelImage = image!("guesses");
+pub(crate) static LOOKUP: KernelImage = image!("lookup");
 pub(crate) static HEAD_PRODUCT: KernelImage = image!("head_product");
 pub(crate) static LATENT: KernelImage = image!("latent");
 pub(crate) static LATENT_ROWS: KernelImage = image!("latent_rows");

@@ -62,7 +62,10 @@ pub use attention::{
 };
 pub use deal::{DealOperands, Dealer};
 pub use delta::{DeltaAcceptOperands, DeltaOperands, DeltaRule, DeltaWeights, StatePages};
-pub use drafts::{AcceptOperands, Correction, Verdict};
+pub use drafts::{
+    AcceptOperands, Carried, Convolution, Correction, DraftLookup, DraftLookupOperands, Features,
+    HeadTokens, Verdict,
+};
 pub use embedding::{Embedding, EmbeddingOperands, TokenRecord};
 pub use error::{Error, Result};
 pub use experts::{
@@ -95,7 +98,7 @@ pub use weight::{
 #[doc(hidden)]
 pub use {
     attention::GridRotation,
-    drafts::{Carried, Clusters, Codebooks, Convolution, Features, Guesses, HeadTokens, Placement},
+    drafts::{Clusters, Codebooks, Guesses, Placement},
     patches::{CutOperands, PatchGrid, PatchNumbers, PatchPositions, Patches, PoolOperands},
     plain::{LayerNormWeight, PlainRows},
     ranks::{RankBest, RankRows, SharedNorms},

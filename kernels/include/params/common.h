@@ -53,6 +53,14 @@ typedef struct Rounding {
   float scale;
 } Rounding;
 
+/** The token in each KV slot. */
+typedef struct TokenIds {
+  /** `[page][token in page]`. */
+  const uint32_t* ids;
+  uint32_t page_count;
+  uint32_t page_shift;
+} TokenIds;
+
 /** The rows of one sequence are its last `rows` of `length` tokens. Padding has no rows. */
 typedef struct __attribute__((aligned(16))) Sequence {
   uint32_t first_row;

@@ -79,6 +79,17 @@ typedef struct PlaceDraftsParams {
   uint32_t distance;
 } PlaceDraftsParams;
 
+typedef struct LookupParams {
+  Batch batch;
+  TokenIds token_ids;
+  /** For each row of the tails: its token, which may refer to `sampled`, and a guess at it. */
+  const uint32_t* tokens;
+  const uint32_t* sampled;
+  uint32_t* guesses;
+  uint32_t sampled_count;
+  uint32_t choices;
+} LookupParams;
+
 typedef struct ClusterParams {
   const bf16* logits;
   /** `[row][256]` pairs of a cluster and its score. */

@@ -76,15 +76,12 @@ typedef struct AdjustParams {
   LogitRows logits;
   const AdjustmentRow* rows;
   Batch batch;
-  /** `[page][token in page]`. */
-  const uint32_t* token_ids;
+  TokenIds token_ids;
   /** `[mask][word]`, with a bit for each token. */
   const uint32_t* masks;
   const TokenBias* biases;
   const uint32_t* prefixes;
   bf16* output;
-  uint32_t page_count;
-  uint32_t page_shift;
   uint32_t mask_count;
   uint32_t bias_count;
   uint32_t prefix_count;

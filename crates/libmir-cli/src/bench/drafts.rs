@@ -60,7 +60,7 @@ impl Drafting {
 
     /// A random text has nothing to look up, so a simulation gets random drafts.
     pub fn request(&self, options: RequestOptions, limits: &Limits) -> RequestOptions {
-        if self.assumed.is_none() || limits.max_own_drafts > 0 {
+        if self.assumed.is_none() || !limits.looks_up {
             return options;
         }
         let vocabulary = limits.vocabulary;

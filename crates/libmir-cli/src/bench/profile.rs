@@ -58,9 +58,9 @@ pub fn trace(
         if !choice.penalties.is_neutral() {
             sequence = sequence.with_penalties(choice.penalties, workload.prompt);
         }
-        match limits.max_own_drafts {
-            0 => sequence.with_drafts(&drafts),
-            most => sequence.with_own_drafts(drafts.len().min(most)),
+        match limits.looks_up {
+            true => sequence.with_drafts(&drafts),
+            false => sequence.with_own_drafts(drafts.len().min(limits.max_own_drafts)),
         }
     }));
     let run = |KernelProfile { operation, kernel, start, end, bytes, .. }| KernelRun {

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use compaction::Compaction;
 pub(crate) use drafting::{ConvolutionWeights, Drafting};
 pub(crate) use layer::{Branch, Entrance, Layer, Mixing, OutputNorm, Routed};
-use libmir_models::{Checkpoint, DecoderSpec, MatrixSpec};
+use libmir_models::{Checkpoint, DecoderSpec, DrafterNeeds, MatrixSpec};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::{SharedWeights, WeightUpdate, WeightUser};
 use loader::Loader;
@@ -25,13 +25,14 @@ use updates::Destinations;
 pub(crate) use weights::{LayerInputs, Weights};
 
 use crate::backend::CudaBackend;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::plan::{CudaPlan, Footprint};
 
 /// A model's weights on one GPU. Clones, and all sessions, share them.
 #[derive(Clone, Debug)]
 pub struct CudaModel {
     backend: CudaBackend,
+    footprint: Arc<Footprint>,
     weights: Arc<Weights>,
     drafter: Option<Arc<Weights>>,
     tower: Option<Arc<Tower>>,
@@ -82,7 +83,8 @@ impl CudaModel {
         // The loader only enqueues its copies.
         backend.synchronize()?;
         let compaction = std::mem::take(&mut loader.compaction).finish()?.into();
-        Ok(Self { backend: backend.clone(), weights, drafter, tower, compaction, destinations })
+        let (backend, footprint) = (backend.clone(), Arc::new(plan.footprint));
+        Ok(Self { backend, footprint, weights, drafter, tower, compaction, destinations })
     }
 
     /// The GPU that holds it.
@@ -123,15 +125,43 @@ impl CudaModel {
         Ok(self.backend.own_share(pages))
     }
 
+    /// The same for a session [with a drafter](crate::CudaModelSession::with_drafter) that has these `needs`.
+    pub fn fitting_pages_beside(
+        &self,
+        needs: DrafterNeeds,
+        options: &SessionOptions,
+    ) -> Result<usize> {
+        self.serving(needs)?.fitting_pages(options)
+    }
+
+    /// The same weights, for sessions that provide what a drafter from elsewhere `needs`.
+    pub(crate) fn serving(&self, needs: DrafterNeeds) -> Result<Self> {
+        if self.drafter.is_some() {
+            return Err(Error::Unsupported("a second drafter beside the checkpoint's".into()));
+        }
+        needs.check(self.spec())?;
+        let footprint = Footprint { needs: Some(needs), ..self.footprint().clone() }.into();
+        Ok(Self { footprint, ..self.clone() })
+    }
+
     pub(crate) fn footprint(&self) -> &Footprint {
-        &self.weights.footprint
+        &self.footprint
     }
 
     /// Its drafter, as a model of its own.
     pub(crate) fn drafter(&self) -> Option<Self> {
         let (backend, weights) = (self.backend.clone(), self.drafter.clone()?);
-        let (compaction, destinations) = Default::default();
-        Some(Self { backend, weights, drafter: None, tower: None, compaction, destinations })
+        let (footprint, (compaction, destinations)) =
+            (self.footprint.drafter.clone()?, Default::default());
+        Some(Self {
+            backend,
+            footprint,
+            weights,
+            drafter: None,
+            tower: None,
+            compaction,
+            destinations,
+        })
     }
 
     /// Counts a new session, if it is updatable.

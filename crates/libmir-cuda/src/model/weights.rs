@@ -11,11 +11,10 @@ use super::loader::Loader;
 use super::lower;
 use super::projection::Projection;
 use crate::error::Result;
-use crate::plan::{CudaPlan, Footprint};
+use crate::plan::CudaPlan;
 
 #[derive(Debug)]
 pub(crate) struct Weights {
-    pub footprint: Footprint,
     pub embedding: Arc<Weight>,
     pub embedding_norm: Option<NormWeight>,
     pub layer_inputs: Option<LayerInputs>,
@@ -66,7 +65,6 @@ impl Weights {
         let layers = lower::layers(loader, &plan.layers)?;
         let drafting = plan.drafting.as_ref().map(|it| Drafting::lower(loader, checkpoint, it));
         Ok(Self {
-            footprint: plan.footprint.clone(),
             head: loader.single(head.unwrap_or_else(|| embedding.clone()), plan.head.1)?,
             embedding,
             embedding_norm: loader.optional_norm(spec.embedding_norm.as_ref())?,

@@ -1,8 +1,9 @@
 //! How much device memory a model and its sessions take.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 
-use libmir_models::{DecoderSpec, KvShape, LayerSpec, SessionPlan};
+use libmir_models::{DecoderSpec, DrafterNeeds, KvShape, LayerSpec, SessionPlan};
 use libmir_runtime::SessionOptions;
 use libmir_runtime::backend::Limits;
 use mircuda::bf16;
@@ -34,13 +35,16 @@ pub(crate) struct Footprint {
     pub adapters: usize,
     pub widths: Widths,
     pub tower: Option<TowerSizes>,
-    pub drafter: Option<Box<Self>>,
+    pub drafter: Option<Arc<Self>>,
+    /// Those of that drafter, or of one from elsewhere. Without any, its sessions look up.
+    pub needs: Option<DrafterNeeds>,
 }
 
 impl Footprint {
     /// Refuses options that the kernels cannot follow.
     pub fn session(&self, options: &SessionOptions) -> Result<SessionPlan> {
-        let plan = SessionPlan::new((&self.spec, self.drafter()), self.vocabulary, options)?;
+        let plan =
+            SessionPlan::new((&self.spec, self.drafter()), self.needs, self.vocabulary, options)?;
         for shape in self.kv() {
             kv_layout(kv_storage(plan.limits(), shape, plan.limits().block_count())?)?;
         }
@@ -78,13 +82,17 @@ impl Footprint {
 
     /// Whether any step needs such batches.
     pub fn has_tail_batches(&self) -> bool {
-        self.attends_narrowed() || self.drafter.is_some()
+        self.attends_narrowed() || self.needs.is_some()
     }
 
     /// Whether a drafter needs all rows after that too.
     pub fn is_tapped_late(&self) -> bool {
-        let taps = self.drafter().and_then(DecoderSpec::drafting).map(|it| it.taps.iter().max());
-        taps.is_some_and(|last| last.is_none_or(|&last| last > self.last_writer()))
+        self.needs.and_then(|it| it.last_tap).is_some_and(|last| last > self.last_writer())
+    }
+
+    /// If its drafter guesses in one pass, what stands for a draft.
+    pub fn mask_token(&self) -> Option<u32> {
+        self.needs.unwrap_or(DrafterNeeds::LOOKUP).mask_token
     }
 
     /// Whether its rows turn by their coordinates.

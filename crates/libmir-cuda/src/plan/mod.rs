@@ -17,7 +17,7 @@ pub(crate) use adapters::{AdapterPlan, AdapterWidths};
 use drafting::DraftingPlan;
 pub(crate) use footprint::Footprint;
 pub(crate) use layers::{BranchPlan, LayerPlan};
-use libmir_models::{Checkpoint, DecoderSpec};
+use libmir_models::{Checkpoint, DecoderSpec, DrafterNeeds};
 use libmir_runtime::SessionOptions;
 use mircuda_ops::Epilogue;
 use rayon::prelude::*;
@@ -100,6 +100,7 @@ impl<'a> CudaPlan<'a> {
             widths,
             tower: tower.as_ref().map(TowerPlan::sizes).transpose()?,
             drafter: drafter.as_ref().map(|it| it.footprint.clone().into()),
+            needs: checkpoint.drafter().map(|it| DrafterNeeds::of(it.spec(), spec)),
         };
         let mut plan = Self {
             footprint,

@@ -1,8 +1,9 @@
 //! Makes a step's own drafts, and runs no step.
 
 use libmir_runtime::backend::{Draft, SequenceStep, Step};
-use mircuda::{DeviceBuffer, bf16};
+use mircuda::bf16;
 
+use super::drafter::Observer;
 use super::state::CudaModelSession;
 use crate::error::Result;
 
@@ -14,24 +15,17 @@ impl CudaModelSession {
         let tokens = self.draft_ahead(sequences, &mut |logits| {
             Ok(stream.read(logits).map(|it| passes.push(it))?)
         })?;
-        let Some(drafter) = &self.model.footprint().drafter else {
-            return Ok(vec![Vec::new(); sequences.len()]);
-        };
-        let (width, mut first_choice, mut all) = (drafter.logit_width(), 0, Vec::new());
+        let footprint = self.model.footprint();
+        let width = footprint.drafter.as_ref().map_or(0, |it| it.logit_width());
+        let (mut first_choice, mut all) = (0, Vec::new());
         for (index, (sequence, tokens)) in sequences.iter().zip(tokens).enumerate() {
             let draft = |(number, token)| {
-                let (pass, row) = if drafter.spec.block().is_some() {
-                    (0, first_choice + 1 + number)
-                } else {
-                    (number, index)
+                let (pass, row) = match footprint.mask_token() {
+                    Some(_) => (0, first_choice + 1 + number),
+                    None => (number, index),
                 };
-                Draft {
-                    token,
-                    logits: passes[pass][row * width..][..width]
-                        .iter()
-                        .map(|it: &bf16| it.to_f32())
-                        .collect(),
-                }
+                let logits = passes.get(pass).map_or(&[][..], |it| &it[row * width..][..width]);
+                Draft { token, logits: logits.iter().copied().map(bf16::to_f32).collect() }
             };
             all.push(tokens.into_iter().enumerate().map(draft).collect());
             first_choice += 1 + sequence.draft_count();
@@ -42,11 +36,11 @@ impl CudaModelSession {
     pub(super) fn draft_ahead(
         &mut self,
         sequences: &[SequenceStep],
-        observe: &mut dyn FnMut(&DeviceBuffer<bf16>) -> Result<()>,
+        observe: Observer,
     ) -> Result<Vec<Vec<u32>>> {
         let step = Step::new(sequences);
         let (entries, shape) = self.check(&step)?;
-        if shape.own_drafts == 0 {
+        if shape.passes == 0 {
             return Ok(vec![Vec::new(); sequences.len()]);
         }
         let Self { stream, lanes, runner, .. } = self;

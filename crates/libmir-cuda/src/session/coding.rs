@@ -17,7 +17,7 @@ use crate::prepared::kv_layout;
 pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Coding>> {
     let (weights, stream) = (model.weights(), model.backend().stream());
     if limits.kv_element != KvElement::Fp8 {
-        return Ok(vec![Fp8Coding::new(); weights.footprint.cached_layers().count()]);
+        return Ok(vec![Fp8Coding::new(); model.footprint().cached_layers().count()]);
     }
     if model.is_updated() {
         return Err(Error::StaleScales);
@@ -26,7 +26,7 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
         KvBounds::probe(limits.hidden_size).into_iter().map(bf16::from_f32).collect();
     let rows = probe.len() / limits.hidden_size;
     // Sessions of one model must agree on the scales, or they could not trade pages.
-    let mut branches = Branches::new(model.backend(), &weights.footprint.widths, rows, true)?;
+    let mut branches = Branches::new(model.backend(), &model.footprint().widths, rows, true)?;
     let mut residual = branches.activations.residual(rows, None)?;
     stream.write(&probe, &mut residual.values)?;
 
@@ -47,6 +47,6 @@ pub(super) fn codings(model: &CudaModel, limits: &Limits) -> Result<Vec<Fp8Codin
         codings.push(Fp8Coding::new().with_scales(key, value).with_spread_keys(can_spread));
     }
     codings
-        .resize(weights.footprint.cached_layers().count(), Fp8Coding::new().with_scales(1.0, 1.0));
+        .resize(model.footprint().cached_layers().count(), Fp8Coding::new().with_scales(1.0, 1.0));
     Ok(codings)
 }

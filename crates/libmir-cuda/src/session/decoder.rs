@@ -37,10 +37,13 @@ pub(super) struct Decoder {
     pub launches: Launches,
 }
 
-/// The tokens of a pass, which may refer to those that the last step `sampled`.
-#[derive(Clone, Copy)]
-pub(super) struct Tokens<'a> {
+/// The token of each row of a pass, as an [`Embedding`] takes them.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Tokens<'a> {
+    /// Each is a token, or [refers](Embedding::sampled) to one that the host has not seen.
     pub ids: &'a DeviceBuffer<u32>,
+    /// The tokens that the last step sampled.
     pub sampled: &'a DeviceBuffer<u32>,
 }
 
@@ -224,6 +227,19 @@ impl Decoder {
             Room { kv, batches, branches, launches, purpose: *purpose, is_read },
             heads,
         )
+    }
+
+    /// Enqueues the entry into any states of the tails' rows that stand. Each sequence has `accepted` so many drafts.
+    pub fn accept(
+        &self,
+        kv: &mut KvPool,
+        batches: &[Batch],
+        accepted: &DeviceBuffer<u32>,
+    ) -> Result<()> {
+        match batches[0].has_drafts() {
+            true => self.mixers.accept(&self.model.weights().layers, kv, batches, accepted),
+            false => Ok(()),
+        }
     }
 
     /// Runs the final norm and the head on rows of the residual stream.

@@ -43,7 +43,7 @@ impl Inputs {
             rows: activation_rows(limits),
             choices: choice_rows(limits),
             width: 1 + limits.max_drafts,
-            own_drafts: limits.max_own_drafts,
+            passes: limits.max_own_drafts,
             ..Shape::uniform(limits.max_sequences, true)
         };
         let batch = |reach| Batch::reaching(pool, stream, batch_sizes(limits), 0, reach);
@@ -107,14 +107,15 @@ impl Inputs {
         self.layout.views(self.shape, self.words.device())
     }
 
-    /// The batches of the tails alone.
+    /// The batches of the tails alone. Lookup needs none, and may get those of all rows.
     pub fn tail_batches(&self) -> &[Batch] {
         if self.uses_tails() { &self.tails } else { &self.batches }
     }
 
     fn uses_tails(&self) -> bool {
-        let Shape { rows, final_rows, own_drafts, .. } = self.shape;
-        !self.shape.is_short() && (own_drafts > 0 || self.attends_narrowed && final_rows < rows)
+        let Shape { rows, final_rows, passes, .. } = self.shape;
+        let is_drafted = passes > 0 && !self.limits.looks_up;
+        !self.shape.is_short() && (is_drafted || self.attends_narrowed && final_rows < rows)
     }
 
     fn upload_batches(&mut self, stream: &Stream, entries: &[Entry]) -> Result<()> {

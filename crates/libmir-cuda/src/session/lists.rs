@@ -48,12 +48,11 @@ pub(super) struct Lists<T> {
 
 impl Layout {
     pub fn new(footprint: &Footprint, page_size: usize) -> Self {
-        let mask_token = footprint.drafter().and_then(|it| Some(it.block()?.mask_token));
-        Self { has_axes: footprint.has_axes(), page_size, mask_token }
+        Self { has_axes: footprint.has_axes(), page_size, mask_token: footprint.mask_token() }
     }
 
     pub fn places(&self, shape: Shape) -> Lists<Range<usize>> {
-        let (Shape { sequences, rows, choices, own_drafts, is_adjusted, .. }, mut end) = (shape, 0);
+        let (Shape { sequences, rows, choices, passes, is_adjusted, .. }, mut end) = (shape, 0);
         let mut next = |is_needed, words| {
             let start = end;
             end += if is_needed { words } else { 0 };
@@ -70,8 +69,8 @@ impl Layout {
             tail_tokens: next(shape.has_drafts(), choices),
             assumed: next(shape.has_drafts(), sequences),
             origins: next(
-                own_drafts > 0,
-                if self.mask_token.is_some() { choices } else { own_drafts * sequences },
+                passes > 0,
+                if self.mask_token.is_some() { choices } else { passes * sequences },
             ),
         }
     }

@@ -1,6 +1,6 @@
 //! Runs a model's steps.
 //!
-//! A step goes one way. `state` checks it, `inputs` uploads it, `runner` takes it through any
+//! A step goes one way. `state` checks it, `inputs` uploads it, `runner` takes it through the
 //! `drafter` and the `decoder`, `choice` samples, and `mailbox` and `reports` bring the results back. `lane` keeps
 //! the copies of one step beside the kernels of another. A rank meets the others through `peers`.
 
@@ -38,6 +38,8 @@ mod shape;
 mod spans;
 mod state;
 
+pub use decoder::Tokens;
+pub use drafter::{DeviceDrafter, DraftSlots, StepRows};
 pub use encoder::CudaImageEncoder;
 pub use profile::KernelProfile;
 pub use state::{CudaModelSession, CudaMoeModelSession};

@@ -8,7 +8,7 @@ use mircuda_ops::TokenRecord;
 
 use super::choice::{Choices, Chooser};
 use super::decoder::{Decoder, Pass, Tokens};
-use super::drafter::Drafter;
+use super::drafter::{DeviceDrafter, Learned, Lookup, Observer, Placer, StepRows};
 use super::inputs::Inputs;
 use super::launches::Operation;
 use super::mixers::Purpose;
@@ -24,21 +24,30 @@ pub(super) struct Runner {
     pub kv: KvPool,
     pub spans: SpanWriter,
     pub decoder: Decoder,
-    drafter: Option<Drafter>,
+    drafter: Box<dyn DeviceDrafter>,
+    placer: Placer,
     pub chooser: Chooser,
 }
 
 impl Runner {
-    pub fn new(model: &CudaModel, plan: &SessionPlan, peers: Option<Arc<Peers>>) -> Result<Self> {
+    /// Without a `drafter`, it takes the model's, or else lookup.
+    pub fn new(
+        model: &CudaModel,
+        plan: &SessionPlan,
+        drafter: Option<Box<dyn DeviceDrafter>>,
+        peers: Option<Arc<Peers>>,
+    ) -> Result<Self> {
         let (backend, kv) = (model.backend(), KvPool::new(model, plan)?);
         Ok(Self {
             stream: backend.stream().clone(),
             spans: SpanWriter::new(model, *plan.limits())?,
             decoder: Decoder::new(model, plan, (&kv, 0), peers.clone())?,
-            drafter: model
-                .drafter()
-                .map(|drafter| Drafter::new(&drafter, model, plan, &kv, peers.clone()))
-                .transpose()?,
+            drafter: match (drafter, model.drafter()) {
+                (Some(drafter), _) => drafter,
+                (_, Some(own)) => Box::new(Learned::new(&own, model, plan, &kv, peers.clone())?),
+                _ => Box::new(Lookup::new(backend, plan.limits())?),
+            },
+            placer: Placer::new(backend, plan.limits(), peers)?,
             chooser: Chooser::new(backend, plan.limits())?,
             kv,
         })
@@ -71,8 +80,10 @@ impl Runner {
         let narrowing =
             (shape.final_rows < shape.rows).then(|| (&lists.tail_rows, inputs.tail_batches()));
         let pass = Pass { narrowing, ..Pass::new(kv, &inputs.batches, Purpose::Step) };
-        let tap = |layers, rows: &DeviceBuffer<bf16>| {
-            drafter.iter().try_for_each(|it| it.tap(layers, rows))
+        let last_tap = drafter.needs().last_tap;
+        let tap = |layers, rows: &DeviceBuffer<bf16>| match last_tap >= Some(layers) {
+            true => drafter.tap(layers, rows),
+            false => Ok(()),
         };
         let mut last = decoder.run(pass, (residual, None), tap)?;
         if shape.final_rows > shape.choices {
@@ -84,7 +95,7 @@ impl Runner {
         }?;
         decoder.launches.end(Operation::Logits);
 
-        drafter.iter_mut().try_for_each(|drafter| drafter.learn(kv, &inputs.batches, tokens))?;
+        drafter.learn(StepRows { kv, batches: &inputs.batches }, tokens)?;
         decoder.launches.end(Operation::DrafterMemory);
         Ok(())
     }
@@ -103,14 +114,9 @@ impl Runner {
         let accepted = choices.accepted.view(..shape.sequences)?;
         if shape.has_drafts() {
             self.chooser.judge(stream, inputs, choices)?;
-            for it in std::iter::once(&*decoder).chain(self.drafter.as_ref().map(Drafter::decoder))
-            {
-                it.mixers.accept(&it.model.weights().layers, kv, &inputs.batches, &accepted)?;
-            }
         }
-        self.drafter
-            .iter()
-            .try_for_each(|drafter| drafter.carry(kv, &inputs.batches[0], &accepted))?;
+        decoder.accept(kv, &inputs.batches, &accepted)?;
+        self.drafter.settle(StepRows { kv, batches: &inputs.batches }, &accepted)?;
         decoder.launches.end(Operation::Sampling);
         Ok(())
     }
@@ -120,9 +126,14 @@ impl Runner {
         &mut self,
         inputs: &Inputs,
         sampled: &DeviceBuffer<u32>,
-        observe: &mut dyn FnMut(&DeviceBuffer<bf16>) -> Result<()>,
+        observe: Observer,
     ) -> Result<()> {
-        let drafter = self.drafter.as_mut().filter(|_| inputs.shape.own_drafts > 0);
-        drafter.map_or(Ok(()), |drafter| drafter.guess(&mut self.kv, inputs, sampled, observe))
+        if inputs.shape.passes == 0 {
+            return Ok(());
+        }
+        let (lists, is_block) = (inputs.lists()?, self.drafter.needs().mask_token.is_some());
+        let tails = StepRows { kv: &mut self.kv, batches: inputs.tail_batches() };
+        let mut slots = self.placer.slots((inputs.shape, &lists), is_block, observe);
+        self.drafter.guess(tails, Tokens { ids: &lists.tail_tokens, sampled }, &mut slots)
     }
 }

@@ -18,8 +18,8 @@ pub(super) struct Shape {
     pub final_rows: usize,
     /// At least the rows of the longest tail.
     pub width: usize,
-    /// The most drafts that the session's drafter makes for a sequence.
-    pub own_drafts: usize,
+    /// Those of the session's drafter.
+    pub passes: usize,
     pub is_adjusted: bool,
     /// Whether nothing needs the logits of other ranks, but only their best tokens.
     pub is_greedy_rank: bool,
@@ -33,6 +33,7 @@ impl Shape {
         let choices = step.sequences.iter().map(|it| 1 + it.draft_count()).sum();
         let (width, own_drafts) =
             ((1 + most(|it| it.draft_count())).next_power_of_two(), most(|it| it.own_drafts));
+        let passes = if footprint.mask_token().is_some() { own_drafts.min(1) } else { own_drafts };
         let is_greedy = |sequence: &SequenceStep| {
             sequence.sampling == SamplingLogits::None && step.rows_read(sequence)[1].is_none()
         };
@@ -44,7 +45,7 @@ impl Shape {
             choices,
             final_rows: rows,
             width,
-            own_drafts,
+            passes,
             is_adjusted,
             is_greedy_rank,
         };
@@ -79,7 +80,7 @@ impl Shape {
             choices: rows,
             final_rows: rows,
             width: 1,
-            own_drafts: 0,
+            passes: 0,
             is_adjusted,
             is_greedy_rank: false,
         }

@@ -11,6 +11,7 @@ use mircuda::{DeviceBuffer, Event, Stream, bf16};
 use mircuda_ops::{SamplerRow, StagedBuffer};
 
 use super::adjustments::Adjustments;
+use super::drafter::DeviceDrafter;
 use super::entry::Entry;
 use super::lane::{Lane, Lanes};
 use super::mailbox::{Mailbox, Wanted};
@@ -68,10 +69,19 @@ impl CudaModelSession {
     /// Allocates the KV pool and all scratch memory. Steps allocate no device memory, but for one
     /// buffer when the first span of values on the host arrives.
     pub fn new(model: &CudaModel, options: SessionOptions) -> Result<Self> {
-        Self::open(model, options, None)
+        Self::open(model, options, None, None)
     }
 
-    /// The same for one rank's [part](libmir_models::Checkpoint::part) of a model, with that rank's end of a
+    /// The same with a `drafter` of your own, for a whole model whose checkpoint has none.
+    pub fn with_drafter(
+        model: &CudaModel,
+        options: SessionOptions,
+        drafter: impl DeviceDrafter + 'static,
+    ) -> Result<Self> {
+        Self::open(&model.serving(drafter.needs())?, options, Some(Box::new(drafter)), None)
+    }
+
+    /// A session of one rank's [part](libmir_models::Checkpoint::part) of a model, with that rank's end of a
     /// collective. All ranks must take the same options and make the same calls, and all get the same results.
     ///
     /// After a step in which every sequence has [`SamplingLogits::None`], there are no [logits](Self::logits).
@@ -80,12 +90,13 @@ impl CudaModelSession {
         options: SessionOptions,
         collective: DeviceCollective,
     ) -> Result<Self> {
-        Self::open(model, options, Some(collective))
+        Self::open(model, options, None, Some(collective))
     }
 
     fn open(
         model: &CudaModel,
         options: SessionOptions,
+        drafter: Option<Box<dyn DeviceDrafter>>,
         collective: Option<DeviceCollective>,
     ) -> Result<Self> {
         let backend = model.backend();
@@ -99,7 +110,7 @@ impl CudaModelSession {
             Peers::new(backend, (part, collective.ok_or(Error::LonePart)?), &limits).map(Arc::new)
         });
         let (runner, lanes) =
-            (Runner::new(model, &plan, peers.transpose()?)?, Lanes::new(model, &limits)?);
+            (Runner::new(model, &plan, drafter, peers.transpose()?)?, Lanes::new(model, &limits)?);
         Ok(Self {
             model: model.clone(),
             stream: stream.clone(),

@@ -7,7 +7,7 @@ use libmir_cuda::libmir_runtime::backend::{
     Draft, Executor, Input, Positions, Readback, SamplingLogits, SequenceStep, Step, check_contract,
 };
 use libmir_cuda::libmir_runtime::kv::KvElement;
-use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
+use libmir_cuda::libmir_runtime::{Lookup, SessionOptions, Uuid};
 use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession};
 
 use crate::drafting::answers::{self, Open};
@@ -137,6 +137,50 @@ fn sessions_with_drafters_keep_the_contract_to_the_bit_with_fp8_too() {
                 );
             }
         });
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn lookup_in_long_texts_guesses_what_the_host_does_beside_a_prompt() {
+    const LENGTHS: [usize; 4] = [1, 17, 1025, 3000];
+    let sizes = serde_json::json!({"max_position_embeddings": 4096});
+    let (checkpoint, mut random) =
+        (Fixture::open("llama").resized(sizes), fastrand::Rng::with_seed(3));
+    let options = SessionOptions::new().with_capacity(5, 4096).with_max_rows(4096);
+    for (open, letters) in backends().map(on).zip([2, 3, 50].into_iter().cycle()) {
+        let mut session = open(&checkpoint, options);
+        let mut cache = session.limits().cache_manager().unwrap();
+        let texts = LENGTHS.map(|it| Vec::from_iter((0..it).map(|_| random.u32(..letters))));
+        let mut leases = [(); 5].map(|()| cache.start());
+        let step = |index: usize, tokens, table| {
+            let id = Uuid::from_u128(index as u128);
+            SequenceStep::new(id, Input::Tokens(tokens), table, SamplingLogits::None)
+        };
+        for (text, lease) in texts.iter().zip(&mut leases).skip(1) {
+            let known = &text[..text.len() - 1];
+            cache.grow(lease, known.len()).unwrap();
+            let prompt = SequenceStep::new(
+                Uuid::nil(),
+                Input::Tokens(known),
+                lease.table(),
+                SamplingLogits::None,
+            );
+            session.enqueue(&Step::new(&[prompt])).unwrap();
+            session.read().unwrap();
+        }
+        let counts = [15, 2, 7, 15, 4];
+        leases.iter_mut().zip(counts).for_each(|(it, count)| cache.grow(it, 1 + count).unwrap());
+        let drafting = texts.iter().enumerate().map(|(index, text)| {
+            step(index, &text[text.len() - 1..], leases[index].table())
+                .with_own_drafts(counts[index])
+        });
+        let prompt = step(4, &[1; 5], leases[4].table());
+        let sequences = Vec::from_iter([prompt].into_iter().chain(drafting));
+        let expected =
+            Vec::from_iter(texts.iter().zip(counts).map(|(it, count)| Lookup::fill(it, count)));
+        assert_eq!(session.draft(&sequences).unwrap()[1..], expected);
+        assert_eq!(session.draft(&sequences[1..]).unwrap(), expected);
     }
 }
 

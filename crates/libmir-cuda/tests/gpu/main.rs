@@ -17,6 +17,7 @@ mod grids;
 mod hybrids;
 mod latents;
 mod loading;
+mod own_drafter;
 mod paged;
 mod pair;
 mod plans;

@@ -2,6 +2,7 @@
 
 mod bounds;
 mod groups;
+mod needs;
 mod shelves;
 
 use std::borrow::Cow;
@@ -12,6 +13,7 @@ use libmir_runtime::{Error, SessionOptions};
 
 pub use self::bounds::KvBounds;
 use self::groups::frugal_groups;
+pub use self::needs::DrafterNeeds;
 pub use self::shelves::LayerPlace;
 use self::shelves::Shelves;
 use crate::checkpoint::Checkpoint;
@@ -34,7 +36,9 @@ impl Checkpoint {
     /// The plan of a session with these options. The layers of any drafter follow the model's.
     pub fn plan(&self, options: &SessionOptions) -> Result<SessionPlan, Error> {
         let drafter = self.drafter().map(Self::spec);
-        let plan = SessionPlan::new((self.spec(), drafter), self.tokenizer_vocabulary(), options)?;
+        let needs = drafter.map(|it| DrafterNeeds::of(it, self.spec()));
+        let vocabulary = self.tokenizer_vocabulary();
+        let plan = SessionPlan::new((self.spec(), drafter), needs, vocabulary, options)?;
         Ok(plan.with_adapters(self.adapters().len()))
     }
 }
@@ -53,9 +57,11 @@ fn with_drafter<'a>(spec: &'a DecoderSpec, drafter: Option<&DecoderSpec>) -> Cow
 }
 
 impl SessionPlan {
-    /// Checks `options` against a decoder and any drafter. Its tokenizer may have a smaller `vocabulary`.
+    /// Checks `options` against a decoder and the layers of any drafter. Without a drafter's `needs`, the session
+    /// looks up. Its tokenizer may have a smaller `vocabulary`.
     pub fn new(
         (spec, drafter): (&DecoderSpec, Option<&DecoderSpec>),
+        needs: Option<DrafterNeeds>,
         vocabulary: Option<usize>,
         options: &SessionOptions,
     ) -> Result<Self, Error> {
@@ -69,9 +75,8 @@ impl SessionPlan {
         let mut limits =
             Limits::new(&options, spec.vocabulary, spec.hidden_size, spec.max_context)?;
         limits.has_head = !spec.lacks_head;
-        let own_drafts =
-            drafter.map_or(0, |it| it.block().map_or(MAX_DRAFTS, |block| block.size - 1));
-        limits = limits.with_max_drafts(MAX_DRAFTS).with_max_own_drafts(own_drafts);
+        limits = limits.with_max_drafts(MAX_DRAFTS);
+        limits = needs.map_or(limits.with_lookup(), |it| limits.with_max_own_drafts(it.max_drafts));
 
         let members = frugal_groups(spec);
         let shelves = Shelves::new(spec, &members[0].1);
@@ -102,8 +107,7 @@ impl SessionPlan {
         let Limits { page_size, page_count, kv_element, .. } = limits;
         let Shelves { count, width } = shelves;
         let block = KvStorageSpec::new(page_size, 1, kv_element, count, width, width)?;
-        let carried_width =
-            drafter.filter(|it| it.chain().is_some()).map(|it| it.embedding.columns);
+        let carried_width = needs.and_then(|it| it.carried_width);
         let carried_bytes = carried_width.unwrap_or(0) * size_of::<u16>();
         let block_bytes = block.bytes() + page_size * size_of::<u32>() + carried_bytes;
         let limits = limits.with_groups(groups)?;
@@ -140,12 +144,12 @@ impl SessionPlan {
         self.shelves.width
     }
 
-    /// The elements of the feature that a drafter keeps of a block's last token, if it makes a chain.
+    /// The elements that its drafter [keeps with each block](DrafterNeeds::carried_width), if any.
     pub fn carried_width(&self) -> Option<usize> {
         self.carried_width
     }
 
-    /// The memory of a block, with its tokens' ids and that feature.
+    /// The memory of a block, with its tokens' ids and those elements.
     pub fn block_bytes(&self) -> usize {
         self.block_bytes
     }

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use libmir_models::Image;
+use libmir_runtime::Lookup;
 use libmir_runtime::backend::{Draft, Input, SequenceStep, Step, StepOutput};
 use libmir_runtime::kv::BlockTable;
 
@@ -84,10 +85,19 @@ impl ReferenceSession {
     }
 
     fn guess(&mut self, resolved: &Resolved, sequence: SequenceStep) -> Result<Vec<Draft>> {
-        let Some(drafter) = self.drafter.as_ref().filter(|_| sequence.own_drafts > 0) else {
-            return Ok(Vec::new());
-        };
-        drafter.guess(resolved.input[0], &Place::all(0, &resolved.apply(sequence)), &mut self.pool)
+        let (sequence, token) = (resolved.apply(sequence), resolved.input[0]);
+        match &self.drafter {
+            _ if sequence.own_drafts == 0 => Ok(Vec::new()),
+            Some(drafter) => drafter.guess(token, &Place::all(0, &sequence), &mut self.pool),
+            None => {
+                let mut tokens = self.pool.ids(sequence.table, sequence.first_position());
+                tokens.push(token);
+                let guesses = Lookup::fill(&tokens, sequence.own_drafts).into_iter();
+                let is_token = |&token: &u32| (token as usize) < self.limits.vocabulary;
+                let tokens = guesses.map(|it| Some(it).filter(is_token).unwrap_or(0));
+                Ok(tokens.map(|token| Draft { token, logits: Vec::new() }).collect())
+            }
+        }
     }
 
     /// Runs all of a step's `tokens`, and keeps in states and in the drafter only those that stand.

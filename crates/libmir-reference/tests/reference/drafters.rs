@@ -44,7 +44,8 @@ fn random_weights_get_a_drafter_from_its_config_alone() {
     for Oracle { folder, target, .. } in DRAFTERS.map(Oracle::open) {
         if folder.join("config.json").exists() {
             let checkpoint = Checkpoint::random(target, 1).unwrap().with_drafter(folder).unwrap();
-            assert!(session(&checkpoint, roomy_options()).limits().max_own_drafts > 0);
+            let limits = *session(&checkpoint, roomy_options()).limits();
+            assert!(limits.max_own_drafts > 0 && !limits.looks_up);
         }
     }
 }

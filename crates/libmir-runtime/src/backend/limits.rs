@@ -35,6 +35,8 @@ pub struct Limits {
     pub max_drafts: usize,
     /// The most that its [own drafter](super::SequenceStep::own_drafts) makes, if it has one.
     pub max_own_drafts: usize,
+    /// Whether that drafter is [lookup](crate::Lookup::fill), and so worth asking only where the text repeats.
+    pub looks_up: bool,
     /// The most of all sequences together.
     pub max_step_drafts: usize,
     /// Whether a step may have [late masks](super::Step::has_late_masks).
@@ -71,6 +73,7 @@ impl Limits {
             groups: CacheGroups::new(),
             max_drafts: 0,
             max_own_drafts: 0,
+            looks_up: false,
             max_step_drafts: (options.max_step_drafts.min(options.max_rows - 1))
                 .min(options.max_sequences.saturating_mul(MAX_DRAFTS)),
             takes_late_masks: false,
@@ -95,10 +98,16 @@ impl Limits {
         Self { max_drafts: max_drafts.min(MAX_DRAFTS).min(self.max_step_drafts), ..self }
     }
 
-    /// Sets [`max_own_drafts`](Self::max_own_drafts), to at most its `max_drafts`.
+    /// Gives it a drafter: sets [`max_own_drafts`](Self::max_own_drafts), to at most its `max_drafts`.
     #[must_use]
     pub fn with_max_own_drafts(self, most: usize) -> Self {
-        Self { max_own_drafts: most.min(self.max_drafts), ..self }
+        Self { max_own_drafts: most.min(self.max_drafts), looks_up: false, ..self }
+    }
+
+    /// The same for a drafter that [looks up](Self::looks_up).
+    #[must_use]
+    pub fn with_lookup(self) -> Self {
+        Self { max_own_drafts: self.max_drafts, looks_up: true, ..self }
     }
 
     /// Sets [`takes_late_masks`](Self::takes_late_masks).

@@ -87,6 +87,6 @@ impl PartialEq for StepOutput {
 pub struct Draft {
     /// The token.
     pub token: u32,
-    /// The logits that it was chosen from: one for each row of the drafter's head.
+    /// The logits that it was chosen from: one for each row of the head of a checkpoint's drafter, or else none.
     pub logits: Vec<f32>,
 }

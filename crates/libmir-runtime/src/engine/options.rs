@@ -11,7 +11,7 @@ pub struct EngineOptions {
     pub prefix_cache: bool,
     /// While this many requests wait to start, others are refused. Default: no bound.
     pub max_waiting: Option<usize>,
-    /// Whether requests draft by [`Lookup`](super::Lookup), where neither they nor the executor have a
+    /// Whether requests draft by [`Lookup`](super::Lookup), where neither they nor the executor have another
     /// drafter. Default: off.
     pub lookup: bool,
     /// The drafts that are asked for in each step. Default: as many as are worth their time, by the

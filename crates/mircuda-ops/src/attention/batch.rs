@@ -229,6 +229,11 @@ impl Batch {
         self.shape.is_decode
     }
 
+    /// Whether any of its sequences has drafts.
+    pub fn has_drafts(&self) -> bool {
+        self.shape.kept > 0
+    }
+
     /// Whether it is a decode batch, or [padded](Padding).
     pub(crate) fn is_short(&self) -> bool {
         self.is_decode() || self.shape.width > 1
@@ -322,6 +327,19 @@ impl Batch {
         let reached = self.reach.window.map_or(usize::MAX, |(window, _)| window);
         check::at_most("the window over this batch", window.unwrap_or(usize::MAX), reached)?;
         self.params(stream, column)
+    }
+
+    /// The token in each slot of its pages: `[pages, page_size]`.
+    pub(crate) fn token_ids(
+        &self,
+        stream: &Stream,
+        ids: &DeviceBuffer<u32>,
+    ) -> Result<params::TokenIds> {
+        let size = self.page_size;
+        check::require(size.is_power_of_two(), "the page size", size, "a power of two")?;
+        check::count("the number of token ids", ids.len())?;
+        let page_count = Operand("token_ids", ids).rows(size as u32)?;
+        Ok(params::TokenIds { ids: stream.pointer(ids)?, page_count, page_shift: size.ilog2() })
     }
 
     /// The sequences, and `count` columns of their states' pages from `first` on.

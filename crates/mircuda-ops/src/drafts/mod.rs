@@ -2,10 +2,12 @@
 
 mod features;
 mod guesses;
+mod lookup;
 mod verdict;
 
 pub use features::{Carried, Convolution, Features};
 pub use guesses::{Clusters, Codebooks, Guesses, HeadTokens, Placement};
+pub use lookup::{DraftLookup, DraftLookupOperands};
 use mircuda::LaunchConfig;
 pub use verdict::{AcceptOperands, Correction, Verdict};
 

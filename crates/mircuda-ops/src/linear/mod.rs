@@ -111,7 +111,7 @@ impl Linear {
 
     /// Whether its weight is so small that, with a few rows, its neighbours in the stream may run beside it.
     pub fn is_small(&self) -> bool {
-        (self.layout.bytes() as u64) < Sharing::SMALL_WEIGHT_BYTES
+        Sharing::is_small(self.layout.bytes() as u64)
     }
 
     /// Enqueues the layer, from `[rows, input_features]` to `[rows, output_features]`. Without

@@ -72,6 +72,15 @@ pub struct Rounding {
     /// The fixed one.
     pub(crate) scale: f32,
 }
+/// The token in each KV slot.
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct TokenIds {
+    /// `[page][token in page]`.
+    pub(crate) ids: *const u32,
+    pub(crate) page_count: u32,
+    pub(crate) page_shift: u32,
+}
 /// The rows of one sequence are its last `rows` of `length` tokens. Padding has no rows.
 #[repr(C)]
 #[repr(align(16))]
@@ -729,6 +738,18 @@ pub struct PlaceDraftsParams {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct LookupParams {
+    pub(crate) batch: Batch,
+    pub(crate) token_ids: TokenIds,
+    /// For each row of the tails: its token, which may refer to `sampled`, and a guess at it.
+    pub(crate) tokens: *const u32,
+    pub(crate) sampled: *const u32,
+    pub(crate) guesses: *mut u32,
+    pub(crate) sampled_count: u32,
+    pub(crate) choices: u32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct ClusterParams {
     pub(crate) logits: *const bf16,
     /// `[row][256]` pairs of a cluster and its score.
@@ -1186,15 +1207,12 @@ pub struct AdjustParams {
     pub(crate) logits: LogitRows,
     pub(crate) rows: *const AdjustmentRow,
     pub(crate) batch: Batch,
-    /// `[page][token in page]`.
-    pub(crate) token_ids: *const u32,
+    pub(crate) token_ids: TokenIds,
     /// `[mask][word]`, with a bit for each token.
     pub(crate) masks: *const u32,
     pub(crate) biases: *const TokenBias,
     pub(crate) prefixes: *const u32,
     pub(crate) output: *mut bf16,
-    pub(crate) page_count: u32,
-    pub(crate) page_shift: u32,
     pub(crate) mask_count: u32,
     pub(crate) bias_count: u32,
     pub(crate) prefix_count: u32,

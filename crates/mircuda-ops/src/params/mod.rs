@@ -46,6 +46,7 @@ kernel_values!(
     LatentAppendParams,
     LatentParams,
     LayerNormParams,
+    LookupParams,
     MixParams,
     MoveParams,
     NormParams,

@@ -150,10 +150,8 @@ impl Adjuster {
 
     /// Enqueues the adjustment of every row.
     pub fn execute(&self, stream: &Stream, operands: &mut AdjusterOperands) -> Result<()> {
-        let (batch, page_size) =
-            (operands.batch.lists(stream, None, 0)?, operands.batch.page_size());
-        check::require(page_size.is_power_of_two(), "the page size", page_size, "a power of two")?;
-        check::count("the number of token ids", operands.token_ids.len())?;
+        let batch = operands.batch.lists(stream, None, 0)?;
+        let token_ids = operands.batch.token_ids(stream, operands.token_ids)?;
         let choices = operands.batch.choices();
         let logits = Operand("logits", operands.logits);
         let logit_rows = logit_rows(stream, &logits, choices, operands.vocabulary)?;
@@ -166,13 +164,11 @@ impl Adjuster {
             logits: logit_rows,
             rows: stream.pointer(operands.rows)?.cast(),
             batch,
-            token_ids: stream.pointer(operands.token_ids)?,
+            token_ids,
             masks: params::optional(stream, operands.masks)?,
             biases: params::optional(stream, operands.biases)?.cast(),
             prefixes: params::optional(stream, operands.prefixes)?,
             output: stream.pointer_mut(operands.output)?,
-            page_count: Operand("token_ids", operands.token_ids).rows(page_size as u32)?,
-            page_shift: page_size.ilog2(),
             mask_count: operands.masks.map_or(Ok(0), count_masks)?,
             bias_count: narrow(operands.biases.map_or(0, DeviceBuffer::len)),
             prefix_count: narrow(operands.prefixes.map_or(0, DeviceBuffer::len)),

@@ -1,11 +1,17 @@
 //! A session's drafter. Before the model runs it guesses the step's drafts, and afterwards it takes in the rows.
 //!
-//! Every pass runs all rows of the step's tails, with stand-ins for the drafts that are still to come. That
-//! costs little more than one row a sequence, and so drafters need no batches of their own.
+//! `interface` has the trait, `rows` and `slots` what its methods are given, and `lookup` and `learned` the two
+//! implementations that come with the crate.
 
-mod block;
-mod chain;
-mod guess;
-mod parts;
+mod interface;
+mod learned;
+mod lookup;
+mod rows;
+mod slots;
 
-pub(super) use parts::Drafter;
+pub use interface::DeviceDrafter;
+pub(super) use learned::Learned;
+pub(super) use lookup::Lookup;
+pub use rows::StepRows;
+pub use slots::DraftSlots;
+pub(super) use slots::{Observer, Placer};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use libmir_models::Checkpoint;
-use libmir_runtime::backend::{Executor, Penalties, Sampling};
+use libmir_runtime::backend::{Bias, Executor, Penalties, Sampling};
 use libmir_runtime::{
     Answer, AnswerCollector, Engine, EngineOptions, Event, RequestOptions, SessionOptions,
 };
@@ -36,6 +36,8 @@ struct Request {
     prompt: Vec<u32>,
     seed: Option<u64>,
     is_penalized: bool,
+    /// Whether its answer keeps to the two tokens of all prompts, which gives lookup much to find.
+    repeats: bool,
     stops: Vec<u32>,
 }
 
@@ -46,6 +48,8 @@ impl Request {
         let options =
             RequestOptions::new().with_max_tokens(CONTEXT - prompt).with_penalties(penalties);
         let options = options.with_log_probabilities(2).with_stop_tokens(self.stops.clone());
+        let favoured = [1, 2].into_iter().filter(|_| self.repeats);
+        let options = options.with_biases(favoured.map(|token| Bias::new(token, 30.0)));
         self.seed.into_iter().fold(options, |options, seed| {
             options.with_sampling(Sampling::new(0.8, 40, 0.95, seed).unwrap())
         })
@@ -53,12 +57,14 @@ impl Request {
 }
 
 fn requests() -> impl Strategy<Value = Vec<Request>> {
-    let request = (vec(1..3u32, 1..14), any::<Option<u64>>(), any::<bool>(), vec(0..64u32, 0..4));
+    let request =
+        (vec(1..3u32, 1..14), any::<Option<u64>>(), any::<[bool; 2]>(), vec(0..64u32, 0..4));
     vec(
-        request.prop_map(|(prompt, seed, is_penalized, stops)| Request {
+        request.prop_map(|(prompt, seed, [is_penalized, repeats], stops)| Request {
             prompt,
             seed,
             is_penalized,
+            repeats,
             stops,
         }),
         4,
@@ -159,10 +165,16 @@ pub fn every_drafter_with_weights_gives_the_plain_answers<E: Executor>(open: imp
 }
 
 pub fn lookup_and_a_second_model_give_the_plain_answers<E: Executor>(open: impl Open<E>) {
-    assert!(totals(&models(), &open, Guesses::Own)[1] > 0);
+    assert!(totals(&models(), &open, Guesses::Own)[1] > 50);
     let twins =
         folders().map(|folder| Checkpoint::open(&folder).unwrap().with_drafter(folder).unwrap());
     assert!(totals(&twins, &open, Guesses::Own)[1] > 50);
+}
+
+#[allow(dead_code, reason = "the reference takes no drafter from elsewhere")]
+pub fn a_sessions_drafter_gives_the_plain_answers<E: Executor>(open: impl Open<E>) {
+    let [drafts, _, preemptions] = totals(&models(), &open, Guesses::Own);
+    assert!(drafts > 100 && preemptions > 0);
 }
 
 pub fn drafts_that_are_always_right_or_always_wrong_give_the_plain_answers<E: Executor>(

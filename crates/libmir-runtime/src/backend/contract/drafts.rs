@@ -98,6 +98,26 @@ pub(super) fn own_drafts_are_those_made_ahead<E: Executor>(harness: &mut Harness
     assert_eq!(tokens(harness.read()), answer[1..right + 2], "the right drafts are accepted");
 }
 
+pub(super) fn lookup_follows_the_longest_match<E: Executor>(harness: &mut Harness<E>) {
+    if !harness.limits.looks_up || harness.limits.max_own_drafts < DRAFTS {
+        return;
+    }
+    for (tokens, expected) in [
+        (&[1, 2, 3, 4, 5, 9, 2, 3, 6, 1, 2, 3][..], [4, 5, 9]),
+        (&[1, 2, 3, 1, 4, 5, 6, 1], [4, 5, 6]),
+        (&[1, 2, 3, 2], [3, 2, 3]),
+        (&[1, 2], [2, 2, 2]),
+    ] {
+        let (known, last) = tokens.split_at(tokens.len() - 1);
+        let mut lease = harness.lease(known.len());
+        harness.run(&Step::new(&[sequence(0, Input::Tokens(known), lease.table())]));
+        harness.grow(&mut lease, 1 + DRAFTS);
+        let step = [sequence(0, Input::Tokens(last), lease.table()).with_own_drafts(DRAFTS)];
+        let drafts = harness.executor.draft(&step).expect("a valid step is drafted");
+        assert_eq!(drafts, [expected], "lookup copies what followed the longest match");
+    }
+}
+
 fn plain_answer<E: Executor>(harness: &mut Harness<E>, length: usize) -> Vec<u32> {
     let (prompt, mut lease) = (harness.text[..PROMPT].to_vec(), harness.lease(PROMPT));
     let mut answer = Vec::new();

@@ -18,6 +18,9 @@ pub(in crate::engine) struct Drafting {
     /// The host's guesses, and the number of tokens that they follow.
     guesses: Vec<u32>,
     guessed_after: usize,
+    /// Whether the executor looks up as the host does, and whether the last step that was read accepted a draft.
+    has_deputy: bool,
+    was_right: bool,
     /// Its drafts so far, and those of them that were accepted.
     pub verified: usize,
     pub accepted: usize,
@@ -50,14 +53,15 @@ impl Drafts {
 impl Drafting {
     /// The request's drafter comes first, then the executor's, and then any lookup.
     pub fn new(drafter: Option<Box<dyn Drafter>>, looks_up: bool, limits: &Limits) -> Self {
+        let has_deputy = drafter.is_none() && looks_up && limits.looks_up;
         let source = match drafter {
             _ if limits.max_drafts == 0 => Source::None,
             Some(drafter) => Source::Host(drafter),
-            None if limits.max_own_drafts > 0 => Source::Executor,
+            None if limits.max_own_drafts > 0 && !limits.looks_up => Source::Executor,
             None if looks_up => Source::Host(Box::new(Lookup)),
             None => Source::None,
         };
-        Self { source, ..Self::default() }
+        Self { source, has_deputy, ..Self::default() }
     }
 
     pub fn allot(&mut self, budget: Budget, limits: &Limits) {
@@ -88,8 +92,14 @@ impl Drafting {
         self.wanted > 0
             && match self.source {
                 Source::Executor => is_constrained,
-                _ => !self.guesses.is_empty(),
+                _ => !self.guesses.is_empty() && (is_constrained || !self.is_copying()),
             }
+    }
+
+    /// Whether the executor may look up in the host's place, so that steps overlap. It cannot decline, so it gets
+    /// only the rest of a copy that has begun well.
+    fn is_copying(&self) -> bool {
+        self.has_deputy && self.was_right
     }
 
     /// Up to `most` drafts that follow `length` tokens. The executor's need an input of one row.
@@ -101,6 +111,9 @@ impl Drafting {
                 tokens: self.guesses.iter().copied().take(most).collect(),
                 ..Drafts::default()
             },
+            Source::Host(_) if rows == 1 && self.is_copying() => {
+                Drafts { own: most.min(self.guesses.len()), ..Drafts::default() }
+            }
             _ => Drafts::default(),
         }
     }
@@ -109,6 +122,7 @@ impl Drafting {
         self.acceptance.fade(RATE_KEPT);
         self.acceptance.note(drafts, accepted);
         self.verified += drafts;
+        self.was_right = accepted > 0;
     }
 
     pub fn stop(&mut self) {

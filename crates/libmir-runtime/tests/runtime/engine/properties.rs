@@ -15,7 +15,7 @@ use proptest::sample::Index;
 use proptest::test_runner::RngSeed;
 use proptest::{collection, option};
 
-use super::toy::{CONTEXT, Choice, PAGE_SIZE, POISON, Toy, embed, guesses, span};
+use super::toy::{CONTEXT, Choice, PAGE_SIZE, POISON, Toy, embed, favour, guesses, span};
 
 /// Allows only tokens whose parity differs from the last one's.
 struct Alternating(TokenMask);
@@ -53,6 +53,8 @@ struct Settings {
     penalties: Option<Penalties>,
     stop_token: Option<u32>,
     alternates: bool,
+    /// The favour of token 0, which gives lookup much to find.
+    eighths: Option<u8>,
     /// How often its drafts are right, and how many it makes.
     drafts: Option<(u32, usize)>,
 }
@@ -61,6 +63,7 @@ impl Settings {
     fn options(&self, prompt: &[u32]) -> RequestOptions {
         let mut options = RequestOptions::new()
             .with_log_probabilities(0)
+            .with_biases(self.eighths.map(favour))
             .with_penalties(self.penalties.unwrap_or_default())
             .with_stop_tokens(self.stop_token.as_slice());
         (options.max_tokens, options.sampling) = (self.max_tokens, self.sampling);
@@ -84,6 +87,7 @@ impl Settings {
                 sampling: self.sampling.map_or(SamplingLogits::None, Into::into),
                 penalties: self.penalties.map(|penalties| (penalties, prompt.len())),
                 allowed: self.alternates.then(|| Alternating::after(history[history.len() - 1])),
+                eighths: self.eighths.unwrap_or(0),
             };
             let mut embedded = history.clone();
             embed(&mut embedded, 0, spans);
@@ -117,11 +121,12 @@ prop_compose! {
         is_penalized: bool,
         stop_token in option::weighted(0.3, 0..POISON),
         alternates in prop::bool::weighted(0.2),
+        eighths in option::weighted(0.3, 6..=8u8),
         drafts in option::weighted(0.3, (0..5u32, 0..8usize)),
     ) -> Settings {
         let sampling = seed.map(|seed| Sampling::new(1.0, 0, 1.0, seed).unwrap());
         let penalties = is_penalized.then(|| Penalties::new(2.0, 0.0, 0.0).unwrap());
-        Settings { max_tokens, sampling, penalties, stop_token, alternates, drafts }
+        Settings { max_tokens, sampling, penalties, stop_token, alternates, eighths, drafts }
     }
 }
 
@@ -281,6 +286,7 @@ proptest! {
         takes_late_masks in prop::bool::weighted(0.7),
         own_drafter in option::of(0..5u32),
         lookup: bool,
+        toy_looks_up: bool,
         draft_length in option::of(0..7usize),
         groups in groups(),
         actions in collection::vec(action(), 1..60),
@@ -288,6 +294,7 @@ proptest! {
         let mut options = EngineOptions::new().with_prefix_cache(prefix_cache).with_lookup(lookup);
         options.draft_length = draft_length;
         let toy = Toy::new(page_count, max_sequences, max_rows).with_groups(groups);
+        let toy = if toy_looks_up { toy.with_lookup() } else { toy };
         let toy = own_drafter.into_iter().fold(toy, Toy::with_drafter);
         let engine = Engine::new(toy.with_late_masks(takes_late_masks), options)?;
         let (live, collector) = Default::default();

@@ -8,7 +8,7 @@ use libmir_runtime::{
     Answer, CallbackError, Constraint, Drafter, Engine, EngineOptions, Lookup, RequestOptions,
 };
 
-use super::toy::{POISON, Toy, guesses};
+use super::toy::{POISON, Toy, favour, guesses};
 use super::{greedy, up_to};
 
 const ALWAYS: u32 = 4;
@@ -74,6 +74,27 @@ fn steps_overlap_unless_the_host_has_a_guess() {
 }
 
 #[test]
+fn an_executor_that_looks_up_goes_on_with_a_copy_so_that_steps_overlap() {
+    let run = |toy: Toy, looks_up, eighths| {
+        let options = EngineOptions::new().with_draft_length(2).with_lookup(looks_up);
+        let mut engine = Engine::new(toy, options).unwrap();
+        engine.submit([0; 8], up_to(LONG).with_biases([favour(eighths)])).unwrap();
+        let answer = engine.run().unwrap().remove(0);
+        let waits = engine.executor().steps.len() - engine.executor().overlapped;
+        (answer.tokens, answer.usage.accepted_drafts, waits)
+    };
+    // Only the start of a copy is waited for. With 8 it never ends, and with 7 it often begins anew.
+    for eighths in [8, 7] {
+        let plain = run(toy(1).with_lookup(), false, eighths);
+        let host = run(toy(1), true, eighths);
+        let (tokens, accepted, waits) = run(toy(1).with_lookup(), true, eighths);
+        assert_eq!((&plain.0, plain.1, &host.0), (&tokens, 0, &tokens));
+        assert!(accepted >= host.1, "{accepted} for {}", host.1);
+        assert!(waits < host.2 && (eighths < 8 || waits <= 3), "{waits} for {}", host.2);
+    }
+}
+
+#[test]
 fn a_constraint_gets_drafts_only_if_it_looks_ahead() {
     struct Blind(TokenMask);
 
@@ -120,5 +141,6 @@ fn lookup_follows_the_longest_match_and_among_equals_the_latest() {
         (&[1, 2, 1, 2, 1, 2, 1], &[2, 1, 2, 1, 2]),
     ] {
         assert_eq!(Lookup.draft(tokens, 5), expected);
+        assert!(Lookup::fill(tokens, 5).starts_with(expected));
     }
 }

@@ -6,11 +6,12 @@ use std::ops::Range;
 use std::time::Duration;
 
 use libmir_runtime::backend::{
-    AcceptedDraft, EmbeddingSpan, Executor, Input, Limits, LogProbabilities, MAX_STEPS_IN_FLIGHT,
-    NO_TOKEN, Penalties, SamplingLogits, SequenceStep, Step, StepOutput, TokenMask,
+    AcceptedDraft, Bias, EmbeddingSpan, Executor, Input, Limits, LogProbabilities,
+    MAX_STEPS_IN_FLIGHT, NO_TOKEN, Penalties, SamplingLogits, SequenceStep, Step, StepOutput,
+    TokenMask,
 };
 use libmir_runtime::kv::{BlockTable, CacheGroups, Retention};
-use libmir_runtime::{Error, Result, SessionOptions, Uuid};
+use libmir_runtime::{Error, Lookup, Result, SessionOptions, Uuid};
 
 /// Tokens below this one are sampled. A sequence that holds it has NaN logits.
 pub const POISON: u32 = 12;
@@ -43,6 +44,13 @@ pub struct Choice {
     pub sampling: SamplingLogits,
     pub penalties: Option<(Penalties, usize)>,
     pub allowed: Option<TokenMask>,
+    /// The [`favour`] of token 0.
+    pub eighths: u8,
+}
+
+/// Makes token 0 come at least so many times in eight.
+pub fn favour(eighths: u8) -> Bias {
+    Bias::new(0, eighths.into())
 }
 
 impl Choice {
@@ -54,7 +62,8 @@ impl Choice {
         };
         let mut hasher = DefaultHasher::new();
         (history, draw.to_bits(), self.penalties.map(|(_, prompt)| prompt)).hash(&mut hasher);
-        let first = hasher.finish() as u32 % POISON;
+        let is_favoured = hasher.finish() >> 61 < self.eighths.into();
+        let first = if is_favoured { 0 } else { hasher.finish() as u32 % POISON };
         let is_allowed = |&token: &u32| self.allowed.as_ref().is_none_or(|mask| mask.allows(token));
         let token = (first..POISON).chain(0..first).find(is_allowed);
         token.filter(|_| history.iter().all(|&token| token < POISON)).unwrap_or(NO_TOKEN)
@@ -111,6 +120,7 @@ impl Row {
                 sampling: sequence.sampling,
                 penalties: sequence.penalties.map(|penalties| (penalties, sequence.prompt_length)),
                 allowed: sequence.allowed.cloned(),
+                eighths: (1..=8).find(|&it| sequence.biases.contains(&favour(it))).unwrap_or(0),
             },
             wants_figures: sequence.log_probabilities.is_some(),
         };
@@ -202,6 +212,11 @@ impl Toy {
         Self { limits: self.limits.with_max_own_drafts(4), right, ..self }
     }
 
+    /// Gives it lookup instead.
+    pub fn with_lookup(self) -> Self {
+        Self { limits: self.limits.with_lookup(), ..self }
+    }
+
     pub fn with_context(mut self, tokens: usize) -> Self {
         self.limits.max_context = tokens;
         self
@@ -290,14 +305,21 @@ impl Toy {
         }
     }
 
+    fn guess(&self, history: &[u32], count: usize) -> Vec<u32> {
+        if self.limits.looks_up {
+            Lookup::fill(history, count)
+        } else {
+            guesses(history, count, self.right)
+        }
+    }
+
     fn run(&mut self, rows: &[Row]) -> StepOutput {
         let mut output = StepOutput::default();
         for row in rows {
             let mut history: Vec<_> = (0..row.first).map(|at| *self.slot(row, 0, 0, at)).collect();
             self.check_memory(row, &history);
             history.extend(row.tokens.clone().unwrap_or_else(|| vec![self.sampled[&row.id]]));
-            let drafts =
-                [row.drafts.clone(), guesses(&history, row.own_drafts, self.right)].concat();
+            let drafts = [row.drafts.clone(), self.guess(&history, row.own_drafts)].concat();
             let (mut accepted, mut choice) = (Vec::new(), row.choice.clone());
             let (token, log_probabilities) = loop {
                 let token = choice.after(&history);
@@ -370,7 +392,7 @@ impl Executor for Toy {
         let draft = |row: &Row| {
             let mut history: Vec<_> = (0..row.first).map(|at| *self.slot(row, 0, 0, at)).collect();
             history.extend(row.tokens.as_ref().unwrap());
-            guesses(&history, row.own_drafts, self.right)
+            self.guess(&history, row.own_drafts)
         };
         Ok(rows.iter().map(draft).collect())
     }

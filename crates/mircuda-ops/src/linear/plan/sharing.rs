@@ -24,11 +24,14 @@ pub(crate) struct Sharing {
 }
 
 impl Sharing {
-    pub const SMALL_WEIGHT_BYTES: u64 = 16 << 20;
+    /// Whether a weight of so many `bytes` is read so soon that its neighbours in the stream may run beside it.
+    pub fn is_small(bytes: u64) -> bool {
+        bytes < 16 << 20
+    }
 
     pub fn new(device: Device, tiles: u64, tile_bytes: u64) -> Self {
         let places = u64::from(device.multiprocessors);
-        let is_small = tiles.saturating_mul(tile_bytes) < Self::SMALL_WEIGHT_BYTES;
+        let is_small = Self::is_small(tiles.saturating_mul(tile_bytes));
         let is_even = tiles <= places || 4 * tiles >= 3 * tiles.next_multiple_of(places);
         let fills_gpu = 4 * tiles >= 3 * places;
         Self { leaves_half: device.overlaps && is_small && is_even, fills_gpu }

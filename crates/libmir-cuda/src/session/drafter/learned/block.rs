@@ -3,13 +3,13 @@
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{Batch, Convolution};
 
-use super::parts::{Drafter, Ranking};
+use super::parts::{Learned, Ranking};
 use crate::error::Result;
 use crate::model::{Branch, ConvolutionWeights};
 use crate::session::activations::{Residual, first_rows};
 use crate::session::decoder::{Decoder, Pass, Tokens};
 
-impl Drafter {
+impl Learned {
     /// Enqueues the pass, and returns each row's logits and its guess.
     pub(super) fn fill_block(
         &mut self,

@@ -4,12 +4,12 @@ use libmir_models::{ChainEntry, ChainSpec};
 use mircuda::{DeviceBuffer, bf16};
 use mircuda_ops::{Batch, Carried};
 
-use super::parts::{Drafter, Ranking};
+use super::parts::{Learned, Ranking};
 use crate::error::Result;
 use crate::session::activations::{Residual, first_rows};
 use crate::session::decoder::Tokens;
 
-impl Drafter {
+impl Learned {
     /// Joins each token's embedding with the feature of the row before. Returns the residual stream, and any
     /// direct input of the first mixer.
     pub(super) fn enter_chain(

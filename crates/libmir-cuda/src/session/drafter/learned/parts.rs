@@ -1,12 +1,11 @@
-//! What all drafters have: their layers, the features of their target, and a way to choose.
+//! What all of them have: their layers, the features of their target, and a way to choose.
 
 use std::sync::Arc;
 
 use libmir_models::SessionPlan;
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{
-    Batch, Candidate, Features, Guesses, HeadTokens, MAX_CANDIDATES, Placement, Sampler,
-    SamplerOperands, SamplerRow,
+    Candidate, Features, Guesses, HeadTokens, MAX_CANDIDATES, Sampler, SamplerOperands, SamplerRow,
 };
 
 use crate::error::Result;
@@ -15,14 +14,13 @@ use crate::plan::drafting::listed;
 use crate::plan::sizes::{DraftingWidths, activation_rows, choice_rows};
 use crate::session::activations::first_rows;
 use crate::session::decoder::Decoder;
-use crate::session::lists::Lists;
 use crate::session::peers::Peers;
 use crate::session::pool::KvPool;
 
 #[derive(Debug)]
-pub(in crate::session) struct Drafter {
+pub(in crate::session) struct Learned {
     pub(super) decoder: Decoder,
-    target: CudaModel,
+    pub(super) target: CudaModel,
     pub(super) stream: Stream,
     pub(super) widths: DraftingWidths,
     tapped: DeviceBuffer<bf16>,
@@ -47,7 +45,7 @@ pub(super) struct Ranking {
     pub candidates: DeviceBuffer<Candidate>,
 }
 
-impl Drafter {
+impl Learned {
     pub fn new(
         model: &CudaModel,
         target: &CudaModel,
@@ -84,12 +82,8 @@ impl Drafter {
         })
     }
 
-    pub fn decoder(&self) -> &Decoder {
-        &self.decoder
-    }
-
     /// Enqueues a copy of the target's `stream` after so many `layers`, if it reads that.
-    pub fn tap(&self, layers: usize, stream: &DeviceBuffer<bf16>) -> Result<()> {
+    pub(super) fn copy_tap(&self, layers: usize, stream: &DeviceBuffer<bf16>) -> Result<()> {
         let Some(spec) = self.decoder.model.spec().drafting() else { return Ok(()) };
         let (target, own_norms) = (self.target.weights(), &self.weights().tap_norms);
         let width = self.target.spec().hidden_size;
@@ -109,22 +103,6 @@ impl Drafter {
         parts.try_for_each(|part| {
             copy(part, own_norms.get(part).filter(|_| own_norms.len() == spec.taps.len()))
         })
-    }
-
-    /// Enqueues the note in each page of its last feature that stands, if the next row needs that.
-    pub fn carry(
-        &self,
-        kv: &mut KvPool,
-        batch: &Batch,
-        accepted: &DeviceBuffer<u32>,
-    ) -> Result<()> {
-        let Some(carried) = &mut kv.carried else { return Ok(()) };
-        Ok(self.moves.carry(
-            &self.stream,
-            batch,
-            (&self.features(batch.rows())?, accepted),
-            carried,
-        )?)
     }
 
     pub(super) fn weights(&self) -> &Drafting {
@@ -186,26 +164,5 @@ impl Drafter {
         };
         self.sampler.execute(&self.stream, &mut operands)?;
         Ok(Ranking { best, candidates })
-    }
-
-    /// Enqueues the entry of `guesses` among the step's tokens, each so far behind its origin.
-    pub(super) fn place(
-        &self,
-        guesses: &DeviceBuffer<u32>,
-        (origins, distance): (&DeviceBuffer<u32>, u32),
-        lists: &Lists<DeviceBuffer<u32>>,
-    ) -> Result<()> {
-        let agreed =
-            self.decoder.branches.peers.as_ref().map(|it| it.agree_on(guesses)).transpose()?;
-        let mut placement = Placement {
-            guesses: agreed.as_ref().unwrap_or(guesses),
-            origins,
-            distance,
-            head: self.head_tokens(),
-            tail_rows: &lists.tail_rows,
-            tail_tokens: &mut lists.tail_tokens.view(..)?,
-            tokens: &mut lists.tokens.view(..)?,
-        };
-        Ok(self.guesses.place(&self.stream, &mut placement)?)
     }
 }
