@@ -16,7 +16,8 @@ extern "C" __global__ void place_drafts(const __grid_constant__ PlaceDraftsParam
   wait_for_previous_kernel();
   const u32 index = blockIdx.x * blockDim.x + threadIdx.x;
   if (index >= p.count || u64(p.origins[index]) + p.distance >= p.choices) return;
-  const u32 choice = p.origins[index] + p.distance, token = token_of_row(p.head, p.guesses[index]);
+  const u32 choice = p.origins[index] + p.distance, guess = token_of_row(p.head, p.guesses[index]);
+  const u32 token = guess < p.vocabulary ? guess : 0;
   p.tail_tokens[choice] = token;
   if (p.tail_rows[choice] < p.rows) p.tokens[p.tail_rows[choice]] = token;
 }

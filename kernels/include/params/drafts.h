@@ -77,6 +77,7 @@ typedef struct PlaceDraftsParams {
   uint32_t rows;
   /** How far a draft lies behind its origin. */
   uint32_t distance;
+  uint32_t vocabulary;
 } PlaceDraftsParams;
 
 typedef struct LookupParams {

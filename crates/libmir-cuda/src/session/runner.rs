@@ -47,7 +47,7 @@ impl Runner {
                 (_, Some(own)) => Box::new(Learned::new(&own, model, plan, &kv, peers.clone())?),
                 _ => Box::new(Lookup::new(backend, plan.limits())?),
             },
-            placer: Placer::new(backend, plan.limits(), peers)?,
+            placer: Placer::new(model, peers)?,
             chooser: Chooser::new(backend, plan.limits())?,
             kv,
         })
@@ -80,7 +80,7 @@ impl Runner {
         let narrowing =
             (shape.final_rows < shape.rows).then(|| (&lists.tail_rows, inputs.tail_batches()));
         let pass = Pass { narrowing, ..Pass::new(kv, &inputs.batches, Purpose::Step) };
-        let last_tap = drafter.needs().last_tap;
+        let last_tap = decoder.model.footprint().needs.and_then(|it| it.last_tap);
         let tap = |layers, rows: &DeviceBuffer<bf16>| match last_tap >= Some(layers) {
             true => drafter.tap(layers, rows),
             false => Ok(()),
@@ -131,9 +131,9 @@ impl Runner {
         if inputs.shape.passes == 0 {
             return Ok(());
         }
-        let (lists, is_block) = (inputs.lists()?, self.drafter.needs().mask_token.is_some());
+        let lists = inputs.lists()?;
         let tails = StepRows { kv: &mut self.kv, batches: inputs.tail_batches() };
-        let mut slots = self.placer.slots((inputs.shape, &lists), is_block, observe);
+        let mut slots = self.placer.slots(inputs.shape, &lists, observe);
         self.drafter.guess(tails, Tokens { ids: &lists.tail_tokens, sampled }, &mut slots)
     }
 }

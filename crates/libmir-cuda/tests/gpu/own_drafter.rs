@@ -3,16 +3,20 @@
 #[path = "../../examples/drafter/heads.rs"]
 mod heads;
 
+use libmir_cuda::kernels::HeadTokens;
 use libmir_cuda::libmir_models::{Checkpoint, DrafterNeeds};
 use libmir_cuda::libmir_runtime::backend::{
-    Executor, Input, SamplingLogits, SequenceStep, Step, check_contract,
+    Bias, Executor, Input, SamplingLogits, SequenceStep, Step, check_contract,
 };
 use libmir_cuda::libmir_runtime::{SessionOptions, Uuid};
-use libmir_cuda::{CudaBackend, CudaModel, CudaModelSession, DeviceDrafter};
+use libmir_cuda::mircuda::DeviceBuffer;
+use libmir_cuda::{
+    CudaBackend, CudaModel, CudaModelSession, DeviceDrafter, DraftSlots, Result, StepRows, Tokens,
+};
 
 use self::heads::{Heads, own_head};
 use crate::drafting::{Oracle, answers};
-use crate::support::{Fixture, backend, backends, options};
+use crate::support::{Fixture, backend, backends, options, table};
 
 const HEADS: usize = 3;
 
@@ -77,6 +81,56 @@ fn it_reads_the_last_hidden_state_that_stands_also_in_graphs() {
             input = &fixture.tokens[length..][..1];
         }
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_graph_guesses_what_was_guessed_ahead() {
+    let fixture = Fixture::open("llama");
+    for backend in backends() {
+        let mut session = open(&backend, &fixture.checkpoint, options(1).with_deterministic(true));
+        let mut cache = session.limits().cache_manager().unwrap();
+        let mut lease = cache.start();
+        for (number, token) in fixture.tokens[..12].chunks(1).enumerate() {
+            let (length, count) = (lease.token_count() + 1, if number == 0 { 0 } else { HEADS });
+            cache.grow(&mut lease, 1 + count).unwrap();
+            let input = Input::Tokens(token);
+            let step = SequenceStep::new(Uuid::nil(), input, lease.table(), SamplingLogits::None);
+            let guessed = session.draft(&[step.with_own_drafts(count)]).unwrap().concat();
+            let force = |(at, &token)| Bias::force(token).with_positions(at..at + 1);
+            let forced = Vec::from_iter(guessed.iter().enumerate().map(force));
+            let step = step.with_own_drafts(count).with_biases(&forced, length);
+            session.enqueue(&Step::new(&[step])).unwrap();
+            assert_eq!(session.read().unwrap().accepted.concat().len(), count, "step {number}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_guess_that_stands_for_no_token_gives_token_0() {
+    #[derive(Debug)]
+    struct Wild(DeviceBuffer<u32>, HeadTokens);
+
+    impl DeviceDrafter for Wild {
+        fn needs(&self) -> DrafterNeeds {
+            DrafterNeeds::new(3)
+        }
+
+        fn guess(&mut self, _: StepRows, _: Tokens, slots: &mut DraftSlots) -> Result<()> {
+            (0..slots.passes())
+                .try_for_each(|pass| slots.fill(pass, &self.0.view(pass..pass + 1)?, Some(&self.1)))
+        }
+    }
+
+    let backend = backend();
+    let model = CudaModel::load(&backend, &Fixture::open("llama").checkpoint, |_, _| {}).unwrap();
+    let upload = |words: &[u32]| backend.pool().upload(backend.stream(), words).unwrap();
+    let wild = Wild(upload(&[0, 1, 2]), HeadTokens::Listed(upload(&[1 << 30, 7])));
+    let mut session = CudaModelSession::with_drafter(&model, options(1), wild).unwrap();
+    let table = table(0, 4);
+    let step = SequenceStep::new(Uuid::nil(), Input::Tokens(&[1]), &table, SamplingLogits::None);
+    assert_eq!(session.draft(&[step.with_own_drafts(3)]).unwrap(), [[0, 7, 0]]);
 }
 
 #[test]

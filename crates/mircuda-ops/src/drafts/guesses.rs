@@ -30,6 +30,8 @@ pub struct Placement<'a> {
     pub distance: u32,
     /// What the guesses stand for.
     pub head: &'a HeadTokens,
+    /// The model's tokens.
+    pub vocabulary: u32,
     /// For each row of the tails, its row in the step.
     pub tail_rows: &'a DeviceBuffer<u32>,
     /// The tokens of the tails.
@@ -94,10 +96,18 @@ impl Guesses {
         })
     }
 
-    /// Enqueues the writing of each guess's token. One that is no row of the head gives token 0.
+    /// Enqueues the writing of each guess's token. One that stands for none gives token 0.
     pub fn place(&self, stream: &Stream, placement: &mut Placement) -> Result<()> {
-        let Placement { guesses, origins, distance, head, tail_rows, tail_tokens, tokens } =
-            placement;
+        let Placement {
+            guesses,
+            origins,
+            distance,
+            head,
+            vocabulary,
+            tail_rows,
+            tail_tokens,
+            tokens,
+        } = placement;
         let (count, choices) =
             (Operand("guesses", guesses).rows(1)?, Operand("tail_rows", tail_rows).rows(1)?);
         Operand("origins", origins).has_shape(count, 1)?;
@@ -113,6 +123,7 @@ impl Guesses {
             count,
             choices,
             distance: *distance,
+            vocabulary: *vocabulary,
         };
         let written = [Operand("tokens", tokens), Operand("tail_tokens", tail_tokens)];
         for read in [Operand("origins", origins), Operand("tail_rows", tail_rows)] {

@@ -735,6 +735,7 @@ pub struct PlaceDraftsParams {
     pub(crate) rows: u32,
     /// How far a draft lies behind its origin.
     pub(crate) distance: u32,
+    pub(crate) vocabulary: u32,
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

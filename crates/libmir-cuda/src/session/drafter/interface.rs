@@ -14,8 +14,9 @@ use crate::session::decoder::Tokens;
 /// the host never waits for them. Lookup and all drafters of checkpoints implement it, and
 /// [`with_drafter`](crate::CudaModelSession::with_drafter) takes any other. Answers are the same whatever it guesses.
 ///
-/// A step calls [`guess`](Self::guess) if it has such drafts, and then always [`tap`](Self::tap),
-/// [`learn`](Self::learn) and [`settle`](Self::settle).
+/// A step calls [`guess`](Self::guess) if it has such drafts, [`tap`](Self::tap) as its needs say, and always
+/// [`learn`](Self::learn) and [`settle`](Self::settle). [`Executor::draft`](libmir_runtime::backend::Executor::draft)
+/// calls `guess` alone, so that must leave nothing behind for later steps.
 ///
 /// These only enqueue, on the [back end's stream](crate::CudaBackend::stream), and a graph replays their work in later
 /// steps of the same shape. So they must not allocate or wait, and their launches may depend only on the sizes of
@@ -25,7 +26,7 @@ use crate::session::decoder::Tokens;
 /// A sequence's *tail* is its drafts and the row before them, so the tails have at most `max_sequences` and
 /// `max_step_drafts` together.
 pub trait DeviceDrafter: Debug + Send + Sync {
-    /// What its session must provide. It never changes.
+    /// What its session must provide.
     fn needs(&self) -> DrafterNeeds;
 
     /// Fills the `slots` of the drafts, before the model runs. The first of a tail's `tokens` is the sequence's

@@ -3,12 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use libmir_runtime::backend::Limits;
 use mircuda::{DeviceBuffer, Stream, bf16};
 use mircuda_ops::{Guesses, HeadTokens, Placement};
 
-use crate::backend::CudaBackend;
 use crate::error::Result;
+use crate::model::CudaModel;
 use crate::session::lists::Lists;
 use crate::session::peers::Peers;
 use crate::session::shape::Shape;
@@ -20,7 +19,8 @@ pub(in crate::session) type Observer<'a> = &'a mut dyn FnMut(&DeviceBuffer<bf16>
 pub(in crate::session) struct Placer {
     stream: Stream,
     guesses: Guesses,
-    all_tokens: HeadTokens,
+    vocabulary: u32,
+    is_block: bool,
     peers: Option<Arc<Peers>>,
 }
 
@@ -32,29 +32,30 @@ pub(in crate::session) struct Placer {
 pub struct DraftSlots<'a> {
     placer: &'a Placer,
     shape: Shape,
-    is_block: bool,
     lists: &'a Lists<DeviceBuffer<u32>>,
     pub(super) observe: Observer<'a>,
 }
 
 impl Placer {
-    pub fn new(backend: &CudaBackend, limits: &Limits, peers: Option<Arc<Peers>>) -> Result<Self> {
+    pub fn new(model: &CudaModel, peers: Option<Arc<Peers>>) -> Result<Self> {
+        let backend = model.backend();
         Ok(Self {
             stream: backend.stream().clone(),
             guesses: Guesses::compile(backend.compiler())?,
-            all_tokens: HeadTokens::First(limits.vocabulary as u32),
+            vocabulary: model.spec().vocabulary as u32,
+            is_block: model.footprint().mask_token().is_some(),
             peers,
         })
     }
 
-    /// Those of a step. Its drafter `is_block` if it has a mask token.
+    /// Those of a step.
     pub fn slots<'a>(
         &'a self,
-        (shape, lists): (Shape, &'a Lists<DeviceBuffer<u32>>),
-        is_block: bool,
+        shape: Shape,
+        lists: &'a Lists<DeviceBuffer<u32>>,
         observe: Observer<'a>,
     ) -> DraftSlots<'a> {
-        DraftSlots { placer: self, shape, is_block, lists, observe }
+        DraftSlots { placer: self, shape, lists, observe }
     }
 }
 
@@ -67,12 +68,12 @@ impl DraftSlots<'_> {
     /// For each guess of a `pass`, the row of the tails that it is made from: the row before its draft, or with a mask
     /// token the draft's own. That of a guess which is left out is no row.
     pub fn origins(&self, pass: usize) -> Result<DeviceBuffer<u32>> {
-        let guesses = if self.is_block { self.shape.choices } else { self.shape.sequences };
+        let guesses = if self.placer.is_block { self.shape.choices } else { self.shape.sequences };
         Ok(self.lists.origins.view(pass.saturating_mul(guesses)..)?.view(..guesses)?)
     }
 
     /// Enqueues the entry of a pass's `guesses` among the tokens. They are tokens, or else rows of a `head`. One that
-    /// is neither gives token 0.
+    /// stands for no token of the model gives token 0.
     pub fn fill(
         &mut self,
         pass: usize,
@@ -81,14 +82,16 @@ impl DraftSlots<'_> {
     ) -> Result<()> {
         let Self { placer, lists, .. } = *self;
         let agreed = placer.peers.as_ref().map(|it| it.agree_on(guesses)).transpose()?;
+        let all_tokens = HeadTokens::First(placer.vocabulary);
         let mut placement = Placement {
             guesses: agreed.as_ref().unwrap_or(guesses),
-            head: head.unwrap_or(&placer.all_tokens),
+            head: head.unwrap_or(&all_tokens),
+            vocabulary: placer.vocabulary,
             tail_rows: &lists.tail_rows,
             tail_tokens: &mut lists.tail_tokens.view(..)?,
             tokens: &mut lists.tokens.view(..)?,
             origins: &self.origins(pass)?,
-            distance: u32::from(!self.is_block),
+            distance: u32::from(!self.placer.is_block),
         };
         Ok(placer.guesses.place(&placer.stream, &mut placement)?)
     }

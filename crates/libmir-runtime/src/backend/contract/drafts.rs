@@ -118,6 +118,39 @@ pub(super) fn lookup_follows_the_longest_match<E: Executor>(harness: &mut Harnes
     }
 }
 
+pub(super) fn lookup_goes_on_behind_a_step_in_flight<E: Executor>(harness: &mut Harness<E>) {
+    const TEXT: [u32; PROMPT] = [1, 2, 3, 4, 5, 1];
+    // The answer is forced. Each step gains the guesses that are right, and one more.
+    const GAINS: [&[u32]; 9] = [
+        &[2],
+        &[3, 4, 5, 1],
+        &[2, 9],
+        &[3],
+        &[4, 5, 1, 2],
+        &[9, 3, 4, 5],
+        &[1, 2, 9, 3],
+        &[4, 7],
+        &[7, 7, 7, 7],
+    ];
+    if !harness.limits.looks_up || harness.limits.max_own_drafts < DRAFTS {
+        return;
+    }
+    let force = |(at, token)| Bias::force(token).with_positions(at..at + 1);
+    let forced = Vec::from_iter(GAINS.concat().into_iter().enumerate().map(force));
+    let (mut lease, mut unread_drafts) = (harness.lease(PROMPT), 0);
+    harness
+        .enqueue(&[sequence(1, Input::Tokens(&TEXT), lease.table()).with_biases(&forced, PROMPT)]);
+    for gain in GAINS {
+        harness.grow(&mut lease, 1 + DRAFTS);
+        let part = sequence(1, Input::Sampled, lease.table()).with_own_drafts(DRAFTS);
+        harness.enqueue(&[part.with_biases(&forced, PROMPT)]);
+        assert_eq!(tokens(harness.read()), gain, "lookup sees the tokens that stand, read or not");
+        let kept = lease.token_count() - (1 + unread_drafts - gain.len());
+        harness.cache.take_back(&mut lease, kept).expect("drafts are not committed");
+        unread_drafts = DRAFTS;
+    }
+}
+
 fn plain_answer<E: Executor>(harness: &mut Harness<E>, length: usize) -> Vec<u32> {
     let (prompt, mut lease) = (harness.text[..PROMPT].to_vec(), harness.lease(PROMPT));
     let mut answer = Vec::new();

@@ -19,7 +19,7 @@ use super::options::SessionOptions;
 ///
 /// At the first promise that is broken, which the message names.
 pub fn check_contract<E: Executor>(mut open: impl FnMut(SessionOptions) -> E, tolerance: f32) {
-    let promises: [fn(&mut Harness<E>); 17] = [
+    let promises: [fn(&mut Harness<E>); 18] = [
         steps::chunks_change_nothing,
         steps::sequences_share_a_step_in_any_order,
         steps::a_step_goes_on_from_an_unread_token,
@@ -30,6 +30,7 @@ pub fn check_contract<E: Executor>(mut open: impl FnMut(SessionOptions) -> E, to
         drafts::each_draft_has_its_mask,
         drafts::own_drafts_are_those_made_ahead,
         drafts::lookup_follows_the_longest_match,
+        drafts::lookup_goes_on_behind_a_step_in_flight,
         memory::forks_and_hits_go_on_as_a_fresh_run,
         memory::tokens_are_taken_back,
         memory::whole_pages_are_copied,
